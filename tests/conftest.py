@@ -1,0 +1,31 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=150,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_no_level_left():
+    torch.manual_seed(0)
+    yield
+    assert torch._C._functorch.maybe_current_level() is None
+
+
+@pytest.fixture(params=[None, 1, 2, 100], ids="chunk={}".format)
+def chunk_size(request):
+    return request.param
+
+
+@pytest.fixture(params=["strict", "auto", "loop"])
+def mode(request):
+    return request.param

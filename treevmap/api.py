@@ -1,0 +1,120 @@
+"""`vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from torch.compiler import is_compiling
+
+from treevmap.call import call
+from treevmap.errors import Problem, title_of
+from treevmap.options import Options
+from treevmap.runners.choose import Runners
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Randomness = Literal["error", "different", "same"]
+Mode = Literal["strict", "auto", "loop"]
+
+
+class _Keywords(TypedDict, total=False):
+    chunk_size: int | str | None
+    batch_size: int | None
+    reduce: Any
+    checkpoint: bool
+    out: Any
+    progress: bool | str
+    mode: Mode
+    compile: bool | Callable[[Any], Any]
+    group: Any
+
+
+class _Decorator(Protocol):
+    def __call__(self, func: Callable[P, R], /) -> Callable[P, R]: ...
+
+
+@overload
+def vmap(
+    func: Callable[P, R],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: Randomness = "error",
+    **keywords: Unpack[_Keywords],
+) -> Callable[P, R]: ...
+
+
+@overload
+def vmap(
+    *,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: Randomness = "error",
+    **keywords: Unpack[_Keywords],
+) -> _Decorator: ...
+
+
+def vmap(
+    func: Callable[..., Any] | None = None,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: Randomness = "error",
+    *,
+    chunk_size: int | str | None = None,
+    batch_size: int | None = None,
+    reduce: Any = None,
+    checkpoint: bool = False,
+    out: Any = None,
+    progress: bool | str = False,
+    mode: Mode = "strict",
+    compile: bool | Callable[[Any], Any] = False,
+    group: Any = None,
+) -> Any:
+    """Map `func` over a batch: the answer of a Python loop, stacked, for any container.
+
+    >>> import torch, treevmap
+    >>> batch = {"x": torch.ones(4, 3), "scale": torch.arange(4.0)}
+    >>> treevmap.vmap(lambda b: b["x"].sum() * b["scale"], chunk_size=3)(batch)
+    tensor([0., 3., 6., 9.])
+
+    Without `func`, it returns a decorator.
+
+    Args:
+        func: A function of one example.
+        in_dims: The dim to map: an int, None (shared), a tuple with a prefix tree of these for
+            each positional argument, or a dict of them by parameter name. In a dict, `...` is
+            the default key.
+        out_dims: Where the mapped dim goes in the result, as a prefix tree.
+        randomness: "error" forbids random draws, "different" draws for each example, and "same"
+            shares one draw.
+        chunk_size: Examples for each run, a memory budget such as "2GiB", or "auto".
+        batch_size: The number of examples, for calls with no mapped tensor.
+        reduce: "sum", "mean", "max", "min" or "logsumexp" over the examples, or a prefix tree of
+            them in which None keeps the rows.
+        checkpoint: Recompute each chunk in backward, instead of keeping its activations.
+        out: A tensor or container to write the result into. It is returned.
+        progress: Show a bar that counts examples. A string labels it.
+        mode: "strict" keeps torch's rules, "auto" runs whatever a loop runs, and "loop" loops.
+        compile: Compile the body of one chunk: True, or a function such as torch.compile.
+        group: A process group or one-dimensional DeviceMesh whose ranks share the batch.
+    """
+    settings = (
+        *(in_dims, out_dims, randomness, chunk_size, batch_size, reduce),
+        *(checkpoint, out, progress, mode, compile, group),
+    )
+    if func is None:
+        return lambda func: _mapped(func, settings)
+    return _mapped(func, settings)
+
+
+def _mapped(func: Callable[..., Any], settings: tuple[Any, ...]) -> Callable[..., Any]:
+    try:
+        options = Options(func, *settings)
+    except Problem as problem:
+        raise problem.public(title_of(func)) from None
+    runners = Runners(options)
+
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        return call(options, runners, args, kwargs)
+
+    # A compiled function's __dict__ holds markers that would make Dynamo skip the map.
+    return mapped if is_compiling() else functools.update_wrapper(mapped, func, updated=())

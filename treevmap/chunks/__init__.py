@@ -1,0 +1,1 @@
+"""Splits a batch into chunks, and collects what the chunks return."""

@@ -1,0 +1,1 @@
+"""The built-in containers. They know only the protocol."""

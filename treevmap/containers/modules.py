@@ -1,0 +1,71 @@
+"""Modules, and `nn.ModuleList` as a batch of them."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from treevmap.internals import close_module, open_module
+from treevmap.protocol import Children, Container, as_is, register
+
+
+class _ParametrizedClass:
+    """torch makes a class for each parametrized module. Those of one base class are alike."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ParametrizedClass) and self.cls.__bases__ == other.cls.__bases__
+
+    def __repr__(self) -> str:
+        return self.cls.__name__
+
+
+def _flatten(module: nn.Module) -> tuple[dict[str, Any], Any]:
+    attributes, books = open_module(module)
+    cls = type(module)
+    is_parametrized = "parametrizations" in attributes and parametrize.is_parametrized(module)
+    return attributes, (_ParametrizedClass(cls) if is_parametrized else cls, books)
+
+
+def _unflatten(attributes: dict[str, Any], meta: Any) -> nn.Module:
+    cls, books = meta
+    return close_module(cls.cls if type(cls) is _ParametrizedClass else cls, attributes, books)
+
+
+def _update(module: nn.Module, changed: dict[str, Any]) -> None:
+    for name, value in changed.items():
+        setattr(module, name, value)
+
+
+MODULE = Container(_flatten, _unflatten, update=_update, inferred=True)
+
+
+def _flatten_list(members: nn.ModuleList) -> tuple[Children, Any]:
+    attributes, meta = _flatten(members)
+    names = [str(position) for position in range(len(members))]
+    return [attributes.pop(name) for name in names], ((len(members),), attributes, meta)
+
+
+def _unflatten_list(members: list[nn.Module], meta: Any) -> nn.Module:
+    _, attributes, module_meta = meta
+    return _unflatten({str(i): m for i, m in enumerate(members)} | attributes, module_meta)
+
+
+def _same_meta(meta: Any, *_: int) -> Any:
+    """The one batch dim of a ModuleList is its members, which the core handles."""
+    return meta
+
+
+register(
+    nn.ModuleList,
+    _flatten_list,
+    _unflatten_list,
+    batch_shape=lambda meta: meta[0],
+    remove_dim=_same_meta,
+    insert_dim=_same_meta,
+    share=as_is,
+    stack_dim=lambda meta: 0,
+    stack=lambda members, dim: nn.ModuleList(members),
+)

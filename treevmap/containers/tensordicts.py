@@ -1,0 +1,221 @@
+"""The tensordict plugin. Private tensordict names stay in this file."""
+
+import abc
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorDataBase,
+    NonTensorStack,
+    TensorClass,
+    TensorDict,
+    TensorDictBase,
+    TypedTensorDict,
+    UnbatchedTensor,
+    lazy_stack,
+)
+from tensordict.nn import TensorDictParams
+from torch.compiler import is_compiling
+
+from treevmap.protocol import Children, as_is, register, with_item, without
+from treevmap.standins import StandIn
+
+
+class _Meta(NamedTuple):
+    batch_size: torch.Size
+    names: tuple[str | None, ...] | None
+    stack_dim: int | None  # of a lazy stack
+    device: torch.device | None
+    locked: bool
+    cls: Any
+    wrapper: Any  # the tensorclass or TypedTensorDict around the tensordict
+
+
+def _remove_dim(meta: _Meta, dim: int) -> _Meta:
+    batch_size, names, stack_dim, *rest = meta
+    if names is not None:
+        names = without(names, dim)
+        names = names if any(names) else None
+    if stack_dim is not None and dim < stack_dim:
+        stack_dim -= 1
+    return _Meta(torch.Size(without(batch_size, dim)), names, stack_dim, *rest)
+
+
+def _insert_dim(meta: _Meta, dim: int, size: int) -> _Meta:
+    batch_size, names, stack_dim, *rest = meta
+    if names is not None:
+        names = with_item(names, dim, None)
+    if stack_dim is not None and dim <= stack_dim:
+        stack_dim += 1
+    return _Meta(torch.Size(with_item(batch_size, dim, size)), names, stack_dim, *rest)
+
+
+def _names_of(td: Any) -> tuple[str | None, ...] | None:
+    return tuple(td.names) if td._has_names() and any(td.names) else None
+
+
+def _meta_of(td: Any, cls: type, wrapper: Any = None, stack_dim: int | None = None) -> _Meta:
+    return _Meta(td.batch_size, _names_of(td), stack_dim, td.device, td.is_locked, cls, wrapper)
+
+
+def _dense(entries: dict[str, Any], meta: _Meta, cls: Any) -> Any:
+    names = None if meta.names is None else list(meta.names)
+    return cls._new_unsafe(entries, meta.batch_size, meta.device, names, nested=False)
+
+
+# ---------------------------------------------------------------- tensordicts and tensorclasses
+
+
+def _unwrap(value: Any) -> tuple[Any, Any]:
+    """The tensordict that holds the entries, and the class around it."""
+    cls = type(value)
+    if cls is TensorDict:
+        return value, None
+    if getattr(cls, "_is_tensorclass", False):
+        return _unwrap(value._tensordict)[0], cls
+    if issubclass(cls, TypedTensorDict):
+        return _unwrap(value._source)[0], cls
+    # As with indexing, one example of TensorDictParams is a plain TensorDict.
+    return _unwrap(value._param_td) if issubclass(cls, TensorDictParams) else (value, None)
+
+
+def _wrap(td: Any, wrapper: Any, non_tensors: dict[str, Any]) -> Any:
+    if wrapper is None:
+        return td
+    if not getattr(wrapper, "_is_tensorclass", False):
+        return wrapper._wrap_td(td)
+    value = object.__new__(wrapper)  # _from_tensordict would run __post_init__ again
+    object.__setattr__(value, "_tensordict", td)
+    object.__setattr__(value, "_non_tensordict", non_tensors)
+    return value
+
+
+def _flatten(value: Any) -> tuple[Children, _Meta]:
+    td, wrapper = _unwrap(value)
+    is_tensorclass = getattr(wrapper, "_is_tensorclass", False)
+    non_tensors = value._non_tensordict if is_tensorclass else {}
+    cls = type(td)
+    if issubclass(cls, LazyStackedTensorDict) and td.tensordicts:
+        members = [_wrap(_unwrap(m)[0], wrapper, non_tensors) if wrapper else m for m in td.tensordicts]
+        meta = _meta_of(td, cls, wrapper, td.stack_dim)
+        return members, meta
+    entries = dict(td.items())
+    if is_tensorclass and len(entries) < len(wrapper.__expected_keys__):
+        for name in wrapper.__dataclass_fields__:
+            if name not in entries and name in wrapper.__expected_keys__:
+                entries[name] = _as_child(non_tensors.get(name))
+    meta = _meta_of(td, cls if issubclass(cls, TensorDict) else TensorDict, wrapper)
+    if type(value) is TensorDictParams:
+        meta = meta._replace(locked=value.is_locked)
+    return entries, meta
+
+
+def _unflatten(children: Any, meta: _Meta) -> Any:
+    non_tensors = {}
+    if meta.stack_dim is not None:
+        if meta.wrapper is not None:
+            non_tensors = dict(getattr(children[0], "_non_tensordict", {}))
+            children = [_unwrap(member)[0] for member in children]
+        name = None if meta.names is None else meta.names[meta.stack_dim]
+        td = meta.cls(*children, stack_dim=meta.stack_dim, stack_dim_name=name)
+    else:
+        if meta.wrapper is not None:
+            fields = [name for name, child in children.items() if type(child) in _NON_TENSORS]
+            non_tensors = {name: _from_child(children.pop(name)) for name in fields}
+            non_tensors = {name: data for name, data in non_tensors.items() if data is not None}
+        td = _dense(children, meta, meta.cls)
+    if meta.locked:
+        if is_compiling():
+            td._is_locked = True  # lock_ warns in a trace
+        else:
+            td.lock_()
+    return _wrap(td, meta.wrapper, non_tensors)
+
+
+def _stack(members: list[Any], dim: int) -> Any:
+    first = members[0]
+    if isinstance(first, (NonTensorDataBase, NonTensorStack)):
+        return NonTensorStack(*members, stack_dim=dim)
+    wrapper = _unwrap(first)[1]
+    stack = lazy_stack([_unwrap(member)[0] for member in members], dim)
+    return _wrap(stack, wrapper, dict(getattr(first, "_non_tensordict", {})))
+
+
+class _AnyTensorclass(abc.ABC):  # noqa: B024 - membership is by the hook
+    """The @tensorclass decorator gives its classes no common base."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return bool(getattr(other, "_is_tensorclass", False))
+
+
+_BATCH_HOOKS: dict[str, Any] = {
+    "batch_shape": lambda meta: meta.batch_size,
+    "remove_dim": _remove_dim,
+    "insert_dim": _insert_dim,
+}
+
+for _cls in (TensorDictBase, TensorClass, _AnyTensorclass):
+    register(
+        _cls,
+        _flatten,
+        _unflatten,
+        share=lambda value: value.clone(False),
+        stack_dim=lambda meta: meta.stack_dim,
+        stack=_stack,
+        **_BATCH_HOOKS,
+    )
+
+# ---------------------------------------------------------------- non-tensor entries
+
+
+class _Sealed:
+    """Non-tensor data that must not be looked into, though it may hold arrays or tensors."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+
+register(_Sealed, lambda sealed: ((), sealed.data), lambda _, data: _Sealed(data))
+
+_NON_TENSORS = frozenset({type(None), str, bytes, bool, int, float, StandIn, _Sealed})
+
+
+def _as_child(data: Any) -> Any:
+    return data if type(data) in _NON_TENSORS else _Sealed(data)
+
+
+def _from_child(child: Any) -> Any:
+    return child.data if type(child) is _Sealed else child
+
+
+def _flatten_non_tensor(value: Any) -> tuple[Children, _Meta]:
+    td = value._tensordict
+    meta = _Meta(td.batch_size, _names_of(td), None, td.device, False, type(value), None)
+    return {"data": _as_child(value.data)}, meta
+
+
+def _unflatten_non_tensor(children: dict[str, Any], meta: _Meta) -> Any:
+    fields = {"data": _from_child(children["data"]), "_metadata": None, "_is_non_tensor": True}
+    return _wrap(_dense({}, meta, TensorDict), meta.cls, fields)
+
+
+register(
+    NonTensorDataBase,
+    _flatten_non_tensor,
+    _unflatten_non_tensor,
+    share=lambda value: value.clone(False),
+    stack=_stack,
+    **_BATCH_HOOKS,
+)
+
+register(
+    UnbatchedTensor,
+    lambda tensor: ((), (tuple(tensor.batch_size), tensor)),
+    lambda _, meta: UnbatchedTensor(meta[1], batch_size=meta[0]),
+    batch_shape=lambda meta: meta[0],
+    remove_dim=lambda meta, dim: (without(meta[0], dim), meta[1]),
+    insert_dim=lambda meta, dim, size: (with_item(meta[0], dim, size), meta[1]),
+    share=as_is,
+)

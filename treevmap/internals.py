@@ -1,0 +1,339 @@
+"""Every private torch name that treevmap uses, and nothing else."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+try:
+    from torch._C import DisableTorchFunction, _DisableFuncTorch, _storage_Use_Count
+    from torch._C import _is_any_autocast_enabled as autocast_is_on
+    from torch._C._autograd import _top_saved_tensors_default_hooks
+    from torch._C._dynamo.eval_frame import get_eval_frame_callback
+    from torch._C._functorch import (
+        TransformType,
+        _add_batch_dim,
+        _unwrap_batched,
+        _vmap_decrement_nesting,
+        _vmap_increment_nesting,
+        get_interpreter_stack,
+        get_unwrapped,
+        is_batchedtensor,
+        maybe_get_bdim,
+        maybe_get_level,
+    )
+    from torch._C._functorch import is_functorch_wrapped_tensor as is_wrapped
+    from torch._C._functorch import maybe_current_level as current_level
+    from torch._functorch import apis as _apis
+    from torch._functorch import predispatch as _predispatch
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
+except ImportError as error:
+    raise ImportError(
+        f"treevmap needs a private name that torch {torch.__version__} lacks ({error}). "
+        "It works with torch 2.11 to 2.16: install one of those, or a newer treevmap."
+    ) from error
+
+__all__ = ["PYTREE_NODES", "autocast_is_on", "current_level", "is_batchedtensor", "is_wrapped"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# ---------------------------------------------------------------- vmap levels
+
+
+class _Eager:
+    enter = staticmethod(_vmap_increment_nesting)
+    leave = staticmethod(_vmap_decrement_nesting)
+    wrap = staticmethod(_add_batch_dim)
+    unwrap = staticmethod(_unwrap_batched)
+
+
+class _Traced:
+    """Dynamo and export trace only these twins, which cost three times as much."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def enter(self, size: int, randomness: str) -> int:
+        _predispatch.lazy_load_decompositions()
+        return _predispatch._vmap_increment_nesting(size, randomness)
+
+    def leave(self) -> int:
+        return _predispatch._vmap_decrement_nesting()
+
+    def wrap(self, tensor: Tensor, dim: int, level: int) -> Tensor:
+        return _predispatch._add_batch_dim(tensor, dim, level)
+
+    def unwrap(self, tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
+        if not is_batchedtensor(tensor):
+            return tensor, None
+        rows = _predispatch._remove_batch_dim(tensor, level, self.size, 0)
+        # A trace cannot read levels. A tensor of an outer level comes back expanded.
+        return rows, 0
+
+
+_EAGER = _Eager()
+
+
+def primitives(size: int) -> _Eager | _Traced:
+    """enter, leave, wrap and unwrap for a vmap level of `size` rows."""
+    if is_compiling():
+        return _Traced(size)
+    if not _predispatch.DECOMPOSITIONS_LOADED:
+        _predispatch.lazy_load_decompositions()
+    return _EAGER
+
+
+def swap_vmap_impl(replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """Replace the one function behind every torch.vmap, and return the one that was there."""
+    found: Callable[..., Any] = _apis.vmap_impl  # type: ignore[attr-defined]
+    _apis.vmap_impl = replacement  # type: ignore[attr-defined]
+    return found
+
+
+def inside_reverse_mode_transform() -> bool:
+    return any(layer.key() == TransformType.Grad for layer in get_interpreter_stack() or ())
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    return temporarily_clear_interpreter_stack()
+
+
+no_function_modes = DisableTorchFunction
+
+
+@contextlib.contextmanager
+def raw_access() -> Iterator[None]:
+    """Ops on unwrapped tensors, unseen by transforms, function modes and autograd."""
+    with DisableTorchFunction(), _DisableFuncTorch(), torch.no_grad():
+        yield
+
+
+def saved_tensor_hooks() -> Any:
+    return _top_saved_tensors_default_hooks(True)
+
+
+# ---------------------------------------------------------------- wrapped tensors
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """`tensor`, and what each transform's wrapper holds, down to the real tensor."""
+    found = [tensor]
+    while is_wrapped(tensor):
+        tensor = get_unwrapped(tensor)
+        found.append(tensor)
+    return found
+
+
+def physical(tensor: Tensor) -> Tensor:
+    while is_wrapped(tensor):
+        tensor = get_unwrapped(tensor)
+    return tensor
+
+
+def vmap_levels(tensor: Tensor) -> list[int]:
+    """The levels that batch `tensor`, innermost first."""
+    return [maybe_get_level(layer) for layer in layers(tensor) if is_batchedtensor(layer)]
+
+
+def batched_at(tensor: Tensor, level: int) -> bool:
+    if is_compiling():
+        return is_batchedtensor(tensor)
+    return level in vmap_levels(tensor)
+
+
+def rows_at(tensor: Tensor, level: int) -> Tensor:
+    """The values of all examples of `level`, along dim 0, from under any gradient wrappers."""
+    layer = next(layer for layer in layers(tensor) if maybe_get_level(layer) == level)
+    return get_unwrapped(layer).movedim(maybe_get_bdim(layer), 0)
+
+
+def requires_grad(tensor: Tensor) -> bool:
+    """Unlike the attribute, this looks through batching."""
+    if tensor.requires_grad:
+        return True
+    if is_compiling() or not is_wrapped(tensor):
+        return False
+    return any(layer.requires_grad for layer in layers(tensor))
+
+
+def requires_grad_here(tensor: Tensor) -> bool:
+    """What the attribute would say if no vmap were active."""
+    return next(layer for layer in layers(tensor) if not is_batchedtensor(layer)).requires_grad
+
+
+def autograd_forbids_writes(tensor: Tensor) -> bool:
+    """Whether `tensor` is a leaf that requires grad, or a view of one."""
+    if is_compiling():
+        return tensor.requires_grad and tensor.is_leaf
+    roots = (layer if layer._base is None else layer._base for layer in layers(tensor))
+    return any(root.requires_grad and root.is_leaf for root in roots)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return torch.autograd.forward_ad._current_level >= 0 and (
+        is_wrapped(tensor) or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def version(tensor: Tensor) -> int | None:
+    """The count of in-place writes. Inference tensors keep none."""
+    tensor = physical(tensor)
+    return None if tensor.is_inference() else tensor._version
+
+
+def storage_key(tensor: Tensor) -> int | None:
+    """Equal for tensors that share memory. None if there is no plain storage."""
+    try:
+        key: int = physical(tensor).untyped_storage()._cdata
+    except (RuntimeError, NotImplementedError):
+        return None
+    return key
+
+
+def has_no_views(tensor: Tensor) -> bool:
+    storage = physical(tensor).untyped_storage()
+    return bool(_storage_Use_Count(storage._cdata) == 2)  # the tensor and `storage`
+
+
+class _Unwrapped(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Any) -> Tensor:
+        inner: Tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+        return inner.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing to save."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def as_plain_tensor(tensor: Tensor) -> Tensor:
+    """Drop a tensor's subclass, whether that is a label on it or a wrapper around it."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return cast(Tensor, _Unwrapped.apply(tensor))  # type: ignore[no-untyped-call]
+    with DisableTorchFunction():
+        return tensor.as_subclass(Tensor)
+
+
+# ---------------------------------------------------------------- dispatch
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+
+@functools.cache
+def _schema_facts(op: Any) -> tuple[list[str], list[str]]:
+    arguments = op._schema.arguments if hasattr(op, "_schema") else []
+    writes = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    return [a.name for a in arguments], writes
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a dispatcher op writes to."""
+    names, writes = _schema_facts(op)
+    if not writes and "running_mean" not in names:
+        return []
+    given = dict(zip(names, args, strict=False)) | kwargs
+    # Norm layers update their statistics without declaring it.
+    if (given.get("training") or given.get("use_input_stats")) and "running_mean" in names:
+        writes = [*writes, "running_mean", "running_var"]
+    return [given.get(name) for name in writes]
+
+
+# ---------------------------------------------------------------- Dynamo
+
+
+def constant_while_tracing(function: F) -> F:
+    """torch.compiler.assume_constant_result, without its slow import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def dynamo_is_waiting() -> bool:
+    """Whether this runs eagerly after a graph break, so that Dynamo would compile each callee."""
+    return bool(get_eval_frame_callback())
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+# ---------------------------------------------------------------- modules
+
+_MODULE_STORES = ("_parameters", "_buffers", "_modules")
+_MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
+_CALL_HOOKS = sorted(f for f in _MODULE_FIELDS if f.startswith(("_forward_", "_backward_")))
+_RNN_CACHE = "_flat_weight_refs"
+
+
+def open_module(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's attributes by their public names, and the bookkeeping of nn.Module itself."""
+    state = vars(module)
+    attributes = {k: v for k, v in state.items() if k not in _MODULE_FIELDS and k != _RNN_CACHE}
+    books: dict[str, Any] = {"_is_full_backward_hook": state["_is_full_backward_hook"]}
+    for store in _MODULE_STORES:
+        attributes.update(state[store])
+        books[store] = list(state[store])
+    # Hook ids are unique in the process. Renumbered, equal hooks compare equal.
+    ids = sorted({key for field in _CALL_HOOKS for key in state[field]})
+    for field in _CALL_HOOKS:
+        if state[field]:
+            books[field] = {-1 - ids.index(key): hook for key, hook in state[field].items()}
+    books["_non_persistent_buffers_set"] = sorted(state["_non_persistent_buffers_set"])
+    return attributes, books
+
+
+def close_module(cls: type, attributes: dict[str, Any], books: dict[str, Any]) -> nn.Module:
+    module: nn.Module = object.__new__(cls)
+    nn.Module.__init__(module)
+    state, attributes = module.__dict__, dict(attributes)
+    for field, content in books.items():
+        if field in _MODULE_STORES:
+            state[field].update({name: attributes.pop(name) for name in content})
+        elif isinstance(content, (dict, list)):
+            state[field].update(content)
+        else:
+            state[field] = content
+    state.update(attributes)
+    if isinstance(module, nn.RNNBase):
+        state[_RNN_CACHE] = [w if w is None else weakref.ref(w) for w in module._flat_weights]
+    return module
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The live table: assigning to it runs no hooks."""
+    return module._buffers
+
+
+# ---------------------------------------------------------------- distributions
+
+BATCH_SHAPE_FIELD = "_batch_shape"
+WISHART_BATCH_DIMS_FIELD = "_batch_dims"
+# Fields that skip broadcasting or are absent from arg_constraints, with their event dims.
+DISTRIBUTION_EVENT_DIMS = {
+    "_unbroadcasted_scale_tril": 2,
+    "_unbroadcasted_cov_factor": 2,
+    "_unbroadcasted_cov_diag": 1,
+    "_capacitance_tril": 2,
+}
+
+
+def transform_caches(transform: torch.distributions.Transform) -> dict[str, Any]:
+    """Empty values for the fields in which a transform remembers its inverse and last call."""
+    empty: dict[str, Any] = {"_cached_x_y": (None, None)}
+    if not isinstance(transform, torch.distributions.transforms._InverseTransform):
+        empty["_inv"] = None
+    return {name: value for name, value in empty.items() if name in vars(transform)}

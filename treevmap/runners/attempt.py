@@ -1,0 +1,245 @@
+"""One vectorized attempt of `mode="auto"`: it watches the function, and stops it when it must."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from treevmap import internals
+from treevmap.errors import Refused, is_out_of_memory, is_user_file
+from treevmap.internals import physical, storage_key, vmap_levels
+from treevmap.randomness import Draws, generator_in
+from treevmap.runners.journal import Journal
+from treevmap.runners.rules import RULES, answer_int_arguments, writes_first_argument
+from treevmap.storages import tensors_among
+
+
+class Stop(BaseException):
+    """Ends an attempt. It is no Exception, so the function's own handlers let it pass."""
+
+
+class Split(Stop):
+    """Python asked for a value on which the rows disagree."""
+
+    def __init__(self, groups: list[list[int]], place: str) -> None:
+        self.groups, self.place = groups, place
+
+
+class Widen(Stop):
+    """A tensor with views must hold a value for each example: start over, batching all new ones."""
+
+
+class Loop(Stop):
+    def __init__(self, reason: str, place: str) -> None:
+        self.reason, self.place = reason, place
+
+
+def user_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return "?" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+class _Active(threading.local):
+    def __init__(self) -> None:
+        self.attempts: list[Attempt] = []
+
+
+_active = _Active()
+
+
+class _Guard(Journal):
+    """Allows only the writes that mean the same for a batch as for a loop. Marks random values."""
+
+    def __init__(self, attempt: "Attempt") -> None:
+        super().__init__()
+        self.attempt = attempt
+
+    def marks(self, op: Any) -> bool:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        # Attention is tagged as random even without dropout.
+        return is_random and self.attempt.draws_differ and self.attempt.draws.moved()
+
+    def writing(self, op: Any, tensor: Tensor, inputs: list[Tensor]) -> None:
+        attempt = self.attempt
+        if storage_key(tensor) not in attempt.writable or torch.Tag.inplace_view in op.tags:
+            attempt.loop("it writes in place to a tensor that examples share")
+        is_statistic = "_norm" in str(op)  # autograd does not record running statistics
+        may_record = torch.is_grad_enabled() and not is_statistic
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        if may_record and is_inexact and (attempt.under_grad or any(t.requires_grad for t in inputs)):
+            attempt.loop("autograd records an in-place write to an input, which cannot be undone")
+        self.keep(tensor)
+
+    def rebinding(self, module: nn.Module, name: str, value: Any) -> None:
+        if not self.attempt.owns(module):
+            self.attempt.loop(f"it assigns to {name}, a buffer that examples share")
+
+
+class Attempt(TorchFunctionMode):
+    """`writable` are the storages of inputs in which each row has memory of its own."""
+
+    def __init__(
+        self, size: int, writable: set[Any], draws: Draws, draws_differ: bool, widens: bool
+    ) -> None:
+        super().__init__()
+        self.size, self.writable, self.widens = size, writable, widens
+        self.draws, self.draws_differ = draws, draws_differ
+        self.journal = _Guard(self)
+        self.stop: Stop | None = None
+        self.peeked: set[Any] = set()  # storages read as a whole, not row by row
+        self.under_grad = internals.inside_reverse_mode_transform()
+        self.hooks = internals.saved_tensor_hooks()
+
+    @contextlib.contextmanager
+    def watch(self, level: int, members: list[Any]) -> Iterator[None]:
+        self.level, self.members = level, members
+        everyone = torch.ones(self.size, dtype=torch.bool, device="cpu")
+        self.everyone = internals.primitives(self.size).wrap(everyone, 0, level)
+        _active.attempts.append(self)
+        try:
+            with self.journal, self:
+                yield
+        finally:
+            _active.attempts.pop()
+            del self.journal.attempt, self.members
+        if self.stop is not None:  # the function caught it
+            raise self.stop
+
+    def owns(self, module: nn.Module) -> bool:
+        """Whether `module` is the example of an ensemble, or is still being constructed."""
+        if any(module is example for _, example, _ in self.members):
+            return True
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module:
+                return True
+            frame = frame.f_back
+        return False
+
+    def end(self, stop: Stop) -> NoReturn:
+        self.stop = self.stop or stop
+        raise self.stop
+
+    def loop(self, reason: str) -> NoReturn:
+        self.end(Loop(reason, user_line()))
+
+    def is_mapped(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self.level in vmap_levels(value)
+
+    # ------------------------------------------------------------ values
+
+    def answer(self, tensor: Tensor) -> Any:
+        """`tensor.tolist()`, if it is the same for all rows."""
+        if vmap_levels(tensor)[0] != self.level:
+            self.loop("it reads a value inside an inner vmap")
+        if storage_key(tensor) in self.journal.marked:
+            # Running groups again would redraw until they agree, which biases the draws.
+            self.loop("it reads a value that depends on a random draw")
+        rows = internals.rows_at(tensor, self.level)
+        if vmap_levels(rows):
+            values = rows.tolist()  # an outer attempt answers in turn
+        else:
+            with internals.raw_access():
+                values = physical(rows).tolist()
+        if not values:
+            self.loop("it reads a value, and the batch is empty")
+        groups: dict[Any, list[int]] = {}
+        is_exact = tensor.dim() == 0 and not (tensor.is_floating_point() or tensor.is_complex())
+        for row, key in enumerate(values if is_exact else map(repr, values)):
+            groups.setdefault(key, []).append(row)
+        if len(groups) > 1:
+            self.end(Split(list(groups.values()), user_line()))
+        return values[0]
+
+    def freeze(self, *tensors: Tensor) -> None:
+        """From now on, a write to these tensors ends in a loop."""
+        keys = {storage_key(tensor) for tensor in tensors}
+        self.journal.fresh -= keys
+        self.writable = self.writable - keys
+
+    # ------------------------------------------------------------ new tensors
+
+    def _is_new(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and storage_key(value) in self.journal.fresh
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        """A copy with a row for each example, of this map and of the attempts around it."""
+        for attempt in _active.attempts:
+            tensor = torch.where(attempt.everyone.to(tensor.device), tensor, tensor)
+        return tensor
+
+    def _widen_in_place(self, tensor: Tensor) -> None:
+        if internals.has_no_views(tensor):
+            with contextlib.suppress(RuntimeError):
+                torch.utils.swap_tensors(tensor, self._widened(tensor))
+                return
+        self.end(Widen())
+
+    def _is_narrow(self, tensor: Tensor) -> bool:
+        levels = vmap_levels(tensor)
+        return any(attempt.level not in levels for attempt in _active.attempts)
+
+    # ------------------------------------------------------------ every torch call
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (generator := generator_in(args, kwargs)) is not None:
+            self.draws.note(generator)
+        if internals.autocast_is_on():
+            self.loop("autocast picks other dtypes under vmap")
+        is_innermost = _active.attempts[-1] is self
+        if is_innermost and internals.saved_tensor_hooks() != self.hooks:
+            self.loop("it uses activation checkpointing or saved tensor hooks")
+        tensors = tensors_among((*args, *kwargs.values()))
+        self.peeked.update(storage_key(t) for t in tensors if not self.is_mapped(t))
+        try:
+            rule = RULES.get(func)
+            result = NotImplemented if rule is None else rule(self, func, *args, **kwargs)
+            if result is NotImplemented:
+                result = func(*args, **kwargs)
+        except Exception as error:
+            if not is_innermost:
+                raise
+            result = self._recover(error, func, args, kwargs)
+        if self.widens and self._is_new(result) and self._is_narrow(result):
+            if all(storage_key(result) != storage_key(tensor) for tensor in tensors):
+                result = self._widened(result)
+        return result
+
+    def _recover(self, error: Exception, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """Make a call that vmap refused possible, or else give up on vectorizing."""
+        if is_final(error):
+            raise error
+        try:
+            if writes_first_argument(func) and self._is_new(args[0]) and self._is_narrow(args[0]):
+                self._widen_in_place(args[0])
+                return func(*args, **kwargs)
+            if (answered := answer_int_arguments(self, args, kwargs)) is not None:
+                return func(*answered[0], **answered[1])
+        except Exception as second_error:
+            error = second_error
+        # Not raised as it is: the function might catch it, and take one path for all rows.
+        self.loop(first_sentence(error))
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether a loop must not be tried."""
+    forbids_draws = "randomness error mode" in str(error)
+    return forbids_draws or isinstance(error, Refused) or is_out_of_memory(error)
+
+
+def first_sentence(error: BaseException) -> str:
+    text = " ".join(str(error).split()).split(". ")[0]
+    return f"{type(error).__name__}: {text.rstrip('.')}"
+
+

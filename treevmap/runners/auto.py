@@ -1,0 +1,166 @@
+"""`mode="auto"`: stay vectorized, else split the rows into groups that agree, else loop."""
+
+import collections
+import traceback
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from treevmap.chunks.split import Loan, borrow, give_back
+from treevmap.errors import LoopFallbackWarning, Problem, is_user_file, title_of, warn_user
+from treevmap.internals import physical, storage_key
+from treevmap.options import Options
+from treevmap.overlap import overlaps_itself
+from treevmap.randomness import Draws
+from treevmap.runners.attempt import Attempt, Loop, Split, Stop, Widen, first_sentence, is_final, user_line
+from treevmap.runners.loop import loop
+from treevmap.runners.vectorized import split_rows, vectorize
+from treevmap.tree.inputs import Batch
+from treevmap.tree.members import Column
+from treevmap.tree.outputs import join, place_rows
+from treevmap.tree.piece import Piece
+
+# A watched run costs about as much as a dozen looped examples. These keep the waste below half a
+# loop, plus a constant.
+_FREE_RUNS = 12
+_ROWS_PER_RUN = 32
+
+
+class Auto:
+    """The runner of one call. Its choices depend only on the rows, so a chunk can be replayed."""
+
+    def __init__(self, options: Options, batch: Batch, warned: set[str]) -> None:
+        self.options, self.batch = options, batch
+        self.warned = warned  # lives as long as the mapped function
+        self.loops_after: int | None = None  # the first row of the chunk that fell back
+
+    def __call__(self, tensors: list[Tensor], rows: Sequence[int]) -> Piece:
+        if self.loops_after is not None and rows[0] > self.loops_after:
+            return loop(self.options, self.batch, tensors, rows)
+        try:
+            return _Chunk(self.options, self.batch, tensors, rows).run()
+        except Loop as stop:
+            reason, place = stop.reason, stop.place
+        if not rows:
+            raise Problem(
+                f"the batch is empty, and the function cannot run without an example: {reason}.",
+                RuntimeError,
+            )
+        # If the loop raises too, the error was the function's own.
+        piece = loop(self.options, self.batch, tensors, rows)
+        self.loops_after = rows[0]
+        if place not in self.warned:
+            self.warned.add(place)
+            warn_user(
+                LoopFallbackWarning(
+                    f"{title_of(self.batch.func)} runs as a Python loop, because of {place}: "
+                    f'{reason}. The result is right, but slower. mode="loop" silences this.'
+                )
+            )
+        return piece
+
+
+class _Chunk:
+    """Runs one chunk in groups. Either all of them succeed, or nothing has happened."""
+
+    def __init__(
+        self, options: Options, batch: Batch, tensors: list[Tensor], rows: Sequence[int]
+    ) -> None:
+        self.options, self.batch, self.tensors, self.rows = options, batch, tensors, rows
+        self.draws = Draws()
+        self.widens = False
+        self.loans: list[Loan] = []
+        self.peeked: set[int | None] = set()
+        self.written: set[int] = set()  # indices of leaves
+        owners = collections.Counter(map(storage_key, tensors))
+        self.writable = [
+            index
+            for index, tensor in enumerate(tensors)
+            if owners[storage_key(tensor)] == 1 and _has_own_rows(tensor, batch.leaves[index])
+        ]
+
+    def run(self) -> Piece:
+        size = len(self.rows)
+        pending: list[Sequence[int]] = [range(size)]
+        done: list[tuple[Sequence[int], Piece]] = []
+        runs_left = _FREE_RUNS + size // _ROWS_PER_RUN
+        try:
+            while pending:
+                group = pending.pop()
+                runs_left -= 1
+                try:
+                    done.append((group, self._attempt(group, rewinds=not done)))
+                except Widen:
+                    if self.widens:
+                        raise Loop("it writes to a tensor that is not mapped", user_line()) from None
+                    self.widens = True
+                    pending.append(group)
+                except Split as split:
+                    pending += [[group[i] for i in part] for part in split.groups]
+                    if len(pending) > runs_left or len(split.groups) == size > 6:
+                        raise Loop("too few examples take the same path", split.place) from None
+            piece = done[0][1] if len(done) == 1 else _in_order(done)
+        except BaseException:
+            self.draws.rewind()
+            raise
+        give_back(self.batch, self.loans)
+        return piece
+
+    def _attempt(self, group: Sequence[int], rewinds: bool) -> Piece:
+        options, batch = self.options, self.batch
+        tensors, loans = list(self.tensors), []
+        if len(group) < len(self.rows):
+            tensors = [None] * len(tensors)  # type: ignore[list-item]
+            loans = borrow(self.tensors, batch.dims, group, tensors, range(len(tensors)))
+        if rewinds or options.randomness == "same":
+            self.draws.rewind()
+        writable = {storage_key(tensors[index]): index for index in self.writable}
+        differ = options.randomness == "different"
+        attempt = Attempt(len(group), set(writable), self.draws, differ, self.widens)
+        try:
+            piece = vectorize(options, batch, tensors, len(group), attempt.watch)
+            piece = split_rows(piece, [self.rows[i] for i in group] if batch.stacks else ())
+            self.peeked |= attempt.peeked
+            self.written.update(writable[key] for key in attempt.journal.storages())
+            if any(storage_key(self.tensors[index]) in self.peeked for index in self.written):
+                raise Loop("it writes to an input that it also reads as a whole", user_line())
+        except BaseException as error:
+            attempt.journal.undo()
+            if not isinstance(error, Exception) or is_final(error):
+                raise
+            stop: Stop = attempt.stop or Loop(_reason(error), _place(error))
+            raise stop from None
+        if attempt.journal.tensors:
+            self.loans += loans
+        return piece
+
+
+def _has_own_rows(tensor: Tensor, leaf: object) -> bool:
+    if type(leaf) is Column:
+        return len({id(member) for member in leaf.tensors}) == len(leaf.tensors)
+    tensor = physical(tensor)
+    return not tensor.is_nested and not overlaps_itself(tensor)
+
+
+def _reason(error: Exception) -> str:
+    return str(error).split(". ")[0] if isinstance(error, Problem) else first_sentence(error)
+
+
+def _place(error: Exception) -> str:
+    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    found = [f"{name}:{line}" for name, line in frames if is_user_file(name)]
+    return found[-1] if found else user_line()
+
+
+def _in_order(done: list[tuple[Sequence[int], Piece]]) -> Piece:
+    """Join the pieces of the groups, and put their rows back in order."""
+    piece = join([piece for _, piece in done], [len(group) for group, _ in done], torch.cat)
+    order = torch.tensor([row for group, _ in done for row in group], device="cpu").argsort()
+    for index, leaf in enumerate(piece.leaves):
+        if isinstance(leaf, Tensor):
+            dim = place_rows(piece, index, leaf.dim())
+            piece.leaves[index] = leaf.index_select(dim, order.to(leaf.device))
+        elif len(leaf) > 1:
+            piece.leaves[index] = [leaf[position] for position in order.tolist()]
+    return piece

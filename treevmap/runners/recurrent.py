@@ -1,0 +1,97 @@
+"""torch's recurrent layers, in ops that have batching rules. Signatures follow torch's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, linear
+
+# One step: the projected input, the projected hidden state and the old state give the new state.
+Step = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
+
+
+def lstm_step(inputs: Tensor, hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    admit, forget, candidate, reveal = (inputs + hidden).chunk(4, -1)
+    cell = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+    return [reveal.sigmoid() * cell.tanh(), cell]
+
+
+def gru_step(inputs: Tensor, hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    width = state[0].shape[-1]
+    input_gates, input_new = inputs.split([2 * width, width], -1)
+    hidden_gates, hidden_new = hidden.split([2 * width, width], -1)
+    reset, keep = (input_gates + hidden_gates).sigmoid().chunk(2, -1)
+    candidate = (input_new + reset * hidden_new).tanh()
+    return [candidate + keep * (state[0] - candidate)]
+
+
+def tanh_step(inputs: Tensor, hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    return [(inputs + hidden).tanh()]
+
+
+def relu_step(inputs: Tensor, hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
+    return [(inputs + hidden).relu()]
+
+
+def _as_list(state: Any) -> list[Tensor]:
+    return [state] if isinstance(state, Tensor) else list(state)
+
+
+def cell(
+    step: Step,
+    x: Tensor,
+    state: Any,
+    input_weight: Tensor,
+    hidden_weight: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> Any:
+    old = _as_list(state)
+    new = step(linear(x, input_weight, input_bias), linear(old[0], hidden_weight, hidden_bias), old)
+    return new[0] if len(new) == 1 else tuple(new)
+
+
+def _scan(
+    step: Step, x: Tensor, state: list[Tensor], weights: Sequence[Any], has_bias: bool, order: int
+) -> tuple[Tensor, list[Tensor]]:
+    input_bias, hidden_bias = weights[2:4] if has_bias else (None, None)
+    outputs = []
+    for inputs in linear(x, weights[0], input_bias).unbind()[::order]:
+        state = step(inputs, linear(state[0], weights[1], hidden_bias), state)
+        if len(weights) % 2:  # an LSTM with proj_size
+            state[0] = linear(state[0], weights[-1])
+        outputs.append(state[0])
+    return torch.stack(outputs[::order]), state
+
+
+def layers(
+    step: Step,
+    x: Tensor,
+    state: Any,
+    weights: Sequence[Tensor],
+    has_bias: bool,
+    depth: int,
+    dropout_rate: float,
+    is_training: bool,
+    is_bidirectional: bool,
+    is_batch_first: bool,
+) -> tuple[Tensor, ...]:
+    orders = (1, -1) if is_bidirectional else (1,)
+    each = len(weights) // (depth * len(orders))
+    x = x.transpose(0, 1) if is_batch_first else x
+    finals: list[list[Tensor]] = []
+    for layer in range(depth):
+        if layer and dropout_rate and is_training:
+            x = dropout(x, dropout_rate)
+        outputs = []
+        for order in orders:
+            number = len(finals)
+            start = [part[number] for part in _as_list(state)]
+            own = weights[number * each : (number + 1) * each]
+            output, final = _scan(step, x, start, own, has_bias, order)
+            outputs.append(output)
+            finals.append(final)
+        x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
+    stacked = [torch.stack(parts) for parts in zip(*finals, strict=True)]
+    return x.transpose(0, 1) if is_batch_first else x, *stacked

@@ -1,0 +1,24 @@
+"""`mode="auto"` inside `torch.compile`: the trace stands only while vmap and a loop agree."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from treevmap import internals
+from treevmap.runners.rules import writes_first_argument
+
+_AUTOGRAD = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
+
+
+class Cautious(TorchFunctionMode):
+    """Breaks the graph where torch's vmap would differ in silence. The call then runs eagerly."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        writes_shared = writes_first_argument(func) and not internals.is_batchedtensor(args[0])
+        autocasts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        if writes_shared or autocasts or func in _AUTOGRAD:
+            internals.break_graph()
+        return func(*args, **(kwargs or {}))

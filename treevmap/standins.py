@@ -1,0 +1,92 @@
+"""Stand-ins for values that differ between examples and cannot be stacked.
+
+Vectorized code can move or copy a stand-in, and the result then holds each example's own value.
+Any other use raises.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from treevmap.errors import PerExampleValueError
+
+ABSENT: Any = object()  # the value of an example that lacks the key
+
+
+class StandIn:
+    """Stands in for strings and other Python values."""
+
+    _values: Sequence[Any]
+    _origin: Any  # the stack that holds the values; it can name the path
+    _cloned = False
+
+    def __init__(self, values: Sequence[Any], origin: Any) -> None:
+        self._values, self._origin = values, origin
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise PerExampleValueError(
+            f"vmap: {self._origin.path_of(self._values)} differs between examples (in value, "
+            "shape or presence) and cannot be stacked, so vectorized code can only pass it on. "
+            'To read it, use mode="auto" or mode="loop", or store it as one tensor.'
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries probe for attributes, so only those that the real values have are refused.
+        if not name.startswith("_") and any(hasattr(value, name) for value in self._values):
+            self._refuse()
+        raise AttributeError(name)
+
+    def __deepcopy__(self, memo: Any) -> "StandIn":
+        return self
+
+    def __repr__(self) -> str:
+        return "<differs between examples>"
+
+
+_UNARY = "len iter bool int float complex index hash str format neg pos abs invert round fspath"
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_OTHER = "eq ne lt le gt ge getitem setitem contains array"
+for _name in f"{_UNARY} {_OTHER} {_BINARY} r{_BINARY.replace(' ', ' r')}".split():
+    setattr(StandIn, f"__{_name}__", StandIn._refuse)
+
+
+class TensorStandIn(StandIn, torch.Tensor):
+    """Stands in for ragged or missing tensors.
+
+    It is a tensor, so that `tensordict * 2` raises instead of skipping it.
+    """
+
+    def __new__(cls, values: Sequence[Any], origin: Any) -> "TensorStandIn":
+        with torch.inference_mode(False):
+            return _BLANK.as_subclass(cls)
+
+    __hash__ = torch.Tensor.__hash__
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        flat = [*args, *(kwargs or {}).values()]
+        flat += [item for arg in flat if isinstance(arg, (list, tuple)) for item in arg]
+        self = next(arg for arg in flat if isinstance(arg, cls))
+        if func in (torch.Tensor.clone, torch.clone):
+            clone = cls(self._values, self._origin)
+            clone._cloned = True
+            return clone
+        if func in _HARMLESS:
+            return func(next(v for v in self._values if isinstance(v, torch.Tensor)))
+        self._refuse()
+
+
+_BLANK = torch.empty(0, device="cpu")
+_HARMLESS = (torch.Tensor.device.__get__, torch.Tensor.is_nested.__get__)  # type: ignore[attr-defined]
+
+
+def value_in_row(stand_in: StandIn, row: int) -> Any:
+    value = stand_in._values[row]
+    return value.clone() if stand_in._cloned and value is not ABSENT else value
+
+
+def origin_of(stand_in: StandIn) -> Any:
+    return stand_in._origin

@@ -1,0 +1,1 @@
+"""Takes containers apart into flat lists, and puts them together again."""

@@ -1,0 +1,90 @@
+"""Whether two values that are not stacked may be treated as one."""
+
+import functools
+import sys
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treevmap.internals import physical, storage_key, vmap_levels
+from treevmap.standins import StandIn
+from treevmap.tree.lookup import ATOMS, container_for
+from treevmap.tree.scan import holds_data, is_array
+
+_MAX_DEPTH = 60  # ends cycles, which then count as a difference
+
+
+def same_memory(a: Tensor, b: Tensor) -> bool:
+    a, b = physical(a), physical(b)
+    views = [(storage_key(t), t.storage_offset(), t.shape, t.stride(), t.dtype) for t in (a, b)]
+    return views[0] == views[1]
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    if is_compiling() or a.is_meta:
+        return True  # there are no values to read
+    if vmap_levels(a) or vmap_levels(b):
+        return True
+    return bool(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
+
+
+def _parts_of(value: Any) -> Any:
+    """What decides the equality of `value`, or None to ask `==`."""
+    cls = type(value)
+    if cls is FunctionType:
+        return id(value.__code__), value.__defaults__, value.__kwdefaults__, value.__closure__
+    if cls is CellType:
+        return (value.cell_contents,)
+    if cls is MethodType:
+        return value.__func__, value.__self__
+    if cls is functools.partial:
+        return value.func, value.args, value.keywords
+    container = container_for(cls)
+    if container is None:
+        return None
+    if container.inferred and cls.__eq__ is not object.__eq__ and not holds_data(value):
+        return None
+    return container.flatten(value)
+
+
+def same(a: Any, b: Any, interchangeable: bool = False, depth: int = 0) -> bool:
+    """Deep equality, by key.
+
+    Outputs are the same if they look alike: each chunk may make its own tensors and local
+    classes. With `interchangeable`, one must be able to run in place of the other.
+    """
+    if a is b:
+        return True
+    cls, depth = type(a), depth + 1
+    if depth > _MAX_DEPTH or issubclass(cls, StandIn):
+        return False
+    if issubclass(cls, Tensor) and issubclass(type(b), Tensor):
+        return same_memory(a, b) if interchangeable else same_values(a, b)
+    if cls is not type(b) and not same(cls, type(b), interchangeable, depth):
+        return False
+    if cls in ATOMS:
+        return bool(a == b or (a != a and b != b))
+    if issubclass(cls, type):
+        return not interchangeable and repr(a) == repr(b)
+    if issubclass(cls, (tuple, list)):
+        return len(a) == len(b) and all(
+            x is y or same(x, y, interchangeable, depth) for x, y in zip(a, b, strict=True)
+        )
+    if cls is dict:
+        return a.keys() == b.keys() and all(same(a[k], b[k], interchangeable, depth) for k in a)
+    if is_array(a):
+        return bool(sys.modules["numpy"].array_equal(a, b))
+    if cls is object:
+        return False
+    parts = _parts_of(a)
+    if parts is not None:
+        return same(parts, _parts_of(b), interchangeable, depth)
+    try:
+        return bool(a == b)
+    except (TypeError, ValueError, RuntimeError):  # an elementwise comparison
+        return False

@@ -1,0 +1,236 @@
+"""Reads what the function returned."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.errors import OutputMismatchError, Problem
+from treevmap.internals import as_plain_tensor, batched_at, requires_grad, storage_key
+from treevmap.protocol import Children, Container
+from treevmap.standins import StandIn, origin_of
+from treevmap.tree.dims import OutDims, with_reduce
+from treevmap.tree.equality import same, same_values
+from treevmap.tree.inputs import Batch
+from treevmap.tree.layout import Constant, Filling, Layout, Part, PerRow, Rowwise, build
+from treevmap.tree.lookup import container_for
+from treevmap.tree.members import Stack
+from treevmap.tree.piece import ROOT, Piece, aligned, check_alike, join_rowwise
+from treevmap.tree.scan import holds_data, tensors_in
+from treevmap.tree.walker import MappingWalker, Walker
+
+
+class Output(MappingWalker):
+    """Walks the output of one vectorized run (at vmap `level`) or of one example (no level)."""
+
+    __slots__ = ("batch", "keeps_rows", "level", "unsplit")
+    option = "out_dims"
+    remedy = "If it is the same for all examples, give it None in out_dims."
+
+    def __init__(self, batch: Batch, level: int | None, keeps_rows: bool = True) -> None:
+        self.leaves, self.dims, self.depth, self.portable = [], [], 0, batch.portable
+        self.batch = batch
+        self.level = level
+        self.keeps_rows = keeps_rows  # whether the result may hold examples one by one
+        self.unsplit: list[Unsplit] = []
+
+    def read(self, value: Any, dims: Any) -> Piece:
+        if type(dims) is not int:
+            dims = _without_lone_tuple(dims, value)
+        try:
+            return Piece(self.root(value, dims), self.leaves, self.dims)
+        except Problem as problem:
+            raise problem.inside(ROOT) from None
+
+    def unmapped(self, value: Any) -> Layout:
+        if self.level is not None and any(batched_at(t, self.level) for t in tensors_in(value)):
+            raise Problem(
+                "depends on the mapped inputs, so its out_dims cannot be None. Give it a dim."
+            )
+        return Constant(value)
+
+    def has_rows(self, tensor: Tensor) -> bool:
+        if self.level is not None:
+            return batched_at(tensor, self.level)
+        # A loop cannot see what a value came from. Only an input, or an entry's copy, is unmapped.
+        inputs = [t for _, _, t in self.batch.sized if isinstance(t, Tensor)]
+        return not any(
+            storage_key(t) == storage_key(tensor) or (self.depth > 0 and same_values(t, tensor))
+            for t in inputs + [t for t in self.batch.shared if type(t) is type(tensor)]
+        )
+
+    def stand_in(self, value: StandIn) -> Layout:
+        if origin_of(value) not in self.batch.stacks:
+            return Constant(value)  # it belongs to an outer map
+        raise Problem(
+            "differs between examples and cannot be stacked. It can come back only as an entry "
+            "of the container that it came in, and neither reduced nor written to out=.",
+            OutputMismatchError,
+        )
+
+    def node(self, value: Any, container: Container, dim: Any) -> Layout:
+        if type(dim) is int and self.keeps_rows:
+            stack = self._stack_resembled(value, container) if self.batch.stacks else None
+            if stack is not None:
+                return self._rowwise(value, container, dim, stack)
+            if container.stack is not None and container.stack_dim is None:
+                return self._rowwise(value, container, dim, None)
+        return MappingWalker.node(self, value, container, dim)
+
+    def plan(
+        self, value: Any, container: Container, children: Children, meta: Any, dim: Any
+    ) -> Part | tuple[Any, list[Any], int | None]:
+        if container.batch_shape is None or dim is None:
+            if container.inferred:
+                self.refuse_lone_module(value)
+            return MappingWalker.plan(self, value, container, children, meta, dim)
+        ndim = len(container.batch_shape(meta)) + 1
+        return self.match_within(value, container, children, meta, dim, ndim)
+
+    def _rowwise(self, value: Any, container: Container, dim: int, stack: Stack | None) -> Rowwise:
+        rows: Any = None
+        if stack is not None and self.level is None:
+            rows = [Constant(value)]
+        elif self.batch.stacks:
+            rows = Unsplit(self, value)
+            if stack is None and not rows.varies:
+                rows = None
+        if rows is None:
+            node = MappingWalker.node(self, value, container, dim)
+            rows, dim = [node], node.dim  # type: ignore[union-attr]
+        else:
+            meta = container.flatten(value)[1]
+            ndim = 1 if container.batch_shape is None else len(container.batch_shape(meta)) + 1
+            dim = self.wrap_dim(dim, ndim, value)
+        index = self.leaf(rows, None)
+        join: Any = container.stack if stack is None else stack.container.stack
+        return Rowwise(index, join, dim, must_stack=stack is not None)
+
+    def _stack_resembled(self, value: Any, container: Container) -> Stack | None:
+        """The input stack whose example `value` seems to be, or to come from.
+
+        Such a result is stacked the same way: lazy in gives lazy out.
+        """
+        stacks = [stack for stack in self.batch.stacks if type(stack.members[0]) is type(value)]
+        if not stacks:
+            return None
+        if container.stack is not None and container.stack_dim is None:
+            return next((s for s in stacks if _looks_same(s.members[0], value)), None)
+        if container.inferred and not holds_data(value):
+            return None
+        keys = _keys_of(value)
+        dense = [
+            _overlap(keys, _keys_of(other))
+            for _, _, other in self.batch.sized
+            if type(other) is type(value) and not _is_stack(other)
+        ]
+        best = max(stacks, key=lambda stack: _overlap(keys, _keys_of(stack.members[0])))
+        score = _overlap(keys, _keys_of(best.members[0]))
+        if score > max(dense, default=0) or (score > 0 and id(value) == best.last_example):
+            return best
+        return None
+
+
+def _looks_same(member: Any, value: Any) -> bool:
+    container: Any = container_for(type(value))
+    return same(container.flatten(member)[0], container.flatten(value)[0])
+
+
+def _is_stack(value: Any) -> bool:
+    container: Any = container_for(type(value))
+    hook = container.stack_dim
+    return hook is not None and hook(container.flatten(value)[1]) is not None
+
+
+def _keys_of(value: Any) -> set[Any]:
+    container: Any = container_for(type(value))
+    children = container.flatten(value)[0]
+    return set(children if isinstance(children, dict) else range(len(children)))
+
+
+def _overlap(a: set[Any], b: set[Any]) -> float:
+    return len(a & b) / len(a | b) if a or b else 1.0
+
+
+def _without_lone_tuple(dims: Any, value: Any) -> Any:
+    """torch lets `(0,)` stand for `0` when there is one output."""
+    if type(dims) is OutDims:
+        inner = _without_lone_tuple(dims.dims, value)
+        return dims if inner is dims.dims else with_reduce(inner, dims.reduce)
+    is_lone = type(dims) is tuple and len(dims) == 1 and not isinstance(value, (tuple, list))
+    return dims[0] if is_lone else dims
+
+
+class Unsplit(Walker):
+    """A vectorized value that has yet to come apart into one object for each row."""
+
+    __slots__ = ("layout", "output", "varies")
+
+    def __init__(self, output: Output, value: Any) -> None:
+        super().__init__(output.portable)
+        self.output, self.varies = output, False
+        self.layout = self.root(value, 0)
+        self.varies = self.varies or bool(self.leaves)
+        del self.output
+        output.unsplit.append(self)
+
+    def has_rows(self, tensor: Tensor) -> bool:
+        return self.output.has_rows(tensor)
+
+    def stand_in(self, value: StandIn) -> Layout:
+        if origin_of(value) not in self.output.batch.stacks:
+            return Constant(value)
+        self.varies = True
+        return PerRow(value)
+
+    def split(self, rows: Sequence[int], copy: bool = False) -> list[Any]:
+        """The objects, once the leaves have their rows along dim 0."""
+        # Autograd forbids writing to the views that unbind returns.
+        columns = [
+            [row.clone() for row in leaf.unbind()] if copy or requires_grad(leaf) else leaf.unbind()
+            for leaf in self.leaves
+        ]
+        return [
+            build(self.layout, Filling([column[i] for column in columns], row=row))
+            for i, row in enumerate(rows)
+        ]
+
+
+def place_rows(piece: Piece, index: int, ndim: int) -> int:
+    """Where leaf `index`, of `ndim` dims in all, has its rows. Negative dims become positive."""
+    dim = piece.dims[index]
+    if type(dim) is not int:
+        return 0
+    if not -ndim <= dim < ndim:
+        raise Problem(
+            f"has {ndim} dims, counting the new one, so out_dims {dim} is out of range.",
+            IndexError,
+            piece.path_of(index),
+        )
+    piece.dims[index] = dim % ndim
+    return int(dim % ndim)
+
+
+def join(pieces: list[Piece], counts: list[int], combine: Callable[..., Tensor]) -> Piece:
+    """One piece from several: `combine` is torch.stack for examples, torch.cat for groups."""
+    first = pieces[0]
+    columns = zip(*[aligned(first, piece) for piece in pieces], strict=True)
+    joined = Piece(first.layout, [], list(first.dims))
+    for index, column in enumerate(columns):
+        if first.dims[index] is None:
+            joined.leaves.append(join_rowwise(column, counts))
+            continue
+        adds_dim = combine is torch.stack
+        dim = place_rows(joined, index, column[0].dim() + adds_dim)
+        check_alike(first, index, column, None if adds_dim else dim)
+        joined.leaves.append(plain_tensor(combine(column, dim)))
+    joined.updates = [update for piece in pieces for update in piece.updates]
+    return joined
+
+
+def plain_tensor(tensor: Tensor) -> Tensor:
+    """A result that has rows must not keep a class which says that it has none."""
+    if type(tensor) is Tensor or container_for(type(tensor)) is None:
+        return tensor
+    return as_plain_tensor(tensor)
