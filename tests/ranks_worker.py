@@ -98,12 +98,19 @@ def tensordicts():
 @scenario
 def other_options():
     x, out = torch.randn(7), torch.empty(7)
-    assert_close(vmap(lambda v: v if v > 0 else -v, mode="auto", out=out, progress=True)(x), x.abs())
+    assert_close(
+        vmap(lambda v: v if v > 0 else -v, mode="auto", out=out, progress=True)(x), x.abs()
+    )
     compiler = lambda f: torch.compile(f, backend="eager")  # noqa: E731
     assert_close(vmap(torch.sin, compile=compiler, chunk_size=2)(x), x.sin())
     assert vmap(lambda: torch.ones(()), batch_size=5, reduce="sum")() == 5
     mesh = init_device_mesh("cpu", (3,))
-    assert treevmap.vmap(lambda r: r * chunk_length(r), group=mesh)(torch.ones(4)).tolist() == [2, 2, 1, 1]
+    assert treevmap.vmap(lambda r: r * chunk_length(r), group=mesh)(torch.ones(4)).tolist() == [
+        2,
+        2,
+        1,
+        1,
+    ]
 
 
 @scenario

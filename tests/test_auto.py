@@ -62,9 +62,7 @@ ONE_RUN = {
     "derived": derived,
     "scatter": lambda x: torch.zeros(2).index_add_(0, torch.tensor([0, 1, 0]), x**3),
     "guard": guard,
-    "data": lambda x: x**2 / x.data.abs().max(),
     "tensor": lambda x: torch.tensor([[x[0], -x[1]], [1, 0.5]]) * x[2] ** 2,
-    "lookup": lambda x: BIAS[x.argmax()] * x**2,
 }
 
 
@@ -95,6 +93,15 @@ def test_rsample_draws_for_each_example():
     func = counted(lambda loc: torch.distributions.Normal(loc, 1.0).rsample())
     assert len(auto(func, randomness="different")(torch.zeros(9, 2)).unique(dim=0)) == 9
     assert func.calls == 1
+
+
+def test_data_is_detached_and_lookups_need_no_split():
+    x = torch.randn(9, 3, requires_grad=True)
+    func = counted(lambda r: r * r.data * BIAS[r.argmax()])
+    slope = torch.autograd.grad(auto(func)(x).sum(), x)[0]
+    assert func.calls == 1
+    assert_close(slope, x * BIAS[x.argmax(1), None])
+    assert_close(auto(grad(lambda r: r @ r.data))(x), x)
 
 
 def test_assigning_data_is_a_clear_error():
@@ -142,7 +149,7 @@ def newton(a):
 SPLITS = {
     "if": lambda v: v.sqrt() if v > 20 else -v,
     "while": newton,
-    "int": lambda v: v * [1, 5, 7][int(v) % 3],
+    "int": lambda v: v * [1, 5, 7][int(v % 3)],
     "index": lambda v: v * [1, 5, 7][v.long() % 3],
     "item": lambda v: v * (v > 9).item(),
     "tolist": lambda v: v * sum((v > BIAS * 9).tolist()),
@@ -244,7 +251,7 @@ LOOPS = {
     "mask": lambda x: x[x > 0].sum(),
     "item": lambda x: x - x.min().item(),
     "numpy": lambda x: x * torch.from_numpy(np.sort(x.detach().numpy())),
-    "old function": OldCube.apply,
+    "old function": lambda x: OldCube.apply(x),
     "autograd": lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0],
     "out=": lambda x: x * torch.add(x.detach(), 1, out=torch.empty(3)),
     "tensor hook": tensor_hook,
@@ -388,7 +395,7 @@ STEPS = {
     "write input": lambda s: s["x"].add_(1),
     "write item": lambda s: s["x"].__setitem__(0, s["y"][1]),
     "write fresh": lambda s: s["fresh"].add_(s["x"]),
-    "write view": lambda s: s["fresh"][1:].copy_(s["y"][:2]),
+    "write view": lambda s: s["fresh"][1:].copy_(s["y"][:2] * 1),
     "write shared": lambda s: s["shared"].add_(1),
     "alias": lambda s: s.update(y=s["fresh"]),
     "compute": lambda s: s.update(y=s["y"] + s["x"].flip(0) - s["shared"]),
@@ -437,11 +444,18 @@ def test_generated_programs(program, seed, chunk):
 
 def test_per_sample_gradients_of_a_padded_transformer():
     config = transformers.BertConfig(
-        vocab_size=20, hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8
+        vocab_size=20,
+        hidden_size=8,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=8,
     )
     model = transformers.BertModel(config).eval()
     params = {name: p.detach() for name, p in model.named_parameters()}
-    ids, mask = torch.randint(1, 20, (8, 6)), torch.arange(6) < torch.tensor([6, 3, 4, 6] * 2)[:, None]
+    ids, mask = (
+        torch.randint(1, 20, (8, 6)),
+        torch.arange(6) < torch.tensor([6, 3, 4, 6] * 2)[:, None],
+    )
 
     @counted
     def loss(params, ids, mask):

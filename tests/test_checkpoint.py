@@ -73,7 +73,11 @@ def test_buffers_update_once_and_recompute_sees_their_old_values(ensemble, chunk
     x = torch.randn(3, 4, 3)
     nets = nn.ModuleList(Stateful() for _ in range(3)) if ensemble else Stateful()
     twins = copy.deepcopy(nets)
-    options = {"chunk_size": chunk_size, "checkpoint": True, "mode": "strict" if ensemble else "auto"}
+    options = {
+        "chunk_size": chunk_size,
+        "checkpoint": True,
+        "mode": "strict" if ensemble else "auto",
+    }
     vmap(lambda m, r: m(r), (0 if ensemble else None, 0), **options)(nets, x).sum().backward()
     sum((twins[i] if ensemble else twins)(x[i]).sum() for i in range(3)).backward()
     assert_close(nets.state_dict(), twins.state_dict())
@@ -119,8 +123,9 @@ def test_torch_func_grad_is_refused_clearly(mode):
         vmap(grad(torch.sin), checkpoint=True, mode=mode)(x)
 
 
-def test_under_an_outer_map_and_another_checkpoint():
+def test_belongs_on_the_outermost_map():
     x = torch.randn(3, 4, requires_grad=True)
-    inner = vmap(torch.sin, chunk_size=3, checkpoint=True)
-    got = vmap(lambda r: inner(r).exp(), chunk_size=2, checkpoint=True)(x)
-    assert_close(torch.autograd.grad(got.sum(), x)[0], x.sin().exp() * x.cos())
+    with pytest.raises(RuntimeError, match="outermost map"):
+        vmap(vmap(torch.sin, checkpoint=True))(x)
+    got = vmap(vmap(torch.sin, chunk_size=3), chunk_size=2, checkpoint=True)(x)
+    assert_close(torch.autograd.grad(got.sum(), x)[0], x.cos())

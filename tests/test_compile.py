@@ -148,7 +148,9 @@ def test_outputs_are_copied_before_the_next_chunk(reduce):
         return run
 
     x = torch.randn(1, 3).expand(6, 3) + torch.randn(6, 1)
-    mapped = vmap(torch.sin, chunk_size=2, reduce=reduce, compile=functools.partial(traced, backend=reusing))
+    mapped = vmap(
+        torch.sin, chunk_size=2, reduce=reduce, compile=functools.partial(traced, backend=reusing)
+    )
     first, _ = mapped(x), mapped(x * 2)
     assert_close(first, x.sin().sum(0) if reduce else x.sin())
 
@@ -170,7 +172,9 @@ def test_with_checkpoint(has_buffer):
     for checkpoint in (False, True):
         torch.manual_seed(0)
         compiler = functools.partial(traced, backend=backend) if checkpoint else False
-        mapped = vmap(func, randomness="different", chunk_size=2, checkpoint=checkpoint, compile=compiler)
+        mapped = vmap(
+            func, randomness="different", chunk_size=2, checkpoint=checkpoint, compile=compiler
+        )
         grads.append(torch.autograd.grad(mapped(x).sum(), net.weight))
     assert_close(*grads)
     assert count == 6 * has_buffer and len(graphs) == (not has_buffer)
@@ -178,14 +182,26 @@ def test_with_checkpoint(has_buffer):
 
 def test_stacks_of_members():
     members, x = nn.ModuleList(nn.Linear(3, 2) for _ in range(4)), torch.randn(3)
-    compiler = functools.partial(torch.compile, backend="aot_eager")
+    compiler = traced
     got = vmap(lambda m, x: m(x), (0, None), chunk_size=2, compile=compiler)(members, x)
     assert_close(got, torch.stack([member(x) for member in members]))
     td = lazy_stack([TensorDict(a=torch.ones(()) * i) for i in range(4)])
     assert vmap(lambda t: t * 2, chunk_size=2, compile=compiler)(td)["a"].tolist() == [0, 2, 4, 6]
 
 
+def test_a_graph_break_in_the_body_runs_eagerly():
+    def func(t):
+        torch._dynamo.graph_break()
+        return t * 2
+
+    td = TensorDict(a=torch.arange(4), batch_size=[4])
+    mapped = vmap(func, chunk_size=2, compile=functools.partial(torch.compile, backend="eager"))
+    assert mapped(td)["a"].tolist() == [0, 2, 4, 6]
+
+
 def test_default_compiler_with_expanded_input():
     x, w = torch.randn(3).expand(8, 3), torch.randn(3)
-    got = vmap(lambda r, w: (r * w).exp(), (0, None), chunk_size=4, reduce="sum", compile=True)(x, w)
+    got = vmap(lambda r, w: (r * w).exp(), (0, None), chunk_size=4, reduce="sum", compile=True)(
+        x, w
+    )
     assert_close(got, (x * w).exp().sum(0))

@@ -104,7 +104,11 @@ class Scaled(nn.Module):
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
-        (nn.LeakyReLU(0.1), nn.LeakyReLU(0.2), r"member\.0\.negative_slope.*0\.1.*0\.2 in member 1"),
+        (
+            nn.LeakyReLU(0.1),
+            nn.LeakyReLU(0.2),
+            r"member\.0\.negative_slope.*0\.1.*0\.2 in member 1",
+        ),
         (nn.Dropout(0.0), nn.Dropout(0.0).eval(), r"member\.0\.training"),
         (nn.ReLU(), nn.Tanh(), r"member\.0 differs.*ReLU.*Tanh"),
         (nn.Linear(3, 3), nn.Linear(3, 3, bias=False), r"member\.0\.bias"),

@@ -32,7 +32,9 @@ def library(tmp_path_factory):
     if shutil.which("cc") is None:
         pytest.skip("needs a C compiler")
     path = tmp_path_factory.mktemp("kernel") / "scale.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=SOURCE.encode(), check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=SOURCE.encode(), check=True
+    )
     return ctypes.CDLL(str(path))
 
 
@@ -117,7 +119,9 @@ def test_nesting_and_expanded_inputs(scale):
     assert launches["forward"] == 1
     got = vmap(vmap(scale, (0, None)), (None, 0))(x[0], w)
     assert_close(got, reference(x[0], w[:, None, None]))
-    assert_close(vmap(lambda r: r * scale(x[0, 0], w[0]).sum())(w), w * reference(x[0, 0], w[0]).sum())
+    assert_close(
+        vmap(lambda r: r * scale(x[0, 0], w[0]).sum())(w), w * reference(x[0, 0], w[0]).sum()
+    )
 
 
 def test_several_outputs_and_non_tensor_arguments():
@@ -156,6 +160,6 @@ def test_misuse_is_an_error():
     with pytest.raises(ValueError, match="returned no tensor"):
         vmap(kernel(lambda r: None))(x)
     with pytest.raises(RuntimeError, match="is not an argument"):
-        vmap(grad(lambda r: kernel(lambda v: v * w)(r).sum()))(x)
+        grad(lambda r: kernel(lambda v: v * w)(r).sum())(x)
     with pytest.raises(RuntimeError, match="no backward"):
         vmap(grad(lambda r: kernel(torch.Tensor.detach)(r).sum()))(x)

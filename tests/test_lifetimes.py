@@ -49,7 +49,11 @@ def test_tensors_need_no_garbage_collection(options):
 
 def test_soak_of_100_000_calls():
     td, x = TensorDict(a=torch.ones(4), batch_size=[4]), torch.ones(4)
-    whole, chunked, sized = vmap(identity), vmap(identity, chunk_size=2), vmap(identity, chunk_size="auto")
+    whole, chunked, sized = (
+        vmap(identity),
+        vmap(identity, chunk_size=2),
+        vmap(identity, chunk_size="auto"),
+    )
 
     def soak(rounds):
         for _ in range(rounds):

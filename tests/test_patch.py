@@ -90,7 +90,9 @@ def test_compile():
     torch.compiler.reset()
     x = torch.randn(4, 3)
     with treevmap.patch():
-        func = torch.compile(lambda x: torch.vmap(jacrev(torch.sin))(x), backend="aot_eager", fullgraph=True)
+        func = torch.compile(
+            lambda x: torch.vmap(jacrev(torch.sin))(x), backend="aot_eager", fullgraph=True
+        )
         assert_close(func(x), x.cos().diag_embed())
 
 
@@ -113,8 +115,15 @@ def test_torchrl_sac_loss(monkeypatch):
     critic = ValueOperator(MLP(5, 1, num_cells=[8]), in_keys=["observation", "action"])
     loss = SACLoss(actor, critic, num_qvalue_nets=3, delay_qvalue=False)
     ended = torch.zeros(6, 1, dtype=torch.bool)
-    after = {"observation": torch.randn(6, 3), "reward": torch.randn(6, 1), "done": ended, "terminated": ended}
-    batch = TensorDict(observation=torch.randn(6, 3), action=torch.rand(6, 2), next=after, batch_size=[6])
+    after = {
+        "observation": torch.randn(6, 3),
+        "reward": torch.randn(6, 1),
+        "done": ended,
+        "terminated": ended,
+    }
+    batch = TensorDict(
+        observation=torch.randn(6, 3), action=torch.rand(6, 2), next=after, batch_size=[6]
+    )
 
     def work():
         losses = loss(batch.clone())

@@ -94,7 +94,9 @@ def test_tensordict_batch_size(chunk_size):
         got = vmap(identity, reduce="mean", chunk_size=chunk_size)(source)
         assert (got.batch_size, got.names, got["s"]) == ((2,), ["col"], "m")
         assert_close(got["a"], td["a"].mean(0))
-    mixed = vmap(lambda t: t.exclude("s"), reduce={"a": "sum", "b": None}, chunk_size=chunk_size)(td)
+    mixed = vmap(lambda t: t.exclude("s"), reduce={"a": "sum", "b": None}, chunk_size=chunk_size)(
+        td
+    )
     assert mixed.batch_size == ()
     assert_close(mixed.to_dict(), {"a": td["a"].sum(0), "b": td["b"]})
 

@@ -44,7 +44,7 @@ def test_budget_picks_the_largest_chunk_and_remembers_it(caplog):
     mapped(x[:25])
     assert sizes == [10, 10, 5]
     sizes.clear()
-    mapped(x.double())
+    mapped(x.double()[:, None])
     assert sizes[:3] == [1, 4, 5]
 
 

@@ -219,7 +219,9 @@ def test_in_dim_past_the_batch_maps_the_leaves():
 def test_dims_by_key(chunk_size):
     a, b = torch.randn(2, 3, 3)
     for value in (Data(a, b, batch_size=[3]), TensorDict(a=a, b=b, batch_size=[3])):
-        mapped = vmap(lambda t: t.get("b") @ t.get("a"), ({"b": None, ...: 0},), chunk_size=chunk_size)
+        mapped = vmap(
+            lambda t: t.get("b") @ t.get("a"), ({"b": None, ...: 0},), chunk_size=chunk_size
+        )
         assert_close(mapped(value), a @ b.T)
     got = vmap(lambda r: TensorDict(a=r, b=b), out_dims={"a": 0, "b": None})(a)
     assert got.batch_size == () and got["b"] is b
@@ -234,7 +236,10 @@ def test_post_init_runs_once():
         def __post_init__(self):
             self.a = self.a + 1
 
-    assert vmap(identity, chunk_size=1)(Shifted(torch.zeros(2), batch_size=[2])).a.tolist() == [1, 1]
+    assert vmap(identity, chunk_size=1)(Shifted(torch.zeros(2), batch_size=[2])).a.tolist() == [
+        1,
+        1,
+    ]
 
 
 def test_shared_tensordict_is_a_fresh_unlocked_copy(mode):
@@ -248,7 +253,9 @@ def test_shared_tensordict_is_a_fresh_unlocked_copy(mode):
     assert list(shared.keys()) == ["a"] and shared.is_locked
 
 
-@pytest.mark.parametrize("kind", ["dense", "lazy 0", "lazy 1", "tensorclass", "memmap", "lazy of lazy"])
+@pytest.mark.parametrize(
+    "kind", ["dense", "lazy 0", "lazy 1", "tensorclass", "memmap", "lazy of lazy"]
+)
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])
 def test_writes_reach_the_caller_and_new_keys_do_not(kind, chunk_size, mode, grad_mode):
     def func(t):

@@ -28,11 +28,11 @@ class MemoryBudgetWarning(UserWarning):
     """One example alone needs more memory than `chunk_size` allows."""
 
 
-class Refused(RuntimeError):  # noqa: N818
+class Refused(RuntimeError):
     """Something that no mode can map, so that falling back to a loop would only hide it."""
 
 
-class Problem(Exception):  # noqa: N818 - never reaches users under this name
+class Problem(Exception):
     """An error on its way out of a tree: each level that it leaves adds its step to the path."""
 
     def __init__(self, text: str, kind: type[Exception] = ValueError, path: str = "") -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -32,6 +33,7 @@ try:
     from torch._functorch import apis as _apis
     from torch._functorch import predispatch as _predispatch
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+    from torch._functorch.vmap import vmap_increment_nesting
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 except ImportError as error:
@@ -48,24 +50,30 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Eager:
-    enter = staticmethod(_vmap_increment_nesting)
-    leave = staticmethod(_vmap_decrement_nesting)
+    """A vmap level, as a context that gives its number."""
+
+    __slots__ = ("randomness", "size")
     wrap = staticmethod(_add_batch_dim)
     unwrap = staticmethod(_unwrap_batched)
+
+    def level(self, size: int, randomness: str) -> "_Eager":
+        self.size, self.randomness = size, randomness
+        return self
+
+    def __enter__(self) -> int:
+        return _vmap_increment_nesting(self.size, self.randomness)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _vmap_decrement_nesting()
 
 
 class _Traced:
     """Dynamo and export trace only these twins, which cost three times as much."""
 
-    def __init__(self, size: int) -> None:
+    def level(self, size: int, randomness: str) -> contextlib.AbstractContextManager[int]:
         self.size = size
-
-    def enter(self, size: int, randomness: str) -> int:
         _predispatch.lazy_load_decompositions()
-        return _predispatch._vmap_increment_nesting(size, randomness)
-
-    def leave(self) -> int:
-        return _predispatch._vmap_decrement_nesting()
+        return vmap_increment_nesting(size, randomness)  # Dynamo unwinds it on a graph break
 
     def wrap(self, tensor: Tensor, dim: int, level: int) -> Tensor:
         return _predispatch._add_batch_dim(tensor, dim, level)
@@ -73,21 +81,17 @@ class _Traced:
     def unwrap(self, tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
         if not is_batchedtensor(tensor):
             return tensor, None
-        rows = _predispatch._remove_batch_dim(tensor, level, self.size, 0)
-        # A trace cannot read levels. A tensor of an outer level comes back expanded.
-        return rows, 0
+        # A trace cannot read levels: a tensor of an outer level comes back expanded.
+        return _predispatch._remove_batch_dim(tensor, level, self.size, 0), 0
 
 
-_EAGER = _Eager()
-
-
-def primitives(size: int) -> _Eager | _Traced:
-    """enter, leave, wrap and unwrap for a vmap level of `size` rows."""
+def primitives() -> _Eager | _Traced:
+    """level, wrap and unwrap, for one run."""
     if is_compiling():
-        return _Traced(size)
+        return _Traced()
     if not _predispatch.DECOMPOSITIONS_LOADED:
         _predispatch.lazy_load_decompositions()
-    return _EAGER
+    return _Eager()
 
 
 def swap_vmap_impl(replacement: Callable[..., Any]) -> Callable[..., Any]:
@@ -275,7 +279,8 @@ def break_graph() -> None:
 
 _MODULE_STORES = ("_parameters", "_buffers", "_modules")
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
-_CALL_HOOKS = sorted(f for f in _MODULE_FIELDS if f.startswith(("_forward_", "_backward_")))
+_HOOK_TABLES = sorted(field for field in _MODULE_FIELDS if "_hooks" in field)
+_CALL_HOOKS = [field for field in _HOOK_TABLES if "state_dict" not in field]
 _RNN_CACHE = "_flat_weight_refs"
 
 
@@ -297,19 +302,18 @@ def open_module(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def close_module(cls: type, attributes: dict[str, Any], books: dict[str, Any]) -> nn.Module:
-    module: nn.Module = object.__new__(cls)
-    nn.Module.__init__(module)
-    state, attributes = module.__dict__, dict(attributes)
-    for field, content in books.items():
-        if field in _MODULE_STORES:
-            state[field].update({name: attributes.pop(name) for name in content})
-        elif isinstance(content, (dict, list)):
-            state[field].update(content)
-        else:
-            state[field] = content
+    state, attributes = {**books}, dict(attributes)
+    for store in _MODULE_STORES:
+        state[store] = {name: attributes.pop(name) for name in books[store]}
+    for field in _HOOK_TABLES:
+        state[field] = OrderedDict(books.get(field, ()))
+    state["_non_persistent_buffers_set"] = set(books["_non_persistent_buffers_set"])
     state.update(attributes)
-    if isinstance(module, nn.RNNBase):
-        state[_RNN_CACHE] = [w if w is None else weakref.ref(w) for w in module._flat_weights]
+    if issubclass(cls, nn.RNNBase):
+        state[_RNN_CACHE] = [w if w is None else weakref.ref(w) for w in state["_flat_weights"]]
+    module: nn.Module = object.__new__(cls)
+    for name, value in state.items():
+        module.__dict__[name] = value
     return module
 
 

@@ -25,7 +25,7 @@ def _dense(tensor: Any) -> Any:
 
 
 class _Flat:
-    """A kernel as a function from flat tensors to flat tensors. `folds` has a flag for each input."""
+    """A kernel from flat tensors to flat tensors. `folds` has a flag for each input."""
 
     def __init__(self, run: Callable[..., Sequence[Tensor]], folds: Sequence[bool]) -> None:
         self.run, self.folds = run, folds
@@ -36,7 +36,7 @@ class _Flat:
         outputs = self.run(*map(_dense, tensors))
         for output in outputs:
             if output.grad_fn is not None:
-                output.register_hook(_dense)  # type: ignore[no-untyped-call]
+                output.register_hook(_dense)
         return outputs
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
@@ -122,7 +122,10 @@ class _Transformed(torch.autograd.Function):
         folds = all(fold for fold, dim in zip(kernel.folds, dims, strict=True) if dim is not None)
         outputs = _folded(kernel, tensors, dims, size) if folds else None
         if outputs is None or (info.randomness == "same" and draws.moved()):
-            outputs = _one_by_one(kernel, tensors, dims, size, draws if info.randomness == "same" else None)
+            outputs = _one_by_one(
+                kernel, tensors, dims, size, draws if info.randomness == "same" else None
+            )
+        kernel.drew = kernel.drew or draws.moved()
         if info.randomness == "error":
             draws.forbid()
         return tuple(outputs), (0,) * len(outputs)
@@ -168,7 +171,8 @@ def _one_by_one(
 def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[str, Any]) -> Any:
     if any(position >= len(args) for position in fold):
         raise Problem(f"has fold={tuple(fold)}, but got {len(args)} positional arguments.")
-    inputs, folds = Walker(), []
+    inputs = Walker()
+    folds: list[bool] = []
     layouts: list[Layout] = []
     for position, value in enumerate((*args, kwargs)):
         layouts.append(inputs.root(value, 0))

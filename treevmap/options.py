@@ -16,7 +16,9 @@ from treevmap.tree.dims import leaves_of, with_reduce
 
 def _choice(name: str, value: Any, choices: tuple[str, ...], kind: type[Exception]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise Problem(f"{name} must be one of {listing([*map(repr, choices)])}, not {value!r}.", kind)
+        raise Problem(
+            f"{name} must be one of {listing([*map(repr, choices)])}, not {value!r}.", kind
+        )
     return value
 
 

@@ -18,7 +18,9 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 def _bytes(tensor: Tensor) -> tuple[int, int]:
     start = int(tensor.storage_offset()) * tensor.element_size()
-    reach = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+    reach = sum(
+        stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+    )
     return start, start + (reach + 1) * tensor.element_size() * (tensor.numel() > 0)
 
 
@@ -37,7 +39,10 @@ def may_overlap(a: Tensor, b: Tensor) -> bool:
 
 def same_rows(a: Tensor, a_dim: int, b: Tensor, b_dim: Any) -> bool:
     """Whether row i of one overlaps no other row than i of the other."""
-    if type(b_dim) is not int or a.stride(a_dim) * a.element_size() != b.stride(b_dim) * b.element_size():
+    if (
+        type(b_dim) is not int
+        or a.stride(a_dim) * a.element_size() != b.stride(b_dim) * b.element_size()
+    ):
         return False
     if a.shape[a_dim] < 2:
         return True

@@ -17,30 +17,30 @@ ABSENT: Any = object()  # the value of an example that lacks the key
 class StandIn:
     """Stands in for strings and other Python values."""
 
-    _values: Sequence[Any]
+    _rows: Sequence[Any]
     _origin: Any  # the stack that holds the values; it can name the path
     _cloned = False
 
     def __init__(self, values: Sequence[Any], origin: Any) -> None:
-        self._values, self._origin = values, origin
+        self._rows, self._origin = values, origin
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise PerExampleValueError(
-            f"vmap: {self._origin.path_of(self._values)} differs between examples (in value, "
+            f"vmap: {self._origin.path_of(self._rows)} differs between examples (in value, "
             "shape or presence) and cannot be stacked, so vectorized code can only pass it on. "
             'To read it, use mode="auto" or mode="loop", or store it as one tensor.'
         )
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe for attributes, so only those that the real values have are refused.
-        if not name.startswith("_") and any(hasattr(value, name) for value in self._values):
+        if not name.startswith("_") and any(hasattr(value, name) for value in self._rows):
             self._refuse()
         raise AttributeError(name)
 
     def __deepcopy__(self, memo: Any) -> "StandIn":
         return self
 
-    def __repr__(self) -> str:
+    def __repr__(self, **_: Any) -> str:
         return "<differs between examples>"
 
 
@@ -51,7 +51,7 @@ for _name in f"{_UNARY} {_OTHER} {_BINARY} r{_BINARY.replace(' ', ' r')}".split(
     setattr(StandIn, f"__{_name}__", StandIn._refuse)
 
 
-class TensorStandIn(StandIn, torch.Tensor):
+class TensorStandIn(StandIn, torch.Tensor):  # type: ignore[misc]
     """Stands in for ragged or missing tensors.
 
     It is a tensor, so that `tensordict * 2` raises instead of skipping it.
@@ -71,11 +71,11 @@ class TensorStandIn(StandIn, torch.Tensor):
         flat += [item for arg in flat if isinstance(arg, (list, tuple)) for item in arg]
         self = next(arg for arg in flat if isinstance(arg, cls))
         if func in (torch.Tensor.clone, torch.clone):
-            clone = cls(self._values, self._origin)
+            clone = cls(self._rows, self._origin)
             clone._cloned = True
             return clone
         if func in _HARMLESS:
-            return func(next(v for v in self._values if isinstance(v, torch.Tensor)))
+            return func(next(v for v in self._rows if isinstance(v, torch.Tensor)))
         self._refuse()
 
 
@@ -84,7 +84,7 @@ _HARMLESS = (torch.Tensor.device.__get__, torch.Tensor.is_nested.__get__)  # typ
 
 
 def value_in_row(stand_in: StandIn, row: int) -> Any:
-    value = stand_in._values[row]
+    value = stand_in._rows[row]
     return value.clone() if stand_in._cloned and value is not ABSENT else value
 
 

@@ -58,7 +58,9 @@ class Gather(Sink):
     def write(self, leaf: Tensor, start: int, count: int) -> None:
         assert self.buffer is not None
         end = start + count
-        rows = self.buffer[start:end] if self.dim == 0 else self.buffer.narrow(self.dim, start, count)
+        rows = (
+            self.buffer[start:end] if self.dim == 0 else self.buffer.narrow(self.dim, start, count)
+        )
         if rows.shape != leaf.shape or rows.dtype != leaf.dtype:
             check_alike(self.first, self.index, (rows, leaf), self.dim)
         rows.copy_(leaf)
@@ -87,7 +89,9 @@ class Fold(Sink):
         kinds = [(p.state[0].shape, p.dtype, p.state[0].device) for p in (self.partial, leaf)]
         if kinds[0] != kinds[1]:
             raise mismatch(self.first.path_of(self.index), *[describe_tensor(*k) for k in kinds])
-        self.partial = Partial(REDUCTIONS[self.dim].merge(self.partial.state, leaf.state), leaf.dtype)
+        self.partial = Partial(
+            REDUCTIONS[self.dim].merge(self.partial.state, leaf.state), leaf.dtype
+        )
 
     def result(self) -> Any:
         return finish(self.first, self.index, self.partial, self.size)
@@ -135,7 +139,9 @@ class Collector:
 
     def make_sinks(self, piece: Piece) -> list[Sink]:
         return [
-            (Rows if dim is None else Fold if type(dim) is str else Gather)(self.first, i, self.size)
+            (Rows if dim is None else Fold if type(dim) is str else Gather)(
+                self.first, i, self.size
+            )
             for i, dim in enumerate(piece.dims)
         ]
 

@@ -41,7 +41,9 @@ class Meter(StorageWatcher):
         for tensor in inputs:
             key = storage_key(tensor)
             if key is not None and key not in self.fresh and key not in self.marked:
-                size = min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
+                size = min(
+                    tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes()
+                )
                 self.reads[key] = max(size, self.reads.get(key, 0))
 
     def allocated(self, tensor: Tensor, is_marked: bool) -> None:

@@ -16,7 +16,14 @@ from treevmap.chunks.job import Job
 from treevmap.chunks.reductions import REDUCTIONS, Partial
 from treevmap.chunks.split import Loan
 from treevmap.errors import OutputMismatchError, Problem
-from treevmap.internals import current_level, has_tangent, raw_access, requires_grad, version
+from treevmap.internals import (
+    current_level,
+    has_tangent,
+    outside_transforms,
+    raw_access,
+    requires_grad,
+    version,
+)
 from treevmap.randomness import Draws, default_generators
 from treevmap.tree.inputs import Batch
 from treevmap.tree.layout import Constant, Filling, Node, Rowwise, build, walk
@@ -62,7 +69,8 @@ class Ranks:
             known = next(base for base in kind.__mro__ if base.__module__ == "builtins")
             report = ((known, f"{kind.__name__}: {error}"), None)  # type: ignore[assignment]
         reports: list[Any] = [None] * self.count
-        dist.all_gather_object(reports, report, self.group)
+        with outside_transforms():
+            dist.all_gather_object(reports, report, self.group)
         if isinstance(failure, Problem):
             failure.text += f" (on rank {self.rank})"
         elif failure is not None:
@@ -254,7 +262,10 @@ def run_on_ranks(
             whole.leaves[index] = _merge_rows(lists, shares, local.leaf(index))
         else:
             whole.leaves[index] = _merge(ranks, shares, local.leaf(index), whole.dims[index])
-    collector.add(whole, batch.size)
+    if type(collector) is Collector:
+        collector.add(whole, batch.size)
+    else:  # out= may be wrong on one rank only
+        ranks.everyone(lambda: collector.add(whole, batch.size))
     return collector.result()
 
 
@@ -284,7 +295,9 @@ def _portable(rows: list[Any]) -> list[Any]:
 
 
 def _merge_rows(lists: list[list[Any]], shares: list[range], own: list[Any]) -> list[Any]:
-    joined = join_rowwise([[Constant(v) for v in values] for values in lists], list(map(len, shares)))
+    joined = join_rowwise(
+        [[Constant(v) for v in values] for values in lists], list(map(len, shares))
+    )
     return own if len(joined) == 1 else joined
 
 

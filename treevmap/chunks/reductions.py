@@ -80,12 +80,12 @@ def _finish_logsumexp(state: Any, _: int) -> Tensor:
 
 REDUCTIONS = {
     "sum": Reduction(_start_sum, _merge_sums, lambda state, _: state[0], torch.sum, adds=True),
-    "mean": Reduction(_start_sum, _merge_sums, lambda state, n: state[0] / n, torch.mean, adds=True),
+    "mean": Reduction(
+        _start_sum, _merge_sums, lambda state, n: state[0] / n, torch.mean, adds=True
+    ),
     "max": _extreme(torch.amax, torch.maximum),
     "min": _extreme(torch.amin, torch.minimum),
-    "logsumexp": Reduction(
-        _start_logsumexp, _merge_logsumexp, _finish_logsumexp, torch.logsumexp
-    ),
+    "logsumexp": Reduction(_start_logsumexp, _merge_logsumexp, _finish_logsumexp, torch.logsumexp),
 }
 
 

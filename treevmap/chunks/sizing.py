@@ -47,12 +47,25 @@ def _sample(leaf: Any) -> Any:
 def _signature(batch: Batch) -> tuple[Any, ...]:
     """What a chunk's memory depends on, as far as the arguments show. It holds no user object."""
     examples = [
-        (leaf.shape[:dim], leaf.shape[dim + 1 :], (s := _sample(leaf)).dtype, s.device, s.requires_grad)
+        (
+            leaf.shape[:dim],
+            leaf.shape[dim + 1 :],
+            (s := _sample(leaf)).dtype,
+            s.device,
+            s.requires_grad,
+        )
         for leaf, dim in zip(batch.leaves, batch.dims, strict=True)
     ]
     shared = [(physical(t).shape, t.dtype, t.requires_grad) for t in batch.shared_tensors()]
     outer = [physical(s).numel() // max(1, s.numel()) for s in map(_sample, batch.leaves)]
-    return (*examples, *shared, *outer, *batch.settings(), torch.is_grad_enabled(), autocast_is_on())
+    return (
+        *examples,
+        *shared,
+        *outer,
+        *batch.settings(),
+        torch.is_grad_enabled(),
+        autocast_is_on(),
+    )
 
 
 class Sizer:
@@ -81,7 +94,8 @@ class Sizer:
 
     def _learn(self, job: Job, probe: Runner, signature: Any) -> Cost:
         """Measure the first two chunks, which are small and whose results count."""
-        batch, meters = job.batch, []
+        batch = job.batch
+        meters: list[tuple[Meter, int]] = []
         columns = [leaf.tensors[0] for leaf in batch.leaves if type(leaf) is Column]
         copied_each = sum(tensor.numel() * tensor.element_size() for tensor in columns)
 
@@ -127,7 +141,9 @@ class Sizer:
         if device.type == "cpu":
             # Each chunk pays again for fixed work and for reading weights: keep that a small part.
             fixed = cost.of(0)
-            size = min(size, cost.largest_size(fixed + max(_CACHE_BYTES, 4 * (fixed + cost.shared_reads))))
+            size = min(
+                size, cost.largest_size(fixed + max(_CACHE_BYTES, 4 * (fixed + cost.shared_reads)))
+            )
         if cost.of(size) > _ALWAYS_FREE:
             size = min(size, cost.largest_size(free_memory(device) / 2 / self.scale))
         return size

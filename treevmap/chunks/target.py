@@ -28,6 +28,17 @@ def _ends(layout: Layout) -> dict[str, Layout]:
     }
 
 
+def _inputs_by_storage(batch: Batch) -> dict[Any, list[tuple[Tensor, int | None]]]:
+    """The input tensors, each with the dim of its rows if it has one."""
+    inputs: list[tuple[Tensor, int | None]] = [(t, None) for t in batch.shared_tensors()]
+    for leaf, dim in zip(batch.leaves, batch.dims, strict=True):
+        inputs += [(t, None) for t in leaf.tensors] if type(leaf) is Column else [(leaf, dim)]
+    found: dict[Any, list[tuple[Tensor, int | None]]] = {}
+    for tensor, dim in inputs:
+        found.setdefault(storage_key(tensor), []).append((tensor, dim))
+    return found
+
+
 class _Write(Gather):
     def add(self, leaf: Tensor, start: int, count: int) -> None:
         self.write(leaf, start, count)
@@ -47,6 +58,7 @@ class Target(Collector):
         self.tensors = {p: walker.leaves[i] for p, i in self.ends.items() if isinstance(i, int)}
         self.late: list[tuple[Tensor, Any]] = []  # written once, after the last chunk
         self.aliases_inputs = False
+        self.inputs = _inputs_by_storage(batch)
         self._check_overlaps()
 
     def _check_overlaps(self) -> None:
@@ -121,14 +133,6 @@ class Target(Collector):
     def _check_inputs(self, path: str, dim: int) -> None:
         """Writing a chunk must not change what later chunks read."""
         target, key = self.tensors[path], storage_key(self.tensors[path])
-        if not hasattr(self, "inputs"):
-            self.inputs: dict[Any, list[tuple[Tensor, int | None]]] = {}
-            pairs = [(tensor, None) for tensor in self.batch.shared_tensors()]
-            for leaf, leaf_dim in [*zip(self.batch.leaves, self.batch.dims, strict=True), *pairs]:
-                is_column = type(leaf) is Column
-                for tensor in leaf.tensors if is_column else [leaf]:
-                    entry = (tensor, None if is_column else leaf_dim)
-                    self.inputs.setdefault(storage_key(tensor), []).append(entry)
         for tensor, tensor_dim in self.inputs.get(key, ()):
             if may_overlap(target, tensor):
                 if not same_rows(target, dim, tensor, tensor_dim):

@@ -106,15 +106,16 @@ def _store_of(obj: Any, attributes: dict[str, Any]) -> str | None:
         if isinstance(obj, Mapping):
             if type(value) in (dict, OrderedDict) and value.keys() == obj.keys():
                 return name
-        elif type(value) is list and len(value) == len(obj):
-            if all(ours is theirs for ours, theirs in zip(value, obj, strict=True)):
-                return name
+        elif type(value) is list and [*map(id, value)] == [*map(id, obj)]:
+            return name
     return None
 
 
 def _items_of(store: Any) -> dict[Any, Any]:
     if isinstance(store, dict):
-        return dict(OrderedDict.items(store) if isinstance(store, OrderedDict) else dict.items(store))
+        return dict(
+            OrderedDict.items(store) if isinstance(store, OrderedDict) else dict.items(store)
+        )
     if isinstance(store, tuple) and hasattr(store, "_fields"):
         return dict(zip(store._fields, store, strict=True))
     return dict(enumerate(store))
@@ -133,7 +134,7 @@ def _flatten_collection(obj: Any) -> tuple[Children, Any]:
     children = _items_of(store)
     mirrored = tuple(k for k, v in attributes.items() if k in children and children[k] is v)
     children.update({Attribute(k): v for k, v in attributes.items() if k not in mirrored})
-    setting = None
+    setting: Any = None
     if isinstance(store, defaultdict):
         setting = store.default_factory
     elif isinstance(store, deque):

@@ -34,7 +34,7 @@ def _unflatten_torch(children: Any, meta: Any) -> Any:
 
 def _optree_entry(cls: type) -> Any:
     # The "torch" namespace includes the global one.
-    return optree.register_pytree_node.get(cls, namespace="torch")  # type: ignore[attr-defined]
+    return optree.register_pytree_node.get(cls, namespace="torch")
 
 
 def _flatten_optree(obj: Any) -> tuple[Children, Any]:

@@ -33,22 +33,22 @@ class _Meta(NamedTuple):
 
 
 def _remove_dim(meta: _Meta, dim: int) -> _Meta:
-    batch_size, names, stack_dim, *rest = meta
+    batch_size, names, stack_dim = meta[:3]
     if names is not None:
         names = without(names, dim)
         names = names if any(names) else None
     if stack_dim is not None and dim < stack_dim:
         stack_dim -= 1
-    return _Meta(torch.Size(without(batch_size, dim)), names, stack_dim, *rest)
+    return _Meta(torch.Size(without(batch_size, dim)), names, stack_dim, *meta[3:])
 
 
 def _insert_dim(meta: _Meta, dim: int, size: int) -> _Meta:
-    batch_size, names, stack_dim, *rest = meta
+    batch_size, names, stack_dim = meta[:3]
     if names is not None:
         names = with_item(names, dim, None)
     if stack_dim is not None and dim <= stack_dim:
         stack_dim += 1
-    return _Meta(torch.Size(with_item(batch_size, dim, size)), names, stack_dim, *rest)
+    return _Meta(torch.Size(with_item(batch_size, dim, size)), names, stack_dim, *meta[3:])
 
 
 def _names_of(td: Any) -> tuple[str | None, ...] | None:
@@ -97,7 +97,9 @@ def _flatten(value: Any) -> tuple[Children, _Meta]:
     non_tensors = value._non_tensordict if is_tensorclass else {}
     cls = type(td)
     if issubclass(cls, LazyStackedTensorDict) and td.tensordicts:
-        members = [_wrap(_unwrap(m)[0], wrapper, non_tensors) if wrapper else m for m in td.tensordicts]
+        members = [
+            _wrap(_unwrap(m)[0], wrapper, non_tensors) if wrapper else m for m in td.tensordicts
+        ]
         meta = _meta_of(td, cls, wrapper, td.stack_dim)
         return members, meta
     entries = dict(td.items())

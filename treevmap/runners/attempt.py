@@ -74,7 +74,11 @@ class _Guard(Journal):
         is_statistic = "_norm" in str(op)  # autograd does not record running statistics
         may_record = torch.is_grad_enabled() and not is_statistic
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
-        if may_record and is_inexact and (attempt.under_grad or any(t.requires_grad for t in inputs)):
+        if (
+            may_record
+            and is_inexact
+            and (attempt.under_grad or any(t.requires_grad for t in inputs))
+        ):
             attempt.loop("autograd records an in-place write to an input, which cannot be undone")
         self.keep(tensor)
 
@@ -102,7 +106,7 @@ class Attempt(TorchFunctionMode):
     def watch(self, level: int, members: list[Any]) -> Iterator[None]:
         self.level, self.members = level, members
         everyone = torch.ones(self.size, dtype=torch.bool, device="cpu")
-        self.everyone = internals.primitives(self.size).wrap(everyone, 0, level)
+        self.everyone = internals.primitives().wrap(everyone, 0, level)
         _active.attempts.append(self)
         try:
             with self.journal, self:
@@ -211,9 +215,9 @@ class Attempt(TorchFunctionMode):
             if not is_innermost:
                 raise
             result = self._recover(error, func, args, kwargs)
-        if self.widens and self._is_new(result) and self._is_narrow(result):
-            if all(storage_key(result) != storage_key(tensor) for tensor in tensors):
-                result = self._widened(result)
+        is_wanted = self.widens and self._is_new(result) and self._is_narrow(result)
+        if is_wanted and all(storage_key(result) != storage_key(tensor) for tensor in tensors):
+            return self._widened(result)
         return result
 
     def _recover(self, error: Exception, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -241,5 +245,3 @@ def is_final(error: BaseException) -> bool:
 def first_sentence(error: BaseException) -> str:
     text = " ".join(str(error).split()).split(". ")[0]
     return f"{type(error).__name__}: {text.rstrip('.')}"
-
-

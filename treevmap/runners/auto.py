@@ -13,7 +13,16 @@ from treevmap.internals import physical, storage_key
 from treevmap.options import Options
 from treevmap.overlap import overlaps_itself
 from treevmap.randomness import Draws
-from treevmap.runners.attempt import Attempt, Loop, Split, Stop, Widen, first_sentence, is_final, user_line
+from treevmap.runners.attempt import (
+    Attempt,
+    Loop,
+    Split,
+    Stop,
+    Widen,
+    first_sentence,
+    is_final,
+    user_line,
+)
 from treevmap.runners.loop import loop
 from treevmap.runners.vectorized import split_rows, vectorize
 from treevmap.tree.inputs import Batch
@@ -93,11 +102,13 @@ class _Chunk:
                     done.append((group, self._attempt(group, rewinds=not done)))
                 except Widen:
                     if self.widens:
-                        raise Loop("it writes to a tensor that is not mapped", user_line()) from None
+                        raise Loop(
+                            "it writes to a tensor that is not mapped", user_line()
+                        ) from None
                     self.widens = True
                     pending.append(group)
                 except Split as split:
-                    pending += [[group[i] for i in part] for part in split.groups]
+                    pending += [[group[i] for i in part] for part in reversed(split.groups)]
                     if len(pending) > runs_left or len(split.groups) == size > 6:
                         raise Loop("too few examples take the same path", split.place) from None
             piece = done[0][1] if len(done) == 1 else _in_order(done)

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from treevmap.chunks.job import Runner
 from treevmap.errors import Problem
-from treevmap.internals import inside_reverse_mode_transform, storage_key, version
+from treevmap.internals import current_level, storage_key, version
 from treevmap.randomness import Draws
 from treevmap.runners.journal import Journal
 from treevmap.tree.piece import Piece
 
 _UNSUPPORTED = (
-    "checkpoint=True cannot be combined with torch.func.grad, vjp, jacrev or hessian, inside or "
-    "outside the map: torch cannot recompute saved tensors under them. Use .backward() or "
-    "torch.autograd.grad, or leave out checkpoint (reduce= bounds the memory of grad inside)."
+    "checkpoint=True cannot run under torch.func.grad, another transform or an outer vmap, nor "
+    "around grad, vjp or jacrev: torch cannot recompute saved tensors there. Put it on the "
+    "outermost map and call .backward(), or leave it out (reduce= bounds the memory of grad)."
 )
 
 
@@ -152,7 +152,7 @@ class Checkpointed:
     """Wraps a runner, for one call. Without `watches`, the runner must write to nothing."""
 
     def __init__(self, run: Runner, watches: bool = True) -> None:
-        if inside_reverse_mode_transform():
+        if current_level() is not None:
             raise Problem(_UNSUPPORTED, RuntimeError)
         self.run, self.watches = run, watches
         self.written: set[int | None] = set()

@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from treevmap.chunks.reductions import Partial, condense
 from treevmap.chunks.split import borrow, give_back
+from treevmap.errors import Problem
+from treevmap.internals import dynamo_is_waiting
 from treevmap.options import Options
 from treevmap.runners.vectorized import split_rows, vectorize
 from treevmap.tree.inputs import Batch
@@ -20,9 +23,15 @@ _numbers = itertools.count()
 
 
 def _body(options: Options, batch: Batch, tensors: list[Tensor], size: int) -> Piece:
+    if not is_compiling() and dynamo_is_waiting():
+        piece: Piece = torch.compiler.disable(_body)(options, batch, tensors, size)
+        return piece
     if tensors:  # a size read from a shape can become symbolic
         size = tensors[0].shape[batch.dims[0]]
-    return condense(vectorize(options, batch, tensors, size))
+    try:
+        return condense(vectorize(options, batch, tensors, size))
+    except Problem:  # a graph break in a try block makes Dynamo give up this whole frame
+        raise
 
 
 def compile_body(compiler: Callable[[Any], Any]) -> Callable[..., Piece]:

@@ -5,7 +5,7 @@ A rule takes the attempt, the function and its arguments. NotImplemented leaves 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -42,6 +42,12 @@ def _value(context: Context, func: Any, tensor: Tensor, *args: Any) -> Any:
         return func(torch.tensor(value, dtype=dtype, device="cpu").reshape(shape), *args)
 
 
+def _int(context: Context, func: Any, tensor: Tensor) -> Any:
+    """Rows that round alike agree."""
+    is_mapped_float = context.is_mapped(tensor) and tensor.is_floating_point()
+    return _value(context, func, tensor.trunc() + 0.0 if is_mapped_float else tensor)
+
+
 def _comparison(compare: Callable[..., Tensor]) -> Callable[..., Any]:
     def rule(context: Context, func: Any, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (context.is_mapped(a) or context.is_mapped(b)):
@@ -68,7 +74,9 @@ def _from_scalars(context: Context, func: Any, data: Any = None, *args: Any, **k
 
     def blank(value: Any) -> Any:
         is_tensor = isinstance(value, Tensor)
-        return torch.zeros(value.shape, dtype=value.dtype, device=value.device) if is_tensor else value
+        return (
+            torch.zeros(value.shape, dtype=value.dtype, device=value.device) if is_tensor else value
+        )
 
     if kwargs.get("requires_grad"):
         context.loop("it makes a tensor that requires grad")
@@ -136,13 +144,14 @@ def _getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
 
-_CONVERSIONS = ("item", "tolist", "__int__", "__float__", "__complex__", "__index__")
+_CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _truth),
     **dict.fromkeys([getattr(Tensor, name) for name in _CONVERSIONS], _value),
     **dict.fromkeys((Tensor.__format__, Tensor.__repr__), _value),
     **dict.fromkeys((torch.equal, Tensor.equal), _comparison(torch.eq)),
     **dict.fromkeys((torch.allclose, Tensor.allclose), _comparison(torch.isclose)),
+    Tensor.__int__: _int,
     Tensor.__contains__: _contains,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_scalars),
     Tensor.new_tensor: _new_from_scalars,

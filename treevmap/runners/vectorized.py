@@ -47,28 +47,29 @@ def vectorize(
     options: Options, batch: Batch, tensors: list[Any], size: int, watch: Any = None
 ) -> Piece:
     """Call the function once for `size` rows. `watch` gives a context to call it in."""
-    ops = primitives(size)
-    level = ops.enter(size, options.randomness)
+    ops = primitives()
     try:
-        wrap = ops.wrap
-        filling = Filling([wrap(t, dim, level) for t, dim in zip(tensors, batch.dims)])  # noqa: B905
-        if watch is None:
-            value = batch.call(filling)
-        else:
-            with watch(level, filling.members):
+        with ops.level(size, options.randomness) as level:
+            wrap = ops.wrap
+            filling = Filling([wrap(t, dim, level) for t, dim in zip(tensors, batch.dims)])  # noqa: B905
+            if watch is None:
                 value = batch.call(filling)
-        output = Output(batch, level, options.keeps_rows)
-        piece = output.read(value, options.out_dims)
-        if filling.members:
-            piece.updates = _assignments(output, filling)
-        unwrapped = [leaf if dim is None else ops.unwrap(leaf, level) for leaf, dim in zip(piece.leaves, piece.dims)]  # noqa: B905
-        for unsplit in output.unsplit:
-            unsplit.leaves = [ops.unwrap(leaf, level) for leaf in unsplit.leaves]
+            else:
+                with watch(level, filling.members):
+                    value = batch.call(filling)
+            output = Output(batch, level, options.keeps_rows)
+            piece = output.read(value, options.out_dims)
+            if filling.members:
+                piece.updates = _assignments(output, filling)
+            unwrapped = [
+                leaf if dim is None else ops.unwrap(leaf, level)
+                for leaf, dim in zip(piece.leaves, piece.dims)  # noqa: B905
+            ]
+            for unsplit in output.unsplit:
+                unsplit.leaves = [ops.unwrap(leaf, level) for leaf in unsplit.leaves]
     except RuntimeError as error:
         _advise(error)
         raise
-    finally:
-        ops.leave()
     for index, dim in enumerate(piece.dims):
         if dim is not None:
             tensor, found = unwrapped[index]
@@ -102,7 +103,7 @@ def _assignments(output: Output, filling: Filling) -> list[Any]:
         after = node.container.flatten(example)[0]
         changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}
         if changed:
-            found.append((node, Unsplit(output, changed)))
+            found.append((node, output.set_aside(changed)))
     return found
 
 

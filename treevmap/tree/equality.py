@@ -33,6 +33,10 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     return bool(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
 
 
+def _defines_equality(cls: Any) -> bool:
+    return cls.__eq__ is not object.__eq__
+
+
 def _parts_of(value: Any) -> Any:
     """What decides the equality of `value`, or None to ask `==`."""
     cls = type(value)
@@ -47,7 +51,7 @@ def _parts_of(value: Any) -> Any:
     container = container_for(cls)
     if container is None:
         return None
-    if container.inferred and cls.__eq__ is not object.__eq__ and not holds_data(value):
+    if container.inferred and _defines_equality(cls) and not holds_data(value):
         return None
     return container.flatten(value)
 

@@ -20,7 +20,18 @@ from treevmap.tree.walker import MappingWalker
 class Batch(MappingWalker):
     """One call: the layout of an example's arguments, and the leaves to fill it from."""
 
-    __slots__ = ("args", "func", "known_shared", "kwargs", "merges", "named", "shared", "size", "sized", "stacks")
+    __slots__ = (
+        "args",
+        "func",
+        "known_shared",
+        "kwargs",
+        "merges",
+        "named",
+        "shared",
+        "size",
+        "sized",
+        "stacks",
+    )
     option = "in_dims"
     remedy = "To share it between examples, give it None in in_dims."
 
@@ -68,7 +79,8 @@ class Batch(MappingWalker):
         return [value for value in values if type(value) in (int, bool, str, torch.Size)]
 
     def parts(self) -> Iterator[tuple[str, Layout]]:
-        for key, layout in (*enumerate(self.args), *self.named.items()):
+        arguments: list[tuple[Any, Layout]] = [*enumerate(self.args), *self.named.items()]
+        for key, layout in arguments:
             yield from walk(layout, argument_name(self.func, key))
 
     def path_of(self, index: int) -> str:
@@ -196,7 +208,9 @@ class Batch(MappingWalker):
         if 0 < len(odd) <= 4 and not self.named:
             dims = tuple(self._dims_sharing(layout, odd) for layout in self.args)
             remedy = f"To share the odd ones between examples: in_dims={dims!r}"
-        return Problem("\n".join(["the mapped sizes differ.", *lines, remedy]).replace("Ellipsis", "..."))
+        return Problem(
+            "\n".join(["the mapped sizes differ.", *lines, remedy]).replace("Ellipsis", "...")
+        )
 
     def _dims_sharing(self, layout: Layout, odd: set[int]) -> Any:
         """The dims of this call, with None for the leaves in `odd`."""

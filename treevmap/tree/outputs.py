@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from treevmap.errors import OutputMismatchError, Problem
 from treevmap.internals import as_plain_tensor, batched_at, requires_grad, storage_key
@@ -88,12 +89,19 @@ class Output(MappingWalker):
         ndim = len(container.batch_shape(meta)) + 1
         return self.match_within(value, container, children, meta, dim, ndim)
 
+    def set_aside(self, value: Any) -> "Unsplit":
+        walker = _RowWalker(self)
+        unsplit = Unsplit(walker.root(value, 0))
+        unsplit.leaves, unsplit.varies = walker.leaves, bool(walker.leaves) or walker.has_stand_ins
+        self.unsplit.append(unsplit)
+        return unsplit
+
     def _rowwise(self, value: Any, container: Container, dim: int, stack: Stack | None) -> Rowwise:
         rows: Any = None
         if stack is not None and self.level is None:
             rows = [Constant(value)]
         elif self.batch.stacks:
-            rows = Unsplit(self, value)
+            rows = self.set_aside(value)
             if stack is None and not rows.varies:
                 rows = None
         if rows is None:
@@ -125,11 +133,10 @@ class Output(MappingWalker):
             for _, _, other in self.batch.sized
             if type(other) is type(value) and not _is_stack(other)
         ]
-        best = max(stacks, key=lambda stack: _overlap(keys, _keys_of(stack.members[0])))
-        score = _overlap(keys, _keys_of(best.members[0]))
-        if score > max(dense, default=0) or (score > 0 and id(value) == best.last_example):
-            return best
-        return None
+        scores = [_overlap(keys, _keys_of(stack.members[0])) for stack in stacks]
+        best = stacks[scores.index(max(scores))]
+        is_example = not is_compiling() and id(value) == best.last_example
+        return best if is_example or max(scores) > max([0.0, *dense]) else None
 
 
 def _looks_same(member: Any, value: Any) -> bool:
@@ -162,18 +169,12 @@ def _without_lone_tuple(dims: Any, value: Any) -> Any:
     return dims[0] if is_lone else dims
 
 
-class Unsplit(Walker):
-    """A vectorized value that has yet to come apart into one object for each row."""
+class _RowWalker(Walker):
+    __slots__ = ("has_stand_ins", "output")
 
-    __slots__ = ("layout", "output", "varies")
-
-    def __init__(self, output: Output, value: Any) -> None:
+    def __init__(self, output: Output) -> None:
         super().__init__(output.portable)
-        self.output, self.varies = output, False
-        self.layout = self.root(value, 0)
-        self.varies = self.varies or bool(self.leaves)
-        del self.output
-        output.unsplit.append(self)
+        self.output, self.has_stand_ins = output, False
 
     def has_rows(self, tensor: Tensor) -> bool:
         return self.output.has_rows(tensor)
@@ -181,8 +182,19 @@ class Unsplit(Walker):
     def stand_in(self, value: StandIn) -> Layout:
         if origin_of(value) not in self.output.batch.stacks:
             return Constant(value)
-        self.varies = True
+        self.has_stand_ins = True
         return PerRow(value)
+
+
+class Unsplit:
+    """A vectorized value that has yet to come apart into one object for each row."""
+
+    __slots__ = ("layout", "leaves", "varies")
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.leaves: list[Any] = []
+        self.varies = False
 
     def split(self, rows: Sequence[int], copy: bool = False) -> list[Any]:
         """The objects, once the leaves have their rows along dim 0."""
