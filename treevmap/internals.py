@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -236,6 +237,17 @@ def as_plain_tensor(tensor: Tensor) -> Tensor:
 
 class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch's way to skip imports Dynamo, which takes a second and over 100 MiB."""
+        return False
+
+    def __init__(self) -> None:
+        super().__init__()
+        cls: Any = type(self)
+        if "torch._dynamo" in sys.modules and not hasattr(cls.__torch_dispatch__, "__wrapped__"):
+            cls.__torch_dispatch__ = torch._disable_dynamo(cls.__torch_dispatch__)
 
 
 @functools.cache

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+DEVICE ?= cpu
+BIN := .venv/bin
+# Development is pinned to one torch. The package itself admits more: see test-matrix.
+TORCH := torch==2.13.0
+
+.PHONY: demo test bench test-matrix
+
+demo: .venv/demo.ready
+	$(BIN)/python docs/examples/quickstart.py
+
+test: .venv/test.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2
+
+# JAX and equinox join the comparison if they are installed in .venv.
+bench: .venv/bench.ready
+	$(BIN)/python -m benchmarks --device $(DEVICE) $(ONLY)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+EXTRAS_test := [test,lint]
+EXTRAS_bench := [bench]
+.venv/%.ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".$(EXTRAS_$*)"
+	touch $@
+
+# uv finds or fetches each Python. $(1): name, $(2): Python, $(3): requirements
+define test_on
+	$(BIN)/uv venv --quiet --allow-existing --python $(2) .matrix/$(1)
+	$(BIN)/uv pip install --quiet --python .matrix/$(1) $(3) --editable ".[test]"
+	.matrix/$(1)/bin/python -c "import sys, torch, tensordict, optree; \
+	print(sys.version.split()[0], torch.__version__, tensordict.__version__, optree.__version__)"
+	.matrix/$(1)/bin/pytest -q -n 2
+endef
+
+PYTHON_OLDEST ?= 3.11
+PYTHON_NEWEST ?= 3.13
+test-matrix: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(call test_on,oldest,$(PYTHON_OLDEST),torch==2.11.0 tensordict==0.15.7 optree==0.17.0)
+	$(call test_on,newest,$(PYTHON_NEWEST),--upgrade torch tensordict optree)

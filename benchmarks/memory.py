@@ -1,0 +1,91 @@
+"""Peak memory, one process a run: `python -m benchmarks.memory JOB LIBRARY DEVICE [CHUNK]`."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import treevmap
+
+# Each job: its title, and the target in MiB.
+JOBS = {
+    "gather": ("gather the 256 MiB result", "290"),
+    "sum": ("sum it", "24"),
+    "sum10": ("sum it, ten times the batch", "24"),
+    "budget": ('`f(r).sum()` with `chunk_size="48MiB"` (torch.vmap: whole)', "56"),
+    "backward": ("backward to `w` of `f(r).sin().sum()`, checkpointed", "64"),
+}
+
+
+def make(job, library, chunk):
+    """A function of `x`. torch.vmap gets the nearest thing that it offers."""
+    w = torch.randn(64, 8192).div(8).requires_grad_(job == "backward")
+    is_ours = library == "treevmap"
+
+    def mapped(func, **options):
+        if is_ours:
+            return treevmap.vmap(func, **({"chunk_size": chunk} | options))
+        return torch.vmap(func, chunk_size=None if job == "budget" else chunk)
+
+    def f(r):
+        return (r @ w).tanh()
+
+    if job == "gather":
+        return mapped(f)
+    if job == "budget":
+        return mapped(lambda r: f(r).sum(), chunk_size="48MiB")
+    if job == "backward":
+        forward = mapped(lambda r: f(r).sin().sum(), checkpoint=True)
+        return lambda x: torch.autograd.grad(forward(x).sum(), w)[0]
+    return mapped(f, reduce="sum") if is_ours else lambda x: mapped(f)(x).sum(0)
+
+
+def resident(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def measure(job, library, device, chunk):
+    torch.set_default_device(device)
+    torch.manual_seed(0)
+    make(job, library, chunk)(torch.randn(4, 64))  # loads the code that the job needs
+    torch.manual_seed(0)
+    run, x = make(job, library, chunk), torch.randn(81920 if job == "sum10" else 8192, 64)
+    if device.startswith("cuda"):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = run(x)
+        peak = (torch.cuda.max_memory_allocated() - before) / 2**20
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = resident("VmRSS")
+        result = run(x)
+        peak = resident("VmHWM") - before
+    return {"peak": peak, "norm": result.double().norm().item()}
+
+
+def in_new_process(job, library, device, chunk=128, mmap_threshold=True):
+    environment = {k: v for k, v in os.environ.items() if k != "MALLOC_MMAP_THRESHOLD_"}
+    if mmap_threshold:
+        environment["MALLOC_MMAP_THRESHOLD_"] = "131072"
+    command = [sys.executable, "-m", "benchmarks.memory", job, library, device, str(chunk)]
+    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    return json.loads(output)
+
+
+def peaks(job, device, chunk=128, mmap_threshold=True):
+    """The peaks of treevmap and torch.vmap in MiB, once their results are seen to agree."""
+    ours, theirs = (
+        in_new_process(job, library, device, chunk, mmap_threshold)
+        for library in ("treevmap", "torch")
+    )
+    torch.testing.assert_close(ours["norm"], theirs["norm"], rtol=1e-3, atol=0)
+    return ours["peak"], theirs["peak"]
+
+
+if __name__ == "__main__":
+    job, library, device, *chunk = sys.argv[1:]
+    print(json.dumps(measure(job, library, device, int(chunk[0]) if chunk else 128)))

@@ -1,0 +1,58 @@
+"""Every example in the README and the docs runs, and every link leads somewhere."""
+
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = sorted(set(ROOT.glob("docs/examples/*.py")) - {ROOT / "docs/examples/ranks.py"})
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_page(page, tmp_path):
+    assert "assert" in code_of(page)
+    (script := tmp_path / "page.py").write_text(code_of(page))
+    runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_example(path, capsys):
+    runpy.run_path(str(path))  # each asserts its own results
+    assert capsys.readouterr().out
+
+
+def test_torchrun_example():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    output = subprocess.run(
+        [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", "docs/examples/ranks.py"],
+        cwd=ROOT,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
+        timeout=180,
+    ).stdout
+    assert output.count("has all 1001 norms") == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
