@@ -13,7 +13,12 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 try:
-    from torch._C import DisableTorchFunction, _DisableFuncTorch, _storage_Use_Count
+    from torch._C import (
+        DisableTorchFunction,
+        _DisableFuncTorch,
+        _DisableTorchDispatch,
+        _storage_Use_Count,
+    )
     from torch._C import _is_any_autocast_enabled as autocast_is_on
     from torch._C._autograd import _top_saved_tensors_default_hooks
     from torch._C._dynamo.eval_frame import get_eval_frame_callback
@@ -31,6 +36,7 @@ try:
     )
     from torch._C._functorch import is_functorch_wrapped_tensor as is_wrapped
     from torch._C._functorch import maybe_current_level as current_level
+    from torch._compile import _disable_dynamo
     from torch._functorch import apis as _apis
     from torch._functorch import predispatch as _predispatch
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -111,6 +117,7 @@ def outside_transforms() -> contextlib.AbstractContextManager[Any]:
 
 
 no_function_modes = DisableTorchFunction
+no_dispatch_modes = _DisableTorchDispatch
 
 
 @contextlib.contextmanager
@@ -244,10 +251,10 @@ class DispatchMode(TorchDispatchMode):
         return False
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         cls: Any = type(self)
         if "torch._dynamo" in sys.modules and not hasattr(cls.__torch_dispatch__, "__wrapped__"):
-            cls.__torch_dispatch__ = torch._disable_dynamo(cls.__torch_dispatch__)
+            cls.__torch_dispatch__ = _disable_dynamo(cls.__torch_dispatch__)
 
 
 @functools.cache

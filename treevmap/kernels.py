@@ -180,7 +180,7 @@ def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[s
     seen: list[Piece] = []
 
     def run(*tensors: Tensor) -> Sequence[Tensor]:
-        *values, keywords = [build(layout, Filling(tensors)) for layout in layouts]
+        *values, keywords = [build(layout, Filling([*tensors])) for layout in layouts]
         outputs = Walker()
         piece = Piece(outputs.root(fn(*values, **keywords), 0), outputs.leaves, outputs.dims)
         if not piece.leaves:
@@ -190,7 +190,7 @@ def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[s
         return aligned(seen[0], piece)
 
     results = _Flat(run, folds)(*inputs.leaves)
-    return build(seen[0].layout, Filling(results))
+    return build(seen[0].layout, Filling([*results]))
 
 
 @overload

@@ -105,8 +105,8 @@ def as_is(value: Any) -> Any:
     return value
 
 
-def without(shape: Sequence[Any], dim: int) -> tuple[Any, ...]:
-    return (*shape[:dim], *shape[dim + 1 :])
+def without(shape: tuple[Any, ...], dim: int) -> tuple[Any, ...]:
+    return shape[:dim] + shape[dim + 1 :]
 
 
 def with_item(shape: Sequence[Any], dim: int, item: Any) -> tuple[Any, ...]:

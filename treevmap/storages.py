@@ -44,14 +44,15 @@ class StorageWatcher(DispatchMode):
         # Function modes above have seen this op already, as the user wrote it.
         with no_function_modes():
             inputs = tensors_among((*args, *kwargs.values()))
-            written = tensors_among(written_by(func, args, kwargs))
+            written = written_by(func, args, kwargs)
+            written = written and tensors_among(written)
             self.before(func, inputs, written)
             keys = {storage_key(tensor) for tensor in inputs}
             result = func(*args, **kwargs)
             is_marked = not self.marked.isdisjoint(keys) or self.marks(func)
             if is_marked:
                 self.marked.update(map(storage_key, written))
-            for tensor in tensors_among((result,)):
+            for tensor in [result] if type(result) is Tensor else tensors_among((result,)):
                 key = storage_key(tensor)
                 if key not in keys or _is_new_constant(func, tensor):
                     keys.add(key)

@@ -39,42 +39,42 @@ class Gather(Sink):
     are kept and concatenated.
     """
 
-    buffer: Tensor | None = None
-    kept: list[Tensor] | None = None
+    def __init__(self, first: Piece, index: int, size: int) -> None:
+        super().__init__(first, index, size)
+        self.buffer: Any = None
+        self.kept: list[Tensor] = []
 
     def add(self, leaf: Tensor, start: int, count: int) -> None:
-        if self.kept is None and (count == self.size or not self._fits_buffer(leaf)):
-            self.kept = [] if self.buffer is None else [self.buffer.narrow(self.dim, 0, start)]
-        if self.kept is not None:
+        is_plain = self.buffer is not None and not (leaf.requires_grad or is_wrapped(leaf))
+        if is_plain or self._uses_buffer(leaf, start, count):
+            self.write(leaf, start, count)
+        else:
             self.kept.append(leaf)
             check_alike(self.first, self.index, (self.kept[0], leaf), self.dim)
-            return
-        if self.buffer is None:
+
+    def write(self, leaf: Tensor, start: int, count: int) -> None:
+        dim, buffer = self.dim, self.buffer
+        rows = buffer[start : start + count] if dim == 0 else buffer.narrow(dim, start, count)
+        if not rows.is_same_size(leaf) or rows.dtype is not leaf.dtype:
+            check_alike(self.first, self.index, (rows, leaf), dim)
+        rows.copy_(leaf)
+
+    def _uses_buffer(self, leaf: Tensor, start: int, count: int) -> bool:
+        """Allocates the buffer, or gives it up, as the leaf requires."""
+        if self.kept or count == self.size or is_compiling() or leaf.layout is not torch.strided:
+            return False
+        if self.buffer is None and not requires_grad(leaf):
             shape = list(leaf.shape)
             shape[self.dim] = self.size
             self.buffer = leaf.new_empty(shape)  # unlike torch.empty, it joins an outer vmap
-        self.write(leaf, start, count)
-
-    def write(self, leaf: Tensor, start: int, count: int) -> None:
-        assert self.buffer is not None
-        end = start + count
-        rows = (
-            self.buffer[start:end] if self.dim == 0 else self.buffer.narrow(self.dim, start, count)
-        )
-        if rows.shape != leaf.shape or rows.dtype != leaf.dtype:
-            check_alike(self.first, self.index, (rows, leaf), self.dim)
-        rows.copy_(leaf)
-
-    def _fits_buffer(self, leaf: Tensor) -> bool:
-        if leaf.requires_grad or is_compiling() or leaf.layout is not torch.strided:
-            return False
-        return not is_wrapped(leaf) or (
-            not requires_grad(leaf)
-            and (self.buffer is None or vmap_levels(leaf) == vmap_levels(self.buffer))
-        )
+        elif self.buffer is not None and (
+            requires_grad(leaf) or vmap_levels(leaf) != vmap_levels(self.buffer)
+        ):
+            self.kept, self.buffer = [self.buffer.narrow(self.dim, 0, start)], None
+        return self.buffer is not None
 
     def result(self) -> Any:
-        if self.kept is None:
+        if not self.kept:
             return self.buffer
         return self.kept[0] if len(self.kept) == 1 else torch.cat(self.kept, self.dim)
 

@@ -167,7 +167,7 @@ class _Share(Collector):
 
     def leaf(self, index: int) -> Any:
         sink = self.sinks[index]
-        if isinstance(sink, Gather) and sink.kept is not None and len(sink.kept) > 1:
+        if isinstance(sink, Gather) and len(sink.kept) > 1:
             sink.kept = [sink.result()]
         return sink.partial if isinstance(sink, Fold) else sink.result()
 
@@ -289,7 +289,7 @@ def _portable(rows: list[Any]) -> list[Any]:
     found = []
     for row in rows:
         walker = Walker()
-        layout = walker.root(build(row, Filling(())), 0)
+        layout = walker.root(build(row, Filling([])), 0)
         found.append(build(layout, Filling([leaf.clone() for leaf in walker.leaves])))
     return found
 

@@ -1,6 +1,7 @@
 """Cuts leaves into chunks. What cannot be a view is a `Loan`: gathered, then written back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -23,12 +24,15 @@ _CHUNKS_AT_ONCE = 1024  # bounds the memory of the views themselves
 
 
 class Loan:
-    """A private copy of some rows of a leaf, which can tell whether the function changed it."""
+    """A private copy of some rows of a leaf, which can tell whether the function changed it.
+
+    `rows` is a range, or a tensor of row numbers.
+    """
 
     __slots__ = ("before", "dim", "index", "leaf", "rows", "tensor", "version")
 
     def __init__(
-        self, index: int, leaf: Any, dim: int, rows: Sequence[int], view: Tensor | None = None
+        self, index: int, leaf: Any, dim: int, rows: Any, view: Tensor | None = None
     ) -> None:
         self.index, self.leaf, self.dim, self.rows = index, leaf, dim, rows
         self.before: Tensor | None = None
@@ -51,11 +55,8 @@ class Loan:
             return view.clone(memory_format=torch.contiguous_format)
         if type(self.leaf) is Column:
             return torch.stack([self.leaf.tensors[row] for row in self.rows])
-        gathered: Tensor = self.leaf.index_select(self.dim, self._row_numbers())
+        gathered: Tensor = self.leaf.index_select(self.dim, self.rows.to(self.leaf.device))
         return gathered
-
-    def _row_numbers(self) -> Tensor:
-        return torch.tensor(self.rows, device=self.leaf.device)
 
     def _may_be_statistics(self) -> bool:
         """Norm layers update their running statistics without counting the write."""
@@ -91,7 +92,7 @@ class Loan:
         elif isinstance(self.rows, range):
             self.leaf.narrow(self.dim, self.rows.start, len(self.rows)).copy_(self.tensor)
         else:
-            self.leaf[(*[slice(None)] * self.dim, self._row_numbers())] = self.tensor
+            self.leaf[(*[slice(None)] * self.dim, self.rows)] = self.tensor
 
 
 def give_back(batch: Batch, loans: Sequence[Loan]) -> None:
@@ -104,7 +105,7 @@ def give_back(batch: Batch, loans: Sequence[Loan]) -> None:
 
 
 def borrow(
-    leaves: Sequence[Any], dims: Sequence[int], rows: Sequence[int], tensors: list[Any], lent: Any
+    leaves: Sequence[Any], dims: Sequence[int], rows: Any, tensors: list[Any], lent: Any
 ) -> list[Loan]:
     """Replace `tensors[index]`, a view or None, by a private copy, for each index in `lent`."""
     loans: dict[Any, Loan] = {}
@@ -159,3 +160,21 @@ def _refuse_jagged(batch: Batch, leaves: Sequence[Any]) -> None:
                 "to_padded_tensor, or leave out chunk_size.",
                 path=batch.path_of(index),
             )
+
+
+def examples(batch: Batch, tensors: list[Tensor], count: int) -> tuple[Iterator[Any], list[Loan]]:
+    """The tensors of each example of a chunk, and the loans among them."""
+    columns: dict[Any, Iterable[Tensor]] = {}
+    loans: list[Loan] = []
+    for index, (tensor, dim) in enumerate(zip(tensors, batch.dims, strict=True)):
+        if not (torch.is_grad_enabled() and requires_grad(tensor)):
+            columns[index] = map(tensor.select, repeat(dim), range(count))
+        elif autograd_forbids_writes(tensor):
+            columns[index] = tensor.unbind(dim)
+        elif twins := [i for i in range(index) if tensors[i] is tensor and batch.dims[i] == dim]:
+            columns[index] = columns[twins[0]]
+        else:  # as in _cut
+            views = enumerate(tensor.split(1, dim))
+            loans += [Loan(index, tensor, dim, range(row, row + 1), view) for row, view in views]
+            columns[index] = [loan.tensor.squeeze(dim) for loan in loans[-count:]]
+    return zip(*columns.values(), strict=True) if columns else repeat((), count), loans

@@ -23,7 +23,7 @@ from treevmap.standins import StandIn
 
 
 class _Meta(NamedTuple):
-    batch_size: torch.Size
+    batch_size: tuple[int, ...]
     names: tuple[str | None, ...] | None
     stack_dim: int | None  # of a lazy stack
     device: torch.device | None
@@ -33,22 +33,22 @@ class _Meta(NamedTuple):
 
 
 def _remove_dim(meta: _Meta, dim: int) -> _Meta:
-    batch_size, names, stack_dim = meta[:3]
+    batch_size, names, stack_dim, device, locked, cls, wrapper = meta
     if names is not None:
         names = without(names, dim)
         names = names if any(names) else None
     if stack_dim is not None and dim < stack_dim:
         stack_dim -= 1
-    return _Meta(torch.Size(without(batch_size, dim)), names, stack_dim, *meta[3:])
+    return _Meta(without(batch_size, dim), names, stack_dim, device, locked, cls, wrapper)
 
 
 def _insert_dim(meta: _Meta, dim: int, size: int) -> _Meta:
-    batch_size, names, stack_dim = meta[:3]
+    batch_size, names, stack_dim, device, locked, cls, wrapper = meta
     if names is not None:
         names = with_item(names, dim, None)
     if stack_dim is not None and dim <= stack_dim:
         stack_dim += 1
-    return _Meta(torch.Size(with_item(batch_size, dim, size)), names, stack_dim, *meta[3:])
+    return _Meta(with_item(batch_size, dim, size), names, stack_dim, device, locked, cls, wrapper)
 
 
 def _names_of(td: Any) -> tuple[str | None, ...] | None:
@@ -56,12 +56,17 @@ def _names_of(td: Any) -> tuple[str | None, ...] | None:
 
 
 def _meta_of(td: Any, cls: type, wrapper: Any = None, stack_dim: int | None = None) -> _Meta:
-    return _Meta(td.batch_size, _names_of(td), stack_dim, td.device, td.is_locked, cls, wrapper)
+    return _Meta(
+        tuple(td.batch_size), _names_of(td), stack_dim, td.device, td.is_locked, cls, wrapper
+    )
 
 
 def _dense(entries: dict[str, Any], meta: _Meta, cls: Any) -> Any:
-    names = None if meta.names is None else list(meta.names)
-    return cls._new_unsafe(entries, meta.batch_size, meta.device, names, nested=False)
+    """As `_new_unsafe` builds it, without checks, and also in a trace."""
+    td = object.__new__(cls)
+    td._tensordict, td._batch_size, td._device = entries, torch.Size(meta.batch_size), meta.device
+    td._td_dim_names = meta.names and list(meta.names)
+    return td
 
 
 # ---------------------------------------------------------------- tensordicts and tensorclasses
@@ -93,46 +98,54 @@ def _wrap(td: Any, wrapper: Any, non_tensors: dict[str, Any]) -> Any:
 
 def _flatten(value: Any) -> tuple[Children, _Meta]:
     td, wrapper = _unwrap(value)
-    is_tensorclass = getattr(wrapper, "_is_tensorclass", False)
-    non_tensors = value._non_tensordict if is_tensorclass else {}
     cls = type(td)
-    if issubclass(cls, LazyStackedTensorDict) and td.tensordicts:
-        members = [
-            _wrap(_unwrap(m)[0], wrapper, non_tensors) if wrapper else m for m in td.tensordicts
-        ]
-        meta = _meta_of(td, cls, wrapper, td.stack_dim)
-        return members, meta
-    entries = dict(td.items())
-    if is_tensorclass and len(entries) < len(wrapper.__expected_keys__):
-        for name in wrapper.__dataclass_fields__:
-            if name not in entries and name in wrapper.__expected_keys__:
-                entries[name] = _as_child(non_tensors.get(name))
-    meta = _meta_of(td, cls if issubclass(cls, TensorDict) else TensorDict, wrapper)
+    if cls is TensorDict:
+        entries = td._tensordict
+    elif issubclass(cls, LazyStackedTensorDict) and td.tensordicts:
+        members = td.tensordicts
+        if wrapper is not None:
+            members = [_wrap(_unwrap(m)[0], wrapper, _non_tensors_of(value)) for m in members]
+        return members, _meta_of(td, cls, wrapper, td.stack_dim)
+    else:
+        entries, cls = dict(td.items()), cls if issubclass(cls, TensorDict) else TensorDict
+    if wrapper is not None and len(entries) < len(getattr(wrapper, "__dataclass_fields__", ())):
+        entries = entries | _other_fields(value, entries)
+    meta = _meta_of(td, cls, wrapper)
     if type(value) is TensorDictParams:
         meta = meta._replace(locked=value.is_locked)
     return entries, meta
 
 
+def _non_tensors_of(value: Any) -> dict[str, Any]:
+    return dict(value._non_tensordict) if getattr(type(value), "_is_tensorclass", False) else {}
+
+
+def _other_fields(value: Any, entries: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a tensorclass that its tensordict lacks, such as those that are None."""
+    cls, non_tensors = type(value), _non_tensors_of(value)
+    names = [name for name in cls.__dataclass_fields__ if name in cls.__expected_keys__]
+    return {name: _as_child(non_tensors.get(name)) for name in names if name not in entries}
+
+
 def _unflatten(children: Any, meta: _Meta) -> Any:
+    _, names, stack_dim, _, locked, cls, wrapper = meta
     non_tensors = {}
-    if meta.stack_dim is not None:
-        if meta.wrapper is not None:
-            non_tensors = dict(getattr(children[0], "_non_tensordict", {}))
+    if stack_dim is not None:
+        if wrapper is not None:
+            non_tensors = _non_tensors_of(children[0])
             children = [_unwrap(member)[0] for member in children]
-        name = None if meta.names is None else meta.names[meta.stack_dim]
-        td = meta.cls(*children, stack_dim=meta.stack_dim, stack_dim_name=name)
+        td = cls(*children, stack_dim=stack_dim, stack_dim_name=names and names[stack_dim])
     else:
-        if meta.wrapper is not None:
-            fields = [name for name, child in children.items() if type(child) in _NON_TENSORS]
-            non_tensors = {name: _from_child(children.pop(name)) for name in fields}
-            non_tensors = {name: data for name, data in non_tensors.items() if data is not None}
-        td = _dense(children, meta, meta.cls)
-    if meta.locked:
-        if is_compiling():
-            td._is_locked = True  # lock_ warns in a trace
-        else:
-            td.lock_()
-    return _wrap(td, meta.wrapper, non_tensors)
+        if wrapper is not None:
+            for name, child in [*children.items()]:
+                if type(child) in _NON_TENSORS and children.pop(name) is not None:
+                    non_tensors[name] = _from_child(child)
+        td = _dense(children, meta, cls)
+    if locked and is_compiling():
+        td._is_locked = True  # lock_ warns in a trace
+    elif locked:
+        td.lock_()
+    return td if wrapper is None else _wrap(td, wrapper, non_tensors)
 
 
 def _stack(members: list[Any], dim: int) -> Any:
@@ -141,7 +154,7 @@ def _stack(members: list[Any], dim: int) -> Any:
         return NonTensorStack(*members, stack_dim=dim)
     wrapper = _unwrap(first)[1]
     stack = lazy_stack([_unwrap(member)[0] for member in members], dim)
-    return _wrap(stack, wrapper, dict(getattr(first, "_non_tensordict", {})))
+    return _wrap(stack, wrapper, _non_tensors_of(first))
 
 
 class _AnyTensorclass(abc.ABC):  # noqa: B024 - membership is by the hook
@@ -194,7 +207,7 @@ def _from_child(child: Any) -> Any:
 
 def _flatten_non_tensor(value: Any) -> tuple[Children, _Meta]:
     td = value._tensordict
-    meta = _Meta(td.batch_size, _names_of(td), None, td.device, False, type(value), None)
+    meta = _Meta(tuple(td.batch_size), _names_of(td), None, td.device, False, type(value), None)
     return {"data": _as_child(value.data)}, meta
 
 

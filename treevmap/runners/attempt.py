@@ -27,8 +27,8 @@ class Stop(BaseException):
 class Split(Stop):
     """Python asked for a value on which the rows disagree."""
 
-    def __init__(self, groups: list[list[int]], place: str) -> None:
-        self.groups, self.place = groups, place
+    def __init__(self, labels: Tensor, place: str) -> None:
+        self.labels, self.place = labels, place  # equal labels mark rows that agree
 
 
 class Widen(Stop):
@@ -63,9 +63,11 @@ class _Guard(Journal):
         self.attempt = attempt
 
     def marks(self, op: Any) -> bool:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-        # Attention is tagged as random even without dropout.
-        return is_random and self.attempt.draws_differ and self.attempt.draws.moved()
+        attempt = self.attempt
+        is_random = attempt.draws_differ and torch.Tag.nondeterministic_seeded in getattr(
+            op, "tags", ()
+        )
+        return is_random and attempt.draws.moved()  # attention has the tag even without dropout
 
     def writing(self, op: Any, tensor: Tensor, inputs: list[Tensor]) -> None:
         attempt = self.attempt
@@ -147,21 +149,20 @@ class Attempt(TorchFunctionMode):
         if storage_key(tensor) in self.journal.marked:
             # Running groups again would redraw until they agree, which biases the draws.
             self.loop("it reads a value that depends on a random draw")
-        rows = internals.rows_at(tensor, self.level)
-        if vmap_levels(rows):
-            values = rows.tolist()  # an outer attempt answers in turn
-        else:
-            with internals.raw_access():
-                values = physical(rows).tolist()
-        if not values:
+        if not self.size:
             self.loop("it reads a value, and the batch is empty")
-        groups: dict[Any, list[int]] = {}
-        is_exact = tensor.dim() == 0 and not (tensor.is_floating_point() or tensor.is_complex())
-        for row, key in enumerate(values if is_exact else map(repr, values)):
-            groups.setdefault(key, []).append(row)
-        if len(groups) > 1:
-            self.end(Split(list(groups.values()), user_line()))
-        return values[0]
+        rows = internals.rows_at(tensor, self.level)
+        # If an outer map batches the values too, its attempt answers in turn.
+        answered = rows.tolist() if vmap_levels(rows) else None
+        with internals.raw_access(), internals.no_dispatch_modes():
+            if answered is None:
+                rows = physical(rows).detach().cpu()
+            else:
+                rows = torch.tensor(answered, dtype=rows.dtype, device="cpu")
+            labels = _labels(rows)
+            if labels is None:
+                return rows[0].tolist()
+        self.end(Split(labels, user_line()))
 
     def freeze(self, *tensors: Tensor) -> None:
         """From now on, a write to these tensors ends in a loop."""
@@ -234,6 +235,15 @@ class Attempt(TorchFunctionMode):
             error = second_error
         # Not raised as it is: the function might catch it, and take one path for all rows.
         self.loop(first_sentence(error))
+
+
+def _labels(rows: Tensor) -> Tensor | None:
+    """A number for each row, equal where the bits are equal. None if all are."""
+    bits = rows.resolve_conj().contiguous().view(len(rows), -1).view(torch.uint8)
+    if bits.equal(bits[:1].expand_as(bits)):
+        return None
+    width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(bits.shape[1])
+    return bits.unique(dim=0, return_inverse=True)[1] if width is None else bits.view(width)[:, 0]
 
 
 def is_final(error: BaseException) -> bool:

@@ -3,13 +3,14 @@
 import collections
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from treevmap.chunks.split import Loan, borrow, give_back
 from treevmap.errors import LoopFallbackWarning, Problem, is_user_file, title_of, warn_user
-from treevmap.internals import physical, storage_key
+from treevmap.internals import physical, raw_access, storage_key
 from treevmap.options import Options
 from treevmap.overlap import overlaps_itself
 from treevmap.randomness import Draws
@@ -34,6 +35,7 @@ from treevmap.tree.piece import Piece
 # loop, plus a constant.
 _FREE_RUNS = 12
 _ROWS_PER_RUN = 32
+_FEW_ROWS = 6  # up to here, even rows that all differ are not worth a warning
 
 
 class Auto:
@@ -91,8 +93,9 @@ class _Chunk:
 
     def run(self) -> Piece:
         size = len(self.rows)
-        pending: list[Sequence[int]] = [range(size)]
-        done: list[tuple[Sequence[int], Piece]] = []
+        with raw_access():
+            pending = [torch.arange(size, device="cpu")]  # each group is a tensor of positions
+        done: list[tuple[Tensor, Piece]] = []
         runs_left = _FREE_RUNS + size // _ROWS_PER_RUN
         try:
             while pending:
@@ -102,15 +105,12 @@ class _Chunk:
                     done.append((group, self._attempt(group, rewinds=not done)))
                 except Widen:
                     if self.widens:
-                        raise Loop(
-                            "it writes to a tensor that is not mapped", user_line()
-                        ) from None
+                        raise Loop("it writes to an unmapped tensor", user_line()) from None
                     self.widens = True
                     pending.append(group)
                 except Split as split:
-                    pending += [[group[i] for i in part] for part in reversed(split.groups)]
-                    if len(pending) > runs_left or len(split.groups) == size > 6:
-                        raise Loop("too few examples take the same path", split.place) from None
+                    most = min(runs_left - len(pending), max(size - 1, _FEW_ROWS))
+                    pending += _groups(group, split, most)
             piece = done[0][1] if len(done) == 1 else _in_order(done)
         except BaseException:
             self.draws.rewind()
@@ -118,11 +118,12 @@ class _Chunk:
         give_back(self.batch, self.loans)
         return piece
 
-    def _attempt(self, group: Sequence[int], rewinds: bool) -> Piece:
+    def _attempt(self, group: Tensor, rewinds: bool) -> Piece:
         options, batch = self.options, self.batch
-        tensors, loans = list(self.tensors), []
+        tensors: list[Any] = list(self.tensors)
+        loans = []
         if len(group) < len(self.rows):
-            tensors = [None] * len(tensors)  # type: ignore[list-item]
+            tensors = [None] * len(tensors)
             loans = borrow(self.tensors, batch.dims, group, tensors, range(len(tensors)))
         if rewinds or options.randomness == "same":
             self.draws.rewind()
@@ -131,7 +132,9 @@ class _Chunk:
         attempt = Attempt(len(group), set(writable), self.draws, differ, self.widens)
         try:
             piece = vectorize(options, batch, tensors, len(group), attempt.watch)
-            piece = split_rows(piece, [self.rows[i] for i in group] if batch.stacks else ())
+            piece = split_rows(
+                piece, [self.rows[i] for i in _listed(group)] if batch.stacks else ()
+            )
             self.peeked |= attempt.peeked
             self.written.update(writable[key] for key in attempt.journal.storages())
             if any(storage_key(self.tensors[index]) in self.peeked for index in self.written):
@@ -145,6 +148,21 @@ class _Chunk:
         if attempt.journal.tensors:
             self.loans += loans
         return piece
+
+
+def _groups(group: Tensor, split: Split, most: int) -> list[Tensor]:
+    """The parts of `group` whose rows agree, with the earliest last."""
+    with raw_access():
+        labels, order = split.labels.sort(stable=True)
+        counts = labels.unique_consecutive(return_counts=True)[1]
+        if len(counts) > most:
+            raise Loop("too few examples take the same path", split.place)
+        return sorted(group[order].split(counts.tolist()), key=lambda part: -int(part[0]))
+
+
+def _listed(positions: Tensor) -> list[int]:
+    with raw_access():
+        return positions.tolist()
 
 
 def _has_own_rows(tensor: Tensor, leaf: object) -> bool:
@@ -164,14 +182,17 @@ def _place(error: Exception) -> str:
     return found[-1] if found else user_line()
 
 
-def _in_order(done: list[tuple[Sequence[int], Piece]]) -> Piece:
+def _in_order(done: list[tuple[Tensor, Piece]]) -> Piece:
     """Join the pieces of the groups, and put their rows back in order."""
     piece = join([piece for _, piece in done], [len(group) for group, _ in done], torch.cat)
-    order = torch.tensor([row for group, _ in done for row in group], device="cpu").argsort()
+    with raw_access():
+        positions = torch.cat([group for group, _ in done])
+        order = torch.empty_like(positions)
+        order[positions] = torch.arange(len(positions), device="cpu")
     for index, leaf in enumerate(piece.leaves):
         if isinstance(leaf, Tensor):
             dim = place_rows(piece, index, leaf.dim())
             piece.leaves[index] = leaf.index_select(dim, order.to(leaf.device))
         elif len(leaf) > 1:
-            piece.leaves[index] = [leaf[position] for position in order.tolist()]
+            piece.leaves[index] = [leaf[position] for position in _listed(order)]
     return piece

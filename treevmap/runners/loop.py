@@ -1,12 +1,11 @@
 """Runs a chunk one example at a time."""
 
-import contextlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from treevmap.chunks.split import chunks, give_back
+from treevmap.chunks.split import examples, give_back
 from treevmap.options import Options
 from treevmap.randomness import Draws
 from treevmap.runners.vectorized import vectorize
@@ -15,27 +14,27 @@ from treevmap.tree.layout import Filling
 from treevmap.tree.outputs import Output, join
 from treevmap.tree.piece import Piece
 
-_UNWATCHED = contextlib.nullcontext()
-
 
 def loop(options: Options, batch: Batch, tensors: list[Tensor], rows: Sequence[int]) -> Piece:
     if not rows:  # no example can show the output's structure, but vmap can
         return vectorize(options, batch, tensors, 0)
-    randomness, out_dims, dims = options.randomness, options.out_dims, batch.dims
-    draws = Draws()
+    randomness, draws = options.randomness, Draws()
+    all_views, loans = examples(batch, tensors, len(rows))
     pieces: list[Piece] = []
-    for (position,), views, loans in chunks(batch, tensors, range(len(rows)), 1):
-        filling = Filling([v.squeeze(dim) for v, dim in zip(views, dims)], row=rows[position])  # noqa: B905
+    for row, views in zip(rows, all_views, strict=True):
+        filling = Filling([*views], None, row)
         # Watching for the user's own generators slows every op, so "error" watches one example.
-        is_watched = randomness == "same" or (randomness == "error" and position == 0)
-        if randomness == "same":
+        if randomness == "same" or (randomness == "error" and not pieces):
             draws.rewind()
-        with draws if is_watched else _UNWATCHED:
+            with draws:
+                value = batch.call(filling)
+            if randomness == "error":
+                draws.forbid()
+        else:
             value = batch.call(filling)
-        if randomness == "error" and position in (0, len(rows) - 1):
-            draws.forbid()
-        if loans:
-            give_back(batch, loans)
-        piece = Output(batch, None, options.keeps_rows).read(value, out_dims)
-        pieces.append(piece)
-    return join(pieces, [1] * len(pieces), torch.stack)
+        pieces.append(Output(batch, None, options.keeps_rows).read(value, options.out_dims))
+    if randomness == "error":
+        draws.forbid()
+    piece = join(pieces, [1] * len(pieces), torch.stack)
+    give_back(batch, loans)
+    return piece

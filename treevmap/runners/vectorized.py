@@ -1,6 +1,7 @@
 """Runs a chunk as one call under a vmap level."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -50,8 +51,7 @@ def vectorize(
     ops = primitives()
     try:
         with ops.level(size, options.randomness) as level:
-            wrap = ops.wrap
-            filling = Filling([wrap(t, dim, level) for t, dim in zip(tensors, batch.dims)])  # noqa: B905
+            filling = Filling([*map(ops.wrap, tensors, batch.dims, repeat(level))])
             if watch is None:
                 value = batch.call(filling)
             else:
@@ -61,23 +61,24 @@ def vectorize(
             piece = output.read(value, options.out_dims)
             if filling.members:
                 piece.updates = _assignments(output, filling)
-            unwrapped = [
-                leaf if dim is None else ops.unwrap(leaf, level)
-                for leaf, dim in zip(piece.leaves, piece.dims)  # noqa: B905
-            ]
+            leaves, unwrap, misplaced = piece.leaves, ops.unwrap, []
+            for index, dim in enumerate(piece.dims):
+                if dim is not None:
+                    leaves[index], found = unwrap(leaves[index], level)
+                    if found != dim or type(leaves[index]) is not Tensor:
+                        misplaced.append((index, found))
             for unsplit in output.unsplit:
-                unsplit.leaves = [ops.unwrap(leaf, level) for leaf in unsplit.leaves]
+                unsplit.leaves = [unwrap(leaf, level) for leaf in unsplit.leaves]
     except RuntimeError as error:
         _advise(error)
         raise
-    for index, dim in enumerate(piece.dims):
-        if dim is not None:
-            tensor, found = unwrapped[index]
-            if found != dim or type(tensor) is not Tensor:
-                place = place_rows(piece, index, tensor.dim() + (found is None))
-                may_be_view = type(dim) is str or (found is None and _is_shared(batch, tensor))
-                tensor = _move_rows(tensor, found, place, size, may_be_view)
-            piece.leaves[index] = tensor
+    for index, found in misplaced:
+        tensor = leaves[index]
+        place = place_rows(piece, index, tensor.dim() + (found is None))
+        may_be_view = found is None and (
+            type(piece.dims[index]) is str or _is_shared(batch, tensor)
+        )
+        leaves[index] = _move_rows(tensor, found, place, size, may_be_view)
     for unsplit in output.unsplit:
         unsplit.leaves = [_move_rows(t, found, 0, size, False) for t, found in unsplit.leaves]
     return piece

@@ -10,11 +10,11 @@ from torch.compiler import is_compiling
 
 from treevmap.errors import Problem, argument_name, listing
 from treevmap.protocol import Children, Container
-from treevmap.tree.layout import Constant, Filling, Layout, Part, Shared, build, walk
+from treevmap.tree.layout import Constant, Filling, Layout, Part, Shared, build, build_all, walk
 from treevmap.tree.lookup import container_for
 from treevmap.tree.members import Stack
 from treevmap.tree.scan import tensors_in
-from treevmap.tree.walker import MappingWalker
+from treevmap.tree.walker import MappingWalker, Plan
 
 
 class Batch(MappingWalker):
@@ -55,8 +55,7 @@ class Batch(MappingWalker):
         self.size = 0
 
     def call(self, filling: Filling) -> Any:
-        leaves, kwargs = filling.leaves, self.kwargs
-        args = [leaves[p] if type(p) is int else p.build(filling) for p in self.args]
+        args, kwargs = build_all(self.args, filling), self.kwargs
         if self.named:
             kwargs = {**kwargs, **{name: build(p, filling) for name, p in self.named.items()}}
         return self.func(*args, **kwargs)
@@ -127,7 +126,7 @@ class Batch(MappingWalker):
 
     def plan(
         self, value: Any, container: Container, children: Children, meta: Any, dim: Any
-    ) -> Part | tuple[Any, list[Any], int | None]:
+    ) -> Part | Plan:
         if container.batch_shape is None or dim is None:
             if container.inferred:
                 self.refuse_lone_module(value)
@@ -168,12 +167,11 @@ class Batch(MappingWalker):
                 "in_dims, or give batch_size."
             )
         self.size = size = sizes[0]
-        for other in sizes:
-            if other != size:
-                raise self._sizes_differ(batch_size)
-        for index, dim in enumerate(self.dims):
-            if dim < 0:
-                self.dims[index] = dim + self.leaves[index].dim()
+        if sizes != [size] * len(sizes):
+            raise self._sizes_differ(batch_size)
+        if self.dims and min(self.dims) < 0:
+            pairs = zip(self.leaves, self.dims, strict=True)
+            self.dims = [dim % len(leaf.shape) if dim < 0 else dim for leaf, dim in pairs]
         if self.stacks and not is_compiling():
             for path, part in self.parts():
                 if isinstance(part, Stack):

@@ -22,7 +22,7 @@ class Filling:
 
     __slots__ = ("leaves", "members", "row", "size")
 
-    def __init__(self, leaves: Sequence[Any], size: int | None = None, row: int | None = None):
+    def __init__(self, leaves: list[Any], size: int | None = None, row: int | None = None):
         self.leaves = leaves
         self.size = size
         self.row = row
@@ -55,6 +55,16 @@ Layout = int | Part
 
 def build(layout: Layout, filling: Filling) -> Any:
     return filling.leaves[layout] if type(layout) is int else layout.build(filling)  # type: ignore[union-attr]
+
+
+def build_all(parts: Sequence[Any], filling: Filling) -> list[Any]:
+    leaves = filling.leaves
+    if type(parts) is range:
+        return leaves[parts.start : parts.stop]
+    built = []
+    for part in parts:  # a comprehension would cost a frame at each level
+        built.append(leaves[part] if type(part) is int else part.build(filling))
+    return built
 
 
 def step(cls: type, key: Any) -> str:
@@ -126,7 +136,7 @@ class Node(Part):
         cls: type,
         meta: Any,
         keys: list[Any] | None,
-        parts: list[Any],
+        parts: Sequence[Any],
         dim: int | None = None,
     ) -> None:
         self.container = container
@@ -137,8 +147,8 @@ class Node(Part):
         self.dim = dim
 
     def build(self, filling: Filling) -> Any:
-        leaves, meta = filling.leaves, self.meta
-        children: Any = [leaves[p] if type(p) is int else p.build(filling) for p in self.parts]
+        meta = self.meta
+        children: Any = build_all(self.parts, filling)
         if self.keys is not None:
             children = dict(zip(self.keys, children))  # noqa: B905 - strict= doubles the cost
             if filling.row is not None:
@@ -174,14 +184,11 @@ class Nest(Part):
 
     __slots__ = ("parts", "spec")
 
-    def __init__(self, spec: optree.PyTreeSpec, parts: list[Any]) -> None:
+    def __init__(self, spec: optree.PyTreeSpec, parts: Sequence[Any]) -> None:
         self.spec, self.parts = spec, parts
 
     def build(self, filling: Filling) -> Any:
-        leaves = filling.leaves
-        return self.spec.unflatten(
-            [leaves[p] if type(p) is int else p.build(filling) for p in self.parts]
-        )
+        return self.spec.unflatten(build_all(self.parts, filling))
 
     def children(self) -> Iterator[tuple[Any, Layout]]:
         first = 0
@@ -220,7 +227,7 @@ class Rowwise(Part):
         rows = filling.leaves[self.index]
         if len(rows) == 1 and not self.must_stack:
             return rows[0].build(filling)
-        return self.stack([row.build(Filling(())) for row in rows], self.dim)
+        return self.stack([row.build(Filling([])) for row in rows], self.dim)
 
     def __eq__(self, other: Any) -> bool:
         return type(other) is Rowwise and self.index == other.index and self.matches(other)

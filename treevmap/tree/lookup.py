@@ -49,17 +49,15 @@ class _Traceable:
 
 @constant_while_tracing
 def _attribute_for(cls: type) -> str:
-    container = _look_up(cls)
+    container = container_for(cls)
     setattr(_Traceable, name := f"container_{id(container)}", container)
     return name
 
 
 def container_for(cls: type) -> Container | None:
     """None means that instances are leaves."""
-    return getattr(_Traceable, _attribute_for(cls)) if is_dynamo_compiling() else _look_up(cls)
-
-
-def _look_up(cls: type) -> Container | None:
+    if is_dynamo_compiling():
+        return getattr(_Traceable, _attribute_for(cls))  # type: ignore[no-any-return]
     if cls in ATOMS:
         return None
     if cls in plain.BUILTIN:

@@ -19,7 +19,7 @@ from treevmap.tree.lookup import container_for
 from treevmap.tree.members import Stack
 from treevmap.tree.piece import ROOT, Piece, aligned, check_alike, join_rowwise
 from treevmap.tree.scan import holds_data, tensors_in
-from treevmap.tree.walker import MappingWalker, Walker
+from treevmap.tree.walker import MappingWalker, Plan, Walker
 
 
 class Output(MappingWalker):
@@ -81,7 +81,7 @@ class Output(MappingWalker):
 
     def plan(
         self, value: Any, container: Container, children: Children, meta: Any, dim: Any
-    ) -> Part | tuple[Any, list[Any], int | None]:
+    ) -> Part | Plan:
         if container.batch_shape is None or dim is None:
             if container.inferred:
                 self.refuse_lone_module(value)

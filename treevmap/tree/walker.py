@@ -1,5 +1,6 @@
 """The one traversal that turns a tree into a layout and a flat list of tensors."""
 
+from collections.abc import Collection
 from typing import Any
 
 import optree
@@ -17,6 +18,9 @@ from treevmap.tree.scan import holds_data, is_array
 DEPTH_LIMIT = 200  # a few Python frames a level must fit the default recursion limit
 MAX_DEPTH = DEPTH_LIMIT + 4  # leaves room for the tuple or dict that a function wraps it in
 _NESTABLE = frozenset({tuple, list, dict})
+_ONLY_TENSORS = {Tensor}
+# A container's metadata, the dims of its children (one for all, or a list), and its own dim.
+Plan = tuple[Any, Any, int | None]
 
 
 def _ends_nest(value: Any) -> bool:
@@ -69,8 +73,6 @@ class Walker:
         self.portable = portable
 
     def root(self, value: Any, dim: Any) -> Layout:
-        if type(value) is Tensor and type(dim) is int:
-            return self.leaf(value, dim)
         try:
             return self.part(value, dim)
         except RecursionError:
@@ -84,11 +86,13 @@ class Walker:
     def part(self, value: Any, dim: Any) -> Layout:
         cls = type(value)
         uniform = type(dim) in LEAF_DIMS
+        if cls is Tensor and uniform and dim is not None:
+            return self.leaf(value, dim)
         if cls in _NESTABLE and uniform and not (self.portable or is_compiling()):
             return self.nest(value, dim)
         if dim is None:
             return self.unmapped(value)
-        container = None if cls is Tensor else container_for(cls)
+        container = container_for(cls)
         if container is not None and issubclass(cls, Tensor) and self.has_rows(value):
             container = None
         if container is not None:
@@ -109,18 +113,23 @@ class Walker:
             return self.leaf(value, dim)
         return Constant(value) if cls in ATOMS else self.opaque(value)
 
+    def all_leaves(self, values: Collection[Any], dim: Any) -> range | None:
+        """Take children in one step, if all are plain tensors with one dim."""
+        if type(dim) is not int or {*map(type, values)} != _ONLY_TENSORS:
+            return None
+        start = len(self.dims)
+        self.leaves += values
+        self.dims += [dim] * len(values)
+        return range(start, len(self.dims))
+
     def nest(self, value: Any, dim: Any) -> Layout:
         items, spec = optree.tree_flatten(value, _ends_nest, none_is_leaf=True)
+        if (leaves := self.all_leaves(items, dim)) is not None:
+            return Nest(spec, leaves)
         parts: list[Layout] = []
-        leaves, dims = self.leaves, self.dims
         try:
             for item in items:
-                if type(item) is Tensor and dim is not None:
-                    parts.append(len(dims))
-                    leaves.append(item)
-                    dims.append(dim)
-                else:
-                    parts.append(self.part(item, dim))
+                parts.append(self.part(item, dim))
         except Problem as problem:
             raise problem.inside("".join(f"[{k!r}]" for k in spec.paths()[len(parts)])) from None
         return Nest(spec, parts)
@@ -133,26 +142,24 @@ class Walker:
                 "(children, meta), with the children in a plain dict, list or tuple.",
                 TypeError,
             )
-        children, meta = flat
-        plan = self.plan(value, container, children, meta, dim)
-        if isinstance(plan, Part):
-            return plan
+        children: Any = flat[0]
+        plan = self.plan(value, container, children, flat[1], dim)
+        if type(plan) is not tuple:
+            return plan  # type: ignore[return-value]
         meta, child_dims, own_dim = plan
+        keys, values = (
+            ([*children], children.values()) if type(children) is dict else (None, children)
+        )
+        if (leaves := self.all_leaves(values, child_dims)) is not None:
+            return Node(container, type(value), meta, keys, leaves, own_dim)
         if self.depth >= MAX_DEPTH:
             raise RecursionError
         self.depth += 1
-        keys = list(children) if isinstance(children, dict) else None
-        values = children.values() if isinstance(children, dict) else children
         parts: list[Layout] = []
-        leaves, dims = self.leaves, self.dims
         try:
-            for child, child_dim in zip(values, child_dims):  # noqa: B905 - strict= is slow
-                if type(child) is Tensor and type(child_dim) is int:
-                    parts.append(len(dims))
-                    leaves.append(child)
-                    dims.append(child_dim)
-                else:
-                    parts.append(self.part(child, child_dim))
+            for child in values:
+                child_dim = child_dims[len(parts)] if type(child_dims) is list else child_dims
+                parts.append(self.part(child, child_dim))
         except Problem as problem:
             key = len(parts) if keys is None else keys[len(parts)]
             raise problem.inside(step(type(value), key)) from None
@@ -163,9 +170,10 @@ class Walker:
 
     def plan(
         self, value: Any, container: Container, children: Children, meta: Any, dim: Any
-    ) -> Part | tuple[Any, list[Any], int | None]:
-        """A container's metadata, its children's dims and its own; or the finished part."""
-        return meta, match(dim, value, children, self.option), None
+    ) -> Part | Plan:
+        """How to go on with a container, or the finished part."""
+        is_uniform = type(dim) in LEAF_DIMS
+        return meta, dim if is_uniform else match(dim, value, children, self.option), None
 
     def unmapped(self, value: Any) -> Layout:
         return Constant(value)
@@ -205,16 +213,16 @@ class MappingWalker(Walker):
 
     def match_within(
         self, value: Any, container: Container, children: Children, meta: Any, dim: Any, ndim: int
-    ) -> tuple[Any, list[Any], Any]:
+    ) -> Plan:
         """Dims for a container with a batch shape. Negative dims count back from `ndim`."""
         stack_dim = None if container.stack_dim is None else container.stack_dim(meta)
         if type(dim) is int:
-            dim = self.wrap_dim(dim, ndim, value)
+            dim = dim if 0 <= dim < ndim else self.wrap_dim(dim, ndim, value)
             # Members lack the dim that they are stacked on.
             skips = stack_dim is not None and dim > stack_dim
-            return meta, [dim - 1 if skips else dim] * len(children), dim
+            return meta, dim - 1 if skips else dim, dim
         if type(dim) in LEAF_DIMS:
-            return meta, [dim] * len(children), None
+            return meta, dim, None
         if stack_dim is not None:
             raise Problem(
                 f"is a {type(value).__name__}, which holds its members one by one, so "
