@@ -93,6 +93,9 @@ def tensordicts():
     assert (got.batch_size, got["s"], got["u"]) == ((4,), list("wxyz"), "m")
     got = vmap(lambda t: t.select("a") * 2)(lazy_stack(td.unbind(0)))
     assert_close(got["a"], td["a"] * 2)
+    assert vmap(identity)(lazy_stack([TensorDict(a=torch.ones(())) for _ in range(3)])).shape == (
+        3,
+    )
 
 
 @scenario
@@ -157,6 +160,10 @@ def an_error_on_one_rank_raises_on_all():
         vmap(lambda r: r.expand(dist.get_rank() + 1))(torch.ones(6))
     with pytest.raises(ValueError, match=r"output\[1\] differs"):
         vmap(lambda r: (r, dist.get_rank()))(torch.ones(6))
+    with pytest.raises(ValueError, match=r"output\[1\] differs"):
+        vmap(lambda r: (r, torch.tensor(dist.get_rank())), out_dims=(0, None))(torch.ones(6))
+    with pytest.raises(ValueError, match="by 'max'"):
+        vmap(identity, reduce="max" if dist.get_rank() else "min")(torch.ones(6))
     with pytest.raises(ValueError, match="out has shape"):
         vmap(identity, out=torch.ones(6 + (dist.get_rank() == 1)))(torch.ones(6))
 
@@ -174,6 +181,8 @@ def autograd_and_writes_are_refused():
         with pytest.raises(RuntimeError, match="r is changed by the function"):
             vmap(lambda r: r.add_(1), mode=mode)(x)
         assert not x.any()
+        with pytest.raises(RuntimeError, match="other ranks would miss"):
+            vmap(lambda r, n: r + n.add_(1), (0, None), mode=mode)(x, torch.zeros(()))
         members = nn.ModuleList(nn.BatchNorm1d(2) for _ in range(3))
         with torch.no_grad(), pytest.raises(RuntimeError, match="other ranks would miss"):
             vmap(lambda m: m(torch.eye(2)), mode=mode)(members)

@@ -259,7 +259,7 @@ LOOPS = {
     "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     "autocast": under_autocast,
     "caught error": caught,
-    "write through index": write_through_index,
+    "resize": lambda x: x.detach().clone().resize_(2) * x[0],
 }
 
 
@@ -465,3 +465,110 @@ def test_per_sample_gradients_of_a_padded_transformer():
     got = auto(grad(loss), (None, 0, 0))(params, ids, mask)
     assert loss.calls <= 3
     assert_close(got, loop(grad(loss), params, ids, mask, in_dims=(None, 0, 0)))
+
+
+def histogram(x):
+    counts = torch.zeros(3)
+    counts[x.argmax()] += 1
+    return counts
+
+
+def masked_write(x):
+    y = x.clone()
+    y[y < 0] = 0
+    return y
+
+
+def augmented_data(x):
+    y = x.clone()
+    y.data += x
+    return y
+
+
+def tagged_total(x):
+    total = torch.zeros(3)
+    total.tag = 3
+    total += x
+    return total * total.tag
+
+
+WITHOUT_A_LOOP = {
+    "histogram": histogram,
+    "write through index": write_through_index,
+    "masked write": masked_write,
+    "augmented data": augmented_data,
+    "attribute": tagged_total,
+    "tensor of a tensor": lambda x: torch.tensor(x),
+    "full": lambda x: torch.full((2,), x[0]) + x.new_full((2,), x[1]),
+    "one hot": lambda x: nn.functional.one_hot(x.argmax() * 0 + 1) + x[0],
+    "where": lambda x: torch.where(x > 0, x, x.double().sum()),
+    "clamp": lambda x: x.clamp(min=x.double().mean()),
+    "compare": lambda x: (x * 0 + 0.1) == (x.double().sum() * 0 + 0.1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("name", WITHOUT_A_LOOP)
+def test_idioms_match_the_loop_without_looping(name):
+    x = torch.randn(20, 3)
+    assert_close(auto(WITHOUT_A_LOOP[name])(x), loop(WITHOUT_A_LOOP[name], x))
+
+
+def test_a_restart_batches_only_the_tensor_that_needs_it():
+    table = functools.cache(lambda: torch.arange(3.0))
+    x = torch.randn(4, 3)
+    got = auto(lambda r: (through_views(r) * table(), BIAS * 2), out_dims=(0, None))(x)
+    assert_close(got, (loop(through_views, x) * torch.arange(3.0), BIAS * 2))
+    assert table().tolist() == [0, 1, 2]
+
+
+def test_a_write_under_no_grad_keeps_the_history():
+    w, x = torch.randn(3, requires_grad=True), torch.randn(4, 3)
+
+    def func(r):
+        total = w * 2
+        with torch.no_grad():
+            total += r
+        return total * r
+
+    assert_close(torch.autograd.grad(auto(func)(x).sum(), w)[0], 2 * x.sum(0))
+
+
+def test_embeddings_and_bounds_checks():
+    tables = nn.ModuleList(nn.Embedding(3, 1, padding_idx=0) for _ in range(2))
+    mapped = auto(lambda table, ids: table(ids))
+    mapped(tables, torch.tensor([[0, 1], [0, 2]])).sum().backward()
+    assert [t.weight.grad.flatten().tolist() for t in tables] == [[0, 1, 0], [0, 0, 1]]
+    with pytest.raises(IndexError):
+        mapped(tables, torch.tensor([[3], [0]]))
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        auto(lambda i: nn.functional.one_hot(i, 3))(torch.tensor([1, 3]))
+
+
+@may_loop
+def test_a_group_does_not_alias_where_the_loop_copies():
+    def func(r):
+        if r[0, 0] > 0:
+            r.contiguous().add_(1)
+        return r.sum()
+
+    assert auto(func)(torch.stack([torch.ones(2, 2), -torch.ones(2, 2)]).mT).tolist() == [4, -4]
+
+
+def test_recurrent_dropout_differs_on_a_shared_input():
+    net, x = nn.GRU(2, 8, 2, dropout=0.5), torch.randn(5, 2)
+    assert len(auto(lambda: net(x)[0], batch_size=4, randomness="different")().unique(dim=0)) == 4
+
+
+@may_loop
+@pytest.mark.parametrize(
+    "options", [{"mode": "auto"}, {"chunk_size": "auto"}, {"checkpoint": True}]
+)
+def test_cond_and_compiled_functions_while_being_watched(options):
+    x = torch.randn(6, 3)
+    for func in (
+        lambda r: torch.cond(r[0] > 0, lambda r: r * 2, lambda r: r + 1, (r,)),
+        torch.compile(lambda r: r.sin() * 2, backend="eager"),
+    ):
+        torch.compiler.reset()
+        assert_close(vmap(func, **options)(x), loop(func, x))

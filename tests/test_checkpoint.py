@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -129,3 +130,19 @@ def test_belongs_on_the_outermost_map():
         vmap(vmap(torch.sin, checkpoint=True))(x)
     got = vmap(vmap(torch.sin, chunk_size=3), chunk_size=2, checkpoint=True)(x)
     assert_close(torch.autograd.grad(got.sum(), x)[0], x.cos())
+
+
+def test_a_saved_tensor_changed_inside_is_an_error():
+    result = vmap(lambda r: r.exp().add_(5), checkpoint=True)(torch.zeros(2, requires_grad=True))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("compiler", [False, functools.partial(torch.compile, backend="aot_eager")])
+@pytest.mark.parametrize("change", ["rebind", "write"])
+def test_a_captured_tensor_changed_before_backward_is_an_error(compiler, change):
+    x, w = torch.ones(4, requires_grad=True), torch.ones(2)
+    result = vmap(lambda r: (r + w).sin(), chunk_size=2, checkpoint=True, compile=compiler)(x)
+    w = w + 1 if change == "rebind" else w.add_(1)
+    with pytest.raises(RuntimeError, match=r"ran differently|modified in place"):
+        result.sum().backward()

@@ -171,3 +171,9 @@ def test_randomness(chunk_size, mode, own_generator):
     assert len(vmap(draw, randomness="different", **options)(x).unique(dim=0)) == 5
     with pytest.raises(RuntimeError, match="randomness"):
         vmap(draw, **options)(x)
+
+
+def test_a_write_through_data_reaches_a_differentiable_input():
+    y = torch.zeros(3, requires_grad=True) * 1
+    vmap(lambda r: r.data.add_(1), mode="loop")(y)
+    assert y.tolist() == [1, 1, 1]

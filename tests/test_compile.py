@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 
@@ -6,6 +7,7 @@ import torch
 from oracle import loop
 from tensordict import TensorDict, lazy_stack, tensorclass
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from treevmap import vmap
@@ -24,6 +26,11 @@ class Point:
     unit: str
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    x: torch.Tensor
+
+
 @tensorclass
 class Sample:
     x: torch.Tensor
@@ -34,6 +41,11 @@ CONTAINERS = {
     "tensor": (lambda x, size: x, lambda v: v),
     "dict": (lambda x, size: {"x": [x], "unit": "m"}, lambda v: v["x"][0]),
     "dataclass": (lambda x, size: Point(x, "m"), lambda v: v.x),
+    "slots": (lambda x, size: Slotted(x), lambda v: v.x),
+    "collections": (
+        lambda x, size: collections.defaultdict(list, x=collections.deque([x])),
+        lambda v: v["x"][0],
+    ),
     "tensordict": (lambda x, size: TensorDict(n={"x": x}, batch_size=size), lambda v: v["n", "x"]),
     "tensorclass": (lambda x, size: Sample(x, "m", batch_size=size), lambda v: v.x),
 }
@@ -205,3 +217,12 @@ def test_default_compiler_with_expanded_input():
         x, w
     )
     assert_close(got, (x * w).exp().sum(0))
+
+
+def test_under_eager_transforms_and_dual_tensors():
+    x, mapped = torch.randn(2, 4, requires_grad=True), vmap(torch.sin, chunk_size=2, compile=traced)
+    assert_close(torch.autograd.grad(vmap(mapped)(x).sum(), x)[0], x.cos())
+    assert_close(torch.func.jvp(mapped, (x,), (torch.ones(2, 4),))[1], x.cos())
+    with forward_ad.dual_level():
+        dual = mapped(forward_ad.make_dual(x.detach(), torch.ones(2, 4)))
+        assert_close(forward_ad.unpack_dual(dual).tangent, x.cos())

@@ -3,6 +3,7 @@ import torch
 from oracle import identity, loop
 from torch import distributions as d
 from torch.testing import assert_close
+from torchrl.modules import TanhNormal
 
 from treevmap import vmap
 
@@ -19,6 +20,11 @@ MAKERS = {
     "affine": lambda x: d.TransformedDistribution(
         d.Normal(x, 1.0), [d.AffineTransform(torch.arange(3.0), 2.0), d.ExpTransform(1).inv.inv]
     ),
+    "reshaped": lambda x: d.TransformedDistribution(
+        d.Normal(x, 1.0), [d.AffineTransform(x, 2.0), d.ReshapeTransform((3,), (3, 1))]
+    ),
+    "temperatures": lambda x: d.RelaxedBernoulli(x.exp(), logits=x),
+    "torchrl": lambda x: TanhNormal(x, x.exp()),
     "relaxed": lambda x: d.RelaxedOneHotCategorical(torch.tensor(2.0), logits=x),
 }
 
@@ -28,7 +34,7 @@ MAKERS = {
 def test_in_and_out(name, shape, chunk_size):
     make, x = MAKERS[name], torch.randn(shape)
     whole = make(x)
-    sample = whole.expand(whole.batch_shape).sample()
+    sample = (whole.expand(whole.batch_shape) if name == "mixture" else whole).sample()
     want = loop(lambda r, s: make(r).log_prob(s), x, sample)
     got = vmap(make, chunk_size=chunk_size)(x)
     assert (type(got), got.batch_shape) == (type(whole), whole.batch_shape)

@@ -145,3 +145,46 @@ def test_stacked_state_dict(chunk_size):
     members, x = [NETS["mlp"]() for _ in range(3)], torch.randn(3)
     mapped = vmap(lambda state: functional_call(members[0], state, x), chunk_size=chunk_size)
     assert_close(mapped(stack_module_state(members)), torch.stack([m(x) for m in members]))
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3))
+        self.state, self.history = {"h": torch.zeros(3), "n": 0}, []
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.5, 0.5)
+        self.state["h"] = (self.state["h"] + x * self.weight).detach()
+        self.state["n"] += 1
+        self.history.append(self.state["h"])
+        return sum(self.history) * self.state["n"] + self.weight
+
+
+def used_twice():
+    counter = Counter()
+    return nn.Sequential(counter, counter)
+
+
+@pytest.mark.parametrize("make", [Remembering, used_twice])
+def test_state_carries_over_between_calls(make, chunk_size, mode):
+    members, x = nn.ModuleList(make() for _ in range(3)), torch.randn(3)
+    twins = copy.deepcopy(members)
+    mapped = vmap(lambda a, b: a(x) + b(x), chunk_size=chunk_size, mode=mode)
+    for _ in range(2):
+        assert_close(mapped(members, members), torch.stack([m(x) + m(x) for m in twins]))
+    assert_close(members.state_dict(), twins.state_dict())
+
+
+def test_registering_a_buffer_inside_is_refused_or_looped():
+    def func(member):
+        member.register_buffer("last", member.weight.detach() * 2)
+        return member.last
+
+    members = nn.ModuleList(nn.Linear(1, 1) for _ in range(2))
+    with pytest.raises(ValueError, match="registers a buffer"):
+        vmap(func)(members)
+    with pytest.warns(LoopFallbackWarning):
+        got = vmap(func, mode="auto")(members)
+    assert_close(got, torch.stack([member.state_dict()["last"] for member in members]))

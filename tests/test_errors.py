@@ -1,3 +1,4 @@
+import array
 import dataclasses
 import itertools
 import types
@@ -59,6 +60,11 @@ def test_size_error_groups_paths_and_gives_dims_that_work():
         (0, [X, nn.ReLU()], "single ReLU module"),
         (0, [X, {"a": {X}}], r"action\['a'\] is a set whose tensors cannot be reached"),
         (0, [X, iter([X])], "cannot be reached"),
+        (0, [X, range(4)], "action is a range of numbers"),
+        (0, [X, {"ids": [[1], [2]]}], "action is a dict of numbers"),
+        (0, [X, [nn.ReLU(), nn.Tanh()]], "ModuleList"),
+        (0, [X, array.array("f", [1, 2])], "another library's array"),
+        (({"x": 0, "n": 0},), [{"x": X, "n": [1, 2]}], r"state\['n'\] is a list of numbers"),
         (0, [], "no argument holds a tensor"),
         (None, [X], "batch_size"),
         ({"action": 0, "typo": 0}, [X], "'typo', but the parameters are: state, action"),
@@ -221,3 +227,32 @@ def test_bad_registration():
     register(Box, lambda box: [X], identity)
     with pytest.raises(TypeError, match=r"state is a Box.*\(children, meta\)"):
         vmap(step)(Box())
+
+
+def test_callables_cannot_carry_the_batch_in_or_a_mapped_tensor_out():
+    class Model:
+        def __init__(self, w):
+            self.w, self.total = w, self.sum
+
+        def sum(self):
+            return self.w.sum()
+
+    with pytest.raises(
+        ValueError, match=r"m\.total is a callable that is bound to the whole batch"
+    ):
+        vmap(lambda m: m.total())(Model(X))
+    with pytest.raises(ValueError, match="output is a callable that holds a mapped tensor"):
+        vmap(lambda x: lambda: x)(X)
+
+
+def test_a_write_that_a_copy_would_hide_from_an_alias():
+    y = torch.zeros(4, 3, requires_grad=True) * 1
+    with pytest.raises(ValueError, match="a shares memory with another argument"):
+        vmap(lambda a, b: (a.add_(1), b * 2), chunk_size=2)(y, y[:, :2])
+    assert not y.any()
+
+
+def test_unmapped_output_that_differs_under_an_outer_map():
+    factors = itertools.count()
+    with pytest.raises(OutputMismatchError):
+        vmap(lambda r: vmap(lambda v: r * next(factors), out_dims=None, chunk_size=1)(r))(X + 1)

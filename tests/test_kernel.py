@@ -163,3 +163,17 @@ def test_misuse_is_an_error():
         grad(lambda r: kernel(lambda v: v * w)(r).sum())(x)
     with pytest.raises(RuntimeError, match="no backward"):
         vmap(grad(lambda r: kernel(torch.Tensor.detach)(r).sum()))(x)
+
+
+def test_output_buffers_and_unmapped_draws():
+    @kernel
+    def double(x, out):
+        out.numpy()[:] = x.numpy() * 2
+        return out
+
+    x = torch.randn(4, 3)
+    assert_close(vmap(lambda r: double(r, torch.empty(3)))(x), x * 2)
+    with pytest.raises(ValueError, match="writes to an argument"):
+        vmap(kernel(lambda r: r.mul_(2).sum()))(x.T)
+    with pytest.raises(RuntimeError, match="share one draw"):
+        vmap(lambda r: kernel(torch.rand_like)(x), randomness="different")(x)

@@ -167,3 +167,17 @@ def test_out_of_memory_after_a_write_is_not_retried(grad_mode):
 def test_out_of_memory_on_one_example_raises():
     with pytest.raises(RuntimeError, match="allocate memory"):
         vmap(lambda x: x + torch.empty(1 << 50), chunk_size="auto")(torch.ones(3))
+
+
+def test_out_of_memory_after_a_write_to_a_captured_tensor_is_not_retried():
+    count = torch.zeros(())
+
+    def func(x):
+        count.add_(1)
+        if chunk_length(x) > 4:
+            raise torch.OutOfMemoryError
+        return x
+
+    with pytest.raises(torch.OutOfMemoryError):
+        vmap(func, chunk_size="auto")(torch.zeros(30))
+    assert count == 3

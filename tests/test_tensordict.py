@@ -406,3 +406,34 @@ def test_from_modules(chunk_size):
     for options in ({}, {"as_module": True}, {"lazy_stack": True}):
         got = vmap(run, chunk_size=chunk_size)(TensorDict.from_modules(*nets, **options))
         assert_close(got, torch.stack([net(x) for net in nets]))
+
+
+def test_equal_rows_stay_separate_rows(chunk_size, mode):
+    options = {"chunk_size": chunk_size, "mode": mode}
+
+    def doubled(z):
+        return vmap(lambda t: t * 2, **options)(lazy_stack([TensorDict(a=v) for v in z]))["a"]
+
+    z = torch.ones(3, requires_grad=True)
+    assert torch.autograd.grad(doubled(z).sum(), z)[0].tolist() == [2, 2, 2]
+    x = torch.randn(2, 3)
+    assert_close(vmap(doubled)(x), x * 2)
+    assert vmap(identity, **options)(NonTensorStack("x", "x", "x")).tolist() == ["x"] * 3
+
+
+def test_auto_sees_which_members_have_a_key_or_none():
+    td = lazy_stack([TensorDict(a=torch.ones(()), b=torch.ones(())), TensorDict(a=torch.ones(()))])
+    assert vmap(lambda t: t["a"] + ("b" in t), mode="auto")(td).tolist() == [2, 1]
+    td = TensorDict(a=torch.ones(2), s=NonTensorStack("u", None), batch_size=[2])
+    assert vmap(lambda t: t["a"] + (t["s"] is None), mode="auto")(td).tolist() == [1, 2]
+    assert vmap(lambda t: t["a"] + isinstance(t["s"], str))(tagged()).tolist() == [1, 1, 1]
+
+
+def test_members_may_differ_in_their_locks():
+    td = lazy_stack([dense(()).lock_(), dense(())])
+    assert_close(vmap(lambda t: t["a"])(td), td["a"])
+
+
+def test_mapped_tensors_cannot_hide_in_non_tensor_data():
+    with pytest.raises(ValueError, match=r"output\.unit keeps a mapped tensor"):
+        vmap(lambda r: Data(r, unit=NonTensorData((r, "m"))))(torch.ones(2))

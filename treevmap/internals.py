@@ -23,6 +23,8 @@ try:
     from torch._C._autograd import _top_saved_tensors_default_hooks
     from torch._C._dynamo.eval_frame import get_eval_frame_callback
     from torch._C._functorch import (
+        CVmapInterpreterPtr,
+        RandomnessType,
         TransformType,
         _add_batch_dim,
         _unwrap_batched,
@@ -112,6 +114,16 @@ def inside_reverse_mode_transform() -> bool:
     return any(layer.key() == TransformType.Grad for layer in get_interpreter_stack() or ())
 
 
+def draws_are_shared() -> bool:
+    """Whether one draw may serve all examples of every active vmap."""
+    maps = [layer for layer in get_interpreter_stack() or () if layer.key() == TransformType.Vmap]
+    return all(CVmapInterpreterPtr(layer).randomness() == RandomnessType.Same for layer in maps)
+
+
+def forward_ad_is_on() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     return temporarily_clear_interpreter_stack()
 
@@ -189,7 +201,7 @@ def autograd_forbids_writes(tensor: Tensor) -> bool:
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    return torch.autograd.forward_ad._current_level >= 0 and (
+    return forward_ad_is_on() and (
         is_wrapped(tensor) or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
     )
 
@@ -244,6 +256,11 @@ def as_plain_tensor(tensor: Tensor) -> Tensor:
 
 class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """torch.cond goes through Dynamo, and is wrong under vmap if a mode makes it skip that."""
+        return True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -351,6 +368,7 @@ DISTRIBUTION_EVENT_DIMS = {
     "_unbroadcasted_cov_factor": 2,
     "_unbroadcasted_cov_diag": 1,
     "_capacitance_tril": 2,
+    "df": 0,
 }
 
 

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from treevmap.errors import Problem, title_of
-from treevmap.internals import current_level, is_wrapped, outside_transforms
+from treevmap.internals import (
+    current_level,
+    draws_are_shared,
+    is_wrapped,
+    outside_transforms,
+    version,
+)
+from treevmap.overlap import shares_memory
 from treevmap.randomness import Draws
 from treevmap.tree.layout import Filling, Layout, build
 from treevmap.tree.piece import Piece, aligned
@@ -33,7 +40,12 @@ class _Flat:
 
     def launch(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Call the kernel on real tensors. Its own backward gets dense gradients too."""
-        outputs = self.run(*map(_dense, tensors))
+        inputs = [*map(_dense, tensors)]
+        versions = [*map(version, inputs)]
+        outputs = self.run(*inputs)
+        for tensor, known in zip(inputs, versions, strict=True):
+            if version(tensor) != known and not any(shares_memory(tensor, o) for o in outputs):
+                raise Problem("writes to an argument, which may be a copy. Return the result.")
         for output in outputs:
             if output.grad_fn is not None:
                 output.register_hook(_dense)
@@ -45,8 +57,16 @@ class _Flat:
         if any(map(is_wrapped, tensors)):
             outputs: Sequence[Tensor] = _Transformed.apply(self, *tensors)  # type: ignore[no-untyped-call]
             return outputs
+        draws = Draws()
         with outside_transforms():
-            return self.launch(tensors)
+            outputs = self.launch(tensors)
+        if draws.moved() and not draws_are_shared():
+            raise Problem(
+                "draws random numbers but gets no mapped argument, so all examples would share "
+                'one draw. Pass it a mapped tensor, or use randomness="same".',
+                RuntimeError,
+            )
+        return outputs
 
     def backward(self, needs: Sequence[bool]) -> "_Flat":
         """The kernel's backward as another kernel, of its inputs and its outputs' gradients."""
@@ -63,7 +83,10 @@ class _Flat:
                 live = [(output, grad) for output, grad in pairs if output.requires_grad]
             wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
             if not live:
-                raise Problem("has no backward: its outputs carry no gradient.", RuntimeError)
+                raise RuntimeError(
+                    "kernel: it has no backward. Write it as an autograd.Function, or detach its "
+                    "arguments."
+                )
             outputs, grads = zip(*live, strict=True)
             return torch.autograd.grad(
                 outputs, wanted, grads, create_graph=keeps_graph, materialize_grads=True
@@ -116,6 +139,10 @@ class _Transformed(torch.autograd.Function):
         return None, *[next(found) if need else None for need in needs]
 
     @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError("kernel: forward mode is not supported. Use grad or jacrev.")
+
+    @staticmethod
     def vmap(info: Any, in_dims: Any, kernel: _Flat, *tensors: Tensor) -> tuple[Any, Any]:
         size, dims = info.batch_size, in_dims[1:]
         draws = Draws()
@@ -164,7 +191,7 @@ def _one_by_one(
     for inputs in zip(*columns, strict=True):
         if draws is not None:
             draws.rewind()
-        results.append(kernel(*inputs))
+        results.append([out.clone() for out in kernel(*inputs)])  # it may reuse an output buffer
     return [torch.stack(column) for column in zip(*results, strict=True)]
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treevmap.internals import physical
+from treevmap.internals import physical, storage_key
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
@@ -50,3 +50,8 @@ def same_rows(a: Tensor, a_dim: int, b: Tensor, b_dim: Any) -> bool:
         may_overlap(a.narrow(a_dim, 1, a.shape[a_dim] - 1), b.narrow(b_dim, 0, 1))
         or may_overlap(b.narrow(b_dim, 1, b.shape[b_dim] - 1), a.narrow(a_dim, 0, 1))
     )
+
+
+def shares_memory(a: Any, b: Any) -> bool:
+    are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
+    return are_tensors and storage_key(a) == storage_key(b) is not None and may_overlap(a, b)

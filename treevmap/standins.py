@@ -37,6 +37,11 @@ class StandIn:
             self._refuse()
         raise AttributeError(name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """isinstance asks this, so that it answers as for the real strings."""
+        return str if all(type(value) is str for value in self._rows) else type(self)
+
     def __deepcopy__(self, memo: Any) -> "StandIn":
         return self
 

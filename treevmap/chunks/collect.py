@@ -13,6 +13,7 @@ from treevmap.tree.piece import (
     aligned,
     check_alike,
     describe_tensor,
+    is_uniform,
     join_rowwise,
     mismatch,
 )
@@ -106,7 +107,7 @@ class Rows(Sink):
         self.counts: list[int] = []
 
     def add(self, leaf: list[Any], start: int, count: int) -> None:
-        if self.lists and len(leaf) == 1 and self.lists[-1] == leaf:
+        if self.lists and is_uniform(leaf) and self.lists[-1] == leaf:
             self.counts[-1] += count
         else:
             self.lists.append(leaf)

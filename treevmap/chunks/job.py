@@ -40,6 +40,8 @@ class Job:
         batch, collector = self.batch, self.collector
         rows = self.rows[collector.filled :][:count]
         for chunk, tensors, loans in chunks(batch, batch.leaves, rows, size, private):
+            if loans:
+                self.lend(loans)
             piece = run(tensors, chunk)
             if loans or piece.updates:
                 self.write_back(loans, piece)
@@ -48,6 +50,9 @@ class Job:
             tensors.clear()
             if self.on_rows is not None:
                 self.on_rows(len(chunk))
+
+    def lend(self, loans: Sequence[Loan]) -> None:
+        """Called before the function gets private copies."""
 
     def write_back(self, loans: Sequence[Loan], piece: Piece) -> None:
         give_back(self.batch, loans)

@@ -16,6 +16,7 @@ class Cost(NamedTuple):
 
     moments: tuple[tuple[float, float], ...]
     shared_reads: int  # bytes of tensors, such as weights, that every chunk reads again
+    writes: bool  # to a tensor that outlives the run
     device: torch.device  # where the work happens
 
     def of(self, size: int) -> float:
@@ -34,10 +35,12 @@ class Meter(StorageWatcher):
         self.alive = [0, 0]  # fixed, growing
         self.most_growing = {0: 0}  # for each amount of fixed bytes
         self.reads: dict[Any, int] = {}
+        self.writes = False
         self.finalizers: list[Any] = []
         self.device = torch.device("cpu")
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        self.writes = self.writes or any(storage_key(t) not in self.fresh for t in written)
         for tensor in inputs:
             key = storage_key(tensor)
             if key is not None and key not in self.fresh and key not in self.marked:
@@ -78,4 +81,4 @@ class Meter(StorageWatcher):
                 largest = growing
                 moved = min(fixed, unexplained * size)
                 moments.append((fixed - moved, (growing + moved) / size + copied_each))
-        return Cost(tuple(moments), sum(self.reads.values()), self.device)
+        return Cost(tuple(moments), sum(self.reads.values()), self.writes, self.device)

@@ -1,10 +1,12 @@
 """`group=`: each rank runs its share of the batch, and all get the whole result."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -25,10 +27,11 @@ from treevmap.internals import (
     version,
 )
 from treevmap.randomness import Draws, default_generators
+from treevmap.tree.equality import same
 from treevmap.tree.inputs import Batch
 from treevmap.tree.layout import Constant, Filling, Node, Rowwise, build, walk
 from treevmap.tree.lookup import ATOMS
-from treevmap.tree.piece import ROOT, Piece, describe_tensor, join_rowwise, mismatch
+from treevmap.tree.piece import ROOT, Piece, describe_tensor, is_uniform, mismatch
 from treevmap.tree.scan import tensors_in
 from treevmap.tree.walker import Walker
 
@@ -117,11 +120,18 @@ class ShareJob(Job):
     """Hands the function copies, so a write is refused before it reaches the caller's data."""
 
     def advance(self, run: Any, size: int, count: int | None = None, private: Any = None) -> None:
-        members = [stack.members[row] for stack in self.batch.stacks for row in self.rows]
-        before = [(id(tensor), version(tensor)) for tensor in tensors_in(members)]
+        # Shared arguments, and the members that a loop runs, are not copied.
+        batch = self.batch
+        members = [stack.members[row] for stack in batch.stacks for row in self.rows]
+        watched = (batch.func, batch.shared, batch.kwargs, members)
+        before = {(id(tensor), version(tensor)) for tensor in tensors_in(watched)}
         super().advance(run, size, count, private=lambda view: True)
-        if before != [(id(tensor), version(tensor)) for tensor in tensors_in(members)]:
-            raise Problem(_WRITE, RuntimeError, self.batch.stacks[0].path)
+        if before - {(id(tensor), version(tensor)) for tensor in tensors_in(watched)}:
+            raise Problem(_WRITE, RuntimeError, "a module or a shared argument")
+
+    def lend(self, loans: Sequence[Loan]) -> None:
+        for loan in loans:
+            loan.watch_values()
 
     def write_back(self, loans: Sequence[Loan], piece: Piece) -> None:
         for loan in loans:
@@ -148,12 +158,11 @@ class _Share(Collector):
         found: dict[str, tuple[str, int | None]] = {}
         for path, part in walk(self.first.layout, ROOT):
             if isinstance(part, int):
-                found[path] = (self._describe(part), part)
+                found[path] = (f"{self._describe(part)}, by {self.first.dims[part]!r}", part)
             elif isinstance(part, Rowwise):
                 found[path] = (part.describe(), part.index)
             elif isinstance(part, Constant):
-                is_plain = type(part.value) in ATOMS
-                found[path] = (part.describe() if is_plain else type(part.value).__name__, None)
+                found[path] = (_fingerprint(part.value), None)
             elif isinstance(part, Node):
                 found[path] = (part.cls.__name__, None)
         return found
@@ -170,6 +179,14 @@ class _Share(Collector):
         if isinstance(sink, Gather) and len(sink.kept) > 1:
             sink.kept = [sink.result()]
         return sink.partial if isinstance(sink, Fold) else sink.result()
+
+
+def _fingerprint(value: Any) -> str:
+    """Equal on ranks whose values are equal, as far as that can be told without sending them."""
+    if type(value) in ATOMS or isinstance(value, Number):
+        return repr(value)
+    sums = [f"{list(t.shape)} summing to {t.sum().item()}" for t in tensors_in(value)]
+    return " ".join([type(value).__name__, *sorted(sums)])
 
 
 def _tensors_of(leaf: Any) -> list[Tensor]:
@@ -295,10 +312,14 @@ def _portable(rows: list[Any]) -> list[Any]:
 
 
 def _merge_rows(lists: list[list[Any]], shares: list[range], own: list[Any]) -> list[Any]:
-    joined = join_rowwise(
-        [[Constant(v) for v in values] for values in lists], list(map(len, shares))
-    )
-    return own if len(joined) == 1 else joined
+    if is_uniform(own) and all(same(values, lists[0][:1]) for values in lists):
+        return own
+    # Copies, as one value may stand for several rows.
+    rows = [
+        [copy.copy(values[0]) for _ in share] if len(values) == 1 else values
+        for values, share in zip(lists, shares, strict=True)
+    ]
+    return [Constant(value) for values in rows for value in values]
 
 
 def _merge(ranks: Ranks, shares: list[range], leaf: Any, dim: Any) -> Any:

@@ -159,7 +159,8 @@ class Sizer:
                 return run(tensors, rows)
             except Exception as error:
                 if is_out_of_memory(error) and len(rows) > 1:
-                    if before == [version(tensor) for tensor in (*tensors, *shared)]:
+                    writes = signature in self.costs and self.costs[signature].writes
+                    if not writes and before == [version(tensor) for tensor in (*tensors, *shared)]:
                         failed.append(len(rows))
                     else:
                         error.add_note(

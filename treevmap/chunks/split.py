@@ -16,6 +16,7 @@ from treevmap.internals import (
     requires_grad,
     version,
 )
+from treevmap.overlap import shares_memory
 from treevmap.tree.equality import same_values
 from treevmap.tree.inputs import Batch
 from treevmap.tree.members import Column
@@ -29,7 +30,7 @@ class Loan:
     `rows` is a range, or a tensor of row numbers.
     """
 
-    __slots__ = ("before", "dim", "index", "leaf", "rows", "tensor", "version")
+    __slots__ = ("before", "dim", "grad_fn", "index", "leaf", "rows", "tensor", "version")
 
     def __init__(
         self, index: int, leaf: Any, dim: int, rows: Any, view: Tensor | None = None
@@ -45,10 +46,14 @@ class Loan:
                 self.tensor = self._gather(view)
         else:
             self.tensor = self._gather(view)
-        self.version = version(self.tensor)
+        self.version, self.grad_fn = version(self.tensor), physical(self.tensor).grad_fn
         if self._may_be_statistics():
-            with raw_access():
-                self.before = physical(self.tensor).clone()
+            self.watch_values()
+
+    def watch_values(self) -> None:
+        """Also notice writes that torch does not count, as through .data or NumPy."""
+        with raw_access():
+            self.before = physical(self.tensor).clone()
 
     def _gather(self, view: Tensor | None) -> Tensor:
         if view is not None:
@@ -74,10 +79,19 @@ class Loan:
         with raw_access():
             return self.before is not None and not same_values(self.before, physical(self.tensor))
 
-    def problem(self) -> str | None:
+    def problem(self, batch: Batch) -> str | None:
         """Why the changes cannot go back, if so."""
-        if type(self.leaf) is not Column or is_compiling():
+        if is_compiling():
             return None
+        if type(self.leaf) is not Column:
+            own = batch.leaves[self.index]
+            others = [t for t in (*batch.leaves, *batch.shared_tensors()) if t is not own]
+            if not any(shares_memory(own, other) for other in others):
+                return None
+            return (
+                "shares memory with another argument, and the function writes to it. Here it had "
+                "to be copied, so the other would miss the write. Pass a clone."
+            )
         if len({id(tensor) for tensor in self.leaf.tensors}) == len(self.leaf.tensors):
             return None
         return (
@@ -86,6 +100,12 @@ class Loan:
         )
 
     def give_back(self) -> None:
+        real = self.tensor if is_compiling() else physical(self.tensor)
+        was_unrecorded = real.requires_grad and (is_compiling() or real.grad_fn is self.grad_fn)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not was_unrecorded):
+            self._copy_back()
+
+    def _copy_back(self) -> None:
         if type(self.leaf) is Column:
             for position, row in enumerate(self.rows):
                 self.leaf.tensors[row].copy_(self.tensor[position])
@@ -98,7 +118,7 @@ class Loan:
 def give_back(batch: Batch, loans: Sequence[Loan]) -> None:
     written = [loan for loan in loans if loan.was_written()]
     for loan in written:
-        if (text := loan.problem()) is not None:
+        if (text := loan.problem(batch)) is not None:
             raise Problem(text, path=batch.path_of(loan.index))
     for loan in written:
         loan.give_back()
@@ -177,4 +197,6 @@ def examples(batch: Batch, tensors: list[Tensor], count: int) -> tuple[Iterator[
             views = enumerate(tensor.split(1, dim))
             loans += [Loan(index, tensor, dim, range(row, row + 1), view) for row, view in views]
             columns[index] = [loan.tensor.squeeze(dim) for loan in loans[-count:]]
+    for loan in loans:
+        loan.watch_values()
     return zip(*columns.values(), strict=True) if columns else repeat((), count), loans

@@ -64,6 +64,8 @@ class Target(Collector):
     def _check_overlaps(self) -> None:
         by_storage: dict[Any, list[tuple[str, Tensor]]] = {}
         for path, tensor in self.tensors.items():
+            if torch.is_grad_enabled() and requires_grad(tensor):
+                raise Problem("requires grad. Pass a detached tensor.", RuntimeError, path)
             if overlaps_itself(tensor):
                 raise Problem(
                     "has elements that share memory, as an expanded tensor does. "

@@ -4,60 +4,72 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Transform, Wishart, constraints
+from torch.distributions import (
+    Distribution,
+    Transform,
+    TransformedDistribution,
+    Wishart,
+    constraints,
+)
+from torch.distributions.relaxed_categorical import ExpRelaxedCategorical
 
 from treevmap.containers.plain import attributes_of, set_attributes
 from treevmap.internals import (
     BATCH_SHAPE_FIELD,
     DISTRIBUTION_EVENT_DIMS,
     WISHART_BATCH_DIMS_FIELD,
+    constant_while_tracing,
     transform_caches,
 )
 from treevmap.protocol import Children, as_is, register, with_item, without
 
 
-def _event_dims(distribution: Distribution, name: str, value: Tensor) -> int:
-    if name in DISTRIBUTION_EVENT_DIMS:
-        return DISTRIBUTION_EVENT_DIMS[name]
-    declared = getattr(type(distribution), "arg_constraints", None)
+@constant_while_tracing
+def _declared_event_dims(cls: type, name: str) -> int | None:
+    declared = getattr(cls, "arg_constraints", None)
     constraint = declared.get(name) if isinstance(declared, dict) else None
-    if constraint is not None and not constraints.is_dependent(constraint):
-        return int(constraint.event_dim)
-    if name == "df":
-        return 0
-    return max(len(distribution.event_shape), value.dim() - len(distribution.batch_shape))
+    if constraint is None or constraints.is_dependent(constraint):
+        return DISTRIBUTION_EVENT_DIMS.get(name)
+    return int(constraint.event_dim)
 
 
-def _expand(value: Tensor, batch_shape: torch.Size, event_dims: int) -> Tensor:
-    event_shape = ((1,) * event_dims + tuple(value.shape))[value.dim() :]
-    shape = (*batch_shape, *event_shape)
-    return value if value.shape == shape else value.expand(shape)
-
-
-def _broadcast(distribution: Distribution, name: str, value: Any) -> Any:
+def _broadcast(value: Any, batch_shape: torch.Size, event_dims: int) -> Any:
     """Give `value` the distribution's batch dims, so that one dim means the same in all fields."""
-    batch_shape = distribution.batch_shape
     if isinstance(value, Tensor):
-        return _expand(value, batch_shape, _event_dims(distribution, name, value))
+        event_dims = max(event_dims, value.dim() - len(batch_shape))
+        shape = (*batch_shape, *((1,) * event_dims + tuple(value.shape))[value.dim() :])
+        return value if value.shape == shape else value.expand(shape)
     if isinstance(value, Distribution) and value.batch_shape[: len(batch_shape)] != batch_shape:
         is_smaller = len(value.batch_shape) <= len(batch_shape)
         return value.expand(batch_shape) if is_smaller else value
     if isinstance(value, Transform):
-        fields = {k: _broadcast(distribution, "", v) for k, v in _transform_fields(value).items()}
-        return _rebuild(fields, type(value))
-    if type(value) is list:
-        return [_broadcast(distribution, "", item) for item in value]
-    return value
+        fields = _transform_fields(value).items()
+        return _rebuild({k: _broadcast(v, batch_shape, event_dims) for k, v in fields}, type(value))
+    if type(value) is not list:
+        return value
+    items = []
+    for item in value:
+        items.append(_broadcast(item, batch_shape, event_dims))
+        if isinstance(item, Transform):  # a chain may reshape its events
+            event_dims += item.codomain.event_dim - item.domain.event_dim
+    return items
 
 
 def _flatten(distribution: Distribution) -> tuple[Children, Any]:
-    fields = attributes_of(distribution)
+    cls, fields = type(distribution), attributes_of(distribution)
     batch_shape = fields.pop(BATCH_SHAPE_FIELD)
     fields.pop(WISHART_BATCH_DIMS_FIELD, None)
-    # A relaxed distribution has one temperature for its whole batch.
-    fixed = {"temperature": fields.pop("temperature")} if "temperature" in fields else {}
-    children = {name: _broadcast(distribution, name, value) for name, value in fields.items()}
-    return children, (tuple(batch_shape), type(distribution), fixed)
+    # This class's methods work with only one temperature for the whole batch.
+    fixed = {"temperature": fields.pop("temperature")} if cls is ExpRelaxedCategorical else {}
+    for name, value in fields.items():
+        event_dims = _declared_event_dims(cls, name)
+        if name == "transforms" and isinstance(distribution, TransformedDistribution):
+            base = distribution.base_dist
+            event_dims = len(base.batch_shape + base.event_shape) - len(batch_shape)
+        elif event_dims is None:
+            event_dims = len(distribution.event_shape)
+        fields[name] = _broadcast(value, batch_shape, event_dims)
+    return fields, (tuple(batch_shape), cls, fixed)
 
 
 def _rebuild(fields: dict[str, Any], cls: type) -> Any:

@@ -16,6 +16,7 @@ from types import (
 from typing import Any
 
 import optree
+from torch.compiler import is_compiling
 
 from treevmap.internals import constant_while_tracing
 from treevmap.protocol import Children, Container
@@ -47,7 +48,10 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     found = {k: v for k, v in getattr(obj, "__dict__", {}).items() if not _is_cache(cls, k)}
     for name in _slot_names(cls):
         try:
-            found[name] = object.__getattribute__(obj, name)
+            # Dynamo cannot trace the first form, which alone skips a __getattr__.
+            found[name] = (
+                getattr(obj, name) if is_compiling() else object.__getattribute__(obj, name)
+            )
         except AttributeError:
             continue
     return found
@@ -179,13 +183,24 @@ KNOWN_COLLECTION = replace(COLLECTION, inferred=False)
 
 # ---------------------------------------------------------------- exact types
 
+
+def _update_list(items: list[Any], changed: dict[int, Any]) -> None:
+    for position, value in changed.items():
+        items[position : position + 1] = [value]
+
+
 BUILTIN: dict[type, Container] = {
-    dict: Container(lambda d: (d, None), lambda children, _: children),
-    list: Container(lambda items: (items, None), lambda children, _: children),
+    dict: Container(lambda d: (d, None), lambda children, _: children, update=dict.update),
+    list: Container(lambda items: (items, None), lambda children, _: children, update=_update_list),
     tuple: Container(lambda items: (items, None), lambda children, _: tuple(children)),
     OrderedDict: Container(lambda d: (dict(d), None), lambda children, _: OrderedDict(children)),
-    defaultdict: KNOWN_COLLECTION,
-    deque: KNOWN_COLLECTION,
+    defaultdict: Container(
+        lambda d: (dict(d), d.default_factory),
+        lambda children, factory: defaultdict(factory, children),
+    ),
+    deque: Container(
+        lambda items: (list(items), items.maxlen), lambda children, maxlen: deque(children, maxlen)
+    ),
     MappingProxyType: Container(
         lambda d: (dict(d), None), lambda children, _: MappingProxyType(children), inferred=True
     ),

@@ -103,6 +103,8 @@ def _flatten(value: Any) -> tuple[Children, _Meta]:
         entries = td._tensordict
     elif issubclass(cls, LazyStackedTensorDict) and td.tensordicts:
         members = td.tensordicts
+        if len({member.is_locked for member in members}) > 1:  # they run as one
+            members = [member.clone(False) for member in members]
         if wrapper is not None:
             members = [_wrap(_unwrap(m)[0], wrapper, _non_tensors_of(value)) for m in members]
         return members, _meta_of(td, cls, wrapper, td.stack_dim)
@@ -208,11 +210,11 @@ def _from_child(child: Any) -> Any:
 def _flatten_non_tensor(value: Any) -> tuple[Children, _Meta]:
     td = value._tensordict
     meta = _Meta(tuple(td.batch_size), _names_of(td), None, td.device, False, type(value), None)
-    return {"data": _as_child(value.data)}, meta
+    return {"": _as_child(value.data)}, meta
 
 
 def _unflatten_non_tensor(children: dict[str, Any], meta: _Meta) -> Any:
-    fields = {"data": _from_child(children["data"]), "_metadata": None, "_is_non_tensor": True}
+    fields = {"data": _from_child(children[""]), "_metadata": None, "_is_non_tensor": True}
     return _wrap(_dense({}, meta, TensorDict), meta.cls, fields)
 
 

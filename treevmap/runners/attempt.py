@@ -31,8 +31,11 @@ class Split(Stop):
         self.labels, self.place = labels, place  # equal labels mark rows that agree
 
 
-class Widen(Stop):
-    """A tensor with views must hold a value for each example: start over, batching all new ones."""
+class Redo(Stop):
+    """A write showed that an earlier call, at `place`, should have been made with more care."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
 
 
 class Loop(Stop):
@@ -69,6 +72,15 @@ class _Guard(Journal):
         )
         return is_random and attempt.draws.moved()  # attention has the tag even without dropout
 
+    def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        for tensor in written:
+            if (place := self.attempt.frozen.get(storage_key(tensor))) is not None:
+                self.attempt.end(Redo(place))
+        super().before(op, inputs, written)
+
+    def allocated(self, tensor: Tensor, is_marked: bool) -> None:
+        self.attempt.frozen.pop(storage_key(tensor), None)  # the address of a dead storage
+
     def writing(self, op: Any, tensor: Tensor, inputs: list[Tensor]) -> None:
         attempt = self.attempt
         if storage_key(tensor) not in attempt.writable or torch.Tag.inplace_view in op.tags:
@@ -90,22 +102,27 @@ class _Guard(Journal):
 
 
 class Attempt(TorchFunctionMode):
-    """`writable` are the storages of inputs in which each row has memory of its own."""
+    """`writable` are the storages of inputs in which each row has memory of its own.
+
+    `careful` are the places of earlier `Redo`s.
+    """
 
     def __init__(
-        self, size: int, writable: set[Any], draws: Draws, draws_differ: bool, widens: bool
+        self, size: int, writable: set[Any], draws: Draws, draws_differ: bool, careful: set[str]
     ) -> None:
         super().__init__()
-        self.size, self.writable, self.widens = size, writable, widens
+        self.size, self.writable, self.careful = size, writable, careful
         self.draws, self.draws_differ = draws, draws_differ
         self.journal = _Guard(self)
         self.stop: Stop | None = None
         self.peeked: set[Any] = set()  # storages read as a whole, not row by row
+        self.origins: dict[Any, str] = {}  # where each new, unbatched storage was made
+        self.frozen: dict[Any, str] = {}
         self.under_grad = internals.inside_reverse_mode_transform()
         self.hooks = internals.saved_tensor_hooks()
 
     @contextlib.contextmanager
-    def watch(self, level: int, members: list[Any]) -> Iterator[None]:
+    def watch(self, level: int, members: dict[int, Any]) -> Iterator[None]:
         self.level, self.members = level, members
         everyone = torch.ones(self.size, dtype=torch.bool, device="cpu")
         self.everyone = internals.primitives().wrap(everyone, 0, level)
@@ -121,7 +138,7 @@ class Attempt(TorchFunctionMode):
 
     def owns(self, module: nn.Module) -> bool:
         """Whether `module` is the example of an ensemble, or is still being constructed."""
-        if any(module is example for _, example, _ in self.members):
+        if any(module is example for _, example, *_ in self.members.values()):
             return True
         frame: FrameType | None = sys._getframe()
         while frame is not None:
@@ -165,10 +182,11 @@ class Attempt(TorchFunctionMode):
         self.end(Split(labels, user_line()))
 
     def freeze(self, *tensors: Tensor) -> None:
-        """From now on, a write to these tensors ends in a loop."""
-        keys = {storage_key(tensor) for tensor in tensors}
-        self.journal.fresh -= keys
-        self.writable = self.writable - keys
+        """From now on, a write to these tensors means that this call must be redone."""
+        self.frozen.update(dict.fromkeys(map(storage_key, tensors), user_line()))
+
+    def is_careful(self) -> bool:
+        return bool(self.careful) and user_line() in self.careful
 
     # ------------------------------------------------------------ new tensors
 
@@ -177,16 +195,18 @@ class Attempt(TorchFunctionMode):
 
     def _widened(self, tensor: Tensor) -> Tensor:
         """A copy with a row for each example, of this map and of the attempts around it."""
-        for attempt in _active.attempts:
-            tensor = torch.where(attempt.everyone.to(tensor.device), tensor, tensor)
+        with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
+            for attempt in _active.attempts:
+                tensor = torch.where(attempt.everyone.to(tensor.device), tensor, tensor)
         return tensor
 
     def _widen_in_place(self, tensor: Tensor) -> None:
         if internals.has_no_views(tensor):
             with contextlib.suppress(RuntimeError):
-                torch.utils.swap_tensors(tensor, self._widened(tensor))
+                torch.utils.swap_tensors(tensor, old := self._widened(tensor))
+                vars(tensor).update(vars(old))
                 return
-        self.end(Widen())
+        self.end(Redo(self.origins.get(storage_key(tensor), "")))
 
     def _is_narrow(self, tensor: Tensor) -> bool:
         levels = vmap_levels(tensor)
@@ -206,7 +226,8 @@ class Attempt(TorchFunctionMode):
         if is_innermost and internals.saved_tensor_hooks() != self.hooks:
             self.loop("it uses activation checkpointing or saved tensor hooks")
         tensors = tensors_among((*args, *kwargs.values()))
-        self.peeked.update(storage_key(t) for t in tensors if not self.is_mapped(t))
+        narrow = [storage_key(tensor) for tensor in tensors if not self.is_mapped(tensor)]
+        self.peeked.update(narrow)
         try:
             rule = RULES.get(func)
             result = NotImplemented if rule is None else rule(self, func, *args, **kwargs)
@@ -216,10 +237,17 @@ class Attempt(TorchFunctionMode):
             if not is_innermost:
                 raise
             result = self._recover(error, func, args, kwargs)
-        is_wanted = self.widens and self._is_new(result) and self._is_narrow(result)
-        if is_wanted and all(storage_key(result) != storage_key(tensor) for tensor in tensors):
-            return self._widened(result)
+        may_be_narrow = len(narrow) == len(tensors) or len(_active.attempts) > 1
+        if may_be_narrow and self._is_new(result) and self._is_narrow(result):
+            return self._made(result, tensors)
         return result
+
+    def _made(self, result: Tensor, inputs: list[Tensor]) -> Tensor:
+        key = storage_key(result)
+        if any(key == storage_key(tensor) for tensor in inputs):  # a view
+            return result
+        self.origins[key] = place = user_line()
+        return self._widened(result) if place in self.careful else result
 
     def _recover(self, error: Exception, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         """Make a call that vmap refused possible, or else give up on vectorizing."""
@@ -232,7 +260,8 @@ class Attempt(TorchFunctionMode):
             if (answered := answer_int_arguments(self, args, kwargs)) is not None:
                 return func(*answered[0], **answered[1])
         except Exception as second_error:
-            error = second_error
+            if is_final(second_error):
+                raise
         # Not raised as it is: the function might catch it, and take one path for all rows.
         self.loop(first_sentence(error))
 

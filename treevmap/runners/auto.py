@@ -17,9 +17,9 @@ from treevmap.randomness import Draws
 from treevmap.runners.attempt import (
     Attempt,
     Loop,
+    Redo,
     Split,
     Stop,
-    Widen,
     first_sentence,
     is_final,
     user_line,
@@ -45,6 +45,8 @@ class Auto:
         self.options, self.batch = options, batch
         self.warned = warned  # lives as long as the mapped function
         self.loops_after: int | None = None  # the first row of the chunk that fell back
+        if any(stack.is_uneven for stack in batch.stacks):
+            self.loops_after = -1
 
     def __call__(self, tensors: list[Tensor], rows: Sequence[int]) -> Piece:
         if self.loops_after is not None and rows[0] > self.loops_after:
@@ -80,7 +82,7 @@ class _Chunk:
     ) -> None:
         self.options, self.batch, self.tensors, self.rows = options, batch, tensors, rows
         self.draws = Draws()
-        self.widens = False
+        self.careful: set[str] = set()
         self.loans: list[Loan] = []
         self.peeked: set[int | None] = set()
         self.written: set[int] = set()  # indices of leaves
@@ -103,10 +105,10 @@ class _Chunk:
                 runs_left -= 1
                 try:
                     done.append((group, self._attempt(group, rewinds=not done)))
-                except Widen:
-                    if self.widens:
-                        raise Loop("it writes to an unmapped tensor", user_line()) from None
-                    self.widens = True
+                except Redo as redo:
+                    if redo.place in self.careful:
+                        raise Loop("it writes to a tensor through a view", redo.place) from None
+                    self.careful.add(redo.place)
                     pending.append(group)
                 except Split as split:
                     most = min(runs_left - len(pending), max(size - 1, _FEW_ROWS))
@@ -127,9 +129,11 @@ class _Chunk:
             loans = borrow(self.tensors, batch.dims, group, tensors, range(len(tensors)))
         if rewinds or options.randomness == "same":
             self.draws.rewind()
-        writable = {storage_key(tensors[index]): index for index in self.writable}
+        # A group's copy is dense, so it would alias where a strided input does not.
+        dense = [i for i in self.writable if not loans or self.tensors[i].is_contiguous()]
+        writable = {storage_key(tensors[index]): index for index in dense}
         differ = options.randomness == "different"
-        attempt = Attempt(len(group), set(writable), self.draws, differ, self.widens)
+        attempt = Attempt(len(group), set(writable), self.draws, differ, self.careful)
         try:
             piece = vectorize(options, batch, tensors, len(group), attempt.watch)
             piece = split_rows(

@@ -5,6 +5,7 @@ not rewind the user's own generators.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,10 +30,11 @@ _UNSUPPORTED = (
 class _Slot:
     """The place of one saved tensor. Autograd holds it, and frees it after backward."""
 
-    __slots__ = ("__weakref__", "kind", "tensor")
+    __slots__ = ("__weakref__", "is_stale", "kind", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Tensor | None = tensor
+        self.is_stale = False
         self.kind = (tensor.shape, tensor.dtype)
 
 
@@ -42,12 +44,44 @@ class _Recorder(Journal):
     def __init__(self) -> None:
         super().__init__()
         self.reads: dict[int | None, Tensor] = {}
+        self.borrowed: set[int | None] = set()  # NumPy memory, which is new on every run
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         super().before(op, inputs, written)
         for tensor in inputs:
-            if (key := storage_key(tensor)) not in self.fresh:
+            if op is torch.ops.aten.lift_fresh.default:
+                self.borrowed.add(storage_key(tensor))
+            elif (key := storage_key(tensor)) not in self.fresh and key not in self.borrowed:
                 self.reads.setdefault(key, tensor)
+
+    def was_swapped(self, later: "_Recorder") -> bool:
+        """Whether `later` read another tensor in place of one that this run read."""
+        gone, new = (
+            {
+                (t.shape, t.dtype)
+                for k, t in a.reads.items()
+                if k not in b.reads and t.is_floating_point()
+            }
+            for a, b in ((self, later), (later, self))
+        )
+        return bool(gone & new)
+
+
+class Trial:
+    """Shows what compiled code reads and writes, by running one example eagerly and undoing it."""
+
+    def __init__(self, run: Runner, tensors: list[Tensor], rows: Sequence[int]) -> None:
+        self.again = functools.cache(lambda: Trial(run, tensors, rows))
+        draws, self.journal = Draws(), _Recorder()
+        defaults = len(draws.states)
+        try:
+            with draws, self.journal, torch.no_grad():
+                run(tensors, rows)
+        finally:
+            draws.rewind()
+            self.journal.undo()
+        writes = bool(self.journal.tensors or self.journal.buffers)
+        self.has_side_effects = writes or len(draws.states) > defaults
 
 
 class _Replay:
@@ -73,7 +107,7 @@ class _Replay:
         for reference in self.slots:
             if (slot := reference()) is not None:
                 slot.tensor = None
-        reads = self.journal.reads or {storage_key(t): t for t in self.tensors}
+        reads = (self.owner.trial or self).journal.reads
         self.versions = [(key, tensor, version(tensor)) for key, tensor in reads.items()]
         self.owner.written |= self.journal.storages()
         self.journal.fresh.clear()
@@ -85,7 +119,7 @@ class _Replay:
         self.is_running = True
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-                if not self.owner.watches:
+                if self.owner.trial is not None:
                     return self.owner.run(list(self.tensors), self.rows)
                 with self.draws, journal:
                     return self.owner.run(list(self.tensors), self.rows)
@@ -95,6 +129,11 @@ class _Replay:
     def _unpack(self, slot: _Slot) -> Tensor:
         if slot.tensor is None:
             self._recompute()
+        if slot.is_stale:  # hooks switch off autograd's own check
+            raise RuntimeError(
+                f"vmap: a tensor of shape {list(slot.kind[0])} that backward needs was modified by "
+                "an inplace operation later in the function. Modify a clone instead."
+            )
         tensor = slot.tensor
         assert tensor is not None
         if not self.is_running:  # else the function itself is taking a gradient
@@ -109,33 +148,42 @@ class _Replay:
                 "backward, so checkpoint=True cannot recompute it. Modify a clone instead."
             )
         saved: list[Tensor] = []
+        versions: list[int | None] = []
 
         def pack(tensor: Tensor) -> Tensor:
             # What the function writes to is about to get its present values back.
             is_restored = storage_key(tensor) in written
             saved.append(tensor.detach().clone() if is_restored else tensor.detach())
+            versions.append(version(saved[-1]))
             return saved[-1]
 
         with self._as_it_was() as journal:
             self._run(pack, lambda tensor: tensor, journal)
         slots = [reference() for reference in self.slots]
-        if len(saved) != len(slots) or any(
-            slot is not None and slot.kind != (tensor.shape, tensor.dtype)
-            for slot, tensor in zip(slots, saved, strict=True)
+        trial = self.owner.trial
+        first, second = (trial.journal, trial.again().journal) if trial else (self.journal, journal)
+        if (
+            first.was_swapped(second)
+            or len(saved) != len(slots)
+            or any(
+                slot is not None and slot.kind != (tensor.shape, tensor.dtype)
+                for slot, tensor in zip(slots, saved, strict=True)
+            )
         ):
             raise RuntimeError(
                 "vmap: with checkpoint=True the function ran differently in backward than in "
-                "forward. It must not depend on Python state that changes in between."
+                "forward. It must not depend on Python state that changes in between, such as a "
+                "loop variable or parameters swapped by functional_call. Pass those as arguments."
             )
-        for slot, tensor in zip(slots, saved, strict=True):
+        for slot, tensor, known in zip(slots, saved, versions, strict=True):
             if slot is not None:
-                slot.tensor = tensor
+                slot.tensor, slot.is_stale = tensor, version(tensor) != known
         saved.clear()
 
     @contextlib.contextmanager
-    def _as_it_was(self) -> Iterator[Journal]:
+    def _as_it_was(self) -> Iterator[_Recorder]:
         """Go back to the moment before forward, then return to the present."""
-        journal = Journal()
+        journal = _Recorder()
         with contextlib.ExitStack() as stack:
             stack.callback(self.draws.now().rewind)
             stack.callback(self.journal.now().undo)
@@ -149,12 +197,12 @@ class _Replay:
 
 
 class Checkpointed:
-    """Wraps a runner, for one call. Without `watches`, the runner must write to nothing."""
+    """Wraps a runner for one call. A compiled one cannot be watched, so it comes with a trial."""
 
-    def __init__(self, run: Runner, watches: bool = True) -> None:
+    def __init__(self, run: Runner, trial: Trial | None = None) -> None:
         if current_level() is not None:
             raise Problem(_UNSUPPORTED, RuntimeError)
-        self.run, self.watches = run, watches
+        self.run, self.trial = run, trial
         self.written: set[int | None] = set()
 
     def __call__(self, tensors: list[Tensor], rows: Sequence[int]) -> Piece:
@@ -164,16 +212,3 @@ class Checkpointed:
             if "saved tensor hooks" in str(error):
                 raise Problem(_UNSUPPORTED, RuntimeError) from error
             raise
-
-
-def has_side_effects(run: Runner, tensors: list[Tensor], rows: Sequence[int]) -> bool:
-    """Whether `run` writes to tensors or draws from the user's generators. It leaves no trace."""
-    draws, journal = Draws(), Journal()
-    defaults = len(draws.states)
-    try:
-        with draws, journal, torch.no_grad():
-            run(tensors, rows)
-    finally:
-        draws.rewind()
-        journal.undo()
-    return bool(journal.tensors or journal.buffers or len(draws.states) > defaults)

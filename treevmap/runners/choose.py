@@ -9,10 +9,11 @@ from torch.compiler import is_compiling
 
 from treevmap.chunks.job import Runner
 from treevmap.chunks.reductions import condense
+from treevmap.internals import current_level, forward_ad_is_on
 from treevmap.options import Options
 from treevmap.randomness import Draws
 from treevmap.runners.auto import Auto
-from treevmap.runners.checkpoint import Checkpointed, has_side_effects
+from treevmap.runners.checkpoint import Checkpointed, Trial
 from treevmap.runners.compiled import compile_body, run_compiled
 from treevmap.runners.loop import loop
 from treevmap.runners.traced import Cautious
@@ -62,14 +63,15 @@ class Runners:
         chosen = [compiled] if eager is plain else []
 
         def run(tensors: list[Tensor], rows: Sequence[int]) -> Piece:
-            if len(rows) < smallest:
+            # Compiled code can run neither under an eager transform nor on dual tensors.
+            if len(rows) < smallest or current_level() is not None or forward_ad_is_on():
                 return eager(tensors, rows)
             if not chosen:
                 # A checkpoint cannot see, and so cannot undo, the side effects of compiled code.
                 pairs = zip(tensors, batch.dims, strict=True)
                 first = [tensor.narrow(dim, 0, 1) for tensor, dim in pairs]
-                is_pure = not has_side_effects(plain, first, rows[:1])
-                chosen.append(Checkpointed(compiled, watches=False) if is_pure else eager)
+                trial = Trial(plain, first, rows[:1])
+                chosen.append(eager if trial.has_side_effects else Checkpointed(compiled, trial))
             return chosen[0](tensors, rows)
 
         return run

@@ -1,5 +1,6 @@
 """`compile=`: compiles the body of one chunk. The loop over chunks stays in Python."""
 
+import collections
 import itertools
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -12,7 +13,7 @@ from torch.compiler import is_compiling
 from treevmap.chunks.reductions import Partial, condense
 from treevmap.chunks.split import borrow, give_back
 from treevmap.errors import Problem
-from treevmap.internals import dynamo_is_waiting
+from treevmap.internals import dynamo_is_waiting, storage_key
 from treevmap.options import Options
 from treevmap.runners.vectorized import split_rows, vectorize
 from treevmap.tree.inputs import Batch
@@ -65,7 +66,8 @@ def run_compiled(
 ) -> Piece:
     # Strides that depend on the whole batch, and the bases of views, would cause recompilation.
     inputs = list(tensors)
-    lent = [index for index, tensor in enumerate(tensors) if not _is_standard(tensor)]
+    owners = collections.Counter(map(storage_key, tensors))  # copies would part aliases
+    lent = [i for i, t in enumerate(tensors) if owners[storage_key(t)] == 1 and not _is_standard(t)]
     loans = borrow(tensors, batch.dims, range(len(rows)), inputs, lent)
     inputs = [tensor if tensor.requires_grad else tensor.detach() for tensor in inputs]
     piece = body(options, batch, inputs, 0 if inputs else len(rows))

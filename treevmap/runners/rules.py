@@ -14,6 +14,7 @@ from treevmap import internals
 from treevmap.errors import Refused
 from treevmap.runners import recurrent
 from treevmap.storages import tensors_among
+from treevmap.tree.equality import same_memory
 
 
 class Context(Protocol):
@@ -24,6 +25,7 @@ class Context(Protocol):
     def is_mapped(self, value: Any) -> bool: ...
     def answer(self, tensor: Tensor) -> Any: ...
     def freeze(self, *tensors: Tensor) -> None: ...
+    def is_careful(self) -> bool: ...
     def loop(self, reason: str) -> NoReturn: ...
 
 
@@ -65,6 +67,8 @@ def _contains(context: Context, func: Any, tensor: Tensor, item: Any) -> Any:
 
 def _from_scalars(context: Context, func: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
     """`torch.tensor([c, -s])`. As outside vmap, the result is detached."""
+    if func is torch.tensor and context.is_mapped(data) and set(kwargs) <= {"dtype", "device"}:
+        return data.detach().to(**kwargs, copy=True)
     if not isinstance(data, (list, tuple)) or not any(map(context.is_mapped, tensors_among(data))):
         return NotImplemented
 
@@ -97,6 +101,8 @@ def _read_data(context: Context, func: Any, tensor: Tensor) -> Any:
 
 
 def _assign_data(context: Context, func: Any, tensor: Tensor, value: Tensor) -> Any:
+    if same_memory(tensor, value):  # the end of `x.data += y`
+        return None
     if context.is_mapped(tensor) or context.is_mapped(value):
         raise Refused(
             "vmap: assigning to .data cannot be mapped. Use tensor.copy_(value), under "
@@ -110,7 +116,9 @@ def _requires_grad(context: Context, func: Any, tensor: Tensor) -> Any:
 
 
 def _graph_attribute(context: Context, func: Any, tensor: Tensor) -> Any:
-    if context.is_mapped(tensor) and internals.requires_grad(tensor):
+    if (context.is_mapped(tensor) or func == _getter("grad_fn")) and internals.requires_grad(
+        tensor
+    ):
         return _autograd(context, func)
     return NotImplemented
 
@@ -125,15 +133,88 @@ def _index(context: Context, func: Any, tensor: Tensor, index: Any) -> Any:
     """A mapped integer index gives a copy where the loop has a view, so writes would be lost."""
     if not any(_is_mapped_int(context, item) for item in tensors_among([index])):
         return NotImplemented
+    if context.is_careful():
+        return func(tensor, _answered(context, index, []))
     result = func(tensor, index)
     context.freeze(tensor, result)
     return result
 
 
+def _masked_write(context: Context, func: Any, tensor: Tensor, mask: Any, value: Any) -> Any:
+    """`y[y < 0] = 0` has no dynamic shape."""
+    is_mask = context.is_mapped(mask) and mask.dtype is torch.bool and mask.shape == tensor.shape
+    if not (is_mask and context.is_mapped(tensor) and isinstance(value, (int, float))):
+        return NotImplemented
+    tensor.masked_fill_(mask, value)
+    return None
+
+
+def _full(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 2 or not context.is_mapped(value := args[-1]) or value.dim():
+        return NotImplemented
+    model = func(*args[:-1], torch.zeros((), dtype=value.dtype), **kwargs)
+    return torch.where(torch.ones_like(model, dtype=torch.bool), value.detach().to(model), model)
+
+
+def _promote_scalars(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A 0-dim tensor does not decide the dtype, but vmap's rules for these ops let it."""
+    operands = [
+        t for t in (*args, *kwargs.values()) if isinstance(t, Tensor) and t.dtype is not torch.bool
+    ]
+    full = [t.dtype for t in operands if t.dim()]
+    if not full or len({t.dtype for t in operands}) == 1:
+        return NotImplemented
+    dtype = functools.reduce(torch.promote_types, full)
+
+    def cast(value: Any) -> Any:
+        is_scalar = isinstance(value, Tensor) and not value.dim() and value.dtype is not torch.bool
+        is_alike = is_scalar and value.is_floating_point() == dtype.is_floating_point
+        return (
+            value.to(dtype) if is_alike and not (value.is_complex() or dtype.is_complex) else value
+        )
+
+    return func(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+
+
+def _check_range(context: Context, indices: Tensor, count: int) -> None:
+    """vmap's rules for these ops skip the bounds check."""
+    outside = internals.physical((indices < 0) | (indices >= count))
+    with internals.raw_access():
+        if outside.any():
+            context.loop("an index is out of range")
+
+
+def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1) -> Any:
+    if context.is_mapped(indices):
+        if num_classes == -1:
+            return func(indices, context.answer(indices.max()) + 1)
+        _check_range(context, indices, num_classes)
+    return NotImplemented
+
+
+def _embedding(context: Context, func: Any, indices: Tensor, weight: Tensor, **options: Any) -> Any:
+    """With a table for each example, vmap's rule honours only the first one's padding row."""
+    if not (context.is_mapped(indices) and context.is_mapped(weight)):
+        return NotImplemented
+    _check_range(context, indices, len(weight))
+    rows, padding = (
+        func(indices, weight, **(options | {"padding_idx": None})),
+        options["padding_idx"],
+    )
+    if padding is None:
+        return rows
+    return torch.where((indices == padding % len(weight))[..., None], rows.detach(), rows)
+
+
+def _raw_memory(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    context.loop(f"it reaches a tensor's memory through {func.__name__}")
+
+
 def _recurrent(run: Callable[..., Any], step: recurrent.Step) -> Callable[..., Any]:
     def rule(context: Context, func: Any, *args: Any) -> Any:
         is_packed = run is recurrent.layers and not isinstance(args[3], bool)
-        if is_packed or not any(map(context.is_mapped, tensors_among(args))):
+        has_dropout = run is recurrent.layers and not is_packed and args[5] and args[6]
+        if is_packed or not (has_dropout or any(map(context.is_mapped, tensors_among(args)))):
             return NotImplemented
         return run(step, *args)
 
@@ -145,6 +226,17 @@ def _getter(name: str) -> Any:
 
 
 _CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_PROMOTING = (
+    *_COMPARISONS,
+    "where",
+    "clamp",
+    "clip",
+    "clamp_min",
+    "clamp_max",
+    "addcmul",
+    "addcdiv",
+)
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _truth),
     **dict.fromkeys([getattr(Tensor, name) for name in _CONVERSIONS], _value),
@@ -162,6 +254,15 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _autograd),
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _autograd),
     Tensor.__getitem__: _index,
+    Tensor.__setitem__: _masked_write,
+    **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
+    **{getattr(owner, name): _promote_scalars for owner in (torch, Tensor) for name in _PROMOTING},
+    **{getattr(Tensor, f"__{name}__"): _promote_scalars for name in _COMPARISONS},
+    torch.nn.functional.one_hot: _one_hot,
+    torch.nn.functional.embedding: _embedding,
+    **dict.fromkeys(
+        (Tensor.numpy, Tensor.__array__, Tensor.resize_, Tensor.resize_as_), _raw_memory
+    ),
     torch.lstm: _recurrent(recurrent.layers, recurrent.lstm_step),
     torch.gru: _recurrent(recurrent.layers, recurrent.gru_step),
     torch.rnn_tanh: _recurrent(recurrent.layers, recurrent.tanh_step),
@@ -179,24 +280,24 @@ def _is_mapped_int(context: Context, value: Any) -> bool:
     return not (value.is_floating_point() or value.is_complex() or value.dtype is torch.bool)
 
 
+def _answered(context: Context, value: Any, found: list[Tensor]) -> Any:
+    if type(value) is slice:
+        return slice(*_answered(context, (value.start, value.stop, value.step), found))
+    if type(value) in (list, tuple):
+        return type(value)(_answered(context, item, found) for item in value)
+    if not _is_mapped_int(context, value):
+        return value
+    found.append(value)
+    return context.answer(value)
+
+
 def answer_int_arguments(
     context: Context, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]] | None:
     """Turn mapped integers into Python's, for calls such as `x[:n]` and `torch.zeros(n)`."""
-    answered = []
-
-    def convert(value: Any) -> Any:
-        if type(value) is slice:
-            return slice(*map(convert, (value.start, value.stop, value.step)))
-        if type(value) in (list, tuple):
-            return type(value)(map(convert, value))
-        if not _is_mapped_int(context, value):
-            return value
-        answered.append(value)
-        return context.answer(value)
-
-    converted = convert(tuple(args)), {name: convert(value) for name, value in kwargs.items()}
-    return converted if answered else None
+    found: list[Tensor] = []
+    args, values = _answered(context, (tuple(args), list(kwargs.values())), found)
+    return (args, dict(zip(kwargs, values, strict=True))) if found else None
 
 
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from treevmap.errors import Problem
 from treevmap.internals import primitives
 from treevmap.options import Options
+from treevmap.tree.equality import same
 from treevmap.tree.inputs import Batch
 from treevmap.tree.layout import Constant, Filling
 from treevmap.tree.outputs import Output, Unsplit, place_rows, plain_tensor
@@ -100,8 +101,13 @@ def _move_rows(tensor: Tensor, found: int | None, dim: int, size: int, may_be_vi
 def _assignments(output: Output, filling: Filling) -> list[Any]:
     """What the function assigned to the examples of members, such as rebound buffers."""
     found = []
-    for node, example, before in filling.members:
-        after = node.container.flatten(example)[0]
+    for node, example, before, meta in filling.members.values():
+        after, new_meta = node.contents(example)
+        if any(key not in after for key in before) or not (is_compiling() or same(meta, new_meta)):
+            raise Problem(
+                f"the function removes something from a member's {node.cls.__name__}, or registers "
+                'a buffer, parameter or hook on it. That cannot be written back: use mode="auto".'
+            )
         changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}
         if changed:
             found.append((node, output.set_aside(changed)))

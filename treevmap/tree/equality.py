@@ -1,15 +1,13 @@
 """Whether two values that are not stacked may be treated as one."""
 
 import functools
-import sys
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treevmap.internals import physical, storage_key, vmap_levels
+from treevmap.internals import physical, raw_access, storage_key
 from treevmap.standins import StandIn
 from treevmap.tree.lookup import ATOMS, container_for
 from treevmap.tree.scan import holds_data, is_array
@@ -28,9 +26,9 @@ def same_values(a: Tensor, b: Tensor) -> bool:
         return False
     if is_compiling() or a.is_meta:
         return True  # there are no values to read
-    if vmap_levels(a) or vmap_levels(b):
-        return True
-    return bool(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
+    differs = physical((a != b) & ((a == a) | (b == b)))  # NaN equals NaN
+    with raw_access():
+        return not differs.any()
 
 
 def _defines_equality(cls: Any) -> bool:
@@ -82,7 +80,7 @@ def same(a: Any, b: Any, interchangeable: bool = False, depth: int = 0) -> bool:
     if cls is dict:
         return a.keys() == b.keys() and all(same(a[k], b[k], interchangeable, depth) for k in a)
     if is_array(a):
-        return bool(sys.modules["numpy"].array_equal(a, b))
+        return same(a.tolist(), b.tolist())
     if cls is object:
         return False
     parts = _parts_of(a)

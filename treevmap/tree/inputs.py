@@ -1,6 +1,6 @@
 """Reads the arguments of one call into a `Batch`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -10,11 +10,21 @@ from torch.compiler import is_compiling
 
 from treevmap.errors import Problem, argument_name, listing
 from treevmap.protocol import Children, Container
-from treevmap.tree.layout import Constant, Filling, Layout, Part, Shared, build, build_all, walk
-from treevmap.tree.lookup import container_for
+from treevmap.tree.layout import (
+    Constant,
+    Filling,
+    Layout,
+    Part,
+    Shared,
+    build,
+    build_all,
+    step,
+    walk,
+)
+from treevmap.tree.lookup import ATOMS, container_for
 from treevmap.tree.members import Stack
-from treevmap.tree.scan import tensors_in
-from treevmap.tree.walker import MappingWalker, Plan
+from treevmap.tree.scan import captured_by, tensors_in
+from treevmap.tree.walker import MAX_DEPTH, MappingWalker, Plan
 
 
 class Batch(MappingWalker):
@@ -27,10 +37,12 @@ class Batch(MappingWalker):
         "kwargs",
         "merges",
         "named",
+        "opened",
         "shared",
         "size",
         "sized",
         "stacks",
+        "ties",
     )
     option = "in_dims"
     remedy = "To share it between examples, give it None in in_dims."
@@ -52,6 +64,8 @@ class Batch(MappingWalker):
         self.known_shared: set[int] | None = None
         self.stacks: list[Stack] = []
         self.sized: list[tuple[int, int, Any]] = []  # size, dim and value of batched containers
+        self.opened: list[Any] = []  # unregistered objects that were taken apart
+        self.ties: dict[tuple[int, ...], Layout] = {}  # what the members of stacks share
         self.size = 0
 
     def call(self, filling: Filling) -> Any:
@@ -102,18 +116,32 @@ class Batch(MappingWalker):
         container = container_for(type(value))
         if container is not None and container.batch_shape is not None:
             return
-        self.refuse_lone_module(value)
-        if _is_numbers(value):
-            raise Problem(
-                f"is a {type(value).__name__} of numbers. To map it, convert it with "
-                f"torch.tensor. {self.remedy}"
-            )
+        for item in value if type(value) in (list, tuple) else [value]:
+            self.refuse_lone_module(item)
+        self._refuse_numbers(value)
         is_empty = container is not None and hasattr(value, "__len__") and len(value) == 0
         if is_own_dim and value is not None and not is_empty:
             raise Problem(
                 f"is a {type(value).__name__} with no tensor to map, but in_dims gives it a dim. "
                 + self.remedy
             )
+
+    def _refuse_numbers(self, value: Any, path: str = "") -> None:
+        if _is_numbers(value):
+            raise Problem(
+                f"is a {type(value).__name__} of numbers. To map it, convert it with "
+                f"torch.tensor. {self.remedy}",
+                path=path,
+            )
+
+    def opaque(self, value: Any) -> Layout:
+        if any(held is owner for held in captured_by(value) for owner in self.opened[-MAX_DEPTH:]):
+            raise Problem(
+                "is a callable that is bound to the whole batch, so it would not see one example. "
+                "Make it a plain method or a property. If it reads no mapped field, give it None "
+                "in in_dims."
+            )
+        return super().opaque(value)
 
     def unmapped(self, value: Any) -> Layout:
         container = container_for(type(value))
@@ -130,6 +158,10 @@ class Batch(MappingWalker):
         if container.batch_shape is None or dim is None:
             if container.inferred:
                 self.refuse_lone_module(value)
+                self.opened.append(value)
+            if type(dim) is dict and type(children) is dict:
+                for key in [key for key in children if type(dim.get(key)) is int]:
+                    self._refuse_numbers(children[key], step(type(value), key))
             return super().plan(value, container, children, meta, dim)
         shape = container.batch_shape(meta)
         meta, dims, dim = self.match_within(value, container, children, meta, dim, len(shape))
@@ -145,7 +177,7 @@ class Batch(MappingWalker):
             raise Problem("has no members, so there is no example to learn the output from.")
         stack = Stack(container, members)
         if self.merges:
-            stack.merge(self)
+            stack.merge(self, self.ties)
         self.stacks.append(stack)
         return stack
 
@@ -203,7 +235,9 @@ class Batch(MappingWalker):
         lines = [f"  {size}: {listing(groups[size])}" for size in ranked]
         odd = {index for size in ranked[1:] for index in indices.get(size, ())}
         remedy = "Make them agree, or give None in in_dims to what all examples share."
-        if 0 < len(odd) <= 4 and not self.named:
+        if not self.remedy:
+            remedy = "Make them agree."
+        elif 0 < len(odd) <= 4 and not self.named:
             dims = tuple(self._dims_sharing(layout, odd) for layout in self.args)
             remedy = f"To share the odd ones between examples: in_dims={dims!r}"
         return Problem(
@@ -223,6 +257,9 @@ class Batch(MappingWalker):
 
 
 def _is_numbers(value: Any) -> bool:
-    if type(value) not in (list, tuple) or not value:
+    """A sequence of numbers, or a mapping of such sequences."""
+    if isinstance(value, Mapping):
+        return bool(value) and all(type(v) is list and _is_numbers(v) for v in value.values())
+    if type(value) in ATOMS or not isinstance(value, Sequence) or hasattr(value, "_fields"):
         return False
-    return all(isinstance(item, Number) or _is_numbers(item) for item in value)
+    return bool(value) and all(isinstance(item, Number) or _is_numbers(item) for item in value)

@@ -26,7 +26,7 @@ class Filling:
         self.leaves = leaves
         self.size = size
         self.row = row
-        self.members: list[Any] = []  # the examples built for members of a stack
+        self.members: dict[int, Any] = {}  # the examples built for members of a stack
 
 
 class Part:
@@ -69,6 +69,8 @@ def build_all(parts: Sequence[Any], filling: Filling) -> list[Any]:
 
 def step(cls: type, key: Any) -> str:
     is_attribute = type(key) is Attribute or (type(key) is str and not issubclass(cls, Mapping))
+    if is_attribute and not key:  # a wrapper's only child
+        return ""
     return f".{key}" if is_attribute else f"[{key!r}]"
 
 

@@ -33,14 +33,18 @@ OPAQUE = (
 )
 
 # A plugin loads once its library is in use.
-_unloaded_plugins = {"tensordict": "treevmap.containers.tensordicts"}
+_loaded: set[str] = set()
+_PLUGINS = {
+    "tensordict": "treevmap.containers.tensordicts",
+    "transformers.tokenization_utils_base": "treevmap.containers.encodings",
+}
 
 
 def _load_plugins() -> None:
-    for library, plugin in list(_unloaded_plugins.items()):
-        if library in sys.modules:
+    for library, plugin in _PLUGINS.items():
+        if library in sys.modules and library not in _loaded:
             importlib.import_module(plugin)
-            _unloaded_plugins.pop(library, None)
+            _loaded.add(library)
 
 
 class _Traceable:
@@ -62,8 +66,7 @@ def container_for(cls: type) -> Container | None:
         return None
     if cls in plain.BUILTIN:
         return plain.BUILTIN[cls]
-    if _unloaded_plugins:
-        _load_plugins()
+    _load_plugins()
     if (container := protocol.registered(cls)) is not None:
         return container
     if issubclass(cls, tuple) and optree.is_structseq_class(cls):

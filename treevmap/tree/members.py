@@ -34,13 +34,19 @@ class Column:
 class MemberNode(Node):
     """A node whose example is watched, because assignments to it must reach the members."""
 
-    __slots__ = ("members",)
+    __slots__ = ("members", "number")
+    number: int
     members: Sequence[Any]
 
     def build(self, filling: Filling) -> Any:
-        example = super().build(filling)
-        filling.members.append((self, example, self.container.flatten(example)[0]))
-        return example
+        if self.number not in filling.members:  # a module that is used twice is built once
+            example = super().build(filling)
+            filling.members[self.number] = (self, example, *self.contents(example))
+        return filling.members[self.number][1]
+
+    def contents(self, example: Any) -> tuple[dict[Any, Any], Any]:
+        children, meta = self.container.flatten(example)
+        return dict(children if isinstance(children, dict) else enumerate(children)), meta
 
 
 class Stack(Part):
@@ -51,13 +57,14 @@ class Stack(Part):
         self.path = ""  # set by whoever knows where the stack is
         self.paths: dict[int, str] = {}
         self.problem: Problem | None = None
+        # Members differ in their keys or types, which `in` and `is` would not show.
+        self.is_uneven = False
         self.last_example = 0  # its id
         self.example: Layout = Constant(None)
 
-    def merge(self, walker: Walker) -> None:
+    def merge(self, walker: Walker, ties: dict[tuple[int, ...], Layout]) -> None:
         """Add the columns to the walker's leaves. A loop needs none, and may never ask."""
-        self.walker = walker
-        self.ties: dict[tuple[int, ...], int] = {}
+        self.walker, self.ties = walker, ties
         try:
             self.example = self._merge(self.members, "", may_differ=False)
         except Problem as problem:
@@ -93,15 +100,13 @@ class Stack(Part):
         return build(walker.root(member, 0), Filling(walker.leaves))
 
     def _merge(self, values: Sequence[Any], path: str, may_differ: bool) -> Layout:
-        first = values[0]
+        first, tie = values[0], tuple(map(id, values))
+        if tie in self.ties:  # tied tensors and modules stay tied
+            return self.ties[tie]
         container = _container_of(first)
         if container is None and is_tensor(first):
             if all(_is_like(first, value) for value in values):
-                # Tied tensors make one column, and so stay tied.
-                key = tuple(map(id, values))
-                if key not in self.ties:
-                    self.ties[key] = self.walker.leaf(Column(values), 0)
-                return self.ties[key]
+                return self.ties.setdefault(tie, self.walker.leaf(Column(values), 0))
             odd = next(row for row, value in enumerate(values) if not _is_like(first, value))
         elif container is not None and _must_open(container, first):
             flats = [container.flatten(v) for v in values if _container_of(v) is container]
@@ -113,13 +118,18 @@ class Stack(Part):
         elif not (odd := _first_difference(values)):
             return Constant(first)
         if not may_differ:
+            ours, theirs = _show(first), _show(values[odd])
+            theirs = (
+                "one with other hooks, metadata or captured values" if ours == theirs else theirs
+            )
             raise Problem(
-                f"differs between members: {_show(first)} in member 0, but {_show(values[odd])} "
+                f"differs between members: {ours} in member 0, but {theirs} "
                 f"in member {odd}. Members run as one, so they must agree in structure and "
                 'settings. Make them agree, or use mode="auto".',
                 path=path,
             )
         self.paths[id(values)] = path
+        self.is_uneven = self.is_uneven or len({type(value) for value in values}) > 1
         is_entry = any(v is ABSENT or is_tensor(v) or _has_batch_shape(v) for v in values)
         return PerRow((TensorStandIn if is_entry else StandIn)(values, self))
 
@@ -139,7 +149,8 @@ class Stack(Part):
         node_class = Node if container.update is None else MemberNode
         node = node_class(container, cls, meta, keys if is_keyed else None, parts)
         if isinstance(node, MemberNode):
-            node.members = values
+            node.members, node.number = values, len(self.ties)
+            self.ties[tuple(map(id, values))] = node
         return node
 
 

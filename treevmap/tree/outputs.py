@@ -18,7 +18,7 @@ from treevmap.tree.layout import Constant, Filling, Layout, Part, PerRow, Rowwis
 from treevmap.tree.lookup import container_for
 from treevmap.tree.members import Stack
 from treevmap.tree.piece import ROOT, Piece, aligned, check_alike, join_rowwise
-from treevmap.tree.scan import holds_data, tensors_in
+from treevmap.tree.scan import captured_by, holds_data, tensors_in
 from treevmap.tree.walker import MappingWalker, Plan, Walker
 
 
@@ -27,6 +27,7 @@ class Output(MappingWalker):
 
     __slots__ = ("batch", "keeps_rows", "level", "unsplit")
     option = "out_dims"
+    adds_dim = True
     remedy = "If it is the same for all examples, give it None in out_dims."
 
     def __init__(self, batch: Batch, level: int | None, keeps_rows: bool = True) -> None:
@@ -45,11 +46,19 @@ class Output(MappingWalker):
             raise problem.inside(ROOT) from None
 
     def unmapped(self, value: Any) -> Layout:
-        if self.level is not None and any(batched_at(t, self.level) for t in tensors_in(value)):
+        if self._is_batched(value):
             raise Problem(
                 "depends on the mapped inputs, so its out_dims cannot be None. Give it a dim."
             )
         return Constant(value)
+
+    def _is_batched(self, value: Any) -> bool:
+        return self.level is not None and any(batched_at(t, self.level) for t in tensors_in(value))
+
+    def opaque(self, value: Any) -> Layout:
+        if self._is_batched(captured_by(value)):
+            raise Problem("is a callable that holds a mapped tensor. Return the tensor itself.")
+        return MappingWalker.opaque(self, value)
 
     def has_rows(self, tensor: Tensor) -> bool:
         if self.level is not None:
@@ -82,6 +91,13 @@ class Output(MappingWalker):
     def plan(
         self, value: Any, container: Container, children: Children, meta: Any, dim: Any
     ) -> Part | Plan:
+        # Stacks are the costly case, and their metadata is shapes.
+        may_hide = meta is not None and container.stack_dim is None and not container.inferred
+        if may_hide and not is_compiling() and self._is_batched(meta):
+            raise Problem(
+                "keeps a mapped tensor as metadata or as non-tensor data, which is not stacked. "
+                "Store it as a tensor entry of its own."
+            )
         if container.batch_shape is None or dim is None:
             if container.inferred:
                 self.refuse_lone_module(value)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from treevmap.errors import OutputMismatchError, Problem, shorten
-from treevmap.tree.layout import Filling, Layout, Part, Rowwise, build, walk
+from treevmap.tree.layout import Filling, Layout, Node, Part, Rowwise, build, walk
 
 ROOT = "output"
 
@@ -87,10 +87,15 @@ def check_alike(first: Piece, index: int, tensors: Sequence[Tensor], skip: int |
             raise mismatch(first.path_of(index), describe_tensor(*expected), describe_tensor(*kind))
 
 
+def is_uniform(rows: list[Layout]) -> bool:
+    """Whether one layout stands for all rows. A row's own object, a `Constant`, never does."""
+    return len(rows) == 1 and type(rows[0]) is Node
+
+
 def join_rowwise(lists: Sequence[list[Layout]], counts: Sequence[int]) -> list[Layout]:
     """Join the leaves of `Rowwise` parts, which stand for `counts` rows each."""
     first = lists[0][0]
-    if all(len(rows) == 1 and rows[0] == first for rows in lists):
+    if all(is_uniform(rows) and rows[0] == first for rows in lists):
         return [first]
     pairs = zip(lists, counts, strict=True)
     return [row for rows, count in pairs for row in (rows * count if len(rows) == 1 else rows)]

@@ -1,7 +1,8 @@
 """Finds the data that an object refers to, whether or not it can be taken apart."""
 
+import array
+import functools
 import gc
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -17,8 +18,20 @@ _DEAD_ENDS = (*OPAQUE, Tensor, types.FrameType, types.CodeType)
 
 
 def is_array(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and issubclass(type(value), numpy.ndarray)
+    """An array of another library, such as NumPy or JAX."""
+    cls = type(value)
+    return cls is array.array or (hasattr(cls, "__dlpack__") and not issubclass(cls, Tensor))
+
+
+def captured_by(value: Any) -> list[Any]:
+    """What a function, a bound method or a partial carries with it."""
+    if type(value) is types.MethodType:
+        return [value.__self__]
+    if type(value) is functools.partial:
+        return [*captured_by(value.func), *value.args, *value.keywords.values()]
+    if type(value) is types.FunctionType and not is_compiling():
+        return [*gc.get_referents(*value.__closure__ or ()), *(value.__defaults__ or ())]
+    return []
 
 
 def reachable(value: Any) -> Iterator[Any]:

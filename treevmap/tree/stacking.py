@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 class _StackWalker(Output):
     __slots__ = ()
+    option = "dim"
     remedy = ""
 
     def has_rows(self, tensor: torch.Tensor) -> bool:
@@ -25,6 +26,7 @@ class _StackWalker(Output):
 
 class _UnstackWalker(Batch):
     __slots__ = ()
+    option = "dim"
     remedy = ""
 
 
@@ -43,6 +45,7 @@ def stack(trees: Iterable[T], dim: int = 0) -> T:
         stacked: T = join(pieces, [1] * len(pieces), torch.stack).build(len(pieces))
     except Problem as problem:
         problem.path = problem.path.replace(ROOT, "tree", 1)
+        problem.text = problem.text.replace("out_dims", "dim")
         raise problem.public("stack") from None
     return stacked
 
@@ -56,7 +59,9 @@ def unstack(tree: T, dim: int = 0) -> list[T]:
     """
     batch: Any = _UnstackWalker(unstack, {}, merges=False)
     try:
-        batch.args.append(batch.read(0, tree, operator.index(dim), is_own_dim=True))
+        batch.args.append(batch.read(0, tree, operator.index(dim), is_own_dim=False))
+        if not batch.leaves and not batch.sized:
+            raise Problem("there is no tensor to unstack.")
         batch.measure(None)
     except Problem as problem:
         raise problem.public("unstack") from None

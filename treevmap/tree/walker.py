@@ -193,10 +193,12 @@ class MappingWalker(Walker):
     """What inputs and outputs have in common: no data may slip past the map."""
 
     __slots__ = ()
+    adds_dim = False
 
     def opaque(self, value: Any) -> Layout:
         if is_array(value):
-            raise Problem(f"is a NumPy array. Convert it with torch.as_tensor. {self.remedy}")
+            kind = "a NumPy" if type(value).__module__.startswith("numpy") else "another library's"
+            raise Problem(f"is {kind} array. Convert it with torch.as_tensor. {self.remedy}")
         if holds_data(value):
             raise Problem(
                 f"is a {type(value).__name__} whose tensors cannot be reached. Use a list or "
@@ -245,7 +247,7 @@ class MappingWalker(Walker):
         return meta, dims, None
 
     def wrap_dim(self, dim: int, ndim: int, value: Any) -> int:
-        is_output = self.option == "out_dims"
+        is_output = self.adds_dim
         if dim < -ndim or (is_output and dim >= ndim):
             raise Problem(
                 f"is a {type(value).__name__} with {ndim} batch dims"

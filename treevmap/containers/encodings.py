@@ -1,0 +1,18 @@
+"""Hugging Face's `BatchEncoding`."""
+
+from typing import Any
+
+from transformers.tokenization_utils_base import BatchEncoding
+
+from treevmap.protocol import as_is, register
+
+
+def _flatten(encoding: Any) -> tuple[dict[str, Any], Any]:
+    # The tokenizer's own records are left behind: in an example, word_ids() and its kin would
+    # answer for row 0.
+    return dict(encoding.data), (type(encoding), encoding.n_sequences)
+
+
+register(
+    BatchEncoding, _flatten, lambda data, meta: meta[0](data, n_sequences=meta[1]), share=as_is
+)
