@@ -110,7 +110,7 @@ def scaling(device):
 def two_ranks(device):
     one, two = ranks.one_and_two()
     row = [
-        "8 layers of 512x512, 8,192 examples, CPU",
+        "16 layers of 512x512, 8,192 examples, CPU",
         one,
         two,
         f"**{one.median / two.median:.2f}**",

@@ -20,7 +20,7 @@ def worker(rank, store):
     w, x = torch.randn(512, 512) / 22, torch.randn(8192, 512)
 
     def func(r):
-        for _ in range(8):
+        for _ in range(16):
             r = (r @ w).tanh()
         return r.sum()
 

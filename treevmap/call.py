@@ -37,7 +37,7 @@ def call(options: Options, runners: Runners, args: tuple[Any, ...], kwargs: dict
                 lambda job: _run(options, runners, job),
             )
         batch = _flatten(options, args, kwargs)
-        if options.is_one_run and not batch.stacks:  # nothing to split or collect
+        if options.is_plain and _is_one_chunk(options, batch):  # nothing to split or collect
             return vectorize(options, batch, batch.leaves, batch.size).build(batch.size)
         collector = _collector(options, batch)
         _run(options, runners, Job(batch, range(batch.size), collector))
@@ -51,6 +51,14 @@ def _flatten(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     read_arguments(batch, args, options.in_dims)
     batch.measure(options.batch_size)
     return batch
+
+
+def _is_one_chunk(options: Options, batch: Batch) -> bool:
+    if batch.stacks:
+        return False
+    if options.sizer is not None:
+        return options.sizer.is_small(batch)
+    return options.chunk_size is None or batch.size <= options.chunk_size
 
 
 def _collector(options: Options, batch: Batch) -> Collector:

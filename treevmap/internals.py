@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -21,7 +20,12 @@ try:
     )
     from torch._C import _is_any_autocast_enabled as autocast_is_on
     from torch._C._autograd import _top_saved_tensors_default_hooks
-    from torch._C._dynamo.eval_frame import get_eval_frame_callback
+    from torch._C._dynamo.eval_frame import (
+        _FrameAction,
+        _FrameExecStrategy,
+        get_eval_frame_callback,
+        set_code_exec_strategy,
+    )
     from torch._C._functorch import (
         CVmapInterpreterPtr,
         RandomnessType,
@@ -38,7 +42,6 @@ try:
     )
     from torch._C._functorch import is_functorch_wrapped_tensor as is_wrapped
     from torch._C._functorch import maybe_current_level as current_level
-    from torch._compile import _disable_dynamo
     from torch._functorch import apis as _apis
     from torch._functorch import predispatch as _predispatch
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -169,6 +172,9 @@ def vmap_levels(tensor: Tensor) -> list[int]:
 def batched_at(tensor: Tensor, level: int) -> bool:
     if is_compiling():
         return is_batchedtensor(tensor)
+    outermost = maybe_get_level(tensor)
+    if outermost <= level:
+        return outermost == level
     return level in vmap_levels(tensor)
 
 
@@ -264,14 +270,13 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """torch's way to skip imports Dynamo, which takes a second and over 100 MiB."""
+        """torch's way imports Dynamo, which takes a second, and then slows every op."""
         return False
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        cls: Any = type(self)
-        if "torch._dynamo" in sys.modules and not hasattr(cls.__torch_dispatch__, "__wrapped__"):
-            cls.__torch_dispatch__ = _disable_dynamo(cls.__torch_dispatch__)
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+        skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+        set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
 
 
 @functools.cache

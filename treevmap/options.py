@@ -108,18 +108,11 @@ class Options:
 
         self._refuse_conflicts(out_dims)
         self.keeps_rows = out is None
-        # These options need real values and real side effects, so a trace stops at them.
-        self.needs_eager = (
-            self.sizer is not None
-            or mode == "loop"
-            or checkpoint
-            or progress is not False
-            or out is not None
-            or group is not None
-        )
-        self.is_one_run = mode == "strict" and not (
-            self.needs_eager or self.chunk_size or self.reduces or self.compiler
-        )
+        has_effects = checkpoint or progress is not False or out is not None or group is not None
+        # These need real values and real side effects, so a trace stops at them.
+        self.needs_eager = has_effects or self.sizer is not None or mode == "loop"
+        # Without these, one chunk's output is the result as it stands.
+        self.is_plain = mode == "strict" and not (has_effects or self.reduces or self.compiler)
 
     def _refuse_conflicts(self, out_dims: Any) -> None:
         conflicts = (

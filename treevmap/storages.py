@@ -23,7 +23,7 @@ class StorageWatcher(DispatchMode):
     """Sees every op on real tensors, below vmap and autograd."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.fresh: set[int | None] = set()  # storages made while watching
         self.marked: set[int | None] = set()  # storages that derive from a marked one
 

@@ -47,16 +47,13 @@ class Gather(Sink):
 
     def add(self, leaf: Tensor, start: int, count: int) -> None:
         is_plain = self.buffer is not None and not (leaf.requires_grad or is_wrapped(leaf))
-        if is_plain or self._uses_buffer(leaf, start, count):
-            self.write(leaf, start, count)
-        else:
+        if not (is_plain or self._uses_buffer(leaf, start, count)):
             self.kept.append(leaf)
             check_alike(self.first, self.index, (self.kept[0], leaf), self.dim)
-
-    def write(self, leaf: Tensor, start: int, count: int) -> None:
+            return
         dim, buffer = self.dim, self.buffer
         rows = buffer[start : start + count] if dim == 0 else buffer.narrow(dim, start, count)
-        if not rows.is_same_size(leaf) or rows.dtype is not leaf.dtype:
+        if rows.shape != leaf.shape or rows.dtype is not leaf.dtype:
             check_alike(self.first, self.index, (rows, leaf), dim)
         rows.copy_(leaf)
 
@@ -126,17 +123,15 @@ class Collector:
 
     def add(self, piece: Piece, count: int) -> None:
         if self.first is None:
-            self.first = Piece(piece.layout, [], piece.dims)
-            self.sinks = self.make_sinks(piece)
-            leaves = piece.leaves
-        else:
-            leaves = aligned(self.first, piece)
-        for sink, leaf in zip(self.sinks, self.prepare(leaves)):  # noqa: B905 - strict= is slow
-            sink.add(leaf, self.filled, count)
-        self.filled += count
+            self.begin(piece)
+        leaves, start = aligned(self.first, piece), self.filled
+        for sink in self.sinks:
+            sink.add(leaves[sink.index], start, count)
+        self.filled = start + count
 
-    def prepare(self, leaves: list[Any]) -> list[Any]:
-        return leaves
+    def begin(self, piece: Piece) -> None:
+        self.first = Piece(piece.layout, [], piece.dims)
+        self.sinks = self.make_sinks(piece)
 
     def make_sinks(self, piece: Piece) -> list[Sink]:
         return [

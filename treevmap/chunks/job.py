@@ -40,16 +40,17 @@ class Job:
         batch, collector = self.batch, self.collector
         rows = self.rows[collector.filled :][:count]
         for chunk, tensors, loans in chunks(batch, batch.leaves, rows, size, private):
+            count = len(chunk)
             if loans:
                 self.lend(loans)
             piece = run(tensors, chunk)
             if loans or piece.updates:
                 self.write_back(loans, piece)
-            collector.add(piece, len(chunk))
+            collector.add(piece, count)
             del piece, loans  # before the next chunk allocates
             tensors.clear()
             if self.on_rows is not None:
-                self.on_rows(len(chunk))
+                self.on_rows(count)
 
     def lend(self, loans: Sequence[Loan]) -> None:
         """Called before the function gets private copies."""

@@ -1,7 +1,11 @@
-"""How much memory is really free."""
+"""How much memory is really free, and how to hand some back."""
 
+import ctypes
+import functools
 import os
+import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -57,3 +61,14 @@ def free_memory(device: torch.device, root: Path = Path("/")) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return min([_system(root), *_cgroup_headrooms(root)])
+
+
+@functools.cache
+def _malloc_trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def release_freed_memory() -> None:
+    """Small objects that outlive a chunk pin glibc's heap around its large, freed tensors."""
+    if (trim := _malloc_trim()) is not None:
+        trim(0)

@@ -23,6 +23,7 @@ log = logging.getLogger("treevmap")
 _MIB = 1 << 20
 _CACHE_BYTES = 16 * _MIB  # a working set that stays in a CPU's last-level cache
 _ALWAYS_FREE = 64 * _MIB  # below this, asking the system costs more than it is worth
+_SMALL = _MIB
 _SECOND_PROBE = 4
 _REMEMBERED_SIGNATURES = 64
 
@@ -40,32 +41,17 @@ def parse_budget(text: str) -> int:
     )
 
 
-def _sample(leaf: Any) -> Any:
-    return leaf.tensors[0] if type(leaf) is Column else leaf
-
-
 def _signature(batch: Batch) -> tuple[Any, ...]:
     """What a chunk's memory depends on, as far as the arguments show. It holds no user object."""
-    examples = [
-        (
-            leaf.shape[:dim],
-            leaf.shape[dim + 1 :],
-            (s := _sample(leaf)).dtype,
-            s.device,
-            s.requires_grad,
-        )
-        for leaf, dim in zip(batch.leaves, batch.dims, strict=True)
-    ]
-    shared = [(physical(t).shape, t.dtype, t.requires_grad) for t in batch.shared_tensors()]
-    outer = [physical(s).numel() // max(1, s.numel()) for s in map(_sample, batch.leaves)]
-    return (
-        *examples,
-        *shared,
-        *outer,
-        *batch.settings(),
-        torch.is_grad_enabled(),
-        autocast_is_on(),
-    )
+    parts: list[Any] = [torch.is_grad_enabled(), autocast_is_on(), *batch.settings()]
+    for leaf, dim in zip(batch.leaves, batch.dims, strict=True):
+        shape, tensor = [*leaf.shape], leaf.tensors[0] if type(leaf) is Column else leaf
+        # In place of the batch size goes the size of any outer maps.
+        shape[dim] = physical(tensor).numel() // max(1, tensor.numel())
+        parts.append((*shape, tensor.dtype, tensor.device, tensor.requires_grad))
+    for tensor in batch.shared_tensors():
+        parts.append((physical(tensor).shape, tensor.dtype, tensor.requires_grad))
+    return tuple(parts)
 
 
 class Sizer:
@@ -76,8 +62,13 @@ class Sizer:
         self.scale = scale  # for work that comes later and cannot be measured now
         self.costs: dict[Any, Cost] = {}
         self.ceilings: dict[Any, int] = {}  # sizes learned by running out of memory
+        self.small: dict[Any, int] = {}
         self.warned = False
         self.lock = threading.Lock()
+
+    def is_small(self, batch: Batch) -> bool:
+        """Whether the whole batch is known to need so little that planning would be the cost."""
+        return 0 < batch.size <= self.small.get(_signature(batch), 0)
 
     def run(self, job: Job, run: Runner, probe: Runner) -> None:
         """`probe` is `run` without compilation, which would hide the allocations."""
@@ -91,6 +82,9 @@ class Sizer:
         log.debug("%s: chunks of %d examples, %.1f MiB each", job, size, cost.of(size) / _MIB)
         while job.left:
             size = self._advance(job, run, size, job.left, signature)
+        if signature in self.costs and signature not in self.ceilings:
+            small = cost.largest_size(min(_SMALL, self.budget or _SMALL))
+            self._remember(self.small, signature, small)
 
     def _learn(self, job: Job, probe: Runner, signature: Any) -> Cost:
         """Measure the first two chunks, which are small and whose results count."""
@@ -117,7 +111,7 @@ class Sizer:
 
     def _remember(self, table: dict[Any, Any], signature: Any, value: Any) -> None:
         with self.lock:
-            if len(table) >= _REMEMBERED_SIGNATURES:
+            if signature not in table and len(table) >= _REMEMBERED_SIGNATURES:
                 del table[next(iter(table))]
             table[signature] = value
 

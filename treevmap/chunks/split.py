@@ -166,9 +166,8 @@ def chunks(
         cuts = [_cut(leaf, dim, block, size) for leaf, dim in zip(leaves, dims, strict=True)]
         columns = [views for views, _ in cuts]
         lent = [i for i, (v, copy) in enumerate(cuts) if copy or (private and private(v[0]))]
-        for number, start in enumerate(range(0, max(1, len(block)), size)):
-            chunk = block[start : start + size]
-            tensors = [views[number] for views in columns]
+        parts = [block[start : start + size] for start in range(0, max(1, len(block)), size)]
+        for chunk, *tensors in zip(parts, *columns, strict=True):
             yield chunk, tensors, borrow(leaves, dims, chunk, tensors, lent) if lent else ()
 
 

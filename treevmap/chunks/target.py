@@ -8,7 +8,7 @@ from torch import Tensor
 from treevmap.chunks.collect import Collector, Fold, Gather, Sink
 from treevmap.chunks.reductions import Partial, finish
 from treevmap.errors import Problem
-from treevmap.internals import requires_grad, storage_key
+from treevmap.internals import current_level, requires_grad, storage_key
 from treevmap.overlap import may_overlap, overlaps_itself, same_rows
 from treevmap.tree.inputs import Batch
 from treevmap.tree.layout import Constant, Layout, walk
@@ -39,16 +39,13 @@ def _inputs_by_storage(batch: Batch) -> dict[Any, list[tuple[Tensor, int | None]
     return found
 
 
-class _Write(Gather):
-    def add(self, leaf: Tensor, start: int, count: int) -> None:
-        self.write(leaf, start, count)
-
-
 class Target(Collector):
     """Checks `out` against the first piece, before anything is written."""
 
     def __init__(self, out: Any, batch: Batch) -> None:
         super().__init__(batch.size)
+        if current_level() is not None:
+            raise Problem("out= cannot be used inside another vmap or a torch.func transform.")
         self.out, self.batch = out, batch
         walker = Walker()
         try:
@@ -119,7 +116,7 @@ class Target(Collector):
             return fold
         self._check(path, (*leaf.shape[:dim], self.size, *leaf.shape[dim + 1 :]), leaf.dtype)
         self._check_inputs(path, dim)
-        sink = _Write(self.first, index, self.size)
+        sink = Gather(self.first, index, self.size)
         sink.buffer = target
         return sink
 
@@ -153,13 +150,11 @@ class Target(Collector):
                     RuntimeError,
                     piece.path_of(index),
                 )
+        if self.first is None:
+            self.begin(piece)
+        if self.aliases_inputs:  # an output may view an input that another is about to overwrite
+            piece.leaves = [x.clone() if isinstance(x, Tensor) else x for x in piece.leaves]
         super().add(piece, count)
-
-    def prepare(self, leaves: list[Any]) -> list[Any]:
-        if not self.aliases_inputs:
-            return leaves
-        # An output may be a view of an input that another output is about to overwrite.
-        return [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
     def result(self) -> Any:
         for target, source in self.late:

@@ -138,7 +138,7 @@ def _unflatten(children: Any, meta: _Meta) -> Any:
             children = [_unwrap(member)[0] for member in children]
         td = cls(*children, stack_dim=stack_dim, stack_dim_name=names and names[stack_dim])
     else:
-        if wrapper is not None:
+        if wrapper is not None and not _NON_TENSORS.isdisjoint(map(type, children.values())):
             for name, child in [*children.items()]:
                 if type(child) in _NON_TENSORS and children.pop(name) is not None:
                     non_tensors[name] = _from_child(child)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from treevmap import internals
 from treevmap.errors import Refused, is_out_of_memory, is_user_file
 from treevmap.internals import physical, storage_key, vmap_levels
+from treevmap.protocol import as_is
 from treevmap.randomness import Draws, generator_in
 from treevmap.runners.journal import Journal
 from treevmap.runners.rules import RULES, answer_int_arguments, writes_first_argument
@@ -155,12 +156,12 @@ class Attempt(TorchFunctionMode):
         self.end(Loop(reason, user_line()))
 
     def is_mapped(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and self.level in vmap_levels(value)
+        return isinstance(value, Tensor) and internals.batched_at(value, self.level)
 
     # ------------------------------------------------------------ values
 
-    def answer(self, tensor: Tensor) -> Any:
-        """`tensor.tolist()`, if it is the same for all rows."""
+    def answer(self, tensor: Tensor, convert: Callable[[Tensor], Tensor] = as_is) -> Any:
+        """`convert(tensor).tolist()`, if it is the same for all rows. `convert` is elementwise."""
         if vmap_levels(tensor)[0] != self.level:
             self.loop("it reads a value inside an inner vmap")
         if storage_key(tensor) in self.journal.marked:
@@ -168,7 +169,8 @@ class Attempt(TorchFunctionMode):
             self.loop("it reads a value that depends on a random draw")
         if not self.size:
             self.loop("it reads a value, and the batch is empty")
-        rows = internals.rows_at(tensor, self.level)
+        with internals.no_dispatch_modes():
+            rows = convert(internals.rows_at(tensor, self.level))
         # If an outer map batches the values too, its attempt answers in turn.
         answered = rows.tolist() if vmap_levels(rows) else None
         with internals.raw_access(), internals.no_dispatch_modes():

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from treevmap.chunks.job import Runner
+from treevmap.chunks.machine import release_freed_memory
 from treevmap.errors import Problem
 from treevmap.internals import current_level, storage_key, version
 from treevmap.randomness import Draws
 from treevmap.runners.journal import Journal
 from treevmap.tree.piece import Piece
 
+_RELEASE_EVERY = 32 << 20  # bytes of activations
 _UNSUPPORTED = (
     "checkpoint=True cannot run under torch.func.grad, another transform or an outer vmap, nor "
     "around grad, vjp or jacrev: torch cannot recompute saved tensors there. Put it on the "
@@ -106,6 +108,7 @@ class _Replay:
         piece = self._run(pack, self._unpack, self.journal)
         for reference in self.slots:
             if (slot := reference()) is not None:
+                self.owner.dropped(slot.tensor)
                 slot.tensor = None
         reads = (self.owner.trial or self).journal.reads
         self.versions = [(key, tensor, version(tensor)) for key, tensor in reads.items()]
@@ -204,8 +207,16 @@ class Checkpointed:
             raise Problem(_UNSUPPORTED, RuntimeError)
         self.run, self.trial = run, trial
         self.written: set[int | None] = set()
+        self.dropped_bytes = 0
+
+    def dropped(self, tensor: Any) -> None:
+        if tensor.is_cpu and tensor.layout is torch.strided:
+            self.dropped_bytes += tensor.nbytes
 
     def __call__(self, tensors: list[Tensor], rows: Sequence[int]) -> Piece:
+        if self.dropped_bytes > _RELEASE_EVERY:
+            self.dropped_bytes = 0
+            release_freed_memory()
         try:
             return _Replay(self, tensors, rows).forward()
         except RuntimeError as error:

@@ -20,11 +20,11 @@ def loop(options: Options, batch: Batch, tensors: list[Tensor], rows: Sequence[i
         return vectorize(options, batch, tensors, 0)
     randomness, draws = options.randomness, Draws()
     all_views, loans = examples(batch, tensors, len(rows))
-    pieces: list[Piece] = []
-    for row, views in zip(rows, all_views, strict=True):
+
+    def run(row: int, views: Sequence[Tensor]) -> Piece:
         filling = Filling([*views], None, row)
         # Watching for the user's own generators slows every op, so "error" watches one example.
-        if randomness == "same" or (randomness == "error" and not pieces):
+        if randomness == "same" or (randomness == "error" and row == rows[0]):
             draws.rewind()
             with draws:
                 value = batch.call(filling)
@@ -32,9 +32,12 @@ def loop(options: Options, batch: Batch, tensors: list[Tensor], rows: Sequence[i
                 draws.forbid()
         else:
             value = batch.call(filling)
-        pieces.append(Output(batch, None, options.keeps_rows).read(value, options.out_dims))
+        return Output(batch, None, options.keeps_rows).read(value, options.out_dims)
+
+    piece = join(
+        (run(*pair) for pair in zip(rows, all_views, strict=True)), [1] * len(rows), torch.stack
+    )
     if randomness == "error":
         draws.forbid()
-    piece = join(pieces, [1] * len(pieces), torch.stack)
     give_back(batch, loans)
     return piece

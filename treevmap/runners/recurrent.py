@@ -19,10 +19,9 @@ def lstm_step(inputs: Tensor, hidden: Tensor, state: list[Tensor]) -> list[Tenso
 
 def gru_step(inputs: Tensor, hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
     width = state[0].shape[-1]
-    input_gates, input_new = inputs.split([2 * width, width], -1)
-    hidden_gates, hidden_new = hidden.split([2 * width, width], -1)
-    reset, keep = (input_gates + hidden_gates).sigmoid().chunk(2, -1)
-    candidate = (input_new + reset * hidden_new).tanh()
+    # Gating the unused third too is cheaper than slicing it off first.
+    reset, keep, _ = (inputs + hidden).sigmoid().chunk(3, -1)
+    candidate = (inputs[..., -width:] + reset * hidden[..., -width:]).tanh()
     return [candidate + keep * (state[0] - candidate)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treevmap.internals import physical, raw_access, storage_key
+from treevmap.internals import is_wrapped, physical, raw_access, storage_key
 from treevmap.standins import StandIn
 from treevmap.tree.lookup import ATOMS, container_for
 from treevmap.tree.scan import holds_data, is_array
@@ -26,6 +26,8 @@ def same_values(a: Tensor, b: Tensor) -> bool:
         return False
     if is_compiling() or a.is_meta:
         return True  # there are no values to read
+    if not (is_wrapped(a) or is_wrapped(b)) and a.equal(b):
+        return True
     differs = physical((a != b) & ((a == a) | (b == b)))  # NaN equals NaN
     with raw_access():
         return not differs.any()

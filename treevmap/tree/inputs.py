@@ -87,8 +87,8 @@ class Batch(MappingWalker):
 
     def settings(self) -> list[Any]:
         """The ints and strings among the arguments, which may decide how much work there is."""
-        constants = [part.value for part in self.args if type(part) is Constant]
-        values = (*constants, *self.shared, *self.kwargs.values())
+        values = [*self.shared, *self.kwargs.values()]
+        values += [part.value for part in self.args if type(part) is Constant]
         return [value for value in values if type(value) in (int, bool, str, torch.Size)]
 
     def parts(self) -> Iterator[tuple[str, Layout]]:

@@ -1,6 +1,6 @@
 """Reads what the function returned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -240,10 +240,15 @@ def place_rows(piece: Piece, index: int, ndim: int) -> int:
     return int(dim % ndim)
 
 
-def join(pieces: list[Piece], counts: list[int], combine: Callable[..., Tensor]) -> Piece:
+def join(pieces: Iterable[Piece], counts: list[int], combine: Callable[..., Tensor]) -> Piece:
     """One piece from several: `combine` is torch.stack for examples, torch.cat for groups."""
-    first = pieces[0]
-    columns = zip(*[aligned(first, piece) for piece in pieces], strict=True)
+    pieces = iter(pieces)
+    first = next(pieces)
+    flat, updates = [*first.leaves], [*first.updates]
+    for piece in pieces:  # keeping thousands of pieces alive would set off the garbage collector
+        flat += aligned(first, piece)
+        updates += piece.updates
+    columns = [flat[index :: len(first.dims)] for index in range(len(first.dims))]
     joined = Piece(first.layout, [], list(first.dims))
     for index, column in enumerate(columns):
         if first.dims[index] is None:
@@ -253,7 +258,7 @@ def join(pieces: list[Piece], counts: list[int], combine: Callable[..., Tensor])
         dim = place_rows(joined, index, column[0].dim() + adds_dim)
         check_alike(first, index, column, None if adds_dim else dim)
         joined.leaves.append(plain_tensor(combine(column, dim)))
-    joined.updates = [update for piece in pieces for update in piece.updates]
+    joined.updates = updates
     return joined
 
 

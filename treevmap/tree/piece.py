@@ -58,7 +58,7 @@ def describe(part: Layout | None) -> str:
 
 def aligned(first: Piece, piece: Piece) -> list[Any]:
     """The leaves of `piece` in the order of `first`. Their structures must agree, by key."""
-    if first.layout == piece.layout:
+    if first.layout is piece.layout or first.layout == piece.layout:
         return piece.leaves
     ours, theirs = dict(walk(first.layout, ROOT)), dict(walk(piece.layout, ROOT))
     leaves = [None] * len(first.dims)

@@ -73,6 +73,8 @@ class Walker:
         self.portable = portable
 
     def root(self, value: Any, dim: Any) -> Layout:
+        if type(value) is Tensor and type(dim) is int:
+            return self.leaf(value, dim)
         try:
             return self.part(value, dim)
         except RecursionError:
