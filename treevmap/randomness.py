@@ -1,6 +1,5 @@
 """Snapshots of random generators: the default ones, and any that the code is seen to use."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -34,12 +33,15 @@ class Draws(TorchFunctionMode):
     def __init__(self, prepare: Callable[[Generator], None] | None = None) -> None:
         super().__init__()
         self.prepare = prepare  # runs on each generator, before its state is noted
-        # Weak, as the function may make a new generator on every run.
-        self.states: weakref.WeakKeyDictionary[Generator, Tensor] = weakref.WeakKeyDictionary()
-        for generator in default_generators():
+        self.states: dict[Generator, Tensor] = {}
+        # The function may make a generator on every run, so only those used since are rewound.
+        self.used: set[Generator] = set()
+        self.defaults = default_generators()
+        for generator in self.defaults:
             self.note(generator)
 
     def note(self, generator: Generator) -> None:
+        self.used.add(generator)
         if generator not in self.states:
             if self.prepare is not None:
                 self.prepare(generator)
@@ -56,18 +58,19 @@ class Draws(TorchFunctionMode):
     def now(self) -> "Draws":
         """The present state of the same generators."""
         present = Draws()
-        for generator in list(self.states):
+        for generator in self.states:
             present.note(generator)
         return present
 
     def rewind(self) -> None:
         with raw_access():
-            for generator, state in list(self.states.items()):
-                generator.set_state(state)
+            for generator in self.used:
+                generator.set_state(self.states[generator])
+        self.used = set(self.defaults)
 
     def moved(self) -> bool:
         with raw_access():
-            return any(not g.get_state().equal(state) for g, state in list(self.states.items()))
+            return any(not g.get_state().equal(self.states[g]) for g in self.used)
 
     def forbid(self) -> None:
         """Enforce `randomness="error"` where torch cannot."""

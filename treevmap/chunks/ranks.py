@@ -26,7 +26,7 @@ from treevmap.internals import (
     requires_grad,
     version,
 )
-from treevmap.randomness import Draws, default_generators
+from treevmap.randomness import Draws
 from treevmap.tree.equality import same
 from treevmap.tree.inputs import Batch
 from treevmap.tree.layout import Constant, Filling, Node, Rowwise, build, walk
@@ -213,7 +213,6 @@ def _seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterat
         for generator, state in zip(_own_defaults(), first_states, strict=False):
             generator.set_state(state)
     draws = Draws(reseed if randomness == "different" else None)
-    defaults = set(default_generators())
     try:
         with draws:
             yield digests
@@ -221,7 +220,9 @@ def _seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterat
         for generator, state in after:  # ranks that were seeded alike stay alike
             generator.set_state(state)
     if randomness == "same":
-        own = [state for generator, state in draws.states.items() if generator not in defaults]
+        own = [
+            state for generator, state in draws.states.items() if generator not in draws.defaults
+        ]
         digests += [hashlib.sha256(bytes(state.tolist())).digest() for state in own]
 
 

@@ -21,7 +21,7 @@ from treevmap.tree.piece import Piece
 log = logging.getLogger("treevmap")
 
 _MIB = 1 << 20
-_CACHE_BYTES = 16 * _MIB  # a working set that stays in a CPU's last-level cache
+_CACHE_BYTES = 18 * _MIB  # a working set that stays in a CPU's last-level cache
 _ALWAYS_FREE = 64 * _MIB  # below this, asking the system costs more than it is worth
 _SMALL = _MIB
 _SECOND_PROBE = 4

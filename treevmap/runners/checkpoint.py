@@ -75,7 +75,6 @@ class Trial:
     def __init__(self, run: Runner, tensors: list[Tensor], rows: Sequence[int]) -> None:
         self.again = functools.cache(lambda: Trial(run, tensors, rows))
         draws, self.journal = Draws(), _Recorder()
-        defaults = len(draws.states)
         try:
             with draws, self.journal, torch.no_grad():
                 run(tensors, rows)
@@ -83,7 +82,7 @@ class Trial:
             draws.rewind()
             self.journal.undo()
         writes = bool(self.journal.tensors or self.journal.buffers)
-        self.has_side_effects = writes or len(draws.states) > defaults
+        self.has_side_effects = writes or len(draws.states) > len(draws.defaults)
 
 
 class _Replay:
@@ -114,8 +113,6 @@ class _Replay:
         self.versions = [(key, tensor, version(tensor)) for key, tensor in reads.items()]
         self.owner.written |= self.journal.storages()
         self.journal.fresh.clear()
-        if not self.draws.moved():
-            self.draws.states.clear()
         return piece
 
     def _run(self, pack: Any, unpack: Any, journal: Journal) -> Piece:
