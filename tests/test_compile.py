@@ -194,7 +194,7 @@ def test_with_checkpoint(has_buffer):
 
 def test_stacks_of_members():
     members, x = nn.ModuleList(nn.Linear(3, 2) for _ in range(4)), torch.randn(3)
-    compiler = traced
+    compiler = functools.partial(traced, fullgraph=torch.__version__ >= "2.13")
     got = vmap(lambda m, x: m(x), (0, None), chunk_size=2, compile=compiler)(members, x)
     assert_close(got, torch.stack([member(x) for member in members]))
     td = lazy_stack([TensorDict(a=torch.ones(()) * i) for i in range(4)])

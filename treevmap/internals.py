@@ -301,6 +301,9 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
 # ---------------------------------------------------------------- Dynamo
 
 
+DYNAMO_LISTS_ATTRIBUTES = torch.__version__ >= "2.13"  # whether it can trace obj.__dict__.items()
+
+
 def constant_while_tracing(function: F) -> F:
     """torch.compiler.assume_constant_result, without its slow import of Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

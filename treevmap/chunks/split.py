@@ -167,7 +167,8 @@ def chunks(
         columns = [views for views, _ in cuts]
         lent = [i for i, (v, copy) in enumerate(cuts) if copy or (private and private(v[0]))]
         parts = [block[start : start + size] for start in range(0, max(1, len(block)), size)]
-        for chunk, *tensors in zip(parts, *columns, strict=True):
+        for chunk, *views in zip(parts, *columns, strict=True):
+            tensors = [*views]  # older Dynamo unpacks into a tuple
             yield chunk, tensors, borrow(leaves, dims, chunk, tensors, lent) if lent else ()
 
 

@@ -6,7 +6,7 @@ Objects are rebuilt field by field, so `__init__` and `__post_init__` never run 
 import functools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from types import (
     BuiltinFunctionType,
     MappingProxyType,
@@ -16,9 +16,9 @@ from types import (
 from typing import Any
 
 import optree
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from treevmap.internals import constant_while_tracing
+from treevmap.internals import DYNAMO_LISTS_ATTRIBUTES, constant_while_tracing
 from treevmap.protocol import Children, Container
 
 _NO_INSTANCES, _HEAP_TYPE = 1 << 7, 1 << 9  # CPython's type flags
@@ -42,8 +42,15 @@ def _is_cache(cls: type, name: str) -> bool:
     return type(getattr(cls, name, None)) is functools.cached_property
 
 
+@constant_while_tracing
+def _field_names(cls: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(cls)) if is_dataclass(cls) else ()
+
+
 def attributes_of(obj: Any) -> dict[str, Any]:
     cls = type(obj)
+    if is_dynamo_compiling() and not DYNAMO_LISTS_ATTRIBUTES and _field_names(cls):
+        return {name: getattr(obj, name) for name in _field_names(cls)}
     # A cached property describes the whole batch, or one example: never both.
     found = {k: v for k, v in getattr(obj, "__dict__", {}).items() if not _is_cache(cls, k)}
     for name in _slot_names(cls):
