@@ -437,3 +437,12 @@ def test_members_may_differ_in_their_locks():
 def test_mapped_tensors_cannot_hide_in_non_tensor_data():
     with pytest.raises(ValueError, match=r"output\.unit keeps a mapped tensor"):
         vmap(lambda r: Data(r, unit=NonTensorData((r, "m"))))(torch.ones(2))
+
+
+def test_locked_views_are_not_cached():
+    a = torch.ones(2, 3, requires_grad=True)
+    td, mapped = TensorDict(a=a, batch_size=[2, 3]).lock_(), vmap(identity, 1)
+    with torch.no_grad():
+        first = mapped(td)
+    second = mapped(td)
+    assert second is not first and torch.autograd.grad(second["a"].sum(), a)[0].all()

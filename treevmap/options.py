@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from treevmap.chunks.ranks import process_group
+from treevmap.chunks.collectives import process_group
 from treevmap.chunks.reductions import REDUCTIONS
 from treevmap.chunks.sizing import Sizer, parse_budget
 from treevmap.errors import Problem, listing

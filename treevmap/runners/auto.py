@@ -27,8 +27,8 @@ from treevmap.runners.attempt import (
 from treevmap.runners.loop import loop
 from treevmap.runners.vectorized import split_rows, vectorize
 from treevmap.tree.inputs import Batch
+from treevmap.tree.joining import join, place_rows
 from treevmap.tree.members import Column
-from treevmap.tree.outputs import join, place_rows
 from treevmap.tree.piece import Piece
 
 # A watched run costs about as much as a dozen looped examples. These keep the waste below half a

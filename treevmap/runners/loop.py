@@ -10,8 +10,9 @@ from treevmap.options import Options
 from treevmap.randomness import Draws
 from treevmap.runners.vectorized import vectorize
 from treevmap.tree.inputs import Batch
+from treevmap.tree.joining import join
 from treevmap.tree.layout import Filling
-from treevmap.tree.outputs import Output, join
+from treevmap.tree.outputs import Output
 from treevmap.tree.piece import Piece
 
 

@@ -8,7 +8,11 @@ from torch.overrides import TorchFunctionMode
 from treevmap import internals
 from treevmap.runners.rules import writes_first_argument
 
-_AUTOGRAD = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
+_NEED_RULES = (
+    torch.Tensor.register_hook,
+    torch.Tensor.retain_grad,
+    torch.Tensor.resize_,
+)
 
 
 class Cautious(TorchFunctionMode):
@@ -19,6 +23,6 @@ class Cautious(TorchFunctionMode):
     ) -> Any:
         writes_shared = writes_first_argument(func) and not internals.is_batchedtensor(args[0])
         autocasts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-        if writes_shared or autocasts or func in _AUTOGRAD:
+        if writes_shared or autocasts or func in _NEED_RULES:
             internals.break_graph()
         return func(*args, **(kwargs or {}))

@@ -13,8 +13,9 @@ from treevmap.internals import primitives
 from treevmap.options import Options
 from treevmap.tree.equality import same
 from treevmap.tree.inputs import Batch
+from treevmap.tree.joining import place_rows, plain_tensor
 from treevmap.tree.layout import Constant, Filling
-from treevmap.tree.outputs import Output, Unsplit, place_rows, plain_tensor
+from treevmap.tree.outputs import Output, Unsplit
 from treevmap.tree.piece import Piece
 
 _AUTO = 'treevmap: torch cannot vectorize this. mode="auto" runs it, and gives the loop\'s answer.'

@@ -1,24 +1,23 @@
 """Reads what the function returned."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.errors import OutputMismatchError, Problem
-from treevmap.internals import as_plain_tensor, batched_at, requires_grad, storage_key
+from treevmap.internals import batched_at, requires_grad, storage_key
 from treevmap.protocol import Children, Container
 from treevmap.standins import StandIn, origin_of
 from treevmap.tree.dims import OutDims, with_reduce
-from treevmap.tree.equality import same, same_values
+from treevmap.tree.equality import same_values
 from treevmap.tree.inputs import Batch
 from treevmap.tree.layout import Constant, Filling, Layout, Part, PerRow, Rowwise, build
-from treevmap.tree.lookup import container_for
+from treevmap.tree.lineage import stack_resembled
 from treevmap.tree.members import Stack
-from treevmap.tree.piece import ROOT, Piece, aligned, check_alike, join_rowwise
-from treevmap.tree.scan import captured_by, holds_data, tensors_in
+from treevmap.tree.piece import ROOT, Piece
+from treevmap.tree.scan import captured_by, tensors_in
 from treevmap.tree.walker import MappingWalker, Plan, Walker
 
 
@@ -81,7 +80,7 @@ class Output(MappingWalker):
 
     def node(self, value: Any, container: Container, dim: Any) -> Layout:
         if type(dim) is int and self.keeps_rows:
-            stack = self._stack_resembled(value, container) if self.batch.stacks else None
+            stack = stack_resembled(self.batch, value, container) if self.batch.stacks else None
             if stack is not None:
                 return self._rowwise(value, container, dim, stack)
             if container.stack is not None and container.stack_dim is None:
@@ -108,7 +107,10 @@ class Output(MappingWalker):
     def set_aside(self, value: Any) -> "Unsplit":
         walker = _RowWalker(self)
         unsplit = Unsplit(walker.root(value, 0))
-        unsplit.leaves, unsplit.varies = walker.leaves, bool(walker.leaves) or walker.has_stand_ins
+        unsplit.leaves, unsplit.varies = (
+            walker.leaves,
+            len(walker.leaves) > 0 or walker.has_stand_ins,
+        )
         self.unsplit.append(unsplit)
         return unsplit
 
@@ -130,50 +132,6 @@ class Output(MappingWalker):
         index = self.leaf(rows, None)
         join: Any = container.stack if stack is None else stack.container.stack
         return Rowwise(index, join, dim, must_stack=stack is not None)
-
-    def _stack_resembled(self, value: Any, container: Container) -> Stack | None:
-        """The input stack whose example `value` seems to be, or to come from.
-
-        Such a result is stacked the same way: lazy in gives lazy out.
-        """
-        stacks = [stack for stack in self.batch.stacks if type(stack.members[0]) is type(value)]
-        if not stacks:
-            return None
-        if container.stack is not None and container.stack_dim is None:
-            return next((s for s in stacks if _looks_same(s.members[0], value)), None)
-        if container.inferred and not holds_data(value):
-            return None
-        keys = _keys_of(value)
-        dense = [
-            _overlap(keys, _keys_of(other))
-            for _, _, other in self.batch.sized
-            if type(other) is type(value) and not _is_stack(other)
-        ]
-        scores = [_overlap(keys, _keys_of(stack.members[0])) for stack in stacks]
-        best = stacks[scores.index(max(scores))]
-        is_example = not is_compiling() and id(value) == best.last_example
-        return best if is_example or max(scores) > max([0.0, *dense]) else None
-
-
-def _looks_same(member: Any, value: Any) -> bool:
-    container: Any = container_for(type(value))
-    return same(container.flatten(member)[0], container.flatten(value)[0])
-
-
-def _is_stack(value: Any) -> bool:
-    container: Any = container_for(type(value))
-    hook = container.stack_dim
-    return hook is not None and hook(container.flatten(value)[1]) is not None
-
-
-def _keys_of(value: Any) -> set[Any]:
-    container: Any = container_for(type(value))
-    children = container.flatten(value)[0]
-    return set(children if isinstance(children, dict) else range(len(children)))
-
-
-def _overlap(a: set[Any], b: set[Any]) -> float:
-    return len(a & b) / len(a | b) if a or b else 1.0
 
 
 def _without_lone_tuple(dims: Any, value: Any) -> Any:
@@ -223,47 +181,3 @@ class Unsplit:
             build(self.layout, Filling([column[i] for column in columns], row=row))
             for i, row in enumerate(rows)
         ]
-
-
-def place_rows(piece: Piece, index: int, ndim: int) -> int:
-    """Where leaf `index`, of `ndim` dims in all, has its rows. Negative dims become positive."""
-    dim = piece.dims[index]
-    if type(dim) is not int:
-        return 0
-    if not -ndim <= dim < ndim:
-        raise Problem(
-            f"has {ndim} dims, counting the new one, so out_dims {dim} is out of range.",
-            IndexError,
-            piece.path_of(index),
-        )
-    piece.dims[index] = dim % ndim
-    return int(dim % ndim)
-
-
-def join(pieces: Iterable[Piece], counts: list[int], combine: Callable[..., Tensor]) -> Piece:
-    """One piece from several: `combine` is torch.stack for examples, torch.cat for groups."""
-    pieces = iter(pieces)
-    first = next(pieces)
-    flat, updates = [*first.leaves], [*first.updates]
-    for piece in pieces:  # keeping thousands of pieces alive would set off the garbage collector
-        flat += aligned(first, piece)
-        updates += piece.updates
-    columns = [flat[index :: len(first.dims)] for index in range(len(first.dims))]
-    joined = Piece(first.layout, [], list(first.dims))
-    for index, column in enumerate(columns):
-        if first.dims[index] is None:
-            joined.leaves.append(join_rowwise(column, counts))
-            continue
-        adds_dim = combine is torch.stack
-        dim = place_rows(joined, index, column[0].dim() + adds_dim)
-        check_alike(first, index, column, None if adds_dim else dim)
-        joined.leaves.append(plain_tensor(combine(column, dim)))
-    joined.updates = updates
-    return joined
-
-
-def plain_tensor(tensor: Tensor) -> Tensor:
-    """A result that has rows must not keep a class which says that it has none."""
-    if type(tensor) is Tensor or container_for(type(tensor)) is None:
-        return tensor
-    return as_plain_tensor(tensor)

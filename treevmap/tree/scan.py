@@ -79,5 +79,5 @@ def _is_data(value: Any) -> bool:
 def holds_data(value: Any) -> bool:
     """Whether mapping `value` would have anything to map."""
     if is_compiling():
-        return bool(tensors_in(value))
+        return len(tensors_in(value)) > 0
     return any(map(_is_data, reachable(value)))

@@ -8,8 +8,9 @@ import torch
 
 from treevmap.errors import Problem
 from treevmap.tree.inputs import Batch
+from treevmap.tree.joining import join
 from treevmap.tree.layout import Filling, build
-from treevmap.tree.outputs import Output, join
+from treevmap.tree.outputs import Output
 from treevmap.tree.piece import ROOT
 
 T = TypeVar("T")
