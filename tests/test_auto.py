@@ -259,6 +259,8 @@ LOOPS = {
     "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     "autocast": under_autocast,
     "caught error": caught,
+    "negative fill": lambda x: x.index_fill(0, -x.argmax()[None], 7.0),
+    "as strided": lambda x: (x * 2).as_strided((2,), (1,), 1),
     "resize": lambda x: x.detach().clone().resize_(2) * x[0],
 }
 
@@ -501,6 +503,8 @@ WITHOUT_A_LOOP = {
     "tensor of a tensor": lambda x: torch.tensor(x),
     "full": lambda x: torch.full((2,), x[0]) + x.new_full((2,), x[1]),
     "one hot": lambda x: nn.functional.one_hot(x.argmax() * 0 + 1) + x[0],
+    "separated indices": lambda x: (x * BIAS[:, None]).expand(3, 3, 3)[x.argmax(), :, [0, 1]],
+    "greater": lambda x: torch.greater(x * 0 + 0.1, x.double().sum() * 0 + 0.1),
     "where": lambda x: torch.where(x > 0, x, x.double().sum()),
     "clamp": lambda x: x.clamp(min=x.double().mean()),
     "compare": lambda x: (x * 0 + 0.1) == (x.double().sum() * 0 + 0.1),
@@ -572,3 +576,25 @@ def test_cond_and_compiled_functions_while_being_watched(options):
     ):
         torch.compiler.reset()
         assert_close(vmap(func, **options)(x), loop(func, x))
+
+
+@may_loop
+def test_members_report_their_own_autograd_state():
+    members = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(3))
+    flags = auto(lambda m: torch.tensor(m.weight.requires_grad))
+    with torch.no_grad():
+        assert flags(members).tolist() == [True] * 3
+        members[1].weight.grad = torch.full((1, 1), 5.0)
+        got = auto(lambda m: m.weight * 0 if m.weight.grad is None else m.weight.grad)(members)
+    assert got.flatten().tolist() == [0, 5, 0]
+    members[0].requires_grad_(False)
+    assert flags(members).tolist() == [False, True, True]
+
+
+def test_a_cache_that_only_some_distributions_fill():
+    def func(r):
+        choice = torch.distributions.Categorical(logits=r)
+        return choice, choice.entropy() if r[0] > 0 else r[0]
+
+    x = torch.randn(9, 3)
+    assert_close(auto(func)(x)[0].probs, x.softmax(1))

@@ -146,3 +146,13 @@ def test_a_captured_tensor_changed_before_backward_is_an_error(compiler, change)
     w = w + 1 if change == "rebind" else w.add_(1)
     with pytest.raises(RuntimeError, match=r"ran differently|modified in place"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("values", [torch.eye(3), torch.eye(3).bool().unbind(), [1.0, 2.0]])
+def test_a_loop_variable_that_moved_on_is_an_error(values):
+    w, loss = torch.ones(3, requires_grad=True), 0
+    for value in values:
+        mapped = vmap(lambda r: (r * w * value).sum(), checkpoint=True)  # noqa: B023 - the mistake
+        loss = loss + mapped(torch.ones(4, 3)).sum()
+    with pytest.raises(RuntimeError, match="ran differently"):
+        loss.backward()

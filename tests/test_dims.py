@@ -165,6 +165,7 @@ def test_shared_builtins_are_fresh_copies_and_objects_are_themselves(mode):
         return x
 
     vmap(func, (0, None, None), chunk_size=2, mode=mode)(torch.ones(5), shared, box)
+    vmap(func, {"x": 0}, mode=mode)(torch.ones(5), shared_dict=shared, shared_box=box)
     assert shared["log"] == []
 
 

@@ -1,7 +1,10 @@
+import collections
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from oracle import chunk_length, identity
 from torch import nn
 from torch.func import functional_call, stack_module_state
@@ -188,3 +191,29 @@ def test_registering_a_buffer_inside_is_refused_or_looped():
     with pytest.warns(LoopFallbackWarning):
         got = vmap(func, mode="auto")(members)
     assert_close(got, torch.stack([member.state_dict()["last"] for member in members]))
+
+
+def test_nested_state_is_written_back_or_refused():
+    def func(member, v):
+        member.box.h = member.box.h + v
+        member.counter.n += 1
+        member.table["h"] = v
+        return v
+
+    members, v = nn.ModuleList(nn.Identity() for _ in range(3)), torch.arange(3.0)
+    for member in members:
+        member.box, member.counter = SimpleNamespace(h=torch.ones(())), SimpleNamespace(n=0)
+        member.table, member.queue = collections.OrderedDict(), collections.deque()
+    vmap(func)(members, v)
+    state = [(m.box.h.item(), m.counter.n, m.table["h"].item()) for m in members]
+    assert state == [(1, 1, 0), (2, 1, 1), (3, 1, 2)]
+    with pytest.raises(ValueError, match="changes a member's deque"):
+        vmap(lambda m, v: m.queue.append(v))(members, v)
+
+
+def test_members_with_a_hugging_face_config():
+    config = {"vocab_size": 9, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    members = [transformers.BertModel(transformers.BertConfig(**config)).eval() for _ in range(2)]
+    ids = torch.randint(9, (1, 3))
+    got = vmap(lambda m: m(ids).pooler_output)(nn.ModuleList(members))
+    assert_close(got, torch.stack([member(ids).pooler_output for member in members]))

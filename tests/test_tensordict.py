@@ -446,3 +446,17 @@ def test_locked_views_are_not_cached():
         first = mapped(td)
     second = mapped(td)
     assert second is not first and torch.autograd.grad(second["a"].sum(), a)[0].all()
+
+
+@pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
+def test_auto_sees_types_and_swallowed_errors():
+    td = TensorDict(a=torch.ones(2), k=NonTensorStack(1, 2), batch_size=[2])
+    assert vmap(lambda t: t["a"] * isinstance(t["k"], int), mode="auto")(td).tolist() == [1, 1]
+
+    def length(t):
+        try:
+            return t["a"] + len(t["s"])
+        except Exception:
+            return t["a"]
+
+    assert vmap(length, mode="auto")(tagged()).tolist() == [1, 2, 4]

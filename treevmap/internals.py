@@ -142,6 +142,14 @@ def raw_access() -> Iterator[None]:
         yield
 
 
+def forbids_hooks(error: BaseException) -> bool:
+    return "saved tensor hooks" in str(error)
+
+
+def forbids_draws(error: BaseException) -> bool:
+    return "randomness error mode" in str(error)
+
+
 def saved_tensor_hooks() -> Any:
     return _top_saved_tensors_default_hooks(True)
 
@@ -286,6 +294,10 @@ def _schema_facts(op: Any) -> tuple[list[str], list[str]]:
     return [a.name for a in arguments], writes
 
 
+def updates_statistics(op: Any) -> bool:
+    return "running_mean" in _schema_facts(op)[0]
+
+
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a dispatcher op writes to."""
     names, writes = _schema_facts(op)
@@ -369,6 +381,7 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
 # ---------------------------------------------------------------- distributions
 
 BATCH_SHAPE_FIELD = "_batch_shape"
+PARAMETER_ALIAS_FIELD = "_param"  # whichever of probs and logits was given
 WISHART_BATCH_DIMS_FIELD = "_batch_dims"
 # Fields that skip broadcasting or are absent from arg_constraints, with their event dims.
 DISTRIBUTION_EVENT_DIMS = {

@@ -21,7 +21,7 @@ class Container:
     share: Callable[[Any], Any] | None = None
     stack_dim: Callable[[Any], int | None] | None = None
     stack: Callable[[list[Any], int], Any] | None = None
-    update: Callable[[Any, dict[Any, Any]], None] | None = None
+    update: Callable[[Any, dict[Any, Any]], Any] | None = None
     # Nobody registered the class: it is opened only if it is mapped and holds data.
     inferred: bool = False
 
@@ -41,7 +41,7 @@ def register(
     share: Callable[[Any], Any] | None = None,
     stack_dim: Callable[[Any], int | None] | None = None,
     stack: Callable[[list[Any], int], Any] | None = None,
-    update: Callable[[Any, dict[Any, Any]], None] | None = None,
+    update: Callable[[Any, dict[Any, Any]], Any] | None = None,
 ) -> C:
     """Teach treevmap to take `cls` and its subclasses apart. Returns `cls`.
 

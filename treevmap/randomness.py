@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
 from treevmap.errors import Problem
-from treevmap.internals import raw_access
+from treevmap.internals import no_dispatch_modes, raw_access
 
 
 def default_generators() -> list[Generator]:
@@ -69,7 +69,7 @@ class Draws(TorchFunctionMode):
         self.used = set(self.defaults)
 
     def moved(self) -> bool:
-        with raw_access():
+        with raw_access(), no_dispatch_modes():
             return any(not g.get_state().equal(self.states[g]) for g in self.used)
 
     def forbid(self) -> None:

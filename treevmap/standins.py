@@ -25,6 +25,7 @@ class StandIn:
         self._rows, self._origin = values, origin
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._origin.was_read = True
         raise PerExampleValueError(
             f"vmap: {self._origin.path_of(self._rows)} differs between examples (in value, "
             "shape or presence) and cannot be stacked, so vectorized code can only pass it on. "

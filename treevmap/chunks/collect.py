@@ -24,7 +24,6 @@ class Sink:
 
     def __init__(self, first: Piece, index: int, size: int) -> None:
         self.first, self.index, self.size = first, index, size
-        self.dim = first.dims[index]
 
     def add(self, leaf: Any, start: int, count: int) -> None:
         raise NotImplementedError
@@ -42,6 +41,7 @@ class Gather(Sink):
 
     def __init__(self, first: Piece, index: int, size: int) -> None:
         super().__init__(first, index, size)
+        self.dim = first.dims[index]
         self.buffer: Any = None
         self.kept: list[Tensor] = []
 
@@ -78,7 +78,10 @@ class Gather(Sink):
 
 
 class Fold(Sink):
-    partial: Any = None
+    def __init__(self, first: Piece, index: int, size: int) -> None:
+        super().__init__(first, index, size)
+        self.reduction = REDUCTIONS[first.dims[index]]
+        self.partial: Any = None
 
     def add(self, leaf: Partial, start: int, count: int) -> None:
         if self.partial is None:
@@ -87,9 +90,7 @@ class Fold(Sink):
         kinds = [(p.state[0].shape, p.dtype, p.state[0].device) for p in (self.partial, leaf)]
         if kinds[0] != kinds[1]:
             raise mismatch(self.first.path_of(self.index), *[describe_tensor(*k) for k in kinds])
-        self.partial = Partial(
-            REDUCTIONS[self.dim].merge(self.partial.state, leaf.state), leaf.dtype
-        )
+        self.partial = Partial(self.reduction.merge(self.partial.state, leaf.state), leaf.dtype)
 
     def result(self) -> Any:
         return finish(self.first, self.index, self.partial, self.size)

@@ -1,1 +1,1 @@
-"""The built-in containers. They know only the protocol."""
+"""The built-in containers. They know the protocol, and nothing of trees, chunks or runners."""

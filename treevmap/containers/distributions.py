@@ -17,11 +17,15 @@ from treevmap.containers.plain import attributes_of, set_attributes
 from treevmap.internals import (
     BATCH_SHAPE_FIELD,
     DISTRIBUTION_EVENT_DIMS,
+    PARAMETER_ALIAS_FIELD,
     WISHART_BATCH_DIMS_FIELD,
     constant_while_tracing,
     transform_caches,
 )
 from treevmap.protocol import Children, as_is, register, with_item, without
+
+_TWINS = ("probs", "logits")
+_DERIVED = (*_TWINS, PARAMETER_ALIAS_FIELD)
 
 
 @constant_while_tracing
@@ -59,6 +63,11 @@ def _flatten(distribution: Distribution) -> tuple[Children, Any]:
     cls, fields = type(distribution), attributes_of(distribution)
     batch_shape = fields.pop(BATCH_SHAPE_FIELD)
     fields.pop(WISHART_BATCH_DIMS_FIELD, None)
+    # Of probs and logits, one was given. The other is a cache, which only some examples may fill.
+    alias = fields.get(PARAMETER_ALIAS_FIELD)
+    given = next((name for name in _TWINS if name in fields and fields[name] is alias), None)
+    if given is not None:
+        fields = {k: v for k, v in fields.items() if k == given or k not in _DERIVED}
     # This class's methods work with only one temperature for the whole batch.
     fixed = {"temperature": fields.pop("temperature")} if cls is ExpRelaxedCategorical else {}
     for name, value in fields.items():
@@ -69,7 +78,7 @@ def _flatten(distribution: Distribution) -> tuple[Children, Any]:
         elif event_dims is None:
             event_dims = len(distribution.event_shape)
         fields[name] = _broadcast(value, batch_shape, event_dims)
-    return fields, (tuple(batch_shape), cls, fixed)
+    return fields, (tuple(batch_shape), cls, fixed, given)
 
 
 def _rebuild(fields: dict[str, Any], cls: type) -> Any:
@@ -77,8 +86,10 @@ def _rebuild(fields: dict[str, Any], cls: type) -> Any:
 
 
 def _unflatten(children: dict[str, Any], meta: Any) -> Any:
-    batch_shape, cls, fixed = meta
+    batch_shape, cls, fixed, given = meta
     fields = {**children, **fixed, BATCH_SHAPE_FIELD: torch.Size(batch_shape)}
+    if given is not None:
+        fields[PARAMETER_ALIAS_FIELD] = fields[given]
     if issubclass(cls, Wishart):
         fields[WISHART_BATCH_DIMS_FIELD] = [-1 - dim for dim in range(len(batch_shape))]
     return _rebuild(fields, cls)

@@ -95,7 +95,12 @@ def _unflatten_object(children: dict[str, Any], cls: type) -> Any:
     return set_attributes(cls() if cls is SimpleNamespace else base.__new__(cls), children)
 
 
-OBJECT = Container(lambda obj: (attributes_of(obj), type(obj)), _unflatten_object, inferred=True)
+OBJECT = Container(
+    lambda obj: (attributes_of(obj), type(obj)),
+    _unflatten_object,
+    update=set_attributes,
+    inferred=True,
+)
 
 # ---------------------------------------------------------------- items and attributes
 
@@ -200,7 +205,11 @@ BUILTIN: dict[type, Container] = {
     dict: Container(lambda d: (d, None), lambda children, _: children, update=dict.update),
     list: Container(lambda items: (items, None), lambda children, _: children, update=_update_list),
     tuple: Container(lambda items: (items, None), lambda children, _: tuple(children)),
-    OrderedDict: Container(lambda d: (dict(d), None), lambda children, _: OrderedDict(children)),
+    OrderedDict: Container(
+        lambda d: (dict(d), None),
+        lambda children, _: OrderedDict(children),
+        update=OrderedDict.update,
+    ),
     defaultdict: Container(
         lambda d: (dict(d), d.default_factory),
         lambda children, factory: defaultdict(factory, children),

@@ -86,8 +86,7 @@ class _Guard(Journal):
         attempt = self.attempt
         if storage_key(tensor) not in attempt.writable or torch.Tag.inplace_view in op.tags:
             attempt.loop("it writes in place to a tensor that examples share")
-        is_statistic = "_norm" in str(op)  # autograd does not record running statistics
-        may_record = torch.is_grad_enabled() and not is_statistic
+        may_record = torch.is_grad_enabled() and not internals.updates_statistics(op)
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
         if (
             may_record
@@ -118,6 +117,7 @@ class Attempt(TorchFunctionMode):
         self.stop: Stop | None = None
         self.peeked: set[Any] = set()  # storages read as a whole, not row by row
         self.origins: dict[Any, str] = {}  # where each new, unbatched storage was made
+        self.columns: dict[int, Sequence[Tensor]] = {}  # by the id of their stack
         self.frozen: dict[Any, str] = {}
         self.under_grad = internals.inside_reverse_mode_transform()
         self.hooks = internals.saved_tensor_hooks()
@@ -181,11 +181,19 @@ class Attempt(TorchFunctionMode):
             labels = _labels(rows)
             if labels is None:
                 return rows[0].tolist()
+        # Announce the labels, so that a checkpoint does not take them for the user's data.
+        with internals.raw_access():
+            torch.ops.aten.lift_fresh(labels)
         self.end(Split(labels, user_line()))
 
     def freeze(self, *tensors: Tensor) -> None:
         """From now on, a write to these tensors means that this call must be redone."""
         self.frozen.update(dict.fromkeys(map(storage_key, tensors), user_line()))
+
+    def members_of(self, tensor: Tensor) -> Sequence[Tensor]:
+        """The members' own tensors, if `tensor` stands for them."""
+        layers = internals.layers(tensor)
+        return self.columns.get(id(layers[1]), ()) if len(layers) > 1 else ()
 
     def is_careful(self) -> bool:
         return bool(self.careful) and user_line() in self.careful
@@ -279,8 +287,7 @@ def _labels(rows: Tensor) -> Tensor | None:
 
 def is_final(error: BaseException) -> bool:
     """Whether a loop must not be tried."""
-    forbids_draws = "randomness error mode" in str(error)
-    return forbids_draws or isinstance(error, Refused) or is_out_of_memory(error)
+    return internals.forbids_draws(error) or isinstance(error, Refused) or is_out_of_memory(error)
 
 
 def first_sentence(error: BaseException) -> str:

@@ -134,11 +134,16 @@ class _Chunk:
         writable = {storage_key(tensors[index]): index for index in dense}
         differ = options.randomness == "different"
         attempt = Attempt(len(group), set(writable), self.draws, differ, self.careful)
+        for leaf, tensor in zip(batch.leaves, tensors, strict=True):
+            if type(leaf) is Column:
+                attempt.columns[id(tensor)] = leaf.tensors
         try:
             piece = vectorize(options, batch, tensors, len(group), attempt.watch)
             piece = split_rows(
                 piece, [self.rows[i] for i in _listed(group)] if batch.stacks else ()
             )
+            if any(stack.was_read for stack in batch.stacks):  # and the function caught the error
+                raise Loop("it uses a value that differs between examples", user_line())
             self.peeked |= attempt.peeked
             self.written.update(writable[key] for key in attempt.journal.storages())
             if any(storage_key(self.tensors[index]) in self.peeked for index in self.written):

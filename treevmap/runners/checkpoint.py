@@ -15,8 +15,9 @@ from torch import Tensor
 
 from treevmap.chunks.job import Runner
 from treevmap.chunks.machine import release_freed_memory
+from treevmap.chunks.reductions import Partial
 from treevmap.errors import Problem
-from treevmap.internals import current_level, storage_key, version
+from treevmap.internals import current_level, forbids_hooks, storage_key, version
 from treevmap.randomness import Draws
 from treevmap.runners.journal import Journal
 from treevmap.tree.piece import Piece
@@ -46,27 +47,38 @@ class _Recorder(Journal):
     def __init__(self) -> None:
         super().__init__()
         self.reads: dict[int | None, Tensor] = {}
-        self.borrowed: set[int | None] = set()  # NumPy memory, which is new on every run
+        self.views: set[tuple[Any, ...]] = set()
+        self.announced: set[int | None] = set()  # made unseen, as by NumPy, on every run
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         super().before(op, inputs, written)
         for tensor in inputs:
             if op is torch.ops.aten.lift_fresh.default:
-                self.borrowed.add(storage_key(tensor))
-            elif (key := storage_key(tensor)) not in self.fresh and key not in self.borrowed:
+                self.announced.add(storage_key(tensor))
+            elif (key := storage_key(tensor)) not in self.fresh and key not in self.announced:
                 self.reads.setdefault(key, tensor)
+                if key is not None:
+                    self.views.add((key, tensor.storage_offset(), tensor.shape, tensor.dtype))
 
     def was_swapped(self, later: "_Recorder") -> bool:
         """Whether `later` read another tensor in place of one that this run read."""
-        gone, new = (
-            {
-                (t.shape, t.dtype)
-                for k, t in a.reads.items()
-                if k not in b.reads and t.is_floating_point()
-            }
-            for a, b in ((self, later), (later, self))
-        )
-        return bool(gone & new)
+        gone, new = self.views - later.views, later.views - self.views
+        return not {view[2:] for view in gone}.isdisjoint(view[2:] for view in new)
+
+
+def _norms(piece: Piece) -> list[Tensor]:
+    """Enough of a chunk's result to tell whether a second run gave the same."""
+    leaves = [leaf.state[0] if type(leaf) is Partial else leaf for leaf in piece.leaves]
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return [torch.linalg.vector_norm(tensor.detach()) for tensor in tensors]
+
+
+def _are_close(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    """Some kernels round differently from run to run."""
+    return len(ours) == len(theirs) and all(
+        torch.allclose(a, b, rtol=1e-4 if a.element_size() > 2 else 3e-2, atol=1e-6, equal_nan=True)
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 class Trial:
@@ -105,6 +117,7 @@ class _Replay:
             return slot
 
         piece = self._run(pack, self._unpack, self.journal)
+        self.norms = _norms(piece)
         for reference in self.slots:
             if (slot := reference()) is not None:
                 self.owner.dropped(slot.tensor)
@@ -158,12 +171,13 @@ class _Replay:
             return saved[-1]
 
         with self._as_it_was() as journal:
-            self._run(pack, lambda tensor: tensor, journal)
+            norms = _norms(self._run(pack, lambda tensor: tensor, journal))
         slots = [reference() for reference in self.slots]
         trial = self.owner.trial
         first, second = (trial.journal, trial.again().journal) if trial else (self.journal, journal)
         if (
             first.was_swapped(second)
+            or not _are_close(self.norms, norms)
             or len(saved) != len(slots)
             or any(
                 slot is not None and slot.kind != (tensor.shape, tensor.dtype)
@@ -172,8 +186,9 @@ class _Replay:
         ):
             raise RuntimeError(
                 "vmap: with checkpoint=True the function ran differently in backward than in "
-                "forward. It must not depend on Python state that changes in between, such as a "
-                "loop variable or parameters swapped by functional_call. Pass those as arguments."
+                "forward. What it reads must not change in between, as a loop variable or "
+                "parameters under functional_call do. Run backward sooner, or pass such values "
+                "as positional arguments."
             )
         for slot, tensor, known in zip(slots, saved, versions, strict=True):
             if slot is not None:
@@ -217,6 +232,6 @@ class Checkpointed:
         try:
             return _Replay(self, tensors, rows).forward()
         except RuntimeError as error:
-            if "saved tensor hooks" in str(error):
+            if forbids_hooks(error):
                 raise Problem(_UNSUPPORTED, RuntimeError) from error
             raise

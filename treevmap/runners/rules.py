@@ -25,6 +25,7 @@ class Context(Protocol):
     def is_mapped(self, value: Any) -> bool: ...
     def answer(self, tensor: Tensor, convert: Callable[[Tensor], Tensor] = ...) -> Any: ...
     def freeze(self, *tensors: Tensor) -> None: ...
+    def members_of(self, tensor: Tensor) -> Sequence[Tensor]: ...
     def is_careful(self) -> bool: ...
     def loop(self, reason: str) -> NoReturn: ...
 
@@ -50,7 +51,7 @@ def _int(context: Context, func: Any, tensor: Tensor) -> Any:
     return _value(context, func, tensor.trunc() + 0.0 if is_mapped_float else tensor)
 
 
-def _comparison(compare: Callable[..., Tensor]) -> Callable[..., Any]:
+def _all_close(compare: Callable[..., Tensor]) -> Callable[..., Any]:
     def rule(context: Context, func: Any, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not (context.is_mapped(a) or context.is_mapped(b)):
             return NotImplemented
@@ -62,7 +63,7 @@ def _comparison(compare: Callable[..., Tensor]) -> Callable[..., Any]:
 
 
 def _contains(context: Context, func: Any, tensor: Tensor, item: Any) -> Any:
-    return _truth(context, func, (tensor == item).any())
+    return _truth(context, func, torch.eq(*_promoted((tensor, item))).any())
 
 
 def _from_scalars(context: Context, func: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -112,10 +113,15 @@ def _assign_data(context: Context, func: Any, tensor: Tensor, value: Tensor) -> 
 
 
 def _requires_grad(context: Context, func: Any, tensor: Tensor) -> Any:
-    return internals.requires_grad_here(tensor)
+    flags = {member.requires_grad for member in context.members_of(tensor)}
+    if len(flags) > 1:
+        context.loop("it reads requires_grad, in which the members differ")
+    return flags.pop() if flags else internals.requires_grad_here(tensor)
 
 
 def _graph_attribute(context: Context, func: Any, tensor: Tensor) -> Any:
+    if any(member.requires_grad for member in context.members_of(tensor)):
+        context.loop("it reads the gradient state of a member's tensor")
     if (context.is_mapped(tensor) or func == _getter("grad_fn")) and internals.requires_grad(
         tensor
     ):
@@ -129,23 +135,34 @@ def _autograd(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
+def _would_transpose(context: Context, index: Any) -> bool:
+    """vmap treats a mapped integer as an array index, and separated array indices move first."""
+    if type(index) is not tuple or not any(_is_mapped_int(context, item) for item in index):
+        return False
+    places = [i for i, item in enumerate(index) if isinstance(item, (Tensor, Sequence))]
+    has_array = any(getattr(index[i], "ndim", 1) > 0 for i in places)
+    return has_array and places[-1] - places[0] >= len(places)
+
+
 def _index(context: Context, func: Any, tensor: Tensor, index: Any) -> Any:
     """A mapped integer index gives a copy where the loop has a view, so writes would be lost."""
     if not any(_is_mapped_int(context, item) for item in tensors_among([index])):
         return NotImplemented
-    if context.is_careful():
+    if context.is_careful() or _would_transpose(context, index):
         return func(tensor, _answered(context, index, []))
     result = func(tensor, index)
     context.freeze(tensor, result)
     return result
 
 
-def _masked_write(context: Context, func: Any, tensor: Tensor, mask: Any, value: Any) -> Any:
-    """`y[y < 0] = 0` has no dynamic shape."""
-    is_mask = context.is_mapped(mask) and mask.dtype is torch.bool and mask.shape == tensor.shape
+def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value: Any) -> Any:
+    if _would_transpose(context, index):
+        return func(tensor, _answered(context, index, []), value)
+    # `y[y < 0] = 0` has no dynamic shape.
+    is_mask = context.is_mapped(index) and index.dtype is torch.bool and index.shape == tensor.shape
     if not (is_mask and context.is_mapped(tensor) and isinstance(value, (int, float))):
         return NotImplemented
-    tensor.masked_fill_(mask, value)
+    tensor.masked_fill_(index, value)
     return None
 
 
@@ -156,24 +173,23 @@ def _full(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.where(torch.ones_like(model, dtype=torch.bool), value.detach().to(model), model)
 
 
-def _promote_scalars(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """A 0-dim tensor does not decide the dtype, but vmap's rules for these ops let it."""
-    operands = [
-        t for t in (*args, *kwargs.values()) if isinstance(t, Tensor) and t.dtype is not torch.bool
-    ]
-    full = [t.dtype for t in operands if t.dim()]
-    if not full or len({t.dtype for t in operands}) == 1:
-        return NotImplemented
+def _promoted(values: Sequence[Any]) -> list[Any]:
+    """A 0-dim tensor does not decide the dtype, but some of vmap's rules let it."""
+    tensors = [v for v in values if isinstance(v, Tensor) and v.dtype is not torch.bool]
+    full = [tensor.dtype for tensor in tensors if tensor.dim()]
+    if not full or any(tensor.is_complex() for tensor in tensors):
+        return list(values)
     dtype = functools.reduce(torch.promote_types, full)
+    alike = [
+        t for t in tensors if t.dtype != dtype and t.is_floating_point() == dtype.is_floating_point
+    ]
+    scalars = {id(tensor) for tensor in alike if not tensor.dim()}
+    return [value.to(dtype) if id(value) in scalars else value for value in values]
 
-    def cast(value: Any) -> Any:
-        is_scalar = isinstance(value, Tensor) and not value.dim() and value.dtype is not torch.bool
-        is_alike = is_scalar and value.is_floating_point() == dtype.is_floating_point
-        return (
-            value.to(dtype) if is_alike and not (value.is_complex() or dtype.is_complex) else value
-        )
 
-    return func(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+def _promote_scalars(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    values = _promoted([*args, *kwargs.values()])
+    return func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
 
 def _check_range(context: Context, indices: Tensor, count: int) -> None:
@@ -181,7 +197,7 @@ def _check_range(context: Context, indices: Tensor, count: int) -> None:
     outside = internals.physical((indices < 0) | (indices >= count))
     with internals.raw_access():
         if outside.any():
-            context.loop("an index is out of range")
+            context.loop("an index is negative or out of range")
 
 
 def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1) -> Any:
@@ -194,6 +210,8 @@ def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1
 
 def _embedding(context: Context, func: Any, indices: Tensor, weight: Tensor, **options: Any) -> Any:
     """With a table for each example, vmap's rule honours only the first one's padding row."""
+    if options["scale_grad_by_freq"]:
+        context.loop("scale_grad_by_freq would count the indices of all examples together")
     if not (context.is_mapped(indices) and context.is_mapped(weight)):
         return NotImplemented
     _check_range(context, indices, len(weight))
@@ -204,6 +222,24 @@ def _embedding(context: Context, func: Any, indices: Tensor, weight: Tensor, **o
     if padding is None:
         return rows
     return torch.where((indices == padding % len(weight))[..., None], rows.detach(), rows)
+
+
+def _raw_embedding(context: Context, func: Any, weight: Tensor, indices: Tensor, *args: Any) -> Any:
+    if context.is_mapped(weight) and context.is_mapped(indices):
+        context.loop("torch.embedding would read the tables of other examples")
+    return NotImplemented
+
+
+def _index_fill(
+    context: Context, func: Any, tensor: Tensor, dim: int, index: Tensor, value: Any
+) -> Any:
+    if context.is_mapped(index) and tensor.dim():
+        _check_range(context, index, tensor.shape[dim])
+    return NotImplemented
+
+
+def _as_strided(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _raw_memory(context, func, tensor) if context.is_mapped(tensor) else NotImplemented
 
 
 def _raw_memory(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -229,20 +265,15 @@ _CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _PROMOTING = (
     *_COMPARISONS,
-    "where",
-    "clamp",
-    "clip",
-    "clamp_min",
-    "clamp_max",
-    "addcmul",
-    "addcdiv",
+    *("not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("where", "clamp", "clip", "clamp_min", "clamp_max", "addcmul", "addcdiv"),
 )
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _truth),
     **dict.fromkeys([getattr(Tensor, name) for name in _CONVERSIONS], _value),
     **dict.fromkeys((Tensor.__format__, Tensor.__repr__), _value),
-    **dict.fromkeys((torch.equal, Tensor.equal), _comparison(torch.eq)),
-    **dict.fromkeys((torch.allclose, Tensor.allclose), _comparison(torch.isclose)),
+    **dict.fromkeys((torch.equal, Tensor.equal), _all_close(torch.eq)),
+    **dict.fromkeys((torch.allclose, Tensor.allclose), _all_close(torch.isclose)),
     Tensor.__int__: _int,
     Tensor.__contains__: _contains,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_scalars),
@@ -254,12 +285,15 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _autograd),
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _autograd),
     Tensor.__getitem__: _index,
-    Tensor.__setitem__: _masked_write,
+    Tensor.__setitem__: _assign_item,
     **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
     **{getattr(owner, name): _promote_scalars for owner in (torch, Tensor) for name in _PROMOTING},
     **{getattr(Tensor, f"__{name}__"): _promote_scalars for name in _COMPARISONS},
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.embedding: _embedding,
+    torch.embedding: _raw_embedding,
+    **dict.fromkeys((torch.index_fill, Tensor.index_fill), _index_fill),
+    **dict.fromkeys((torch.as_strided, Tensor.as_strided), _as_strided),
     **dict.fromkeys(
         (Tensor.numpy, Tensor.__array__, Tensor.resize_, Tensor.resize_as_), _raw_memory
     ),

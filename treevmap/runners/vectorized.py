@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.errors import Problem
-from treevmap.internals import primitives
+from treevmap.internals import forbids_draws, primitives
 from treevmap.options import Options
 from treevmap.tree.equality import same
 from treevmap.tree.inputs import Batch
@@ -26,7 +26,6 @@ _KERNEL = (
 _RANDOM = 'treevmap: pass randomness="different" for a draw per example, or "same" for one draw.'
 # The first phrase found in torch's message picks the note.
 _NOTES = (
-    ("randomness error mode", _RANDOM),
     ("have storage", _KERNEL),
     ("autograd.Function", _KERNEL),
     ("Batching rule not implemented", _KERNEL),
@@ -41,6 +40,7 @@ _NOTES = (
 def _advise(error: Exception) -> None:
     text = str(error)
     note = next((note for phrase, note in _NOTES if phrase in text), None)
+    note = _RANDOM if forbids_draws(error) else note
     is_ours = text.startswith("vmap(") or "mode=" in text
     if note is not None and not is_ours and note not in getattr(error, "__notes__", ()):
         error.add_note(note)
@@ -110,6 +110,11 @@ def _assignments(output: Output, filling: Filling) -> list[Any]:
                 'a buffer, parameter or hook on it. That cannot be written back: use mode="auto".'
             )
         changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}
+        if changed and node.container.update is None:
+            raise Problem(
+                f"the function changes a member's {node.cls.__name__}, which cannot be written "
+                'back. Use mode="auto".'
+            )
         if changed:
             found.append((node, output.set_aside(changed)))
     return found

@@ -43,8 +43,9 @@ class ByName:
             batch.args.append(batch.read(position, value, dims.get(name, default), name in dims))
         for keyword, value in batch.kwargs.items():
             name = keyword if keyword in dims or keyword in self.declared else self.more
-            if (dim := dims.get(name, default)) is not None:
-                batch.named[keyword] = batch.read(keyword, value, dim, keyword in dims)
+            batch.named[keyword] = batch.read(
+                keyword, value, dims.get(name, default), keyword in dims
+            )
 
 
 def read_arguments(batch: Batch, args: tuple[Any, ...], in_dims: Any) -> None:

@@ -57,8 +57,11 @@ class Stack(Part):
         self.path = ""  # set by whoever knows where the stack is
         self.paths: dict[int, str] = {}
         self.problem: Problem | None = None
-        # Members differ in their keys or types, which `in` and `is` would not show.
+        # Members differ in a way that `in`, `is` or isinstance would not show.
         self.is_uneven = False
+        self.was_read = False  # a stand-in was used
+        # Whether the function's assignments are meant to reach the members.
+        self.is_stateful = getattr(container_for(type(members[0])), "update", None) is not None
         self.last_example = 0  # its id
         self.example: Layout = Constant(None)
 
@@ -93,8 +96,7 @@ class Stack(Part):
 
     def _member(self, row: int) -> Any:
         member = self.members[row]
-        container = container_for(type(member))
-        if container is None or container.update is not None:
+        if self.is_stateful:
             return member
         walker = Walker()  # new containers around the same tensors, so new keys stay private
         return build(walker.root(member, 0), Filling(walker.leaves))
@@ -116,7 +118,11 @@ class Stack(Part):
             if not odd:
                 return self._merge_children(values, container, flats, path)
         elif not (odd := _first_difference(values)):
-            return Constant(first)
+            if container is None or not self.is_stateful or all(v is first for v in values):
+                return Constant(first)
+            # Each member has a settings object of its own, which the function may change.
+            flats = [container.flatten(first)] * len(values)
+            return self._merge_children(values, container, flats, path)
         if not may_differ:
             ours, theirs = _show(first), _show(values[odd])
             theirs = (
@@ -129,7 +135,8 @@ class Stack(Part):
                 path=path,
             )
         self.paths[id(values)] = path
-        self.is_uneven = self.is_uneven or len({type(value) for value in values}) > 1
+        is_plain = all(type(v) is str for v in values) or all(map(is_tensor, values))
+        self.is_uneven = self.is_uneven or not is_plain
         is_entry = any(v is ABSENT or is_tensor(v) or _has_batch_shape(v) for v in values)
         return PerRow((TensorStandIn if is_entry else StandIn)(values, self))
 
@@ -146,7 +153,7 @@ class Stack(Part):
             self._merge([t.get(key, ABSENT) for t in tables], path + step(cls, key), may_differ)
             for key in keys
         ]
-        node_class = Node if container.update is None else MemberNode
+        node_class = MemberNode if self.is_stateful else Node
         node = node_class(container, cls, meta, keys if is_keyed else None, parts)
         if isinstance(node, MemberNode):
             node.members, node.number = values, len(self.ties)
@@ -162,7 +169,7 @@ def _container_of(value: Any) -> Container | None:
 
 
 def _must_open(container: Container, value: Any) -> bool:
-    return not container.inferred or container.update is not None or holds_data(value)
+    return not container.inferred or container is MODULE or holds_data(value)
 
 
 def _has_batch_shape(value: Any) -> bool:
