@@ -129,6 +129,7 @@ class _Replay:
         return piece
 
     def _run(self, pack: Any, unpack: Any, journal: Journal) -> Piece:
+        self.owner.release()
         self.is_running = True
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
@@ -150,6 +151,7 @@ class _Replay:
         tensor = slot.tensor
         assert tensor is not None
         if not self.is_running:  # else the function itself is taking a gradient
+            self.owner.dropped(tensor)
             slot.tensor = None
         return tensor
 
@@ -225,10 +227,12 @@ class Checkpointed:
         if tensor.is_cpu and tensor.layout is torch.strided:
             self.dropped_bytes += tensor.nbytes
 
-    def __call__(self, tensors: list[Tensor], rows: Sequence[int]) -> Piece:
+    def release(self) -> None:
         if self.dropped_bytes > _RELEASE_EVERY:
             self.dropped_bytes = 0
             release_freed_memory()
+
+    def __call__(self, tensors: list[Tensor], rows: Sequence[int]) -> Piece:
         try:
             return _Replay(self, tensors, rows).forward()
         except RuntimeError as error:

@@ -1,6 +1,6 @@
 """Runs a chunk one example at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -22,22 +22,24 @@ def loop(options: Options, batch: Batch, tensors: list[Tensor], rows: Sequence[i
     randomness, draws = options.randomness, Draws()
     all_views, loans = examples(batch, tensors, len(rows))
 
-    def run(row: int, views: Sequence[Tensor]) -> Piece:
-        filling = Filling([*views], None, row)
+    def pieces() -> Iterator[Piece]:
+        read, out_dims = Output(batch, None, options.keeps_rows).read, options.out_dims
         # Watching for the user's own generators slows every op, so "error" watches one example.
-        if randomness == "same" or (randomness == "error" and row == rows[0]):
+        is_watched = randomness != "different"
+        for row, views in zip(rows, all_views, strict=True):
+            filling = Filling([*views], None, row)
+            if not is_watched:
+                yield read(batch.call(filling), out_dims)
+                continue
             draws.rewind()
             with draws:
                 value = batch.call(filling)
             if randomness == "error":
                 draws.forbid()
-        else:
-            value = batch.call(filling)
-        return Output(batch, None, options.keeps_rows).read(value, options.out_dims)
+                is_watched = False
+            yield read(value, out_dims)
 
-    piece = join(
-        (run(*pair) for pair in zip(rows, all_views, strict=True)), [1] * len(rows), torch.stack
-    )
+    piece = join(pieces(), [1] * len(rows), torch.stack)
     if randomness == "error":
         draws.forbid()
     give_back(batch, loans)

@@ -30,13 +30,14 @@ class Output(MappingWalker):
     remedy = "If it is the same for all examples, give it None in out_dims."
 
     def __init__(self, batch: Batch, level: int | None, keeps_rows: bool = True) -> None:
-        self.leaves, self.dims, self.depth, self.portable = [], [], 0, batch.portable
+        self.depth, self.portable = 0, batch.portable
         self.batch = batch
         self.level = level
         self.keeps_rows = keeps_rows  # whether the result may hold examples one by one
         self.unsplit: list[Unsplit] = []
 
     def read(self, value: Any, dims: Any) -> Piece:
+        self.leaves, self.dims = [], []
         if type(dims) is not int:
             dims = _without_lone_tuple(dims, value)
         try:
