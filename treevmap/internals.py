@@ -178,18 +178,23 @@ def vmap_levels(tensor: Tensor) -> list[int]:
 
 
 def batched_at(tensor: Tensor, level: int) -> bool:
-    if is_compiling():
-        return is_batchedtensor(tensor)
     outermost = maybe_get_level(tensor)
     if outermost <= level:
         return outermost == level
     return level in vmap_levels(tensor)
 
 
+def may_be_batched_at(tensor: Tensor, level: int) -> bool:
+    """A trace cannot read levels, so there any batching counts."""
+    return is_batchedtensor(tensor) if is_compiling() else batched_at(tensor, level)
+
+
 def rows_at(tensor: Tensor, level: int) -> Tensor:
     """The values of all examples of `level`, along dim 0, from under any gradient wrappers."""
-    layer = next(layer for layer in layers(tensor) if maybe_get_level(layer) == level)
-    return get_unwrapped(layer).movedim(maybe_get_bdim(layer), 0)
+    while maybe_get_level(tensor) != level:
+        tensor = get_unwrapped(tensor)
+    rows, dim = get_unwrapped(tensor), maybe_get_bdim(tensor)
+    return rows.movedim(dim, 0) if dim else rows
 
 
 def requires_grad(tensor: Tensor) -> bool:
@@ -229,7 +234,7 @@ def version(tensor: Tensor) -> int | None:
 def storage_key(tensor: Tensor) -> int | None:
     """Equal for tensors that share memory. None if there is no plain storage."""
     try:
-        key: int = physical(tensor).untyped_storage()._cdata
+        key: int = (physical(tensor) if is_wrapped(tensor) else tensor).untyped_storage()._cdata
     except (RuntimeError, NotImplementedError):
         return None
     return key

@@ -43,11 +43,11 @@ class StorageWatcher(DispatchMode):
         kwargs = kwargs or {}
         # Function modes above have seen this op already, as the user wrote it.
         with no_function_modes():
-            inputs = tensors_among((*args, *kwargs.values()))
+            inputs = tensors_among((*args, *kwargs.values()) if kwargs else args)
             written = written_by(func, args, kwargs)
             written = written and tensors_among(written)
             self.before(func, inputs, written)
-            keys = {storage_key(tensor) for tensor in inputs}
+            keys = {*map(storage_key, inputs)}
             result = func(*args, **kwargs)
             is_marked = not self.marked.isdisjoint(keys) or self.marks(func)
             if is_marked:

@@ -77,10 +77,12 @@ class _Guard(Journal):
         for tensor in written:
             if (place := self.attempt.frozen.get(storage_key(tensor))) is not None:
                 self.attempt.end(Redo(place))
-        super().before(op, inputs, written)
+        if written:
+            super().before(op, inputs, written)
 
     def allocated(self, tensor: Tensor, is_marked: bool) -> None:
-        self.attempt.frozen.pop(storage_key(tensor), None)  # the address of a dead storage
+        if self.attempt.frozen:  # it may have the address of a dead storage
+            self.attempt.frozen.pop(storage_key(tensor), None)
 
     def writing(self, op: Any, tensor: Tensor, inputs: list[Tensor]) -> None:
         attempt = self.attempt
@@ -175,7 +177,7 @@ class Attempt(TorchFunctionMode):
         answered = rows.tolist() if vmap_levels(rows) else None
         with internals.raw_access(), internals.no_dispatch_modes():
             if answered is None:
-                rows = physical(rows).detach().cpu()
+                rows = physical(rows).cpu()
             else:
                 rows = torch.tensor(answered, dtype=rows.dtype, device="cpu")
             labels = _labels(rows)
@@ -278,6 +280,8 @@ class Attempt(TorchFunctionMode):
 
 def _labels(rows: Tensor) -> Tensor | None:
     """A number for each row, equal where the bits are equal. None if all are."""
+    if rows.dtype is torch.bool and rows.dim() == 1:
+        return rows if 0 < int(rows.count_nonzero()) < len(rows) else None
     bits = rows.resolve_conj().contiguous().view(len(rows), -1).view(torch.uint8)
     if bits.equal(bits[:1].expand_as(bits)):
         return None

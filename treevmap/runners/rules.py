@@ -188,6 +188,8 @@ def _promoted(values: Sequence[Any]) -> list[Any]:
 
 
 def _promote_scalars(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    if len({t.dtype for t in tensors_among((*args, *kwargs.values()))}) < 2:
+        return NotImplemented
     values = _promoted([*args, *kwargs.values()])
     return func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.errors import OutputMismatchError, Problem
-from treevmap.internals import batched_at, requires_grad, storage_key
+from treevmap.internals import may_be_batched_at, requires_grad, storage_key
 from treevmap.protocol import Children, Container
 from treevmap.standins import StandIn, origin_of
 from treevmap.tree.dims import OutDims, with_reduce
@@ -53,7 +53,9 @@ class Output(MappingWalker):
         return Constant(value)
 
     def _is_batched(self, value: Any) -> bool:
-        return self.level is not None and any(batched_at(t, self.level) for t in tensors_in(value))
+        return self.level is not None and any(
+            may_be_batched_at(t, self.level) for t in tensors_in(value)
+        )
 
     def opaque(self, value: Any) -> Layout:
         if self._is_batched(captured_by(value)):
@@ -62,7 +64,7 @@ class Output(MappingWalker):
 
     def has_rows(self, tensor: Tensor) -> bool:
         if self.level is not None:
-            return batched_at(tensor, self.level)
+            return may_be_batched_at(tensor, self.level)
         # A loop cannot see what a value came from. Only an input, or an entry's copy, is unmapped.
         inputs = [t for _, _, t in self.batch.sized if isinstance(t, Tensor)]
         return not any(
