@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import os
 import platform
 import re
@@ -101,7 +102,9 @@ def scaling(device):
     rows = []
     for name, size in (("leaves", 100_000), ("chunks", 10_000)):
         runs = [jobs[name](size // 10), jobs[name](size)]
+        gc.disable()  # as in timeit: a full collection depends on all that the process holds
         samples = [[seconds(run, 1, device) for run in runs] for _ in range(7)]
+        gc.enable()
         small, large = (Timing(list(column)) for column in zip(*samples, strict=True))
         rows.append([f"{size:,} {name}", large, small, f"{large.median / small.median:.1f}"])
     return table(["Size", "Time", "Time at a tenth", "Ratio"], rows)

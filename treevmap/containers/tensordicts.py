@@ -56,6 +56,8 @@ def _names_of(td: Any) -> tuple[str | None, ...] | None:
 
 
 def _meta_of(td: Any, cls: type, wrapper: Any = None, stack_dim: int | None = None) -> _Meta:
+    if type(td) is TensorDict and not td._td_dim_names:  # each property costs as much as a leaf
+        return _Meta(tuple(td._batch_size), None, None, td._device, td._is_locked, cls, wrapper)
     return _Meta(
         tuple(td.batch_size), _names_of(td), stack_dim, td.device, td.is_locked, cls, wrapper
     )
@@ -97,6 +99,8 @@ def _wrap(td: Any, wrapper: Any, non_tensors: dict[str, Any]) -> Any:
 
 
 def _flatten(value: Any) -> tuple[Children, _Meta]:
+    if type(value) is TensorDict:
+        return value._tensordict, _meta_of(value, TensorDict)
     td, wrapper = _unwrap(value)
     cls = type(td)
     if cls is TensorDict:
@@ -208,8 +212,7 @@ def _from_child(child: Any) -> Any:
 
 
 def _flatten_non_tensor(value: Any) -> tuple[Children, _Meta]:
-    td = value._tensordict
-    meta = _Meta(tuple(td.batch_size), _names_of(td), None, td.device, False, type(value), None)
+    meta = _meta_of(value._tensordict, type(value))._replace(locked=False)  # its parent's lock
     return {"": _as_child(value.data)}, meta
 
 
