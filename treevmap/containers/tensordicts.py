@@ -63,6 +63,12 @@ def _meta_of(td: Any, cls: type, wrapper: Any = None, stack_dim: int | None = No
     )
 
 
+def _with_lock(meta: _Meta, locked: bool) -> _Meta:
+    """Older Dynamo cannot return what `_replace` makes."""
+    batch_size, names, stack_dim, device, _, cls, wrapper = meta
+    return _Meta(batch_size, names, stack_dim, device, locked, cls, wrapper)
+
+
 def _dense(entries: dict[str, Any], meta: _Meta, cls: Any) -> Any:
     """As `_new_unsafe` builds it, without checks, and also in a trace."""
     td = object.__new__(cls)
@@ -118,7 +124,7 @@ def _flatten(value: Any) -> tuple[Children, _Meta]:
         entries = entries | _other_fields(value, entries)
     meta = _meta_of(td, cls, wrapper)
     if type(value) is TensorDictParams:
-        meta = meta._replace(locked=value.is_locked)
+        meta = _with_lock(meta, value.is_locked)
     return entries, meta
 
 
@@ -212,7 +218,7 @@ def _from_child(child: Any) -> Any:
 
 
 def _flatten_non_tensor(value: Any) -> tuple[Children, _Meta]:
-    meta = _meta_of(value._tensordict, type(value))._replace(locked=False)  # its parent's lock
+    meta = _with_lock(_meta_of(value._tensordict, type(value)), False)  # its parent's lock
     return {"": _as_child(value.data)}, meta
 
 
