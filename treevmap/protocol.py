@@ -101,6 +101,15 @@ def registered(cls: type) -> Container | None:
     return None
 
 
+def by_key(children: Children) -> dict[Any, Any]:
+    """A dict as it is, and a list or tuple by position."""
+    return children if isinstance(children, dict) else dict(enumerate(children))
+
+
+def in_order(children: Children) -> list[Any]:
+    return list(children.values() if isinstance(children, dict) else children)
+
+
 def as_is(value: Any) -> Any:
     return value
 

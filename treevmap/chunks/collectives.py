@@ -8,9 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treevmap.errors import Problem
-from treevmap.internals import (
-    outside_transforms,
-)
+from treevmap.internals import outside_transforms
 
 
 def process_group(group: Any) -> Any:

@@ -14,9 +14,7 @@ from treevmap.chunks.job import Job
 from treevmap.chunks.reductions import REDUCTIONS, Partial
 from treevmap.chunks.share import Share, ShareJob, own_defaults, seeded
 from treevmap.errors import OutputMismatchError, Problem
-from treevmap.internals import (
-    current_level,
-)
+from treevmap.internals import current_level
 from treevmap.tree.equality import same
 from treevmap.tree.inputs import Batch
 from treevmap.tree.layout import Constant, Filling, build

@@ -15,12 +15,8 @@ from treevmap.chunks.job import Job
 from treevmap.chunks.reductions import Partial
 from treevmap.chunks.split import Loan
 from treevmap.errors import Problem
-from treevmap.internals import (
-    has_tangent,
-    raw_access,
-    requires_grad,
-    version,
-)
+from treevmap.internals import has_tangent, raw_access, requires_grad, version
+from treevmap.protocol import without
 from treevmap.randomness import Draws
 from treevmap.tree.layout import Constant, Node, Rowwise, walk
 from treevmap.tree.lookup import ATOMS
@@ -61,7 +57,7 @@ class ShareJob(Job):
 class Share(Collector):
     def add(self, piece: Piece, count: int) -> None:
         for index, leaf in enumerate(piece.leaves):
-            if any(requires_grad(t) or has_tangent(t) for t in _tensors_of(leaf)):
+            if any(requires_grad(t) or has_tangent(t) for t in tensors_in(leaf)):
                 raise Problem(
                     "requires grad, and autograd cannot cross ranks. Call under torch.no_grad(), "
                     "detach it, or take gradients inside the function with torch.func.grad.",
@@ -88,7 +84,7 @@ class Share(Collector):
         leaf, dim = self.leaf(index), self.first.dims[index]
         if type(leaf) is Partial:
             return describe_tensor(leaf.state[0].shape, leaf.dtype, leaf.state[0].device.type)
-        shape = leaf.shape if type(dim) is str else leaf.shape[:dim] + leaf.shape[dim + 1 :]
+        shape = leaf.shape if type(dim) is str else without(leaf.shape, dim)
         return describe_tensor(shape, leaf.dtype, leaf.device.type)
 
     def leaf(self, index: int) -> Any:
@@ -104,10 +100,6 @@ def _fingerprint(value: Any) -> str:
         return repr(value)
     sums = [f"{list(t.shape)} summing to {t.sum().item()}" for t in tensors_in(value)]
     return " ".join([type(value).__name__, *sorted(sums)])
-
-
-def _tensors_of(leaf: Any) -> list[Tensor]:
-    return [leaf] if isinstance(leaf, Tensor) else tensors_in(leaf)
 
 
 @contextlib.contextmanager

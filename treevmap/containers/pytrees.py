@@ -5,7 +5,7 @@ from typing import Any
 import optree
 
 from treevmap.internals import PYTREE_NODES
-from treevmap.protocol import Children, Container
+from treevmap.protocol import Children, Container, in_order
 
 
 def _by_name(names: list[Any], values: list[Any]) -> Children:
@@ -13,10 +13,6 @@ def _by_name(names: list[Any], values: list[Any]) -> Children:
     if all(type(name) is str for name in names) and len(set(names)) == len(values) > 0:
         return dict(zip(names, values, strict=True))
     return values
-
-
-def _in_order(children: Any) -> list[Any]:
-    return list(children.values()) if isinstance(children, dict) else list(children)
 
 
 def _flatten_torch(obj: Any) -> tuple[Children, Any]:
@@ -29,7 +25,7 @@ def _flatten_torch(obj: Any) -> tuple[Children, Any]:
 
 def _unflatten_torch(children: Any, meta: Any) -> Any:
     cls, context = meta
-    return PYTREE_NODES[cls].unflatten_fn(_in_order(children), context)
+    return PYTREE_NODES[cls].unflatten_fn(in_order(children), context)
 
 
 def _optree_entry(cls: type) -> Any:
@@ -45,7 +41,7 @@ def _flatten_optree(obj: Any) -> tuple[Children, Any]:
 
 def _unflatten_optree(children: Any, meta: Any) -> Any:
     cls, context = meta
-    return _optree_entry(cls).unflatten_func(context, _in_order(children))
+    return _optree_entry(cls).unflatten_func(context, in_order(children))
 
 
 _TORCH = Container(_flatten_torch, _unflatten_torch)

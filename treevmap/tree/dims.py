@@ -5,7 +5,7 @@ from typing import Any
 
 from treevmap.containers.plain import Attribute
 from treevmap.errors import Problem, listing
-from treevmap.protocol import Children
+from treevmap.protocol import Children, by_key, in_order
 from treevmap.tree.lookup import container_for
 from treevmap.tree.scan import holds_data
 
@@ -40,8 +40,7 @@ def leaves_of(dims: Any) -> list[Any]:
     entries = open_dims(dims)
     if entries is None:
         return [dims]
-    values = entries.values() if isinstance(entries, dict) else entries
-    return [leaf for value in values for leaf in leaves_of(value)]
+    return [leaf for value in in_order(entries) for leaf in leaves_of(value)]
 
 
 def _needs_no_dim(key: Any, child: Any) -> bool:
@@ -50,7 +49,7 @@ def _needs_no_dim(key: Any, child: Any) -> bool:
     return hidden and not holds_data(child)
 
 
-def _by_key(entries: dict[Any, Any], children: dict[Any, Any], option: str) -> list[Any]:
+def _match_keys(entries: dict[Any, Any], children: dict[Any, Any], option: str) -> list[Any]:
     names = {(str(key) if type(key) is Attribute else key): key for key in children}
     needed = [name for name, key in names.items() if not _needs_no_dim(key, children[key])]
     entries = {(str(key) if type(key) is Attribute else key): dim for key, dim in entries.items()}
@@ -77,9 +76,9 @@ def match(dims: Any, value: Any, children: Children, option: str) -> list[Any]:
         reductions = match(dims.reduce, value, children, "reduce")
         return [with_reduce(dim, reduce) for dim, reduce in zip(outer, reductions, strict=True)]
     cls, entries = type(value), open_dims(dims)
-    keyed = children if isinstance(children, dict) else dict(enumerate(children))
+    keyed = by_key(children)
     if isinstance(entries, dict):
-        return _by_key(entries, keyed, option)
+        return _match_keys(entries, keyed, option)
     by_position = cls is type(dims) or not (
         isinstance(value, Mapping) or (cls in (tuple, list) and type(dims) in (tuple, list))
     )
@@ -94,4 +93,4 @@ def match(dims: Any, value: Any, children: Children, option: str) -> list[Any]:
             f"has {len(positions)} items, but {option} gives it {len(entries)}: {dims!r}. "
             "Give one for each item, or a single one for all."
         )
-    return _by_key(dict(zip(positions, entries, strict=True)), keyed, option)
+    return _match_keys(dict(zip(positions, entries, strict=True)), keyed, option)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from treevmap.protocol import Container
+from treevmap.protocol import Container, by_key
 from treevmap.tree.equality import same
 from treevmap.tree.inputs import Batch
 from treevmap.tree.lookup import container_for
@@ -49,8 +49,7 @@ def _is_stack(value: Any) -> bool:
 
 def _keys_of(value: Any) -> set[Any]:
     container: Any = container_for(type(value))
-    children = container.flatten(value)[0]
-    return set(children if isinstance(children, dict) else range(len(children)))
+    return set(by_key(container.flatten(value)[0]))
 
 
 def _overlap(a: set[Any], b: set[Any]) -> float:

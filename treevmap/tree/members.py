@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from treevmap.containers.modules import MODULE
 from treevmap.errors import Problem, shorten
-from treevmap.protocol import Container
+from treevmap.protocol import Container, by_key
 from treevmap.standins import ABSENT, StandIn, TensorStandIn
 from treevmap.tree.equality import same
 from treevmap.tree.layout import Constant, Filling, Layout, Node, Part, PerRow, build, step
@@ -46,7 +46,7 @@ class MemberNode(Node):
 
     def contents(self, example: Any) -> tuple[dict[Any, Any], Any]:
         children, meta = self.container.flatten(example)
-        return dict(children if isinstance(children, dict) else enumerate(children)), meta
+        return dict(by_key(children)), meta
 
 
 class Stack(Part):
@@ -145,7 +145,7 @@ class Stack(Part):
     ) -> Node:
         cls, meta = type(values[0]), flats[0][1]
         is_keyed = isinstance(flats[0][0], dict)
-        tables = [children if is_keyed else dict(enumerate(children)) for children, _ in flats]
+        tables = [by_key(children) for children, _ in flats]
         keys = list({key: None for table in tables for key in table})
         # Only entries of a batch can wait, unread, for the rows to come apart again.
         may_differ = is_keyed and container.batch_shape is not None

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from treevmap.errors import OutputMismatchError, Problem, shorten
+from treevmap.protocol import without
 from treevmap.tree.layout import Filling, Layout, Node, Part, Rowwise, build, walk
 
 ROOT = "output"
@@ -79,7 +80,7 @@ def check_alike(first: Piece, index: int, tensors: Sequence[Tensor], skip: int |
     """All `tensors` of leaf `index` must agree, apart from their sizes along dim `skip`."""
     expected = None
     for tensor in tensors:
-        shape = tensor.shape if skip is None else tensor.shape[:skip] + tensor.shape[skip + 1 :]
+        shape = tensor.shape if skip is None else without(tensor.shape, skip)
         kind = (shape, tensor.dtype, tensor.device)
         if expected is None:
             expected = kind

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treevmap.protocol import registered
+from treevmap.protocol import in_order, registered
 from treevmap.standins import StandIn
 from treevmap.tree.lookup import ATOMS, OPAQUE, container_for
 
@@ -52,8 +52,7 @@ def reachable(value: Any) -> Iterator[Any]:
 def _opened(value: Any) -> list[Any]:
     """A traceable `reachable`, which sees only what containers show."""
     container = container_for(type(value))
-    children = () if container is None else container.flatten(value)[0]
-    children = list(children.values()) if isinstance(children, dict) else children
+    children = [] if container is None else in_order(container.flatten(value)[0])
     return [value, *[item for child in children for item in _opened(child)]]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from treevmap.errors import Problem
-from treevmap.protocol import Children, Container
+from treevmap.protocol import Children, Container, by_key, in_order
 from treevmap.standins import StandIn
 from treevmap.tree.dims import LEAF_DIMS, OutDims, match
 from treevmap.tree.layout import Constant, Layout, Nest, Node, Part, step
@@ -31,8 +31,7 @@ def _children_of(value: Any) -> list[tuple[Any, Any]]:
     container = container_for(type(value))
     if container is None or (container.inferred and not holds_data(value)):
         return []
-    children = container.flatten(value)[0]
-    return list(children.items() if isinstance(children, dict) else enumerate(children))
+    return list(by_key(container.flatten(value)[0]).items())
 
 
 def too_deep(root: Any) -> Problem:
@@ -236,8 +235,7 @@ class MappingWalker(Walker):
             self.wrap_dim(d, ndim, value) if type(d) is int else d
             for d in match(dim, value, children, self.option)
         ]
-        values = children.values() if isinstance(children, dict) else children
-        used = [d for d, child in zip(dims, values, strict=True) if child is not None]
+        used = [d for d, child in zip(dims, in_order(children), strict=True) if child is not None]
         if used and all(type(d) is int and d == used[0] for d in used):
             return meta, dims, used[0]
         # The entries disagree, so they share only the batch dims before the first mapped one.
