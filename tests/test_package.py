@@ -13,7 +13,11 @@ SOURCES = {
     for path in PACKAGE.rglob("*.py")
     if path.name != "__init__.py"
 }
-LAYERS = ["api", "call", "runners", "options", "chunks", "tree", "containers", "protocol"]
+# From the top down. A module may import from its own layer and from those below.
+LAYERS = [
+    *("patching", "transforms", "api", "ranks", "call", "options", "execute", "bind"),
+    *("chunks", "collect", "rules", "effects", "tree", "containers", "core", "compat"),
+]
 
 
 def imports_of(source):
@@ -22,20 +26,46 @@ def imports_of(source):
     return SOURCES.keys() & names.union(f"{n.module}.{a.name}" for n in nodes for a in n.names)
 
 
+def layer_of(module):
+    return module.split(".")[1]
+
+
+def layers_that_import(*layers):
+    return {
+        layer_of(name)
+        for name, source in SOURCES.items()
+        if any(layer_of(other) in layers for other in imports_of(source))
+    } - set(layers)
+
+
 def test_imports_run_one_way():
     graph = {name: imports_of(source) for name, source in SOURCES.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+    assert {layer_of(name) for name in graph} <= set(LAYERS)
     for name, imported in graph.items():
-        if (layer := name.split(".")[1]) in LAYERS:
-            above = LAYERS[: LAYERS.index(layer)]
-            assert not [other for other in imported if other.split(".")[1] in above], name
+        above = LAYERS[: LAYERS.index(layer_of(name))]
+        assert not [other for other in imported if layer_of(other) in above], name
 
 
-def test_private_torch_names_live_in_one_module():
+def test_the_flat_layers_know_no_trees_and_few_know_the_options():
+    assert not layers_that_import("bind", "tree", "containers") & {"chunks", "collect", "core"}
+    assert "execute" not in layers_that_import("bind")
+    assert "chunks" not in layers_that_import("collect")
+    assert layers_that_import("options") <= {"api", "call", "ranks", "transforms"}
+
+
+def test_the_core_types_have_no_field_of_any_type():
+    for name, source in SOURCES.items():
+        fields = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.AnnAssign)]
+        if layer_of(name) == "core":
+            assert not [ast.unparse(f) for f in fields if "Any" in ast.unparse(f.annotation)], name
+
+
+def test_private_torch_names_live_in_one_package():
     users = [
         name for name, source in SOURCES.items() if re.search(r"torch[\w.]*\._[a-zA-Z]", source)
     ]
-    assert users == ["treevmap.internals"]
+    assert {layer_of(name) for name in users} == {"compat"}
 
 
 def test_the_api_page_lists_every_public_name():

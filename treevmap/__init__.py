@@ -1,16 +1,16 @@
 """A drop-in `torch.vmap` for any container and any chunk size."""
 
 from treevmap.api import vmap
-from treevmap.errors import (
+from treevmap.containers.protocol import register
+from treevmap.core.errors import (
     LoopFallbackWarning,
     MemoryBudgetWarning,
     OutputMismatchError,
     PerExampleValueError,
 )
-from treevmap.kernels import kernel
 from treevmap.patching import patch
-from treevmap.protocol import register
-from treevmap.tree.stacking import stack, unstack
+from treevmap.transforms.kernel import kernel
+from treevmap.transforms.stacking import stack, unstack
 
 __all__ = [
     "LoopFallbackWarning",

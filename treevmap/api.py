@@ -6,10 +6,10 @@ from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack
 
 from torch.compiler import is_compiling
 
-from treevmap.call import call
-from treevmap.errors import Problem, title_of
-from treevmap.options import Options
-from treevmap.runners.choose import Runners
+from treevmap.call import MappedFunction
+from treevmap.core.errors import Problem, title_of
+from treevmap.options import check_options
+from treevmap.ranks.call import OnRanks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -97,24 +97,32 @@ def vmap(
         compile: Compile the body of one chunk: True, or a function such as torch.compile.
         group: A process group or one-dimensional DeviceMesh whose ranks share the batch.
     """
-    settings = (
-        *(in_dims, out_dims, randomness, chunk_size, batch_size, reduce),
-        *(checkpoint, out, progress, mode, compile, group),
-    )
-    if func is None:
-        return lambda func: _mapped(func, settings)
-    return _mapped(func, settings)
 
+    def decorate(func: Callable[..., Any]) -> Callable[..., Any]:
+        try:
+            options = check_options(
+                func,
+                in_dims=in_dims,
+                out_dims=out_dims,
+                randomness=randomness,
+                chunk_size=chunk_size,
+                batch_size=batch_size,
+                reduce=reduce,
+                checkpoint=checkpoint,
+                out=out,
+                progress=progress,
+                mode=mode,
+                compile=compile,
+                group=group,
+            )
+            call = MappedFunction(func, options) if group is None else OnRanks(func, options, group)
+        except Problem as problem:
+            raise problem.public(title_of(func)) from None
 
-def _mapped(func: Callable[..., Any], settings: tuple[Any, ...]) -> Callable[..., Any]:
-    try:
-        options = Options(func, *settings)
-    except Problem as problem:
-        raise problem.public(title_of(func)) from None
-    runners = Runners(options)
+        def mapped(*args: Any, **kwargs: Any) -> Any:
+            return call.enter(args, kwargs)
 
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        return call(options, runners, args, kwargs)
+        # A compiled function's __dict__ holds markers that would make Dynamo skip the map.
+        return mapped if is_compiling() else functools.update_wrapper(mapped, func, updated=())
 
-    # A compiled function's __dict__ holds markers that would make Dynamo skip the map.
-    return mapped if is_compiling() else functools.update_wrapper(mapped, func, updated=())
+    return decorate if func is None else decorate(func)

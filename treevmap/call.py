@@ -1,96 +1,133 @@
-"""The way of a call: flatten, plan chunks, run them, collect, rebuild."""
+"""One call, from top to bottom: bind, schedule, execute, collect, rebuild."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.compiler import is_compiling
 
-from treevmap.chunks.collect import Collector
+from treevmap.bind.function import bind
+from treevmap.bind.target import Target
 from treevmap.chunks.job import Job
-from treevmap.chunks.ranks import run_on_ranks
-from treevmap.chunks.target import Target
-from treevmap.errors import Problem, title_of
-from treevmap.internals import break_graph, dynamo_is_waiting
+from treevmap.chunks.sizing import Budget, Sizer
+from treevmap.collect.collector import Collector
+from treevmap.compat.tracing import break_graph, dynamo_is_waiting
+from treevmap.core.errors import Problem, title_of
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Executor, Program
+from treevmap.core.rows import Rows
+from treevmap.effects.randomness import RngSnapshot
+from treevmap.execute.auto.executor import Auto
+from treevmap.execute.auto.traced import traced_auto
+from treevmap.execute.checkpoint import Checkpointed
+from treevmap.execute.compiled import Compiled
+from treevmap.execute.draws import SameDraws
+from treevmap.execute.loop import loop
+from treevmap.execute.vectorized import vectorized
 from treevmap.options import Options
-from treevmap.runners.choose import Runners
-from treevmap.runners.vectorized import vectorize
-from treevmap.tree.arguments import read_arguments
-from treevmap.tree.inputs import Batch
+
+Deliver = Callable[[ChunkOutput], None]
 
 _LOOP_CHUNK = 256  # examples whose outputs a loop holds before they join the result
 
 
-def call(options: Options, runners: Runners, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    try:  # a graph break in a try block makes Dynamo give up this whole frame
-        if is_compiling():
-            if options.needs_eager:
-                break_graph()
-        elif dynamo_is_waiting():
-            return torch.compiler.disable(call)(options, runners, args, kwargs)
-        if options.group is not None:
-            return run_on_ranks(
-                options.group,
-                options.randomness,
-                lambda: (batch := _flatten(options, args, kwargs), _collector(options, batch)),
-                lambda job: _run(options, runners, job),
-            )
-        batch = _flatten(options, args, kwargs)
-        if options.is_plain and _is_one_chunk(options, batch):  # nothing to split or collect
-            return vectorize(options, batch, batch.leaves, batch.size).build(batch.size)
-        collector = _collector(options, batch)
-        _run(options, runners, Job(batch, range(batch.size), collector))
+class MappedFunction:
+    """A function with its options, and what its calls have learned."""
+
+    def __init__(self, func: Callable[..., object], options: Options) -> None:
+        self.func, self.options = func, options
+        size, compiler = options.chunk_size, options.compiler
+        # Backward needs the recomputed chunk and its gradients at once.
+        self.sizer = Sizer(size, 2 if options.checkpoint else 1) if type(size) is Budget else None
+        # Dynamo compiles again for sizes 0 and 1, which is not worth it for one leftover row.
+        self.compiled = None if compiler is None else Compiled(compiler, 1 if size == 1 else 2)
+        self.warned: set[str] = set()  # the lines that made mode="auto" loop
+
+    def enter(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        """The edge to the caller, who may be a compiler."""
+        try:  # a graph break in a try block makes Dynamo give up this whole frame
+            if is_compiling():
+                if self.options.needs_eager:
+                    break_graph()
+                return self.call(args, kwargs, is_traced=True)
+            if dynamo_is_waiting():
+                return torch.compiler.disable(MappedFunction.enter)(self, args, kwargs)
+            return self.call(args, kwargs)
+        except Problem as problem:
+            raise problem.public(title_of(self.func)) from problem.__cause__
+
+    def call(
+        self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
+    ) -> object:
+        program = self.bind(args, kwargs, is_traced)
+        rows = Rows(0, program.size)
+        collector = self.collector(program, rows)
+        self.run(program, rows, collector.add, is_traced)
         return collector.result()
-    except Problem as problem:
-        raise problem.public(title_of(options.func)) from problem.__cause__
+
+    def bind(
+        self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
+    ) -> Program:
+        portable = is_traced or self.compiled is not None
+        return bind(self.func, args, kwargs, self.options.mapping, portable)
+
+    def collector(self, program: Program, rows: Rows) -> Collector | Target:
+        return Collector(rows) if self.options.out is None else Target(self.options.out, program)
+
+    def run(self, program: Program, rows: Rows, deliver: Deliver, is_traced: bool = False) -> None:
+        """Cut `rows` into chunks, execute each, and hand its output to `deliver`."""
+        size = self._chunk_size(rows, is_traced)
+        execute, eager = self._executors(self.sizer is not None or size < rows.count, is_traced)
+        with _progress(self.options.progress, rows, deliver) as deliver:
+            job = Job(program, rows, deliver)
+            if self.sizer is None:
+                job.advance(execute, size)
+            else:
+                self.sizer.run(job, execute, eager)
+
+    def _chunk_size(self, rows: Rows, is_traced: bool) -> int:
+        options = self.options
+        if is_traced and options.mapping.randomness == "same":
+            return rows.count or 1  # a trace cannot rewind a generator between chunks
+        if isinstance(options.chunk_size, int):
+            return options.chunk_size
+        if options.mode == "loop":
+            streams = options.reduces or options.out is not None or options.progress is not False
+            return 1 if streams else _LOOP_CHUNK
+        return rows.count or 1
+
+    def _executors(self, is_chunked: bool, is_traced: bool) -> tuple[Executor, Executor]:
+        """The executor of this call, and the same without compilation, for measuring."""
+        options, compiled = self.options, None if is_traced else self.compiled
+        eager: Executor = vectorized
+        if options.mode == "loop":
+            eager = loop
+        elif options.mode == "auto":
+            eager = traced_auto if is_traced else Auto(self.warned)
+        execute = compiled or eager
+        if options.checkpoint and torch.is_grad_enabled():
+            execute, eager = Checkpointed(eager, compiled), Checkpointed(eager)
+        if options.mapping.randomness == "same" and is_chunked:
+            start = RngSnapshot()
+            execute, eager = SameDraws(execute, start), SameDraws(eager, start)
+        return execute, eager
 
 
-def _flatten(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-    batch = Batch(options.func, kwargs, options.compiler is not None, options.mode != "loop")
-    read_arguments(batch, args, options.in_dims)
-    batch.measure(options.batch_size)
-    return batch
-
-
-def _is_one_chunk(options: Options, batch: Batch) -> bool:
-    if batch.stacks:
-        return False
-    if options.sizer is not None:
-        return options.sizer.is_small(batch)
-    return options.chunk_size is None or batch.size <= options.chunk_size
-
-
-def _collector(options: Options, batch: Batch) -> Collector:
-    return Collector(batch.size) if options.out is None else Target(options.out, batch)
-
-
-def _run(options: Options, runners: Runners, job: Job) -> None:
-    size = _chunk_size(options, len(job.rows))
-    run, eager = runners.for_call(job.batch, options.sizer is not None or size < len(job.rows))
-    with contextlib.nullcontext() if options.progress is False else _progress(options, job):
-        if options.sizer is None:
-            job.advance(run, size)
-        else:
-            options.sizer.run(job, run, eager)
-
-
-def _chunk_size(options: Options, rows: int) -> int:
-    if options.randomness == "same" and is_compiling():
-        return max(1, rows)  # a trace cannot rewind a generator between chunks
-    if options.chunk_size is not None:
-        return options.chunk_size
-    if options.mode == "loop":
-        streams = options.reduces or options.out is not None or options.progress is not False
-        return 1 if streams else _LOOP_CHUNK
-    return max(1, rows)
+def _progress(
+    label: bool | str, rows: Rows, deliver: Deliver
+) -> contextlib.AbstractContextManager[Deliver]:
+    return contextlib.nullcontext(deliver) if label is False else _counted(label, rows, deliver)
 
 
 @contextlib.contextmanager
-def _progress(options: Options, job: Job) -> Iterator[None]:
+def _counted(label: bool | str, rows: Rows, deliver: Deliver) -> Iterator[Deliver]:
     from tqdm.auto import tqdm
 
-    label = options.progress if isinstance(options.progress, str) else None
-    with tqdm(total=len(job.rows), desc=label, unit="example") as bar:
-        job.on_rows = bar.update
-        yield
+    def deliver_and_count(output: ChunkOutput) -> None:
+        deliver(output)
+        bar.update(output.rows.count)
+
+    with tqdm(
+        total=rows.count, desc=label if isinstance(label, str) else None, unit="example"
+    ) as bar:
+        yield deliver_and_count

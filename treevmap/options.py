@@ -2,16 +2,107 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Final, cast
 
 import torch
 
-from treevmap.chunks.collectives import process_group
-from treevmap.chunks.reductions import REDUCTIONS
-from treevmap.chunks.sizing import Sizer, parse_budget
-from treevmap.errors import Problem, listing
-from treevmap.tree.arguments import ByName
+from treevmap.bind.arguments import ByName, InDims
+from treevmap.bind.function import Mapping
+from treevmap.chunks.sizing import Budget, parse_budget
+from treevmap.collect.reductions import REDUCTIONS
+from treevmap.core.errors import Problem, listing
+from treevmap.execute.compiled import Compiler
 from treevmap.tree.dims import leaves_of, with_reduce
+
+
+@dataclass(slots=True, eq=False)
+class Options:
+    mapping: Final[Mapping]
+    chunk_size: Final[int | Budget | None]
+    mode: Final[str]
+    reduces: Final[bool]
+    checkpoint: Final[bool]
+    out: Final[object]
+    progress: Final[bool | str]
+    compiler: Final[Compiler | None]
+    # Whether the call needs real values or has real side effects, so that a trace must stop at it.
+    needs_eager: Final[bool]
+
+
+def check_options(
+    func: Callable[..., object],
+    *,
+    in_dims: object,
+    out_dims: object,
+    randomness: object,
+    chunk_size: object,
+    batch_size: object,
+    reduce: object,
+    checkpoint: object,
+    out: object,
+    progress: Any,
+    mode: object,
+    compile: Any,
+    group: object,
+) -> Options:
+    if not callable(func):
+        raise Problem(f"func must be callable, not {func!r}.", TypeError)
+    mapping = Mapping(
+        _in_dims(func, in_dims),
+        with_reduce(_dims("out_dims", out_dims), _reductions(reduce)),
+        None if batch_size is None else _count("batch_size", batch_size, 0),
+        _choice("randomness", randomness, ("error", "different", "same"), RuntimeError),
+        merges_members=mode != "loop",
+        keeps_rows=out is None,
+    )
+    _flag("checkpoint", checkpoint)
+    _flag("progress", progress, " or a label", isinstance(progress, str))
+    _flag("compile", compile, " or a compiler", callable(compile))
+    size = _chunk_size(chunk_size)
+    has_effects = checkpoint or progress is not False or out is not None or group is not None
+    options = Options(
+        mapping,
+        size,
+        _choice("mode", mode, ("strict", "auto", "loop"), ValueError),
+        reduces=reduce is not None,
+        checkpoint=bool(checkpoint),
+        out=out,
+        progress=progress,
+        compiler=torch.compile if compile is True else compile or None,
+        needs_eager=bool(has_effects) or isinstance(size, Budget) or mode == "loop",
+    )
+    if (conflict := _conflict(options, out_dims, group)) is not None:
+        raise Problem(f"{conflict}. Leave out one of them.")
+    return options
+
+
+def _conflict(options: Options, out_dims: object, group: object) -> str | None:
+    if options.compiler is not None and options.mode != "strict":
+        return (
+            f"compile cannot be combined with mode={options.mode!r}, which has to run Python on "
+            "real values"
+        )
+    if options.checkpoint and options.out is not None:
+        return "checkpoint cannot be combined with out, which holds no gradients"
+    if options.checkpoint and group is not None:
+        return "checkpoint cannot be combined with group, as autograd cannot cross ranks"
+    if options.reduces and out_dims is None:
+        return "reduce cannot be combined with out_dims=None, which leaves no rows to reduce"
+    return None
+
+
+def _chunk_size(value: object) -> int | Budget | None:
+    if isinstance(value, str):
+        return Budget(None if value == "auto" else parse_budget(value))
+    return None if value is None else _count("chunk_size", value, 1)
+
+
+def _reductions(reduce: object) -> object:
+    for name in leaves_of(reduce):
+        if name is not None:
+            _choice("reduce", name, tuple(REDUCTIONS), ValueError)
+    return reduce
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...], kind: type[Exception]) -> str:
@@ -40,100 +131,19 @@ def _dims(name: str, dims: Any) -> Any:
     return dims
 
 
-def _in_dims(func: Callable[..., Any], dims: Any) -> Any:
+def _in_dims(func: Callable[..., object], dims: Any) -> InDims:
     if isinstance(dims, dict):
         return ByName(func, _dims("in_dims", dims))
     if isinstance(dims, tuple):
-        return _dims("in_dims", tuple(dims))
+        return tuple(_dims("in_dims", tuple(dims)))
     if dims is not None and type(dims) is not int:
         raise Problem(
             "in_dims must be an int, None, a tuple with an entry for each positional argument, or "
             f"a dict by parameter name, not {dims!r}."
         )
-    return dims
+    return cast(InDims, dims)
 
 
-def _flag(name: str, value: Any, also: str = "", allowed: bool = False) -> Any:
+def _flag(name: str, value: Any, also: str = "", allowed: bool = False) -> None:
     if type(value) is not bool and not allowed:
         raise Problem(f"{name} must be True or False{also}, not {value!r}.", TypeError)
-    return value
-
-
-class Options:
-    def __init__(
-        self,
-        func: Callable[..., Any],
-        in_dims: Any,
-        out_dims: Any,
-        randomness: str,
-        chunk_size: Any,
-        batch_size: Any,
-        reduce: Any,
-        checkpoint: bool,
-        out: Any,
-        progress: bool | str,
-        mode: str,
-        compile: Any,
-        group: Any,
-    ) -> None:
-        if not callable(func):
-            raise Problem(f"func must be callable, not {func!r}.", TypeError)
-        self.func = func
-        self.in_dims = _in_dims(func, in_dims)
-        self.out_dims = with_reduce(_dims("out_dims", out_dims), reduce)
-        self.reduces = reduce is not None
-        for name in leaves_of(reduce):
-            if name is not None:
-                _choice("reduce", name, tuple(REDUCTIONS), ValueError)
-        self.randomness = _choice(
-            "randomness", randomness, ("error", "different", "same"), RuntimeError
-        )
-        self.batch_size = None if batch_size is None else _count("batch_size", batch_size, 0)
-        self.checkpoint = _flag("checkpoint", checkpoint)
-        self.out = out
-        self.progress = _flag("progress", progress, " or a label", isinstance(progress, str))
-        self.mode = _choice("mode", mode, ("strict", "auto", "loop"), ValueError)
-        _flag("compile", compile, " or a compiler", callable(compile))
-        self.compiler = torch.compile if compile is True else compile or None
-        self.group = None if group is None else process_group(group)
-
-        self.sizer: Sizer | None = None
-        self.chunk_size: int | None = None
-        if isinstance(chunk_size, str):
-            budget = None if chunk_size == "auto" else parse_budget(chunk_size)
-            # Backward needs the recomputed chunk and its gradients at once.
-            self.sizer = Sizer(budget, scale=2 if checkpoint else 1)
-        elif chunk_size is not None:
-            self.chunk_size = _count("chunk_size", chunk_size, 1)
-
-        self._refuse_conflicts(out_dims)
-        self.keeps_rows = out is None
-        has_effects = checkpoint or progress is not False or out is not None or group is not None
-        # These need real values and real side effects, so a trace stops at them.
-        self.needs_eager = has_effects or self.sizer is not None or mode == "loop"
-        # Without these, one chunk's output is the result as it stands.
-        self.is_plain = mode == "strict" and not (has_effects or self.reduces or self.compiler)
-
-    def _refuse_conflicts(self, out_dims: Any) -> None:
-        conflicts = (
-            (
-                self.compiler is not None and self.mode != "strict",
-                f"compile cannot be combined with mode={self.mode!r}, which has to run Python on "
-                "real values",
-            ),
-            (
-                self.checkpoint and self.out is not None,
-                "checkpoint cannot be combined with out, which holds no gradients",
-            ),
-            (
-                self.checkpoint and self.group is not None,
-                "checkpoint cannot be combined with group, as autograd cannot cross ranks",
-            ),
-            (
-                self.reduces and out_dims is None,
-                "reduce cannot be combined with out_dims=None, which leaves no rows to reduce",
-            ),
-        )
-        for applies, text in conflicts:
-            if applies:
-                raise Problem(f"{text}. Leave out one of them.")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from treevmap.api import vmap
-from treevmap.internals import swap_vmap_impl
+from treevmap.compat.transforms import swap_vmap_impl
 
 _lock = threading.Lock()
 _active: list["Patch"] = []

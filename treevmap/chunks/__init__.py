@@ -1,1 +1,1 @@
-"""Splits a batch into chunks, and collects what the chunks return."""
+"""Which rows run together, and how they are cut from the inputs."""

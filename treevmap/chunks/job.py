@@ -1,61 +1,71 @@
-"""The chunk loop."""
+"""The loop over chunks."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import repeat
 
+import torch
 from torch import Tensor
 
-from treevmap.chunks.collect import Collector
-from treevmap.chunks.split import Loan, chunks, give_back
-from treevmap.errors import title_of
-from treevmap.tree.inputs import Batch
-from treevmap.tree.piece import Piece
+from treevmap.chunks.loans import Lender, give_back
+from treevmap.core.errors import Problem
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Chunk, Executor, Program, Source
+from treevmap.core.rows import Rows
 
-# Runs one chunk: its tensors, and the numbers of its rows within the batch.
-Runner = Callable[[list[Tensor], Sequence[int]], Piece]
+_LENT = torch.empty(0, device="cpu")  # holds the place of a copy
 
 
 class Job:
-    """Runs `rows` of a batch into a collector, a stretch at a time."""
+    """Runs `rows` of a program in order, and hands each chunk's output to `deliver`."""
 
-    def __init__(self, batch: Batch, rows: range, collector: Collector) -> None:
-        self.batch, self.rows, self.collector = batch, rows, collector
-        self.on_rows: Callable[[int], Any] | None = None
+    __slots__ = ("deliver", "left", "program", "rows")
 
-    def __str__(self) -> str:
-        return title_of(self.batch.func)
-
-    @property
-    def left(self) -> int:
-        return len(self.rows) - self.collector.filled
+    def __init__(self, program: Program, rows: Rows, deliver: Callable[[ChunkOutput], None]):
+        self.program, self.rows, self.deliver = program, rows, deliver
+        self.left = rows.count
 
     def advance(
         self,
-        run: Runner,
+        execute: Executor,
         size: int,
         count: int | None = None,
-        private: Callable[[Tensor], bool] | None = None,
+        copies: Callable[[Source], bool] | None = None,
     ) -> None:
-        """Run the next `count` rows, or all. `private` picks inputs to hand over as copies."""
-        batch, collector = self.batch, self.collector
-        rows = self.rows[collector.filled :][:count]
-        for chunk, tensors, loans in chunks(batch, batch.leaves, rows, size, private):
-            count = len(chunk)
+        """Run the next `count` rows, or all, `size` at a time. `copies` picks sources to copy."""
+        program, deliver, sources = self.program, self.deliver, self.program.sources
+        start = self.rows.start + self.rows.count - self.left
+        span = Rows(start, self.left if count is None else count)
+        lent: list[int] = []
+        columns: list[Iterator[Tensor]] = []
+        for index, source in enumerate(sources):
+            if source.must_copy(span, size) or (copies is not None and copies(source)):
+                lent.append(index)
+                columns.append(repeat(_LENT))
+            else:
+                columns.append(self._views(index, span, size))
+        lender = Lender(sources, lent, span, size, program.checks_values) if lent else None
+        for rows in _parts(span, size):
+            tensors = [*map(next, columns)]
+            loans = () if lender is None else lender.lend(rows, tensors)
+            output = execute(program, Chunk(rows, tensors))
             if loans:
-                self.lend(loans)
-            piece = run(tensors, chunk)
-            if loans or piece.updates:
-                self.write_back(loans, piece)
-            collector.add(piece, count)
-            del piece, loans  # before the next chunk allocates
-            tensors.clear()
-            if self.on_rows is not None:
-                self.on_rows(count)
+                give_back(program, loans)
+            deliver(output)
+            for assignment in output.assignments:
+                assignment.apply()
+            self.left -= rows.count
+            del output, loans, tensors  # before the next chunk allocates
 
-    def lend(self, loans: Sequence[Loan]) -> None:
-        """Called before the function gets private copies."""
+    def _views(self, index: int, span: Rows, size: int) -> Iterator[Tensor]:
+        try:
+            return self.program.sources[index].views(span, size)
+        except Problem as problem:
+            raise problem.inside(self.program.function.path_of(index)) from None
 
-    def write_back(self, loans: Sequence[Loan], piece: Piece) -> None:
-        give_back(self.batch, loans)
-        for update, member, changed in piece.updates:
-            update(member, changed)
+
+def _parts(span: Rows, size: int) -> Iterator[Rows]:
+    start, count = span.start, span.count
+    while count > size:  # unlike a range, this leaves a symbolic count alone if it fits
+        yield Rows(start, size)
+        start, count = start + size, count - size
+    yield Rows(start, count)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treevmap.internals import storage_key
-from treevmap.storages import StorageWatcher
+from treevmap.compat.tensors import storage_key
+from treevmap.effects.storages import StorageWatcher
 
 
 class Cost(NamedTuple):

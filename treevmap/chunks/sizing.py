@@ -3,20 +3,20 @@
 import logging
 import re
 import threading
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from treevmap.chunks.job import Job, Runner
+from treevmap.chunks.job import Job
 from treevmap.chunks.machine import free_memory
 from treevmap.chunks.meter import Cost, Meter
-from treevmap.errors import MemoryBudgetWarning, Problem, is_out_of_memory, title_of, warn_user
-from treevmap.internals import autocast_is_on, physical, version
-from treevmap.tree.inputs import Batch
-from treevmap.tree.members import Column
-from treevmap.tree.piece import Piece
+from treevmap.compat.ambient import autocast_is_on
+from treevmap.compat.transforms import physical
+from treevmap.compat.wording import is_out_of_memory
+from treevmap.core.errors import MemoryBudgetWarning, Problem, warn_user
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Chunk, Executor, Program, Source
+from treevmap.effects.writes import WriteTracker
 
 log = logging.getLogger("treevmap")
 
@@ -26,6 +26,7 @@ _ALWAYS_FREE = 64 * _MIB  # below this, asking the system costs more than it is 
 _SMALL = _MIB
 _SECOND_PROBE = 4
 _REMEMBERED_SIGNATURES = 64
+_lock = threading.Lock()  # not in each Sizer, which has to survive pickling
 
 
 def parse_budget(text: str) -> int:
@@ -41,15 +42,23 @@ def parse_budget(text: str) -> int:
     )
 
 
-def _signature(batch: Batch) -> tuple[Any, ...]:
+class Budget(NamedTuple):
+    limit: int | None  # in bytes, or None for "auto"
+
+
+Signature = tuple[object, ...]
+
+
+def _signature(program: Program) -> Signature:
     """What a chunk's memory depends on, as far as the arguments show. It holds no user object."""
-    parts: list[Any] = [torch.is_grad_enabled(), autocast_is_on(), *batch.settings()]
-    for leaf, dim in zip(batch.leaves, batch.dims, strict=True):
-        shape, tensor = [*leaf.shape], leaf.tensors[0] if type(leaf) is Column else leaf
+    parts = [torch.is_grad_enabled(), autocast_is_on(), *program.function.settings()]
+    for source in program.sources:
+        tensor = source.tensors()[0]
+        shape = [0, *tensor.shape] if source.gathers else [*tensor.shape]
         # In place of the batch size goes the size of any outer maps.
-        shape[dim] = physical(tensor).numel() // max(1, tensor.numel())
+        shape[source.dim] = physical(tensor).numel() // max(1, tensor.numel())
         parts.append((*shape, tensor.dtype, tensor.device, tensor.requires_grad))
-    for tensor in batch.shared_tensors():
+    for tensor in program.function.shared_tensors():
         parts.append((physical(tensor).shape, tensor.dtype, tensor.requires_grad))
     return tuple(parts)
 
@@ -57,51 +66,46 @@ def _signature(batch: Batch) -> tuple[Any, ...]:
 class Sizer:
     """Belongs to one mapped function, and remembers the cost of each input signature."""
 
-    def __init__(self, budget: int | None, scale: int = 1) -> None:
-        self.budget = budget  # None for "auto"
+    def __init__(self, budget: Budget, scale: int = 1) -> None:
+        self.budget = budget.limit
         self.scale = scale  # for work that comes later and cannot be measured now
-        self.costs: dict[Any, Cost] = {}
-        self.ceilings: dict[Any, int] = {}  # sizes learned by running out of memory
-        self.small: dict[Any, int] = {}
+        self.costs: dict[Signature, Cost] = {}
+        self.ceilings: dict[Signature, int] = {}  # sizes learned by running out of memory
+        self.small: dict[Signature, int] = {}  # up to here, planning would be the main cost
         self.warned = False
-        self.lock = threading.Lock()
 
-    def is_small(self, batch: Batch) -> bool:
-        """Whether the whole batch is known to need so little that planning would be the cost."""
-        return 0 < batch.size <= self.small.get(_signature(batch), 0)
-
-    def run(self, job: Job, run: Runner, probe: Runner) -> None:
-        """`probe` is `run` without compilation, which would hide the allocations."""
-        batch = job.batch
-        if not job.rows:
-            job.advance(run, 1)
+    def run(self, job: Job, execute: Executor, eager: Executor) -> None:
+        """`eager` is `execute` without compilation, which would hide the allocations."""
+        program = job.program
+        signature = _signature(program)
+        if job.left <= self.small.get(signature, 0):
+            job.advance(execute, max(1, job.left))
             return
-        signature = _signature(batch)
-        cost = self.costs.get(signature) or self._learn(job, probe, signature)
-        size = min(self._size(cost, batch), self.ceilings.get(signature, len(job.rows)))
-        log.debug("%s: chunks of %d examples, %.1f MiB each", job, size, cost.of(size) / _MIB)
+        cost = self.costs.get(signature) or self._learn(job, eager, signature)
+        size = min(self._size(cost, program), self.ceilings.get(signature, job.rows.count))
+        title = program.function.title()
+        log.debug("%s: chunks of %d examples, %.1f MiB each", title, size, cost.of(size) / _MIB)
         while job.left:
-            size = self._advance(job, run, size, job.left, signature)
+            size = self._advance(job, execute, size, job.left, signature)
         if signature in self.costs and signature not in self.ceilings:
             small = cost.largest_size(min(_SMALL, self.budget or _SMALL))
-            self._remember(self.small, signature, small)
+            self._remember(self.small, signature, max(0, small))
 
-    def _learn(self, job: Job, probe: Runner, signature: Any) -> Cost:
+    def _learn(self, job: Job, eager: Executor, signature: Signature) -> Cost:
         """Measure the first two chunks, which are small and whose results count."""
-        batch = job.batch
         meters: list[tuple[Meter, int]] = []
-        columns = [leaf.tensors[0] for leaf in batch.leaves if type(leaf) is Column]
-        copied_each = sum(tensor.numel() * tensor.element_size() for tensor in columns)
+        gathered = [source.tensors()[0] for source in job.program.sources if source.gathers]
+        copied_each = sum(tensor.numel() * tensor.element_size() for tensor in gathered)
 
-        def measured(tensors: list[Tensor], rows: Sequence[int]) -> Piece:
-            with Meter(tensors) as meter:
-                piece = probe(tensors, rows)
-            meters.append((meter, len(rows)))
-            return piece
+        def measured(program: Program, chunk: Chunk) -> ChunkOutput:
+            with Meter(chunk.tensors) as meter:
+                output = eager(program, chunk)
+            meters.append((meter, chunk.rows.count))
+            return output
 
         self._advance(job, measured, 1, 1, signature)
         cost = meters[0][0].cost(1, copied_each, None)
-        size = min(self._size(cost, batch), _SECOND_PROBE, job.left)
+        size = min(self._size(cost, job.program), _SECOND_PROBE, job.left)
         if size > 1:
             self._advance(job, measured, size, size, signature)
             cost = meters[-1][0].cost(meters[-1][1], copied_each, meters[0])
@@ -110,28 +114,28 @@ class Sizer:
         return cost
 
     def _remember(self, table: dict[Any, Any], signature: Any, value: Any) -> None:
-        with self.lock:
+        with _lock:
             if signature not in table and len(table) >= _REMEMBERED_SIGNATURES:
                 del table[next(iter(table))]
             table[signature] = value
 
-    def _size(self, cost: Cost, batch: Batch) -> int:
+    def _size(self, cost: Cost, program: Program) -> int:
         if self.budget is None:
-            return max(1, self._fast_size(cost, batch))
+            return max(1, self._fast_size(cost, program))
         size = cost.largest_size(self.budget / self.scale)
         if size < 1 and not self.warned:
             self.warned = True
             warn_user(
                 MemoryBudgetWarning(
-                    f"{title_of(batch.func)}: one example needs "
+                    f"{program.function.title()}: one example needs "
                     f"{cost.of(1) * self.scale / _MIB:.3g} MiB, which is over the budget of "
                     f"{self.budget / _MIB:.3g} MiB. Running one example at a time."
                 )
             )
         return max(1, size)
 
-    def _fast_size(self, cost: Cost, batch: Batch) -> int:
-        device, size = cost.device, batch.size
+    def _fast_size(self, cost: Cost, program: Program) -> int:
+        device, size = cost.device, program.size
         if device.type == "cpu":
             # Each chunk pays again for fixed work and for reading weights: keep that a small part.
             fixed = cost.of(0)
@@ -142,20 +146,22 @@ class Sizer:
             size = min(size, cost.largest_size(free_memory(device) / 2 / self.scale))
         return size
 
-    def _advance(self, job: Job, run: Runner, size: int, count: int, signature: Any) -> int:
+    def _advance(
+        self, job: Job, execute: Executor, size: int, count: int, signature: Signature
+    ) -> int:
         """Run `count` more rows. On running out of memory, stop and return half the size."""
-        shared = job.batch.shared_tensors()
+        shared = job.program.function.shared_tensors()
         failed: list[int] = []
 
-        def guarded(tensors: list[Tensor], rows: Sequence[int]) -> Piece:
-            before = [version(tensor) for tensor in (*tensors, *shared)]
+        def guarded(program: Program, chunk: Chunk) -> ChunkOutput:
+            tracker = WriteTracker([*chunk.tensors, *shared])
             try:
-                return run(tensors, rows)
+                return execute(program, chunk)
             except Exception as error:
-                if is_out_of_memory(error) and len(rows) > 1:
+                if is_out_of_memory(error) and chunk.rows.count > 1:
                     writes = signature in self.costs and self.costs[signature].writes
-                    if not writes and before == [version(tensor) for tensor in (*tensors, *shared)]:
-                        failed.append(len(rows))
+                    if not writes and not tracker.written():
+                        failed.append(chunk.rows.count)
                     else:
                         error.add_note(
                             "treevmap did not retry with a smaller chunk, as the function had "
@@ -164,11 +170,15 @@ class Sizer:
                 raise
 
         try:
-            job.advance(guarded, size, count, private=Tensor.is_inference)
+            job.advance(guarded, size, count, copies=_hides_writes)
         except Exception:
             if not failed:
                 raise
             size = failed[0] // 2
             self._remember(self.ceilings, signature, size)
-            log.debug("%s: out of memory, now chunks of %d examples", job, size)
+            log.debug("%s: out of memory, now chunks of %d", job.program.function.title(), size)
         return size
+
+
+def _hides_writes(source: Source) -> bool:
+    return source.tensors()[0].is_inference()

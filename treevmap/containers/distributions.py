@@ -13,16 +13,16 @@ from torch.distributions import (
 )
 from torch.distributions.relaxed_categorical import ExpRelaxedCategorical
 
-from treevmap.containers.plain import attributes_of, set_attributes
-from treevmap.internals import (
+from treevmap.compat.containers import (
     BATCH_SHAPE_FIELD,
     DISTRIBUTION_EVENT_DIMS,
     PARAMETER_ALIAS_FIELD,
     WISHART_BATCH_DIMS_FIELD,
-    constant_while_tracing,
     transform_caches,
 )
-from treevmap.protocol import Children, as_is, register, with_item, without
+from treevmap.compat.tracing import constant_while_tracing
+from treevmap.containers.plain import attributes_of, set_attributes
+from treevmap.containers.protocol import Children, as_is, register, with_item, without
 
 _TWINS = ("probs", "logits")
 _DERIVED = (*_TWINS, PARAMETER_ALIAS_FIELD)

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.tokenization_utils_base import BatchEncoding
 
-from treevmap.protocol import as_is, register
+from treevmap.containers.protocol import as_is, register
 
 
 def _flatten(encoding: Any) -> tuple[dict[str, Any], Any]:

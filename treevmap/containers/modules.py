@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from treevmap.internals import close_module, open_module
-from treevmap.protocol import Children, Container, as_is, register
+from treevmap.compat.containers import close_module, open_module
+from treevmap.containers.protocol import Children, Container, as_is, register
 
 
 class _ParametrizedClass:

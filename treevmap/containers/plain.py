@@ -18,8 +18,8 @@ from typing import Any
 import optree
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from treevmap.internals import DYNAMO_LISTS_ATTRIBUTES, constant_while_tracing
-from treevmap.protocol import Children, Container
+from treevmap.compat.tracing import DYNAMO_LISTS_ATTRIBUTES, constant_while_tracing
+from treevmap.containers.protocol import Children, Container
 
 _NO_INSTANCES, _HEAP_TYPE = 1 << 7, 1 << 9  # CPython's type flags
 

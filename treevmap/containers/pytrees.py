@@ -4,8 +4,8 @@ from typing import Any
 
 import optree
 
-from treevmap.internals import PYTREE_NODES
-from treevmap.protocol import Children, Container, in_order
+from treevmap.compat.containers import PYTREE_NODES
+from treevmap.containers.protocol import Children, Container, in_order
 
 
 def _by_name(names: list[Any], values: list[Any]) -> Children:

@@ -18,8 +18,8 @@ from tensordict import (
 from tensordict.nn import TensorDictParams
 from torch.compiler import is_compiling
 
-from treevmap.protocol import Children, as_is, register, with_item, without
-from treevmap.standins import StandIn
+from treevmap.containers.protocol import Children, as_is, register, with_item, without
+from treevmap.containers.standins import StandIn
 
 
 class _Meta(NamedTuple):

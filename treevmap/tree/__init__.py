@@ -1,1 +1,1 @@
-"""Takes containers apart into flat lists, and puts them together again."""
+"""Takes trees of containers apart, and puts them together again."""

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from treevmap.containers.plain import Attribute
-from treevmap.errors import Problem, listing
-from treevmap.protocol import Children, by_key, in_order
-from treevmap.tree.lookup import container_for
+from treevmap.containers.protocol import Children, by_key, in_order
+from treevmap.containers.registry import container_for
+from treevmap.core.errors import Problem, listing
 from treevmap.tree.scan import holds_data
 
+Dims = Any  # a prefix tree, in the user's own containers
 # A leaf of a dims tree is an int, None, or in an output the name of a reduction.
 LEAF_DIMS = frozenset({int, type(None), str})
 
@@ -26,6 +27,15 @@ def with_reduce(dims: Any, reduce: Any) -> Any:
     if type(dims) is int and type(reduce) is str:
         return reduce
     return OutDims(dims, reduce)
+
+
+def without_lone_tuple(dims: Dims, value: object) -> Dims:
+    """torch lets `(0,)` stand for `0` when there is one output."""
+    if type(dims) is OutDims:
+        inner = without_lone_tuple(dims.dims, value)
+        return dims if inner is dims.dims else with_reduce(inner, dims.reduce)
+    is_lone = type(dims) is tuple and len(dims) == 1 and not isinstance(value, (tuple, list))
+    return dims[0] if is_lone else dims
 
 
 def open_dims(dims: Any) -> Children | None:

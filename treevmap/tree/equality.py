@@ -5,11 +5,12 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from treevmap.internals import is_wrapped, physical, raw_access, storage_key
-from treevmap.standins import StandIn
-from treevmap.tree.lookup import ATOMS, container_for
+from treevmap.compat.dispatch import raw_access
+from treevmap.compat.tensors import has_values, storage_key
+from treevmap.compat.transforms import is_wrapped, physical
+from treevmap.containers.registry import ATOMS, container_for
+from treevmap.containers.standins import StandIn
 from treevmap.tree.scan import holds_data, is_array
 
 _MAX_DEPTH = 60  # ends cycles, which then count as a difference
@@ -24,8 +25,8 @@ def same_memory(a: Tensor, b: Tensor) -> bool:
 def same_values(a: Tensor, b: Tensor) -> bool:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
-    if is_compiling() or a.is_meta:
-        return True  # there are no values to read
+    if not has_values(a):
+        return True
     if not (is_wrapped(a) or is_wrapped(b)) and a.equal(b):
         return True
     differs = physical((a != b) & ((a == a) | (b == b)))  # NaN equals NaN

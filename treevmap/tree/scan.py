@@ -5,14 +5,14 @@ import functools
 import gc
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treevmap.protocol import in_order, registered
-from treevmap.standins import StandIn
-from treevmap.tree.lookup import ATOMS, OPAQUE, container_for
+from treevmap.containers.protocol import in_order, registered
+from treevmap.containers.registry import ATOMS, OPAQUE, container_for
+from treevmap.containers.standins import StandIn
 
 _DEAD_ENDS = (*OPAQUE, Tensor, types.FrameType, types.CodeType)
 
@@ -56,7 +56,7 @@ def _opened(value: Any) -> list[Any]:
     return [value, *[item for child in children for item in _opened(child)]]
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> TypeGuard[Tensor]:
     cls = type(value)
     return issubclass(cls, Tensor) and not issubclass(cls, StandIn)
 

@@ -1,0 +1,120 @@
+"""Reads arguments: the spec of one example, and the tensors to fill it from."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Number
+
+from treevmap.bind.members import Merger, Stack
+from treevmap.bind.reader import Reader
+from treevmap.containers.protocol import Children, Container
+from treevmap.containers.registry import ATOMS, container_for
+from treevmap.core.errors import Problem
+from treevmap.core.spec import TreeSpec
+from treevmap.tree.dims import Dims
+from treevmap.tree.flatten import Plan
+from treevmap.tree.scan import captured_by
+from treevmap.tree.spec import Constant, Shared, step
+
+
+class InputReader(Reader):
+    """`merges` is False for a loop, which takes the members of a stack as they are."""
+
+    __slots__ = ("batched", "merger", "merges", "shared", "stacks")
+    option = "in_dims"
+    remedy = "To share it between examples, give it None in in_dims."
+
+    def __init__(self, portable: bool, merges: bool) -> None:
+        self.leaves, self.dims, self.ancestors, self.portable = [], [], [], portable
+        self.merges = merges
+        self.merger: Merger | None = None
+        self.stacks: list[Stack] = []
+        self.shared: list[object] = []
+        self.batched: list[tuple[int, int, object]] = []  # containers, after their size and dim
+
+    def argument(self, value: object, dim: Dims, is_own_dim: bool) -> TreeSpec:
+        """`is_own_dim`: in_dims singled this argument out."""
+        found = len(self.leaves) + len(self.batched)
+        spec = self.tree(value, dim)
+        if type(dim) is int and found == len(self.leaves) + len(self.batched):
+            self._check_without_data(value, is_own_dim)
+        return spec
+
+    def _check_without_data(self, value: object, is_own_dim: bool) -> None:
+        container = container_for(type(value))
+        if container is not None and container.batch_shape is not None:
+            return
+        for item in value if type(value) in (list, tuple) else [value]:  # type: ignore[attr-defined]
+            self.refuse_lone_module(item)
+        self._refuse_numbers(value)
+        is_empty = container is not None and hasattr(value, "__len__") and len(value) == 0
+        if is_own_dim and value is not None and not is_empty:
+            raise Problem(
+                f"is a {type(value).__name__} with no tensor to map, but in_dims gives it a dim. "
+                + self.remedy
+            )
+
+    def _refuse_numbers(self, value: object, path: str = "") -> None:
+        if _is_numbers(value):
+            raise Problem(
+                f"is a {type(value).__name__} of numbers. To map it, convert it with "
+                f"torch.tensor. {self.remedy}",
+                path=path,
+            )
+
+    def opaque(self, value: object, dim: Dims) -> TreeSpec:
+        owners = [owner for owner in self.ancestors if _is_rebuilt_by_field(owner)]
+        if any(held is owner for held in captured_by(value) for owner in owners):
+            raise Problem(
+                "is a callable that is bound to the whole batch, so it would not see one example. "
+                "Make it a plain method or a property. If it reads no mapped field, give it None "
+                "in in_dims."
+            )
+        return super().opaque(value, dim)
+
+    def unmapped(self, value: object) -> TreeSpec:
+        container = container_for(type(value))
+        if container is not None and container.share is None and not container.inferred:
+            return self.node(value, container, None)
+        self.shared.append(value)
+        if container is None or container.share is None:
+            return Constant(value)
+        return Shared(value, container.share)
+
+    def plan(
+        self, value: object, container: Container, children: Children, meta: object, dim: Dims
+    ) -> TreeSpec | Plan:
+        if container.batch_shape is None or dim is None:
+            if container.inferred:
+                self.refuse_lone_module(value)
+            if type(dim) is dict and type(children) is dict:
+                for key in [key for key in children if type(dim.get(key)) is int]:
+                    self._refuse_numbers(children[key], step(type(value), key))
+            return super().plan(value, container, children, meta, dim)
+        shape = container.batch_shape(meta)
+        meta, dims, own = self.match_within(value, container, children, meta, dim, len(shape))
+        if own is not None and own < len(shape):
+            self.batched.append((shape[own], own, value))
+            if container.stack_dim is not None and container.stack_dim(meta) == own:
+                return self._stack(container, list(children))
+            meta = container.remove_dim(meta, own)  # type: ignore[misc]
+        return meta, dims, None
+
+    def _stack(self, container: Container, members: list[object]) -> Stack:
+        if not members:
+            raise Problem("has no members, so there is no example to learn the output from.")
+        self.merger = self.merger or Merger(self.leaf)
+        self.stacks.append(self.merger.stack(container, members, self.merges))
+        return self.stacks[-1]
+
+
+def _is_rebuilt_by_field(value: object) -> bool:
+    container = container_for(type(value))
+    return container is not None and container.inferred
+
+
+def _is_numbers(value: object) -> bool:
+    """A sequence of numbers, or a mapping of such sequences."""
+    if isinstance(value, Mapping):
+        return bool(value) and all(type(v) is list and _is_numbers(v) for v in value.values())
+    if type(value) in ATOMS or not isinstance(value, Sequence) or hasattr(value, "_fields"):
+        return False
+    return bool(value) and all(isinstance(item, Number) or _is_numbers(item) for item in value)

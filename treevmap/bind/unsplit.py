@@ -1,0 +1,95 @@
+"""Vectorized values that have yet to come apart into one object for each row."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treevmap.bind.members import Stateful
+from treevmap.bind.run import Run
+from treevmap.compat.tensors import requires_grad
+from treevmap.containers.protocol import Children, Container
+from treevmap.containers.standins import StandIn, value_in_row
+from treevmap.core.output import PerRow, Stacked
+from treevmap.core.rows import Rows
+from treevmap.core.spec import TreeSpec
+from treevmap.tree.dims import Dims
+from treevmap.tree.flatten import Flattener, Plan
+from treevmap.tree.spec import Constant, Gappy, Node
+
+
+class UnsplitReader(Flattener):
+    """Its leaves are tensors, with dim 0, and the stand-ins of `run`, with None."""
+
+    __slots__ = ("has_rows", "run")
+
+    def __init__(self, run: Run | None, has_rows: Callable[[Tensor], bool], portable: bool) -> None:
+        super().__init__(portable)
+        self.run, self.has_rows = run, has_rows
+
+    def pairs(self) -> Iterator[tuple[Any, int | None]]:
+        return zip(self.leaves, self.dims, strict=True)
+
+    def plan(
+        self, value: object, container: Container, children: Children, meta: object, dim: Dims
+    ) -> TreeSpec | Plan:
+        if not children and isinstance(value, Tensor) and self.has_rows(value):
+            return self.leaf(value, dim)
+        return meta, dim, None
+
+    def node(self, value: object, container: Container, dim: Dims) -> TreeSpec:
+        start = len(self.dims)
+        node = super().node(value, container, dim)
+        if type(node) is Node and node.keys is not None and None in self.dims[start:]:
+            return Gappy(container, node.cls, node.meta, node.keys, node.parts)
+        return node
+
+    def stand_in(self, value: StandIn) -> TreeSpec:
+        is_ours = self.run is not None and self.run.made(value)
+        return self.leaf(value, None) if is_ours else Constant(value)
+
+
+class Unsplit(PerRow):
+    """It splits only when asked, so that a compiled graph need not know the number of rows."""
+
+    __slots__ = ("leaves", "spec", "varies")
+
+    def __init__(
+        self,
+        join: Callable[[list[object]], object],
+        spec: TreeSpec,
+        leaves: Sequence[Stacked | StandIn],
+    ) -> None:
+        self.join, self.spec, self.leaves, self.varies = join, spec, leaves, len(leaves) > 0
+
+    def objects(self, rows: Rows, copies: bool = False) -> list[object]:
+        numbers = rows.numbers()
+        columns: list[Sequence[object]] = []
+        for leaf in self.leaves:
+            if type(leaf) is not Stacked:
+                columns.append([value_in_row(leaf, row) for row in numbers])  # type: ignore[arg-type]
+            elif copies or requires_grad(leaf.tensor):  # autograd forbids writes to unbind's views
+                columns.append([row.clone() for row in leaf.tensor.unbind()])
+            else:
+                columns.append(leaf.tensor.unbind())
+        return [self.spec.unflatten([column[i] for column in columns]) for i in range(rows.count)]
+
+    def tensors(self) -> Sequence[Tensor]:
+        return [leaf.tensor for leaf in self.leaves if type(leaf) is Stacked]
+
+    def cloned(self) -> "Unsplit":
+        leaves = [leaf.cloned() if type(leaf) is Stacked else leaf for leaf in self.leaves]
+        return Unsplit(self.join, self.spec, leaves)
+
+
+class MemberAssignment:
+    """`changed` holds the children that the function assigned to the example of `step`."""
+
+    def __init__(self, step: Stateful, changed: Unsplit, rows: Rows) -> None:
+        self.step, self.changed, self.rows = step, changed, rows
+
+    def apply(self) -> None:
+        update: Any = self.step.example.container.update
+        values = self.changed.objects(self.rows, copies=True)
+        for row, changed in zip(self.rows.numbers(), values, strict=True):
+            update(self.step.members[row], changed)

@@ -1,0 +1,90 @@
+"""Rows that the function gets as copies. What it writes to them goes back to their source."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.transforms import layers
+from treevmap.core.errors import Problem
+from treevmap.core.program import Program, Source
+from treevmap.core.rows import Rows
+from treevmap.effects.overlap import overlapping
+from treevmap.effects.writes import WriteTracker
+
+
+class Loan:
+    """A copy of `rows` of `source`, which is, or is a chunk of, source `index` of a program."""
+
+    __slots__ = ("history", "index", "rows", "source", "tensor", "tracker")
+
+    def __init__(self, index: int, source: Source, rows: Rows, tensor: Tensor, by_value: bool):
+        self.index, self.source, self.rows, self.tensor = index, source, rows, tensor
+        self.tracker = WriteTracker((tensor,), by_value)
+        self.history = self._history()
+
+    def _history(self) -> object:
+        is_counted = self.tracker.counts[0] is not None
+        return layers(self.tensor)[-1].grad_fn if is_counted else None
+
+    def was_written(self) -> bool:
+        return self.tracker.was_written(0)
+
+    def give_back(self) -> None:
+        """Autograd records this if it recorded the function's write."""
+        is_unrecorded = layers(self.tensor)[-1].requires_grad and self._history() is self.history
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_unrecorded):
+            self.source.write_back(self.rows, self.tensor)
+
+
+class Lender:
+    """Makes copies of `rows` of the sources at `indices`, `size` rows at a time."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        indices: Sequence[int],
+        rows: Rows,
+        size: int,
+        by_value: bool = False,
+    ) -> None:
+        self.sources, self.by_value = sources, by_value
+        # A tensor that is passed twice is copied once, so that it stays one tensor.
+        ties: dict[tuple[int, ...], list[int]] = {}
+        for index in indices:
+            source = sources[index]
+            ties.setdefault((source.dim, *map(id, source.tensors())), []).append(index)
+        self.copies = [(tied, sources[tied[0]].copies(rows, size)) for tied in ties.values()]
+
+    def lend(self, rows: Rows, tensors: list[Tensor]) -> list[Loan]:
+        """Put the copies of the next chunk, which has these `rows`, into `tensors`."""
+        loans = []
+        for tied, copies in self.copies:
+            copy = _countable(copies)
+            loans.append(Loan(tied[0], self.sources[tied[0]], rows, copy, self.by_value))
+            for index in tied:
+                tensors[index] = copy
+        return loans
+
+
+def _countable(copies: Iterator[Tensor]) -> Tensor:
+    """Inference tensors do not count their writes."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return next(copies)
+    with torch.inference_mode(False), torch.no_grad():
+        return next(copies)
+
+
+def give_back(program: Program, loans: Sequence[Loan]) -> None:
+    """Write back all that was changed, or else nothing."""
+    written = [loan for loan in loans if loan.was_written()]
+    if not written:
+        return
+    arguments = [tensor for source in program.sources for tensor in source.tensors()]
+    arguments = [*{id(t): t for t in (*arguments, *program.function.shared_tensors())}.values()]
+    aliased = {id(arguments[position]) for pair in overlapping(arguments) for position in pair}
+    for index in {loan.index: None for loan in written}:
+        if (text := program.sources[index].refuse_write_back(aliased)) is not None:
+            raise Problem(text, path=program.function.path_of(index))
+    for loan in written:
+        loan.give_back()

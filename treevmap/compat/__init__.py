@@ -1,0 +1,11 @@
+"""Every private torch name that treevmap uses."""
+
+import torch
+
+try:
+    from treevmap.compat import ambient, dispatch, tensors, tracing, transforms  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"treevmap needs a private name that torch {torch.__version__} lacks ({error}). "
+        "It works with torch 2.11 to 2.16: install one of those, or a newer treevmap."
+    ) from error

@@ -1,0 +1,82 @@
+"""Ways to see the ops that torch runs, and to keep ours from being seen."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction as no_function_modes
+from torch._C import _DisableFuncTorch
+from torch._C import _DisableTorchDispatch as no_dispatch_modes
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
+
+from treevmap.compat.tracing import never_compiled
+
+__all__ = ["dispatch_modes", "no_dispatch_modes", "no_function_modes"]
+
+
+@contextlib.contextmanager
+def raw_access() -> Iterator[None]:
+    """Ops on unwrapped tensors, unseen by transforms, function modes and autograd."""
+    with no_function_modes(), _DisableFuncTorch(), torch.no_grad():
+        yield
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """torch.cond goes through Dynamo, and is wrong under vmap if a mode makes it skip that."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch's way imports Dynamo, which takes a second, and then slows every op."""
+        return False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+        never_compiled(cls.__torch_dispatch__)
+
+
+@functools.cache
+def _schema_facts(op: Any) -> tuple[list[str], list[str]]:
+    arguments = op._schema.arguments if hasattr(op, "_schema") else []
+    writes = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    return [a.name for a in arguments], writes
+
+
+def updates_statistics(op: Any) -> bool:
+    return "running_mean" in _schema_facts(op)[0]
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a dispatcher op writes to."""
+    names, writes = _schema_facts(op)
+    if not writes and "running_mean" not in names:
+        return []
+    given = dict(zip(names, args, strict=False)) | kwargs
+    # Norm layers update their statistics without declaring it.
+    if (given.get("training") or given.get("use_input_stats")) and "running_mean" in names:
+        writes = [*writes, "running_mean", "running_var"]
+    return [given.get(name) for name in writes]
+
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def observe_batched(op: Any, observer: Callable[..., None]) -> None:
+    """From now on `observer` gets the arguments of `op` whenever a vmap is about to batch it."""
+    found = torch.library.get_kernel(op, "FuncTorchBatched")
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        observer(op, args, kwargs)
+        return found.call_boxed(keys, *args, **kwargs)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it overrides a kernel
+        _library.impl(op, never_compiled(kernel), "FuncTorchBatched", with_keyset=True)

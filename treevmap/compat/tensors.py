@@ -1,0 +1,98 @@
+"""What torch knows of a tensor beyond its values: its memory, its writes and its history."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction, _disabled_torch_function_impl, _storage_Use_Count
+from torch.compiler import is_compiling
+
+from treevmap.compat.transforms import (
+    forward_ad_is_on,
+    is_batchedtensor,
+    is_wrapped,
+    layers,
+    physical,
+)
+
+
+def requires_grad(tensor: Tensor) -> bool:
+    """Unlike the attribute, this looks through batching."""
+    return tensor.requires_grad or any(layer.requires_grad for layer in layers(tensor)[1:])
+
+
+def requires_grad_here(tensor: Tensor) -> bool:
+    """What the attribute would say if no vmap were active."""
+    return next(layer for layer in layers(tensor) if not is_batchedtensor(layer)).requires_grad
+
+
+def autograd_forbids_writes(tensor: Tensor) -> bool:
+    """Whether `tensor` is a leaf that requires grad, or a view of one."""
+    if is_compiling():
+        return tensor.requires_grad and tensor.is_leaf
+    roots = (layer if layer._base is None else layer._base for layer in layers(tensor))
+    return any(root.requires_grad and root.is_leaf for root in roots)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad_is_on() and (
+        is_wrapped(tensor) or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (is_compiling() or tensor.is_meta)
+
+
+def version(tensor: Tensor) -> int | None:
+    """torch's count of in-place writes. Inference tensors keep none, and a trace sees none."""
+    if is_compiling():
+        return None
+    tensor = physical(tensor)
+    return None if tensor.is_inference() else tensor._version
+
+
+def storage_key(tensor: Tensor) -> int | None:
+    """Equal for tensors that share memory. None if there is no plain storage."""
+    try:
+        key: int = (physical(tensor) if is_wrapped(tensor) else tensor).untyped_storage()._cdata
+    except (RuntimeError, NotImplementedError):
+        return None
+    return key
+
+
+def has_no_views(tensor: Tensor) -> bool:
+    storage = physical(tensor).untyped_storage()
+    return bool(_storage_Use_Count(storage._cdata) == 2)  # the tensor and `storage`
+
+
+def overrides_functions(cls: Any) -> bool:
+    """Whether a tensor class acts above vmap, which would then drop it, and not below."""
+    is_wrapper = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_plain = cls is Tensor or cls.__torch_function__ is _disabled_torch_function_impl
+    return not (is_wrapper or is_plain)
+
+
+class _Unwrapped(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Any) -> Tensor:
+        inner: Tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+        return inner.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing to save."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def as_plain_tensor(tensor: Tensor) -> Tensor:
+    """Drop a tensor's subclass, whether that is a label on it or a wrapper around it."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return cast(Tensor, _Unwrapped.apply(tensor))  # type: ignore[no-untyped-call]
+    with DisableTorchFunction():
+        return tensor.as_subclass(Tensor)

@@ -1,0 +1,146 @@
+"""vmap levels, and the wrappers that torch.func's transforms put around tensors."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._functorch import (
+    CVmapInterpreterPtr,
+    RandomnessType,
+    TransformType,
+    _add_batch_dim,
+    _unwrap_batched,
+    _vmap_decrement_nesting,
+    _vmap_increment_nesting,
+    get_interpreter_stack,
+    get_unwrapped,
+    is_batchedtensor,
+    maybe_get_bdim,
+    maybe_get_level,
+)
+from torch._C._functorch import is_functorch_wrapped_tensor as is_wrapped
+from torch._C._functorch import maybe_current_level as current_level
+from torch._functorch import apis, predispatch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
+from torch._functorch.vmap import vmap_increment_nesting
+from torch.compiler import is_compiling
+
+__all__ = ["current_level", "is_batchedtensor", "is_wrapped", "outside_transforms"]
+
+
+class Level:
+    """A vmap level of `size` rows. While it is entered, `number` is torch's name for it."""
+
+    __slots__ = ("number", "randomness", "size")
+    number: int
+
+    def __init__(self, size: int, randomness: str) -> None:
+        self.size, self.randomness = size, randomness
+
+    def opened(self) -> AbstractContextManager[int]:
+        if not predispatch.DECOMPOSITIONS_LOADED:
+            predispatch.lazy_load_decompositions()
+        return self
+
+    def __enter__(self) -> int:
+        return _vmap_increment_nesting(self.size, self.randomness)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _vmap_decrement_nesting()
+
+    def wrap(self, tensors: Sequence[Tensor], dims: Sequence[int]) -> list[Tensor]:
+        return [*map(_add_batch_dim, tensors, dims, repeat(self.number))]
+
+    def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        """The tensor of all rows and their dim, which is None if this level does not batch it."""
+        return _unwrap_batched(tensor, self.number)
+
+    def batches(self, tensor: Tensor) -> bool:
+        return batched_at(tensor, self.number)
+
+
+class _TracedLevel(Level):
+    """Dynamo and export trace only these twins, which cost three times as much.
+
+    A trace cannot read levels, so a tensor of an outer level counts as batched by this one too.
+    """
+
+    __slots__ = ()
+
+    def opened(self) -> AbstractContextManager[int]:
+        predispatch.lazy_load_decompositions()
+        return vmap_increment_nesting(self.size, self.randomness)  # unwound on a graph break
+
+    def wrap(self, tensors: Sequence[Tensor], dims: Sequence[int]) -> list[Tensor]:
+        return [*map(predispatch._add_batch_dim, tensors, dims, repeat(self.number))]
+
+    def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        if not is_batchedtensor(tensor):
+            return tensor, None
+        return predispatch._remove_batch_dim(tensor, self.number, self.size, 0), 0
+
+    def batches(self, tensor: Tensor) -> bool:
+        return is_batchedtensor(tensor)
+
+
+def new_level(size: int, randomness: str) -> Level:
+    return _TracedLevel(size, randomness) if is_compiling() else Level(size, randomness)
+
+
+def swap_vmap_impl(replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """Replace the one function behind every torch.vmap, and return the one that was there."""
+    found: Callable[..., Any] = apis.vmap_impl  # type: ignore[attr-defined]
+    apis.vmap_impl = replacement  # type: ignore[attr-defined]
+    return found
+
+
+def inside_reverse_mode_transform() -> bool:
+    return any(layer.key() == TransformType.Grad for layer in get_interpreter_stack() or ())
+
+
+def draws_are_shared() -> bool:
+    """Whether one draw may serve all examples of every active vmap."""
+    maps = [layer for layer in get_interpreter_stack() or () if layer.key() == TransformType.Vmap]
+    return all(CVmapInterpreterPtr(layer).randomness() == RandomnessType.Same for layer in maps)
+
+
+def forward_ad_is_on() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """`tensor`, and what each transform's wrapper holds. A trace sees only the outermost."""
+    found = [tensor]
+    while not is_compiling() and is_wrapped(tensor):
+        tensor = get_unwrapped(tensor)
+        found.append(tensor)
+    return found
+
+
+def physical(tensor: Tensor) -> Tensor:
+    while is_wrapped(tensor):
+        tensor = get_unwrapped(tensor)
+    return tensor
+
+
+def vmap_levels(tensor: Tensor) -> list[int]:
+    """The levels that batch `tensor`, innermost first."""
+    return [maybe_get_level(layer) for layer in layers(tensor) if is_batchedtensor(layer)]
+
+
+def batched_at(tensor: Tensor, level: int) -> bool:
+    outermost = maybe_get_level(tensor)
+    if outermost <= level:
+        return outermost == level
+    return level in vmap_levels(tensor)
+
+
+def rows_at(tensor: Tensor, level: int) -> Tensor:
+    """The values of all examples of `level`, along dim 0, from under any gradient wrappers."""
+    while maybe_get_level(tensor) != level:
+        tensor = get_unwrapped(tensor)
+    rows, dim = get_unwrapped(tensor), maybe_get_bdim(tensor)
+    return rows.movedim(dim, 0) if dim else rows

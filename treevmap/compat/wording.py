@@ -1,0 +1,31 @@
+"""The wording of torch's errors, which have no classes of their own."""
+
+import torch
+
+_NEEDS_STORAGE = ("have storage", "autograd.Function", "Batching rule not implemented")
+_REFUSALS = (
+    *("vmap", "functorch", "batched tensor", "BatchedTensor"),
+    "doesn't match the broadcast shape",
+)
+
+
+def forbids_hooks(error: BaseException) -> bool:
+    return "saved tensor hooks" in str(error)
+
+
+def forbids_draws(error: BaseException) -> bool:
+    return "randomness error mode" in str(error)
+
+
+def needs_storage(error: BaseException) -> bool:
+    return any(phrase in str(error) for phrase in _NEEDS_STORAGE)
+
+
+def is_refusal_of_vmap(error: BaseException) -> bool:
+    return any(phrase in str(error) for phrase in _REFUSALS)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)

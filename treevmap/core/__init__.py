@@ -1,0 +1,1 @@
+"""The flat types that every other layer speaks in."""

@@ -1,0 +1,113 @@
+"""Exceptions and warnings. Paths and names are worked out only on failure."""
+
+import functools
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+
+class OutputMismatchError(RuntimeError, ValueError):
+    """Outputs differ between examples or chunks in a way that cannot be stacked."""
+
+
+class PerExampleValueError(RuntimeError):
+    """Vectorized code used a value that differs between examples and is not a stackable tensor."""
+
+
+class LoopFallbackWarning(UserWarning):
+    """`mode="auto"` could not vectorize the function, and ran a loop."""
+
+
+class MemoryBudgetWarning(UserWarning):
+    """One example alone needs more memory than `chunk_size` allows."""
+
+
+class Refused(RuntimeError):
+    """Something that no mode can map, so that falling back to a loop would only hide it."""
+
+
+class Problem(Exception):
+    """An error on its way out of a tree: each level that it leaves adds its step to the path."""
+
+    def __init__(self, text: str, kind: type[Exception] = ValueError, path: str = "") -> None:
+        self.text = text
+        self.kind = kind
+        self.path = path
+
+    def inside(self, step: str) -> "Problem":
+        self.path = step + self.path
+        return self
+
+    def __str__(self) -> str:
+        return f"{shorten(self.path)} {self.text}" if self.path else self.text
+
+    def public(self, title: str) -> Exception:
+        return self.kind(f"{title}: {self}")
+
+
+def mismatch(first: str, other: str, path: str = "") -> Problem:
+    return Problem(
+        f"differs between examples: {shorten(first)} for one, {shorten(other)} for another. "
+        "Every example must return the same structure, with tensors of one shape and dtype. "
+        "Return whatever varies as a tensor, padded if need be.",
+        OutputMismatchError,
+        path,
+    )
+
+
+def shorten(text: str, limit: int = 160) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 4 :]}"
+
+
+def listing(items: list[str], limit: int = 12) -> str:
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def title_of(func: Callable[..., Any], wrapper: str = "vmap") -> str:
+    while isinstance(func, functools.partial):
+        func = func.func
+    return f"{wrapper}({getattr(func, '__name__', type(func).__name__)})"
+
+
+def parameters_of(func: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """The parameters of `func`, or None if it has no signature to read."""
+    try:
+        target = func.forward if isinstance(func, torch.nn.Module) else func
+        return list(inspect.signature(target).parameters.values())
+    except (TypeError, ValueError):
+        return None
+
+
+def argument_name(func: Callable[..., Any], key: int | str) -> str:
+    if isinstance(key, str):
+        return key
+    for position, parameter in enumerate(parameters_of(func) or ()):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return f"{parameter.name}[{key - position}]"
+        if position == key:
+            return parameter.name
+    return f"args[{key}]"
+
+
+_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH_CODE = os.path.dirname(torch.__file__) + os.sep
+
+
+def is_user_file(filename: str) -> bool:
+    return not filename.startswith((_OWN_CODE, _TORCH_CODE))
+
+
+def warn_user(warning: Warning) -> None:
+    """Warn at the line that called the mapped function."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(warning, stacklevel=level)

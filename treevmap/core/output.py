@@ -1,0 +1,139 @@
+"""What a chunk returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Final, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from treevmap.core.errors import Problem
+from treevmap.core.rows import Rows
+from treevmap.core.spec import TreeSpec
+
+
+class OutputLeaf:
+    """One leaf of the output, for some rows: `Stacked`, a `Reduced` or a `PerRow`."""
+
+    __slots__ = ()
+
+    def result(self, rows: Rows) -> object:
+        """What the caller gets, if these are all the rows."""
+        raise NotImplementedError
+
+    def tensors(self) -> Sequence[Tensor]:
+        return ()
+
+    def cloned(self) -> "OutputLeaf":
+        """The same leaf, in memory of its own."""
+        return self
+
+    def describe(self) -> str:
+        """What the leaves of all chunks must have in common."""
+        raise NotImplementedError
+
+
+@dataclass(slots=True, eq=False)
+class Stacked(OutputLeaf):
+    """A tensor with the rows along `dim`."""
+
+    tensor: Final[Tensor]
+    dim: Final[int]
+
+    def result(self, rows: Rows) -> Tensor:
+        return self.tensor
+
+    def tensors(self) -> Sequence[Tensor]:
+        return (self.tensor,)
+
+    def cloned(self) -> "Stacked":
+        return Stacked(self.tensor.clone(), self.dim)
+
+    def describe(self) -> str:
+        shape = [size for dim, size in enumerate(self.tensor.shape) if dim != self.dim]
+        return describe_tensor(shape, self.tensor.dtype, self.tensor.device)
+
+
+class Reduced(OutputLeaf):
+    """The state of a reduction over the rows."""
+
+    __slots__ = ()
+
+    def merged(self, other: Self) -> "Reduced":
+        """The state for the rows of both."""
+        raise NotImplementedError
+
+
+class PerRow(OutputLeaf):
+    """One object for each row, such as strings or the members of a lazy stack."""
+
+    __slots__ = ("join",)
+
+    def __init__(self, join: Callable[[list[object]], object]) -> None:
+        self.join = join  # makes the result from the objects of all rows
+
+    def objects(self, rows: Rows) -> list[object]:
+        raise NotImplementedError
+
+    def result(self, rows: Rows) -> object:
+        return self.join(self.objects(rows))
+
+    def describe(self) -> str:
+        return "an entry that is kept row by row"
+
+
+class Listed(PerRow):
+    __slots__ = ("values",)
+
+    def __init__(self, join: Callable[[list[object]], object], values: list[object]) -> None:
+        self.join, self.values = join, values
+
+    def objects(self, rows: Rows) -> list[object]:
+        return self.values
+
+
+class Repeated(PerRow):
+    """The same tensor-free container in every row. If all chunks agree, it is not joined."""
+
+    __slots__ = ("spec",)
+
+    def __init__(self, join: Callable[[list[object]], object], spec: TreeSpec) -> None:
+        self.join, self.spec = join, spec
+
+    def objects(self, rows: Rows) -> list[object]:
+        return [self.spec.unflatten(()) for _ in range(rows.count)]
+
+    def result(self, rows: Rows) -> object:
+        return self.spec.unflatten((), rows.count)
+
+
+class Assignment(Protocol):
+    """A change that the function made to its example, and that the members have yet to get."""
+
+    def apply(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class ChunkOutput:
+    rows: Final[Rows]
+    spec: Final[TreeSpec]
+    leaves: Final[Sequence[OutputLeaf]]
+    assignments: Final[Sequence[Assignment]] = ()
+
+    def results(self, root: str = "output") -> list[object]:
+        found: list[object] = []
+        rows = self.rows
+        try:
+            for leaf in self.leaves:
+                found.append(leaf.tensor if type(leaf) is Stacked else leaf.result(rows))
+        except Problem as problem:
+            raise problem.inside(self.spec.path_of(len(found), root)) from None
+        return found
+
+    def unflatten(self) -> object:
+        """The tree that the caller gets, if these are all the rows."""
+        return self.spec.unflatten(self.results(), self.rows.count)
+
+
+def describe_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> str:
+    return f"shape {list(shape)}, {dtype}, {device.type}"

@@ -1,0 +1,98 @@
+"""A call without trees: a function of flat leaves, and where its leaves come from."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Final, Protocol
+
+from torch import Tensor
+
+from treevmap.compat.transforms import Level
+from treevmap.core.output import ChunkOutput
+from treevmap.core.rows import Rows
+
+
+class Source:
+    """One mapped leaf, with its rows along `dim`. `chunks.sources` has the kinds."""
+
+    __slots__ = ()
+    dim: int
+    gathers = False  # whether its tensors are one for each row, so that a chunk has to stack them
+
+    def tensors(self) -> Sequence[Tensor]:
+        """The caller's own tensors that hold the rows."""
+        raise NotImplementedError
+
+    def must_copy(self, rows: Rows, size: int) -> bool:
+        """Whether chunks of `size` of these rows cannot be views."""
+        raise NotImplementedError
+
+    def views(self, rows: Rows, size: int) -> Iterator[Tensor]:
+        """The rows, `size` at a time."""
+        raise NotImplementedError
+
+    def copies(self, rows: Rows, size: int) -> Iterator[Tensor]:
+        """The same in new memory, each made only when it is asked for."""
+        raise NotImplementedError
+
+    def write_back(self, rows: Rows, value: Tensor) -> None:
+        raise NotImplementedError
+
+    def refuse_write_back(self, aliased: set[int]) -> str | None:
+        """Why a copy's changes cannot go back. `aliased`: ids of arguments that overlap others."""
+        raise NotImplementedError
+
+    def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
+        """The rows of `chunk`, one by one."""
+        return chunk.unbind(self.dim)
+
+
+# Gives a context for the user's function to run in, from the examples of members that it gets.
+Watch = Callable[[Level, Sequence[object]], AbstractContextManager[object]]
+
+
+class FlatFunction(Protocol):
+    """The user's function, from one tensor for each source to a flat output."""
+
+    def on_chunk(
+        self, leaves: list[Tensor], rows: Rows, level: Level, watch: Watch | None
+    ) -> ChunkOutput:
+        """Call it once for all `rows`. `level` batches the leaves."""
+
+    def on_example(self, leaves: Sequence[Tensor], row: int) -> ChunkOutput:
+        """Call it for one row, whose leaves lack the mapped dim."""
+
+    def title(self) -> str:
+        """Its name in messages."""
+
+    def path_of(self, index: int) -> str:
+        """The name of a source in messages."""
+
+    def shared_tensors(self) -> list[Tensor]:
+        """The tensors among the arguments that are not mapped."""
+
+    def settings(self) -> list[object]:
+        """The ints and strings among the arguments, which may decide how much work there is."""
+
+
+@dataclass(slots=True, eq=False)
+class Program:
+    function: Final[FlatFunction]
+    sources: Final[Sequence[Source]]
+    dims: Final[Sequence[int]]  # those of the sources
+    size: Final[int]
+    randomness: Final[str]
+    # Examples differ in a way that vectorized code would miss, such as which keys they have.
+    is_uneven: Final[bool] = False
+    checks_values: Final[bool] = False  # of copies, to notice writes that nobody counts
+
+
+@dataclass(slots=True, eq=False)
+class Chunk:
+    """Rows that run together, and their part of each source."""
+
+    rows: Final[Rows]
+    tensors: Final[list[Tensor]]
+
+
+Executor = Callable[[Program, Chunk], ChunkOutput]

@@ -1,0 +1,1 @@
+"""What a function does besides returning: writes and random draws."""

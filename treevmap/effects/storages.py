@@ -1,0 +1,68 @@
+"""Follows storages through the dispatcher: which are new, and what they derive from."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.dispatch import DispatchMode, no_function_modes, written_by
+from treevmap.compat.tensors import storage_key
+
+
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_among(value)
+    return found
+
+
+class StorageWatcher(DispatchMode):
+    """Sees every op on real tensors, below vmap and autograd."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.fresh: set[int | None] = set()  # storages made while watching
+        self.marked: set[int | None] = set()  # storages that derive from a marked one
+
+    def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        """Called before each op runs. It may raise to prevent it."""
+
+    def allocated(self, tensor: Tensor, is_marked: bool) -> None:
+        """Called for each new storage."""
+
+    def marks(self, op: Any) -> bool:
+        """Whether the results of `op` are marked, whatever its inputs."""
+        return False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # Function modes above have seen this op already, as the user wrote it.
+        with no_function_modes():
+            inputs = tensors_among((*args, *kwargs.values()) if kwargs else args)
+            written = written_by(func, args, kwargs)
+            written = written and tensors_among(written)
+            self.before(func, inputs, written)
+            keys = {*map(storage_key, inputs)}
+            result = func(*args, **kwargs)
+            is_marked = not self.marked.isdisjoint(keys) or self.marks(func)
+            if is_marked:
+                self.marked.update(map(storage_key, written))
+            for tensor in [result] if type(result) is Tensor else tensors_among((result,)):
+                key = storage_key(tensor)
+                if key not in keys or _is_new_constant(func, tensor):
+                    keys.add(key)
+                    self.fresh.add(key)
+                    (self.marked.add if is_marked else self.marked.discard)(key)
+                    self.allocated(tensor, is_marked)
+        return result
+
+
+def _is_new_constant(op: Any, tensor: Tensor) -> bool:
+    """torch.tensor fills its memory unseen, then announces it. from_numpy borrows its memory."""
+    return op is torch.ops.aten.lift_fresh.default and tensor.untyped_storage().resizable()

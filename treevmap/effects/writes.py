@@ -1,0 +1,75 @@
+"""The one test of whether tensors were written to."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from treevmap.compat.dispatch import observe_batched, raw_access, written_by
+from treevmap.compat.tensors import requires_grad, storage_key, version
+from treevmap.compat.transforms import physical
+from treevmap.tree.equality import same_values
+
+# Norm layers update their running statistics without torch counting the write, so we count it.
+_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+_updates: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+
+def _count_update(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for tensor in written_by(op, args, kwargs):
+        if tensor is not None and storage_key(tensor) is not None:
+            storage = physical(tensor).untyped_storage()
+            _updates[storage] = _updates.get(storage, 0) + 1
+
+
+@functools.cache
+def _watch_norms() -> None:
+    for name in _NORMS:
+        observe_batched(getattr(torch.ops.aten, name).default, _count_update)
+
+
+def _write_count(tensor: Tensor) -> int | None:
+    count = version(tensor)
+    if count is None or storage_key(tensor) is None:
+        return count
+    _watch_norms()
+    return count + _updates.get(physical(tensor).untyped_storage(), 0)
+
+
+class WriteTracker:
+    """Tells which of `tensors` are written to from now on.
+
+    With `by_value` it also sees the writes that nobody counts, as through `.data` or NumPy, at
+    the price of a copy and a device sync.
+    """
+
+    __slots__ = ("counts", "tensors", "values")
+
+    def __init__(self, tensors: Sequence[Tensor], by_value: bool = False) -> None:
+        self.tensors = tensors
+        self.counts = [*map(_write_count, tensors)]
+        self.values: list[Tensor] = []
+        if by_value:
+            with raw_access():
+                self.values = [physical(tensor).clone() for tensor in tensors]
+
+    def was_written(self, index: int) -> bool:
+        """Without a count, as in a trace, any tensor but a trainable one may have been."""
+        tensor, count = self.tensors[index], self.counts[index]
+        if count is None and not self.values:
+            return not requires_grad(tensor)
+        return _write_count(tensor) != count or self._differs(index)
+
+    def _differs(self, index: int) -> bool:
+        if not self.values:
+            return False
+        with raw_access():
+            return not same_values(self.values[index], physical(self.tensors[index]))
+
+    def written(self) -> list[Tensor]:
+        """The tensors that are known to have been written to."""
+        known = [i for i, count in enumerate(self.counts) if count is not None or self.values]
+        return [self.tensors[index] for index in known if self.was_written(index)]

@@ -1,0 +1,1 @@
+"""Executors: the ways in which one chunk can run."""

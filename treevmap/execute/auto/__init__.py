@@ -1,0 +1,1 @@
+"""The executor of `mode="auto"`, and what it watches a function with."""

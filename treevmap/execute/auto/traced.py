@@ -1,0 +1,36 @@
+"""`mode="auto"` inside `torch.compile`: the trace stands only while vmap and a loop agree."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from treevmap.compat.tracing import break_graph
+from treevmap.compat.transforms import is_batchedtensor
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Chunk, Program
+from treevmap.execute.auto.rules import writes_first_argument
+from treevmap.execute.vectorized import vectorized
+
+_NEED_RULES = (
+    torch.Tensor.register_hook,
+    torch.Tensor.retain_grad,
+    torch.Tensor.resize_,
+)
+
+
+class _Cautious(TorchFunctionMode):
+    """Breaks the graph where torch's vmap would differ in silence. The call then runs eagerly."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        writes_shared = writes_first_argument(func) and not is_batchedtensor(args[0])
+        autocasts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        if writes_shared or autocasts or func in _NEED_RULES:
+            break_graph()
+        return func(*args, **(kwargs or {}))
+
+
+def traced_auto(program: Program, chunk: Chunk) -> ChunkOutput:
+    return vectorized(program, chunk, lambda *_: _Cautious())

@@ -1,0 +1,40 @@
+"""Runs a chunk as one call under a vmap level."""
+
+from treevmap.compat import wording
+from treevmap.compat.transforms import new_level
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Chunk, Program, Watch
+
+_AUTO = 'treevmap: torch cannot vectorize this. mode="auto" runs it, and gives the loop\'s answer.'
+_KERNEL = (
+    "treevmap: this code needs tensors with real storage, or a batching rule. Wrap it in "
+    'treevmap.kernel(...), or use mode="auto".'
+)
+_RANDOM = 'treevmap: pass randomness="different" for a draw per example, or "same" for one draw.'
+# The first test that torch's error passes picks the note.
+_NOTES = (
+    (wording.forbids_draws, _RANDOM),
+    (wording.needs_storage, _KERNEL),
+    (wording.is_refusal_of_vmap, _AUTO),
+)
+
+
+def vectorized(
+    program: Program, chunk: Chunk, watch: Watch | None = None, size: int | None = None
+) -> ChunkOutput:
+    """`size` stands for the number of rows where that is symbolic."""
+    level = new_level(chunk.rows.count if size is None else size, program.randomness)
+    try:
+        with level.opened() as level.number:
+            leaves = level.wrap(chunk.tensors, program.dims)
+            return program.function.on_chunk(leaves, chunk.rows, level, watch)
+    except RuntimeError as error:
+        _advise(error)
+        raise
+
+
+def _advise(error: Exception) -> None:
+    note = next((note for applies, note in _NOTES if applies(error)), None)
+    is_ours = str(error).startswith("vmap(") or "mode=" in str(error)
+    if note is not None and not is_ours and note not in getattr(error, "__notes__", ()):
+        error.add_note(note)

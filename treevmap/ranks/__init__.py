@@ -1,0 +1,1 @@
+"""`group=`: a wrapper that shares one call among the ranks of a process group."""

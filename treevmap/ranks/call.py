@@ -1,0 +1,76 @@
+"""Each rank runs its share of the batch, and all get the whole result."""
+
+from collections.abc import Callable, Sequence
+
+from treevmap.call import MappedFunction
+from treevmap.collect.collector import Collector
+from treevmap.compat.transforms import current_level
+from treevmap.core.errors import OutputMismatchError, Problem
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Program
+from treevmap.core.rows import Rows
+from treevmap.options import Options
+from treevmap.ranks.collectives import Ranks, process_group
+from treevmap.ranks.exchange import exchange, summary
+from treevmap.ranks.guard import check_output, read_only
+from treevmap.ranks.seeds import own_defaults, seeded
+
+
+class OnRanks(MappedFunction):
+    """Each step runs in `ranks.together()`, so that an error on one rank is raised on all."""
+
+    def __init__(self, func: Callable[..., object], options: Options, group: object) -> None:
+        super().__init__(func, options)
+        self.group = process_group(group)
+
+    def call(
+        self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
+    ) -> object:
+        ranks, randomness = Ranks(self.group), self.options.mapping.randomness
+        with ranks.together() as start:
+            if current_level() is not None:
+                raise Problem("group= cannot be used inside another vmap or torch.func transform.")
+            program = self.bind(args, kwargs)
+            collector = self.collector(program, Rows(0, program.size))
+            is_source = randomness == "same" and ranks.rank == 0
+            start.send((program.size, [g.get_state() for g in own_defaults() if is_source]))
+        if len(set(sizes := [size for size, _ in start.received])) > 1:
+            raise Problem(
+                f"the ranks disagree on the batch size: {sizes}, in rank order. Every rank must "
+                "pass the whole batch, and treevmap picks its share."
+            )
+        shares = ranks.shares(program.size)
+        # A rank without a share repeats the first example, only to learn the output's structure.
+        rows = shares[ranks.rank] if shares[ranks.rank].count else shares[0]
+        with ranks.together() as work:
+            with seeded(ranks, randomness, start.received[0][1]) as digests:
+                own = self._run_share(program, rows, (self.func, args, kwargs))
+            work.send((digests, summary(own)))
+        _check_generators([digests for digests, _ in work.received])
+        whole = exchange(ranks, shares, own, [found for _, found in work.received])
+        if self.options.out is None:
+            return whole.unflatten()
+        with ranks.together():  # out= may be wrong on one rank only
+            collector.add(whole)
+        return collector.result()
+
+    def _run_share(self, program: Program, rows: Rows, held: object) -> ChunkOutput:
+        collector = Collector(rows)
+
+        def deliver(output: ChunkOutput) -> None:
+            check_output(output)
+            collector.add(output)
+
+        with read_only(program, held) as guarded:
+            self.run(guarded, rows, deliver)
+        return collector.output()
+
+
+def _check_generators(digests: list[list[bytes]]) -> None:
+    for rank, own in enumerate(digests):
+        if own and digests[0] and own != digests[0]:
+            raise Problem(
+                f'randomness="same", but the function\'s own generator is in another state on rank '
+                f"{rank} than on rank 0. Seed it alike on all ranks.",
+                OutputMismatchError,
+            )

@@ -1,0 +1,98 @@
+"""The collectives that the ranks of one call take part in."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treevmap.compat.transforms import outside_transforms
+from treevmap.core.errors import Problem
+from treevmap.core.rows import Rows
+
+
+def process_group(group: Any) -> Any:
+    if dist.is_available():
+        if isinstance(group, dist.ProcessGroup):
+            return group
+        if getattr(group, "ndim", None) == 1 and hasattr(group, "get_group"):
+            return group.get_group()
+    raise Problem(
+        "group must be a torch.distributed process group that this rank is in, or a "
+        f"one-dimensional DeviceMesh, not {group!r}."
+    )
+
+
+class Round:
+    """What this rank sends at the end of a step, and what all ranks sent, in their order."""
+
+    sent: object = None
+    received: list[Any]
+
+    def send(self, value: object) -> None:
+        self.sent = value
+
+
+class Ranks:
+    """The collectives of one call."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
+        self.only_cuda = dist.get_backend(group) == "nccl"
+
+    def shares(self, size: int) -> list[Rows]:
+        each, extra = divmod(size, self.count)
+        return [Rows(r * each + min(r, extra), each + (r < extra)) for r in range(self.count)]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[Round]:
+        """If the block raises on any rank, this raises on all."""
+        failure: BaseException | None = None
+        try:
+            yield (turn := Round())
+            report = (None, turn.sent)
+        except BaseException as error:  # an interrupted rank must not leave the others waiting
+            failure = error
+            kind = error.kind if isinstance(error, Problem) else type(error)
+            known = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+            report = ((known, f"{kind.__name__}: {error}"), None)  # type: ignore[assignment]
+        reports: list[Any] = [None] * self.count
+        with outside_transforms():
+            dist.all_gather_object(reports, report, self.group)
+        if isinstance(failure, Problem):
+            failure.text += f" (on rank {self.rank})"
+        elif failure is not None:
+            failure.add_note(f"treevmap: raised on rank {self.rank}.")
+        if failure is not None:
+            raise failure
+        for rank, (failed, _) in enumerate(reports):
+            if failed is not None:
+                raise Problem(f"rank {rank} raised {failed[1]}", _relayed(failed[0]))
+        turn.received = [sent for _, sent in reports]
+
+    def _sendable(self, tensor: Tensor) -> Tensor:
+        return (tensor.cuda() if self.only_cuda else tensor).contiguous()
+
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        """As bytes, since backends lack some dtypes."""
+        sent = self._sendable(tensor.resolve_conj()).reshape(-1).view(torch.uint8)
+        received = [torch.empty_like(sent) for _ in range(self.count)]
+        if tensor.numel():
+            dist.all_gather(received, sent, self.group)
+        return [part.view(tensor.dtype).view(tensor.shape).to(tensor.device) for part in received]
+
+    def all_sum(self, tensor: Tensor) -> Tensor:
+        sent = self._sendable(tensor)
+        dist.all_reduce(sent, dist.ReduceOp.SUM, self.group)
+        return sent.to(tensor.device)
+
+
+def _relayed(kind: type[BaseException]) -> type[Exception]:
+    """The same built-in class as on the failed rank, so that one handler suits all ranks."""
+    try:
+        return kind if issubclass(kind, Exception) and kind("probe") else RuntimeError
+    except TypeError:
+        return RuntimeError

@@ -1,0 +1,115 @@
+"""Joins the outputs of all ranks' shares."""
+
+import copy
+import functools
+import pickle
+from numbers import Number
+from typing import NamedTuple
+
+import torch
+
+from treevmap.collect.reductions import REDUCTIONS, ReducedTensor
+from treevmap.containers.registry import ATOMS
+from treevmap.core.errors import mismatch
+from treevmap.core.output import ChunkOutput, Listed, OutputLeaf, PerRow, Repeated, Stacked
+from treevmap.core.rows import Rows
+from treevmap.core.spec import Leaf
+from treevmap.ranks.collectives import Ranks
+from treevmap.tree.equality import same
+from treevmap.tree.flatten import flatten
+from treevmap.tree.scan import tensors_in
+from treevmap.tree.spec import Constant, Node
+
+
+class Entry(NamedTuple):
+    """What a rank tells the others of one path of its output."""
+
+    kind: str  # all ranks must agree on it
+    leaf: int | None = None
+    objects: bytes = b""  # pickled, for a leaf that holds no tensor of all rows
+
+
+def summary(output: ChunkOutput) -> dict[str, Entry]:
+    found = {}
+    for path, spec in output.spec.walk("output"):
+        if isinstance(spec, Leaf):
+            leaf = output.leaves[spec.index]
+            kind = leaf.describe() + (f", by {leaf.dim}" if isinstance(leaf, Stacked) else "")
+            found[path] = Entry(kind, spec.index, _pickled(leaf, output.rows))
+        elif isinstance(spec, Constant):
+            found[path] = Entry(_fingerprint(spec.value))
+        elif isinstance(spec, Node):
+            found[path] = Entry(spec.cls.__name__)
+    return found
+
+
+def _pickled(leaf: OutputLeaf, rows: Rows) -> bytes:
+    if not isinstance(leaf, PerRow):
+        return b""
+    flats = map(flatten, leaf.objects(Rows(0, 1) if isinstance(leaf, Repeated) else rows))
+    # Tensors are cloned, or pickle would send their bases.
+    return pickle.dumps([spec.unflatten([t.clone() for t in tensors]) for tensors, spec in flats])
+
+
+def _fingerprint(value: object) -> str:
+    """Equal on ranks whose values are equal, as far as that can be told without sending them."""
+    if type(value) in ATOMS or isinstance(value, Number):
+        return repr(value)
+    sums = [f"{list(t.shape)} summing to {t.sum().item()}" for t in tensors_in(value)]
+    return " ".join([type(value).__name__, *sorted(sums)])
+
+
+def exchange(
+    ranks: Ranks, shares: list[Rows], own: ChunkOutput, summaries: list[dict[str, Entry]]
+) -> ChunkOutput:
+    first = summaries[0]
+    for rank, other in enumerate(summaries):
+        for path in first | other:
+            ours, theirs = (table.get(path, Entry("nothing")).kind for table in (first, other))
+            if ours != theirs:
+                raise mismatch(f"{ours} (rank 0)", f"{theirs} (rank {rank})", path)
+    leaves = list(own.leaves)
+    # Ranks may hold the same keys in different orders, so rank 0 sets the order.
+    for path in first if shares[0].count else ():
+        if (index := summaries[ranks.rank][path].leaf) is None:
+            continue
+        leaf = leaves[index]
+        if isinstance(leaf, Stacked):
+            leaves[index] = _gathered(ranks, shares, leaf)
+        elif isinstance(leaf, ReducedTensor):
+            leaves[index] = _reduced(ranks, shares, leaf)
+        elif isinstance(leaf, PerRow):
+            lists = [pickle.loads(table[path].objects) for table in summaries]
+            leaves[index] = _listed(shares, leaf, lists)
+    return ChunkOutput(Rows(0, sum(share.count for share in shares)), own.spec, leaves)
+
+
+def _gathered(ranks: Ranks, shares: list[Rows], leaf: Stacked) -> Stacked:
+    tensor, dim = leaf.tensor, leaf.dim
+    padded = tensor.new_zeros((*tensor.shape[:dim], shares[0].count, *tensor.shape[dim + 1 :]))
+    padded.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
+    pairs = zip(ranks.all_gather(padded), shares, strict=True)
+    return Stacked(torch.cat([part.narrow(dim, 0, share.count) for part, share in pairs], dim), dim)
+
+
+def _reduced(ranks: Ranks, shares: list[Rows], leaf: ReducedTensor) -> ReducedTensor:
+    reduction, (value, extra) = REDUCTIONS[leaf.name], leaf.state
+    if reduction.adds:
+        value = value if shares[ranks.rank].count else torch.zeros_like(value)
+        return ReducedTensor(leaf.name, (ranks.all_sum(value), None), leaf.dtype)
+    # A backend's max drops NaN, and none has logsumexp, so these states are merged here.
+    extras = [None] * ranks.count if extra is None else ranks.all_gather(extra)
+    triples = zip(ranks.all_gather(value), extras, shares, strict=True)
+    states = [(part, more) for part, more, share in triples if share.count]
+    return ReducedTensor(leaf.name, functools.reduce(reduction.merge, states), leaf.dtype)
+
+
+def _listed(shares: list[Rows], leaf: PerRow, lists: list[list[object]]) -> PerRow:
+    if isinstance(leaf, Repeated) and all(same(values, lists[0][:1]) for values in lists):
+        return leaf
+    # Copies, as one value may stand for several rows.
+    rows = [
+        [copy.copy(values[0]) for _ in range(share.count)] if len(values) == 1 else values
+        for values, share in zip(lists, shares, strict=True)
+    ]
+    return Listed(leaf.join, [value for values in rows for value in values])

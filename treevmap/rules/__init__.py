@@ -1,0 +1,1 @@
+"""Batching rules: what an op does with mapped tensors."""

@@ -1,0 +1,260 @@
+"""`kernel()`: makes a function that needs real storage mappable and differentiable."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeVar, cast, overload
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.transforms import (
+    current_level,
+    draws_are_shared,
+    is_wrapped,
+    outside_transforms,
+)
+from treevmap.core.errors import Problem, title_of
+from treevmap.core.spec import TreeSpec
+from treevmap.effects.overlap import shares_memory
+from treevmap.effects.randomness import RngSnapshot
+from treevmap.effects.writes import WriteTracker
+from treevmap.tree.flatten import flatten
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _dense(tensor: Any) -> Any:
+    if tensor is None or (tensor.is_contiguous() and 0 not in tensor.stride()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class _Flat:
+    """A kernel from flat tensors to flat tensors. `folds` has a flag for each input."""
+
+    def __init__(self, run: Callable[..., Sequence[Tensor]], folds: Sequence[bool]) -> None:
+        self.run, self.folds = run, folds
+        self.drew = False
+
+    def launch(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Call the kernel on real tensors. Its own backward gets dense gradients too."""
+        inputs = [*map(_dense, tensors)]
+        tracker = WriteTracker(inputs)
+        outputs = self.run(*inputs)
+        for tensor in tracker.written():
+            if not any(shares_memory(tensor, output) for output in outputs):
+                raise Problem("writes to an argument, which may be a copy. Return the result.")
+        for output in outputs:
+            if output.grad_fn is not None:
+                output.register_hook(_dense)
+        return outputs
+
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+        if current_level() is None:
+            return self.launch(tensors)
+        if any(map(is_wrapped, tensors)):
+            outputs: Sequence[Tensor] = _Transformed.apply(self, *tensors)  # type: ignore[no-untyped-call]
+            return outputs
+        draws = RngSnapshot()
+        with outside_transforms():
+            outputs = self.launch(tensors)
+        if draws.moved() and not draws_are_shared():
+            raise Problem(
+                "draws random numbers but gets no mapped argument, so all examples would share "
+                'one draw. Pass it a mapped tensor, or use randomness="same".',
+                RuntimeError,
+            )
+        return outputs
+
+    def backward(self, needs: Sequence[bool]) -> "_Flat":
+        """The kernel's backward as another kernel, of its inputs and its outputs' gradients."""
+        count = len(self.folds)
+
+        def run(*tensors: Tensor) -> Sequence[Tensor]:
+            keeps_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            with torch.enable_grad():
+                inputs = [
+                    _differentiable(tensor, keeps_graph) if need else tensor
+                    for tensor, need in zip(tensors, needs, strict=False)
+                ]
+                pairs = zip(self.launch(inputs), tensors[count:], strict=True)
+                live = [(output, grad) for output, grad in pairs if output.requires_grad]
+            wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+            if not live:
+                raise RuntimeError(
+                    "kernel: it has no backward. Write it as an autograd.Function, or detach its "
+                    "arguments."
+                )
+            outputs, grads = zip(*live, strict=True)
+            return torch.autograd.grad(
+                outputs, wanted, grads, create_graph=keeps_graph, materialize_grads=True
+            )
+
+        # A folded launch would sum a weight's gradient over the examples.
+        can_fold = all(fold for fold, need in zip(self.folds, needs, strict=True) if need)
+        return _Flat(run, [fold and can_fold for fold in self.folds])
+
+
+def _differentiable(tensor: Tensor, keeps_graph: bool) -> Tensor:
+    if keeps_graph and tensor.requires_grad:
+        return tensor.view_as(tensor)  # one tensor given twice needs two gradients
+    return tensor.detach().requires_grad_()
+
+
+class _Transformed(torch.autograd.Function):
+    """Takes a kernel down through the active transforms, one level at a time."""
+
+    @staticmethod
+    def forward(kernel: _Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
+        draws = RngSnapshot()
+        with torch.enable_grad():
+            outputs = kernel.launch([tensor.detach() for tensor in tensors])
+        if any(output.requires_grad for output in outputs):
+            raise Problem(
+                "uses a tensor that requires grad and is not an argument, whose gradient a "
+                "torch.func transform would lose. Pass it as an argument, or detach it.",
+                RuntimeError,
+            )
+        kernel.drew = kernel.drew or draws.moved()
+        return tuple(outputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.kernel = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.kernel.drew:
+            raise RuntimeError(
+                "kernel: under torch.func, backward runs the kernel again, and would get other "
+                "random numbers. Draw them outside, and pass them as an argument."
+            )
+        needs = ctx.needs_input_grad[1:]
+        kernel = ctx.kernel.backward(needs)
+        kernel.folds = [*kernel.folds, *[any(kernel.folds)] * len(grads)]
+        found = iter(kernel(*ctx.saved_tensors, *grads))
+        return None, *[next(found) if need else None for need in needs]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError("kernel: forward mode is not supported. Use grad or jacrev.")
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, kernel: _Flat, *tensors: Tensor) -> tuple[Any, Any]:
+        size, dims = info.batch_size, in_dims[1:]
+        draws = RngSnapshot()
+        folds = all(fold for fold, dim in zip(kernel.folds, dims, strict=True) if dim is not None)
+        outputs = _folded(kernel, tensors, dims, size) if folds else None
+        if outputs is None or (info.randomness == "same" and draws.moved()):
+            outputs = _one_by_one(
+                kernel, tensors, dims, size, draws if info.randomness == "same" else None
+            )
+        kernel.drew = kernel.drew or draws.moved()
+        if info.randomness == "error":
+            draws.forbid_draws()
+        return tuple(outputs), (0,) * len(outputs)
+
+
+def _folded(kernel: _Flat, tensors: Sequence[Tensor], dims: Any, size: int) -> list[Tensor]:
+    """One launch, with the mapped dim merged into the kernel's own batch dim."""
+    inputs, lengths = [], set()
+    for tensor, dim, folds in zip(tensors, dims, kernel.folds, strict=True):
+        if folds:
+            rows = tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+            lengths.add(rows.shape[1] if rows.dim() > 1 else None)
+            tensor = rows.flatten(0, 1) if rows.dim() > 1 else rows
+        inputs.append(tensor)
+    length = lengths.pop()
+    if lengths or length is None:
+        raise Problem("has fold arguments that lack a common dim 0. Give each one, or unfold it.")
+    outputs = kernel(*inputs)
+    for output in outputs:
+        if output.shape[:1] != (size * length,):
+            raise Problem(
+                f"returned shape {list(output.shape)} for a folded batch of {size * length}. With "
+                "fold, dim 0 of every output must be the batch. Otherwise leave out fold."
+            )
+    return [output.unflatten(0, (size, length)) for output in outputs]
+
+
+def _one_by_one(
+    kernel: _Flat, tensors: Sequence[Tensor], dims: Any, size: int, draws: RngSnapshot | None
+) -> list[Tensor]:
+    if size == 0:
+        raise Problem("has no example to learn its output's shape from: the batch is empty.")
+    pairs = zip(tensors, dims, strict=True)
+    columns = [[tensor] * size if dim is None else tensor.unbind(dim) for tensor, dim in pairs]
+    results = []
+    for inputs in zip(*columns, strict=True):
+        if draws is not None:
+            draws.rewind()
+        results.append([out.clone() for out in kernel(*inputs)])  # it may reuse an output buffer
+    return [torch.stack(column) for column in zip(*results, strict=True)]
+
+
+def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[str, Any]) -> Any:
+    if any(position >= len(args) for position in fold):
+        raise Problem(f"has fold={tuple(fold)}, but got {len(args)} positional arguments.")
+    flats = [flatten(value) for value in (*args, kwargs)]
+    inputs = [tensor for tensors, _ in flats for tensor in tensors]
+    folds = [position in fold for position, (tensors, _) in enumerate(flats) for _ in tensors]
+    specs: list[TreeSpec] = []  # of the outputs of the first launch
+
+    def run(*tensors: Tensor) -> Sequence[Tensor]:
+        given = iter(tensors)
+        *values, keywords = [spec.unflatten([next(given) for _ in own]) for own, spec in flats]
+        outputs, spec = flatten(fn(*values, **cast(dict[str, Any], keywords)))
+        if not outputs:
+            raise Problem("returned no tensor. It must return its results, not write to arguments.")
+        specs[:] = specs or [spec]
+        if spec == specs[0]:
+            return outputs
+        return [outputs[i] for _, i in sorted(specs[0].positions_in(spec, "output").items())]
+
+    results = _Flat(run, folds)(*inputs)
+    return specs[0].unflatten([*results])
+
+
+@overload
+def kernel(fn: Callable[P, R], fold: int | Iterable[int] = ()) -> Callable[P, R]: ...
+
+
+@overload
+def kernel(*, fold: int | Iterable[int] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+
+
+def kernel(fn: Callable[..., Any] | None = None, fold: int | Iterable[int] = ()) -> Any:
+    """Make a foreign kernel mappable, in any mode and under plain `torch.vmap`.
+
+    >>> import numpy as np, torch, treevmap
+    >>> @treevmap.kernel(fold=(0,))
+    ... def sort_rows(x):
+    ...     return torch.from_numpy(np.sort(x.numpy()))
+    >>> treevmap.vmap(sort_rows)(torch.tensor([[[2, 1]], [[4, 3]]])).tolist()
+    [[[1, 2]], [[3, 4]]]
+
+    Args:
+        fn: An `autograd.Function.apply`, a custom op, or any function that needs real storage.
+            It gets contiguous tensors, must not write to them, and returns its results.
+        fold: The positions of the arguments whose dim 0 is the kernel's own batch dim, as it
+            must be of every output. If only these are mapped, the kernel launches once.
+            Otherwise it launches once for each example.
+    """
+    positions = (fold,) if isinstance(fold, int) else tuple(fold)
+    if not all(type(position) is int and position >= 0 for position in positions):
+        raise ValueError(f"kernel: fold must hold positions of arguments, not {fold!r}.")
+    if fn is None:
+        return lambda fn: kernel(fn, positions)
+    if not callable(fn):
+        raise TypeError(f"kernel: fn must be callable, not {fn!r}.")
+
+    def mappable(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return _call(fn, positions, args, kwargs)
+        except Problem as problem:
+            problem.path = problem.path or "it"
+            raise problem.public(title_of(fn, "kernel")) from None
+
+    return functools.update_wrapper(mappable, fn, updated=())

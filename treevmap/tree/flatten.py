@@ -1,0 +1,199 @@
+"""The one traversal that turns a tree into its tensors and a `TreeSpec`."""
+
+from collections.abc import Collection
+from typing import Any
+
+import optree
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treevmap.containers.protocol import Children, Container, by_key
+from treevmap.containers.registry import ATOMS, container_for
+from treevmap.containers.standins import StandIn
+from treevmap.core.errors import Problem
+from treevmap.core.spec import Leaf, TreeSpec
+from treevmap.tree.dims import LEAF_DIMS, Dims, OutDims, match
+from treevmap.tree.scan import holds_data
+from treevmap.tree.spec import Constant, Nest, Node, step
+
+DEPTH_LIMIT = 200  # a few Python frames a level must fit the default recursion limit
+_MAX_DEPTH = DEPTH_LIMIT + 4  # leaves room for the tuple or dict that a function wraps it in
+_NESTABLE = frozenset({tuple, list, dict})
+_ONLY_TENSORS = {Tensor}
+# A container's metadata, the dims of its children (one for all, or a list), and its own dim.
+Plan = tuple[object, Dims, int | None]
+
+
+def flatten(tree: object, root: str = "") -> tuple[list[Tensor], TreeSpec]:
+    """`spec.unflatten(tensors)` gives a copy of `tree` around the same tensors."""
+    flattener = Flattener(is_compiling())
+    return flattener.leaves, flattener.tree(tree, 0, root)
+
+
+class Flattener:
+    """Opens every container that holds data, and notes a dim for each leaf.
+
+    Subclasses say what dims mean. With `portable`, the spec can cross the edge of a compiled graph,
+    which one of optree's cannot.
+    """
+
+    __slots__ = ("ancestors", "dims", "leaves", "portable")
+    option = "dims"  # what errors call the dims
+
+    def __init__(self, portable: bool = False) -> None:
+        self.leaves: list[Any] = []
+        self.dims: list[Any] = []
+        self.ancestors: list[object] = []  # the containers that are being opened
+        self.portable = portable
+
+    def tree(self, value: object, dim: Dims, root: str = "") -> TreeSpec:
+        try:
+            return self.part(value, dim)
+        except RecursionError:
+            raise _too_deep(value).inside(root) from None
+        except Problem as problem:
+            raise problem.inside(root) from None
+
+    def leaf(self, value: object, dim: Dims) -> Leaf:
+        self.leaves.append(value)
+        self.dims.append(dim)
+        return Leaf(len(self.dims) - 1)
+
+    def part(self, value: object, dim: Dims) -> TreeSpec:
+        cls = type(value)
+        is_uniform = type(dim) in LEAF_DIMS
+        if cls is Tensor and is_uniform and dim is not None:
+            return self.leaf(value, dim)
+        if cls in _NESTABLE and is_uniform and not self.portable:
+            return self.nest(value, dim)
+        if dim is None:
+            return self.unmapped(value)
+        if (container := container_for(cls)) is not None:
+            if container.inferred and is_uniform and not self.must_open(value, dim):
+                return self.constant(value, dim)
+            return self.node(value, container, dim)
+        if not is_uniform:
+            dims = (dim.dims, dim.reduce) if type(dim) is OutDims else (dim,)
+            given = next(d for d in dims if type(d) not in LEAF_DIMS)
+            option = self.option if given is dims[0] else "reduce"
+            raise Problem(
+                f"is a single {cls.__name__}, but {option} gives it the tree {given!r}. "
+                "Give it one value."
+            )
+        if issubclass(cls, StandIn):
+            return self.stand_in(value)  # type: ignore[arg-type]
+        if issubclass(cls, Tensor):
+            return self.leaf(value, dim)
+        return self.constant(value, dim) if cls in ATOMS else self.opaque(value, dim)
+
+    def all_leaves(self, values: Collection[object], dim: Dims) -> range | None:
+        """Take children in one step, if all are plain tensors with one dim."""
+        if (type(dim) is not int and type(dim) is not str) or {*map(type, values)} != _ONLY_TENSORS:
+            return None
+        start = len(self.dims)
+        self.leaves += values
+        self.dims += [dim] * len(values)
+        return range(start, len(self.dims))
+
+    def nest(self, value: Any, dim: Dims) -> TreeSpec:
+        items, shape = optree.tree_flatten(value, _ends_nest, none_is_leaf=True)
+        if (leaves := self.all_leaves(items, dim)) is not None:
+            return Nest(shape, leaves)
+        parts: list[TreeSpec] = []
+        try:
+            for item in items:
+                parts.append(self.part(item, dim))
+        except Problem as problem:
+            raise problem.inside("".join(f"[{k!r}]" for k in shape.paths()[len(parts)])) from None
+        return Nest(shape, parts)
+
+    def node(self, value: object, container: Container, dim: Dims) -> TreeSpec:
+        flat = container.flatten(value)
+        if type(flat) is not tuple or len(flat) != 2 or type(flat[0]) not in _NESTABLE:
+            raise Problem(
+                f"is a {type(value).__name__}, whose registered flatten must return "
+                "(children, meta), with the children in a plain dict, list or tuple.",
+                TypeError,
+            )
+        children = flat[0]
+        plan = self.plan(value, container, children, flat[1], dim)
+        if not isinstance(plan, tuple):
+            return plan
+        meta, dims, own_dim = plan
+        keys, values = (
+            ([*children], children.values()) if isinstance(children, dict) else (None, children)
+        )
+        if (leaves := self.all_leaves(values, dims)) is not None:
+            return Node(container, type(value), meta, keys, leaves, own_dim)
+        if len(self.ancestors) >= _MAX_DEPTH:
+            raise RecursionError
+        self.ancestors.append(value)
+        parts: list[TreeSpec] = []
+        try:
+            for child in values:
+                parts.append(self.part(child, dims[len(parts)] if type(dims) is list else dims))
+        except Problem as problem:
+            key = len(parts) if keys is None else keys[len(parts)]
+            raise problem.inside(step(type(value), key)) from None
+        self.ancestors.pop()
+        return Node(container, type(value), meta, keys, parts, own_dim)
+
+    # ------------------------------------------------------------ for subclasses
+
+    def must_open(self, value: object, dim: Dims) -> bool:
+        """Whether to take apart an object of a class that nobody registered."""
+        return holds_data(value)
+
+    def plan(
+        self, value: object, container: Container, children: Children, meta: object, dim: Dims
+    ) -> TreeSpec | Plan:
+        """How to go on with a container, or its finished spec."""
+        is_uniform = type(dim) in LEAF_DIMS
+        return meta, dim if is_uniform else match(dim, value, children, self.option), None
+
+    def constant(self, value: object, dim: Dims) -> TreeSpec:
+        return Constant(value)
+
+    def opaque(self, value: object, dim: Dims) -> TreeSpec:
+        """For an object that cannot be taken apart."""
+        return self.constant(value, dim)
+
+    def unmapped(self, value: object) -> TreeSpec:
+        return Constant(value)
+
+    def stand_in(self, value: StandIn) -> TreeSpec:
+        return Constant(value)
+
+
+def _ends_nest(value: object) -> bool:
+    return type(value) not in _NESTABLE
+
+
+def _children_of(value: object) -> list[tuple[object, object]]:
+    container = container_for(type(value))
+    if container is None or (container.inferred and not holds_data(value)):
+        return []
+    return list(by_key(container.flatten(value)[0]).items())
+
+
+def _too_deep(root: object) -> Problem:
+    """Tell a cycle from mere depth, without recursion."""
+    trail = [("", root, iter(_children_of(root)))]
+    while trail and len(trail) <= _MAX_DEPTH:
+        path, value, children = trail[-1]
+        for key, child in children:
+            here = path + step(type(value), key)
+            if any(child is ancestor for _, ancestor, _ in trail):
+                return Problem(
+                    "refers back to a container that holds it. Break the cycle, or "
+                    "treevmap.register the class and keep that field in its metadata.",
+                    path=here,
+                )
+            trail.append((here, child, iter(_children_of(child))))
+            break
+        else:
+            trail.pop()
+    return Problem(
+        f"is nested too deeply: the limit is {DEPTH_LIMIT} levels. Flatten the structure.",
+        path=trail[-1][0] if trail else "",
+    )
