@@ -14,7 +14,7 @@ from treevmap.collect.collector import Collector
 from treevmap.compat.tracing import break_graph, dynamo_is_waiting
 from treevmap.core.errors import Problem, title_of
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Executor, Program
+from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.effects.randomness import RngSnapshot
 from treevmap.execute.auto.executor import Auto
@@ -42,6 +42,9 @@ class MappedFunction:
         # Dynamo compiles again for sizes 0 and 1, which is not worth it for one leftover row.
         self.compiled = None if compiler is None else Compiled(compiler, 1 if size == 1 else 2)
         self.warned: set[str] = set()  # the lines that made mode="auto" loop
+        # If so, a batch that fits one chunk has nothing to schedule, wrap or collect.
+        has_extras = options.checkpoint or options.out is not None or options.progress is not False
+        self.is_plain = options.mode == "strict" and compiler is None and not has_extras
 
     def enter(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """The edge to the caller, who may be a compiler."""
@@ -59,17 +62,14 @@ class MappedFunction:
     def call(
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
     ) -> object:
-        program = self.bind(args, kwargs, is_traced)
+        portable = is_traced or self.compiled is not None
+        program = bind(self.func, args, kwargs, self.options.mapping, portable)
         rows = Rows(0, program.size)
+        if self.is_plain and program.whole is not None and self._is_one_chunk(program):
+            return vectorized(program, Chunk(rows, program.whole)).unflatten()
         collector = self.collector(program, rows)
         self.run(program, rows, collector.add, is_traced)
         return collector.result()
-
-    def bind(
-        self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
-    ) -> Program:
-        portable = is_traced or self.compiled is not None
-        return bind(self.func, args, kwargs, self.options.mapping, portable)
 
     def collector(self, program: Program, rows: Rows) -> Collector | Target:
         return Collector(rows) if self.options.out is None else Target(self.options.out, program)
@@ -84,6 +84,12 @@ class MappedFunction:
                 job.advance(execute, size)
             else:
                 self.sizer.run(job, execute, eager)
+
+    def _is_one_chunk(self, program: Program) -> bool:
+        size = self.options.chunk_size
+        if size is None or type(size) is int:
+            return size is None or program.size <= size
+        return self.sizer is not None and self.sizer.is_small(program)
 
     def _chunk_size(self, rows: Rows, is_traced: bool) -> int:
         options = self.options

@@ -111,29 +111,22 @@ def read_arguments(
 ) -> Arguments:
     positional: list[TreeSpec] = []
     named: dict[str, TreeSpec] = {}
-    for key, value, dim, is_own_dim in _match(in_dims, args, kwargs):
-        try:
-            spec = reader.argument(value, dim, is_own_dim)
-        except Problem as problem:
-            raise problem.inside(argument_name(func, key)) from None
-        if isinstance(key, str):
-            named[key] = spec
-        else:
-            positional.append(spec)
-    steps = () if reader.merger is None else reader.merger.steps
-    return Arguments(
-        func, positional, named, kwargs, reader.shared, reader.batched, reader.stacks, steps, set()
-    )
-
-
-def _match(in_dims: InDims, args: Sequence[object], kwargs: dict[str, object]) -> list[_Match]:
-    if isinstance(in_dims, ByName):
-        return [*in_dims.match(args, kwargs)]
-    if not isinstance(in_dims, tuple):
-        return [(position, value, in_dims, False) for position, value in enumerate(args)]
-    if len(in_dims) != len(args):
+    if type(in_dims) is ByName:
+        for key, value, dim, is_own_dim in in_dims.match(args, kwargs):
+            spec = reader.argument(func, key, value, dim, is_own_dim)
+            positional.append(spec) if isinstance(key, int) else named.update({key: spec})
+    elif type(in_dims) is not tuple:
+        for value in args:
+            positional.append(reader.argument(func, len(positional), value, in_dims, False))
+    elif len(in_dims) == len(args):
+        for value, dim in zip(args, in_dims):  # noqa: B905
+            positional.append(reader.argument(func, len(positional), value, dim, True))
+    else:
         raise Problem(
             f"in_dims has {len(in_dims)} entries, but the call has {len(args)} positional "
             "arguments. Give one entry for each (self counts), or a dict of dims by name."
         )
-    return [(position, value, in_dims[position], True) for position, value in enumerate(args)]
+    steps = () if reader.merger is None else reader.merger.steps
+    return Arguments(
+        func, positional, named, kwargs, reader.shared, reader.batched, reader.stacks, steps, set()
+    )

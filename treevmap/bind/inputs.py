@@ -1,13 +1,15 @@
 """Reads arguments: the spec of one example, and the tensors to fill it from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
+
+from torch import Tensor
 
 from treevmap.bind.members import Merger, Stack
 from treevmap.bind.reader import Reader
 from treevmap.containers.protocol import Children, Container
 from treevmap.containers.registry import ATOMS, container_for
-from treevmap.core.errors import Problem
+from treevmap.core.errors import Problem, argument_name
 from treevmap.core.spec import TreeSpec
 from treevmap.tree.dims import Dims
 from treevmap.tree.flatten import Plan
@@ -30,12 +32,19 @@ class InputReader(Reader):
         self.shared: list[object] = []
         self.batched: list[tuple[int, int, object]] = []  # containers, after their size and dim
 
-    def argument(self, value: object, dim: Dims, is_own_dim: bool) -> TreeSpec:
-        """`is_own_dim`: in_dims singled this argument out."""
+    def argument(
+        self, func: Callable[..., object], key: int | str, value: object, dim: Dims, is_own: bool
+    ) -> TreeSpec:
+        """The argument of `func` at `key`. `is_own`: in_dims singled it out."""
+        if type(value) is Tensor and type(dim) is int:
+            return self.leaf(value, dim)
         found = len(self.leaves) + len(self.batched)
-        spec = self.tree(value, dim)
-        if type(dim) is int and found == len(self.leaves) + len(self.batched):
-            self._check_without_data(value, is_own_dim)
+        try:
+            spec = self.tree(value, dim)
+            if type(dim) is int and found == len(self.leaves) + len(self.batched):
+                self._check_without_data(value, is_own)
+        except Problem as problem:
+            raise problem.inside(argument_name(func, key)) from None
         return spec
 
     def _check_without_data(self, value: object, is_own_dim: bool) -> None:

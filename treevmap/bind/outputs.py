@@ -1,6 +1,6 @@
 """Reads what the function returned into a `ChunkOutput`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from treevmap.containers.protocol import Children, Container
 from treevmap.containers.registry import container_for
 from treevmap.containers.standins import StandIn
 from treevmap.core.errors import OutputMismatchError, Problem
-from treevmap.core.output import Listed, OutputLeaf, Repeated, Stacked
+from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked
 from treevmap.core.spec import TreeSpec
 from treevmap.tree.dims import Dims, without_lone_tuple
 from treevmap.tree.equality import same_values
@@ -49,8 +49,13 @@ class OutputReader(Reader):
         self.leaves, self.dims, self.ancestors, self.portable = [], [], [], portable
         self.arguments, self.run, self.level, self.keeps_rows = arguments, run, level, keeps_rows
 
-    def read(self, value: object, dims: Dims) -> tuple[TreeSpec, list[OutputLeaf]]:
-        spec = self.tree(value, without_lone_tuple(dims, value), self.root)
+    def read(self, value: object, dims: Dims) -> tuple[TreeSpec, Sequence[OutputLeaf]]:
+        dims = dims if type(dims) is int else without_lone_tuple(dims, value)
+        spec = self.tree(value, dims, self.root)
+        if self.level is not None and None not in self.dims:
+            tensors, places = self.level.unwrap_all(self.leaves)
+            if [*places] == self.dims and {*map(type, tensors)} == {Tensor}:  # all is in place
+                return spec, AllStacked(tensors, self.dims)
         found: list[OutputLeaf] = []
         try:
             for leaf, dim in zip(self.leaves, self.dims):  # noqa: B905
@@ -64,8 +69,6 @@ class OutputReader(Reader):
         level, found = self.level, None
         if level is not None:
             tensor, found = level.unwrap(tensor)
-            if found == dim and type(tensor) is Tensor:
-                return Stacked(tensor, found)
         tensor = _without_unbatched_class(tensor)
         place = 0 if isinstance(dim, str) else self._place(dim, tensor.dim() + (found is None))
         if found is not None:
@@ -128,7 +131,7 @@ class OutputReader(Reader):
         )
 
     def node(self, value: object, container: Container, dim: Dims) -> TreeSpec:
-        if type(dim) is int and self.keeps_rows:
+        if type(dim) is int and self.keeps_rows and (self.run or container.stack_dim is None):
             stack = None if self.run is None else stack_behind(self.run, value, container)
             if stack is not None:
                 return self._per_row(value, container, dim, stack.container)

@@ -2,23 +2,18 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from treevmap.bind.arguments import Arguments
 from treevmap.bind.inputs import InputReader
-from treevmap.chunks.sources import Dense, Nested
 from treevmap.core.errors import Problem, listing
 from treevmap.core.program import Source
 from treevmap.core.spec import Leaf, TreeSpec
 
 
-def measure(
-    reader: InputReader, arguments: Arguments, batch_size: int | None
-) -> tuple[list[Source], list[int], int]:
-    """The sources, their dims, none of them negative, and their common size."""
+def measure(reader: InputReader, arguments: Arguments, batch_size: int | None) -> int:
+    """The size that the reader's leaves have in common. Its negative dims become positive."""
     leaves, dims = reader.leaves, reader.dims
     try:
-        sizes = [leaf.shape[dim] for leaf, dim in zip(leaves, dims)]  # noqa: B905
+        sizes = [leaf.shape[dim] for leaf, dim in zip(leaves, dims)]  # noqa: B905 - strict is slow
     except (AttributeError, IndexError, RuntimeError):
         sizes = [_size_of(reader, arguments, index) for index in range(len(leaves))]
     if arguments.batched:
@@ -33,14 +28,9 @@ def measure(
     if sizes != [sizes[0]] * len(sizes):
         raise _sizes_differ(reader, arguments, batch_size)
     if dims and min(dims) < 0:
-        dims = [d % leaf.dim() if d < 0 else d for leaf, d in zip(leaves, dims, strict=True)]
-    return [*map(_source, leaves, dims)], dims, sizes[0]
-
-
-def _source(leaf: Tensor | Source, dim: int) -> Source:
-    if isinstance(leaf, Source):
-        return leaf
-    return Nested(leaf, dim) if leaf.is_nested else Dense(leaf, dim)
+        dims[:] = [d % leaf.dim() if d < 0 else d for leaf, d in zip(leaves, dims, strict=True)]
+    size: int = sizes[0]
+    return size
 
 
 def _size_of(reader: InputReader, arguments: Arguments, index: int) -> int:

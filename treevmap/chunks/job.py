@@ -44,7 +44,9 @@ class Job:
             else:
                 columns.append(self._views(index, span, size))
         lender = Lender(sources, lent, span, size, program.checks_values) if lent else None
-        for rows in _parts(span, size):
+        left = span.count
+        while True:  # an empty batch has one chunk too
+            rows = Rows(start, size if left > size else left)  # min() would fix a symbolic size
             tensors = [*map(next, columns)]
             loans = () if lender is None else lender.lend(rows, tensors)
             output = execute(program, Chunk(rows, tensors))
@@ -53,19 +55,14 @@ class Job:
             deliver(output)
             for assignment in output.assignments:
                 assignment.apply()
-            self.left -= rows.count
             del output, loans, tensors  # before the next chunk allocates
+            self.left -= rows.count
+            if left <= size:
+                return
+            start, left = start + size, left - size
 
     def _views(self, index: int, span: Rows, size: int) -> Iterator[Tensor]:
         try:
             return self.program.sources[index].views(span, size)
         except Problem as problem:
             raise problem.inside(self.program.function.path_of(index)) from None
-
-
-def _parts(span: Rows, size: int) -> Iterator[Rows]:
-    start, count = span.start, span.count
-    while count > size:  # unlike a range, this leaves a symbolic count alone if it fits
-        yield Rows(start, size)
-        start, count = start + size, count - size
-    yield Rows(start, count)

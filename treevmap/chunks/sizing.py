@@ -71,16 +71,20 @@ class Sizer:
         self.scale = scale  # for work that comes later and cannot be measured now
         self.costs: dict[Signature, Cost] = {}
         self.ceilings: dict[Signature, int] = {}  # sizes learned by running out of memory
-        self.small: dict[Signature, int] = {}  # up to here, planning would be the main cost
+        self.small: dict[Signature, int] = {}
         self.warned = False
+
+    def is_small(self, program: Program) -> bool:
+        """Whether the whole batch is known to need so little that planning would be the cost."""
+        return 0 < program.size <= self.small.get(_signature(program), 0)
 
     def run(self, job: Job, execute: Executor, eager: Executor) -> None:
         """`eager` is `execute` without compilation, which would hide the allocations."""
         program = job.program
-        signature = _signature(program)
-        if job.left <= self.small.get(signature, 0):
-            job.advance(execute, max(1, job.left))
+        if not job.left:
+            job.advance(execute, 1)
             return
+        signature = _signature(program)
         cost = self.costs.get(signature) or self._learn(job, eager, signature)
         size = min(self._size(cost, program), self.ceilings.get(signature, job.rows.count))
         title = program.function.title()
@@ -89,7 +93,7 @@ class Sizer:
             size = self._advance(job, execute, size, job.left, signature)
         if signature in self.costs and signature not in self.ceilings:
             small = cost.largest_size(min(_SMALL, self.budget or _SMALL))
-            self._remember(self.small, signature, max(0, small))
+            self._remember(self.small, signature, small)
 
     def _learn(self, job: Job, eager: Executor, signature: Signature) -> Cost:
         """Measure the first two chunks, which are small and whose results count."""

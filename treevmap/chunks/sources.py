@@ -75,7 +75,8 @@ class Dense(Source):
         )
 
     def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
-        if rows.count > 1 and is_differentiated(chunk):
+        # Autograd refuses to record a write to one of unbind's views.
+        if rows.count > 1 and (requires_grad(chunk) or not torch.is_grad_enabled()):
             return chunk.unbind(self.dim)
         return map(chunk.select, repeat(self.dim), range(rows.count))
 
@@ -125,3 +126,27 @@ class Nested(Dense):
                 "to_padded_tensor, or leave out chunk_size."
             )
         return iter((self.tensor,))
+
+
+class Sources(Sequence[Source]):
+    """Makes a tensor's source only when asked: a batch that runs whole needs none."""
+
+    __slots__ = ("dims", "leaves")
+
+    def __init__(self, leaves: Sequence[Tensor | Source], dims: Sequence[int]) -> None:
+        self.leaves, self.dims = leaves, dims
+
+    def __len__(self) -> int:
+        return len(self.leaves)
+
+    def __getitem__(self, index: int) -> Source:  # type: ignore[override]
+        return _source_of(self.leaves[index], self.dims[index])
+
+    def __iter__(self) -> Iterator[Source]:
+        return map(_source_of, self.leaves, self.dims)
+
+
+def _source_of(leaf: Tensor | Source, dim: int) -> Source:
+    if isinstance(leaf, Source):
+        return leaf
+    return Nested(leaf, dim) if leaf.is_nested else Dense(leaf, dim)

@@ -62,22 +62,22 @@ class Gather(Sink):
         self.rest: Concatenate | None = None
 
     def add(self, rows: Rows, leaf: OutputLeaf) -> None:
-        if type(leaf) is Stacked and self.rest is None and self._fits(tensor := leaf.tensor):
-            view = self.views.pop() if self.views else None
-            if view is None or view.shape != tensor.shape or view.dtype is not tensor.dtype:
-                view = self._cut(rows)
-                _check_alike(Stacked(view, self.dim), leaf)
-            view.copy_(tensor)
-            return
+        if type(leaf) is Stacked and self.rest is None:
+            tensor = leaf.tensor
+            if not (tensor.requires_grad or is_wrapped(tensor)) or self._takes_wrapped(tensor):
+                view = self.views.pop() if self.views else None
+                if view is None or view.shape != tensor.shape or view.dtype is not tensor.dtype:
+                    view = self._cut(rows)
+                    _check_alike(Stacked(view, self.dim), leaf)
+                view.copy_(tensor)
+                return
         if self.rest is None:
             done = Stacked(self.whole.narrow(self.dim, 0, rows.start - self.start), self.dim)
             self.rest = Concatenate(done)
             self.rest.add(Rows(self.start, rows.start - self.start), done)
         self.rest.add(rows, leaf)
 
-    def _fits(self, tensor: Tensor) -> bool:
-        if tensor.requires_grad or not is_wrapped(tensor):
-            return not tensor.requires_grad
+    def _takes_wrapped(self, tensor: Tensor) -> bool:
         return not requires_grad(tensor) and vmap_levels(tensor) == vmap_levels(self.whole)
 
     def _cut(self, rows: Rows) -> Tensor:

@@ -1,6 +1,6 @@
 """vmap levels, and the wrappers that torch.func's transforms put around tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from itertools import repeat
 from typing import Any
@@ -41,8 +41,6 @@ class Level:
         self.size, self.randomness = size, randomness
 
     def opened(self) -> AbstractContextManager[int]:
-        if not predispatch.DECOMPOSITIONS_LOADED:
-            predispatch.lazy_load_decompositions()
         return self
 
     def __enter__(self) -> int:
@@ -57,6 +55,11 @@ class Level:
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         """The tensor of all rows and their dim, which is None if this level does not batch it."""
         return _unwrap_batched(tensor, self.number)
+
+    def unwrap_all(self, tensors: Sequence[Tensor]) -> Iterable[Sequence[Any]]:
+        """`unwrap` of each, as a column of tensors and one of dims."""
+        pairs = map(_unwrap_batched, tensors, repeat(self.number))
+        return zip(*pairs) if tensors else ((), ())  # noqa: B905
 
     def batches(self, tensor: Tensor) -> bool:
         return batched_at(tensor, self.number)
@@ -82,12 +85,20 @@ class _TracedLevel(Level):
             return tensor, None
         return predispatch._remove_batch_dim(tensor, self.number, self.size, 0), 0
 
+    def unwrap_all(self, tensors: Sequence[Tensor]) -> Iterable[Sequence[Any]]:
+        pairs = [self.unwrap(tensor) for tensor in tensors]
+        return [tensor for tensor, _ in pairs], [dim for _, dim in pairs]
+
     def batches(self, tensor: Tensor) -> bool:
         return is_batchedtensor(tensor)
 
 
 def new_level(size: int, randomness: str) -> Level:
-    return _TracedLevel(size, randomness) if is_compiling() else Level(size, randomness)
+    if is_compiling():
+        return _TracedLevel(size, randomness)
+    if not predispatch.DECOMPOSITIONS_LOADED:
+        predispatch.lazy_load_decompositions()
+    return Level(size, randomness)
 
 
 def swap_vmap_impl(replacement: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,7 +26,7 @@ class Container:
     inferred: bool = False
 
 
-_by_class: dict[type, Container] = {}
+BY_CLASS: dict[type, Container] = {}
 _abstract: dict[type, Container] = {}
 
 
@@ -83,18 +83,18 @@ def register(
     if stack_dim is not None and (batch_shape is None or stack is None):
         raise ValueError(f"register({cls.__name__}): stack_dim needs batch_shape and stack too.")
     global _abstract
-    _by_class[cls] = Container(flatten, unflatten, *hooks)
+    BY_CLASS[cls] = Container(flatten, unflatten, *hooks)
     if isinstance(cls, abc.ABCMeta):
         # A new dict, as another thread may be iterating over the old one.
-        _abstract = {**_abstract, cls: _by_class[cls]}
+        _abstract = {**_abstract, cls: BY_CLASS[cls]}
     return cls
 
 
 def registered(cls: type) -> Container | None:
     """The container of the nearest registered base class."""
     for base in cls.__mro__:
-        if base in _by_class:
-            return _by_class[base]
+        if base in BY_CLASS:
+            return BY_CLASS[base]
     for base, container in _abstract.items():
         if issubclass(cls, base):
             return container

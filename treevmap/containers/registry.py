@@ -61,6 +61,8 @@ def container_for(cls: type) -> Container | None:
     """None means that instances are leaves."""
     if is_dynamo_compiling():
         return getattr(_Traceable, _attribute_for(cls))  # type: ignore[no-any-return]
+    if (container := protocol.BY_CLASS.get(cls)) is not None:
+        return container
     if cls in ATOMS:
         return None
     if cls in plain.BUILTIN:

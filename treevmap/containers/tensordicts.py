@@ -1,7 +1,7 @@
 """The tensordict plugin. Private tensordict names stay in this file."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import (
@@ -21,15 +21,11 @@ from torch.compiler import is_compiling
 from treevmap.containers.protocol import Children, as_is, register, with_item, without
 from treevmap.containers.standins import StandIn
 
-
-class _Meta(NamedTuple):
-    batch_size: tuple[int, ...]
-    names: tuple[str | None, ...] | None
-    stack_dim: int | None  # of a lazy stack
-    device: torch.device | None
-    locked: bool
-    cls: Any
-    wrapper: Any  # the tensorclass or TypedTensorDict around the tensordict
+# The batch size, the dim names, the stack dim of a lazy stack, the device, whether it is locked,
+# the class, and the tensorclass or TypedTensorDict around it. A named tuple would cost more.
+_Meta = tuple[
+    tuple[int, ...], tuple[str | None, ...] | None, int | None, torch.device | None, bool, Any, Any
+]
 
 
 def _remove_dim(meta: _Meta, dim: int) -> _Meta:
@@ -39,7 +35,7 @@ def _remove_dim(meta: _Meta, dim: int) -> _Meta:
         names = names if any(names) else None
     if stack_dim is not None and dim < stack_dim:
         stack_dim -= 1
-    return _Meta(without(batch_size, dim), names, stack_dim, device, locked, cls, wrapper)
+    return (without(batch_size, dim), names, stack_dim, device, locked, cls, wrapper)
 
 
 def _insert_dim(meta: _Meta, dim: int, size: int) -> _Meta:
@@ -48,7 +44,7 @@ def _insert_dim(meta: _Meta, dim: int, size: int) -> _Meta:
         names = with_item(names, dim, None)
     if stack_dim is not None and dim <= stack_dim:
         stack_dim += 1
-    return _Meta(with_item(batch_size, dim, size), names, stack_dim, device, locked, cls, wrapper)
+    return (with_item(batch_size, dim, size), names, stack_dim, device, locked, cls, wrapper)
 
 
 def _names_of(td: Any) -> tuple[str | None, ...] | None:
@@ -57,23 +53,19 @@ def _names_of(td: Any) -> tuple[str | None, ...] | None:
 
 def _meta_of(td: Any, cls: type, wrapper: Any = None, stack_dim: int | None = None) -> _Meta:
     if type(td) is TensorDict and not td._td_dim_names:  # each property costs as much as a leaf
-        return _Meta(tuple(td._batch_size), None, None, td._device, td._is_locked, cls, wrapper)
-    return _Meta(
-        tuple(td.batch_size), _names_of(td), stack_dim, td.device, td.is_locked, cls, wrapper
-    )
+        return (tuple(td._batch_size), None, None, td._device, td._is_locked, cls, wrapper)
+    return (tuple(td.batch_size), _names_of(td), stack_dim, td.device, td.is_locked, cls, wrapper)
 
 
 def _with_lock(meta: _Meta, locked: bool) -> _Meta:
-    """Older Dynamo cannot return what `_replace` makes."""
-    batch_size, names, stack_dim, device, _, cls, wrapper = meta
-    return _Meta(batch_size, names, stack_dim, device, locked, cls, wrapper)
+    return (*meta[:4], locked, *meta[5:])
 
 
 def _dense(entries: dict[str, Any], meta: _Meta, cls: Any) -> Any:
     """As `_new_unsafe` builds it, without checks, and also in a trace."""
-    td = object.__new__(cls)
-    td._tensordict, td._batch_size, td._device = entries, torch.Size(meta.batch_size), meta.device
-    td._td_dim_names = meta.names and list(meta.names)
+    td, names = object.__new__(cls), meta[1]
+    td._tensordict, td._batch_size, td._device = entries, torch.Size(meta[0]), meta[3]
+    td._td_dim_names = names and list(names)
     return td
 
 
@@ -178,18 +170,18 @@ class _AnyTensorclass(abc.ABC):  # noqa: B024 - membership is by the hook
 
 
 _BATCH_HOOKS: dict[str, Any] = {
-    "batch_shape": lambda meta: meta.batch_size,
+    "batch_shape": lambda meta: meta[0],
     "remove_dim": _remove_dim,
     "insert_dim": _insert_dim,
 }
 
-for _cls in (TensorDictBase, TensorClass, _AnyTensorclass):
+for _cls in (TensorDict, TensorDictBase, TensorClass, _AnyTensorclass):
     register(
         _cls,
         _flatten,
         _unflatten,
         share=lambda value: value.clone(False),
-        stack_dim=lambda meta: meta.stack_dim,
+        stack_dim=lambda meta: meta[2],
         stack=_stack,
         **_BATCH_HOOKS,
     )
@@ -224,7 +216,7 @@ def _flatten_non_tensor(value: Any) -> tuple[Children, _Meta]:
 
 def _unflatten_non_tensor(children: dict[str, Any], meta: _Meta) -> Any:
     fields = {"data": _from_child(children[""]), "_metadata": None, "_is_non_tensor": True}
-    return _wrap(_dense({}, meta, TensorDict), meta.cls, fields)
+    return _wrap(_dense({}, meta, TensorDict), meta[5], fields)
 
 
 register(

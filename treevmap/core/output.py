@@ -1,6 +1,6 @@
 """What a chunk returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final, Protocol, Self
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treevmap.core.errors import Problem
 from treevmap.core.rows import Rows
-from treevmap.core.spec import TreeSpec
+from treevmap.core.spec import FIRST_LEAF, TreeSpec
 
 
 class OutputLeaf:
@@ -52,6 +52,24 @@ class Stacked(OutputLeaf):
     def describe(self) -> str:
         shape = [size for dim, size in enumerate(self.tensor.shape) if dim != self.dim]
         return describe_tensor(shape, self.tensor.dtype, self.tensor.device)
+
+
+class AllStacked(Sequence[Stacked]):
+    """Makes each leaf only when asked: a batch that ran whole needs just the tensors."""
+
+    __slots__ = ("dims", "tensors")
+
+    def __init__(self, tensors: Sequence[Tensor], dims: Sequence[int]) -> None:
+        self.tensors, self.dims = tensors, dims
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __getitem__(self, index: int) -> Stacked:  # type: ignore[override]
+        return Stacked(self.tensors[index], self.dims[index])
+
+    def __iter__(self) -> Iterator[Stacked]:
+        return map(Stacked, self.tensors, self.dims)
 
 
 class Reduced(OutputLeaf):
@@ -121,17 +139,20 @@ class ChunkOutput:
     assignments: Final[Sequence[Assignment]] = ()
 
     def results(self, root: str = "output") -> list[object]:
+        if type(self.leaves) is AllStacked:
+            return [*self.leaves.tensors]
         found: list[object] = []
-        rows = self.rows
         try:
             for leaf in self.leaves:
-                found.append(leaf.tensor if type(leaf) is Stacked else leaf.result(rows))
+                found.append(leaf.result(self.rows))
         except Problem as problem:
             raise problem.inside(self.spec.path_of(len(found), root)) from None
         return found
 
     def unflatten(self) -> object:
         """The tree that the caller gets, if these are all the rows."""
+        if self.spec is FIRST_LEAF and type(leaf := self.leaves[0]) is Stacked:
+            return leaf.tensor
         return self.spec.unflatten(self.results(), self.rows.count)
 
 

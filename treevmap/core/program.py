@@ -59,8 +59,8 @@ class FlatFunction(Protocol):
     ) -> ChunkOutput:
         """Call it once for all `rows`. `level` batches the leaves."""
 
-    def on_example(self, leaves: Sequence[Tensor], row: int) -> ChunkOutput:
-        """Call it for one row, whose leaves lack the mapped dim."""
+    def on_examples(self, examples: Iterable[Sequence[Tensor]], rows: Rows) -> ChunkOutput:
+        """Call it once for each of `rows`, with leaves that lack the mapped dim."""
 
     def title(self) -> str:
         """Its name in messages."""
@@ -82,6 +82,7 @@ class Program:
     dims: Final[Sequence[int]]  # those of the sources
     size: Final[int]
     randomness: Final[str]
+    whole: Final[list[Tensor] | None]  # the chunk of all rows, unless it has to be gathered
     # Examples differ in a way that vectorized code would miss, such as which keys they have.
     is_uneven: Final[bool] = False
     checks_values: Final[bool] = False  # of copies, to notice writes that nobody counts

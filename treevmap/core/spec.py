@@ -74,5 +74,8 @@ class Leaf(TreeSpec):
         return "a tensor"
 
 
+FIRST_LEAF = Leaf(0)
+
+
 def describe(spec: TreeSpec | None) -> str:
     return "nothing" if spec is None else spec.describe()

@@ -1,7 +1,7 @@
 """Runs a chunk one example at a time."""
 
-from collections.abc import Iterator, Sequence
-from itertools import repeat
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, repeat
 
 from torch import Tensor
 
@@ -18,26 +18,34 @@ from treevmap.execute.vectorized import vectorized
 def loop(program: Program, chunk: Chunk) -> ChunkOutput:
     if not chunk.rows.count:  # no example can show the output's structure, but vmap can
         return vectorized(program, chunk)
-    randomness, start, run = program.randomness, RngSnapshot(), program.function.on_example
-    collector = Collector(chunk.rows, frees_chunks=False)
     loans: list[Loan] = []
-    # Watching for the user's own generators slows every op, so "error" watches one example.
-    is_watched = randomness != "different"
-    for row, leaves in zip(chunk.rows.numbers(), _examples(program, chunk, loans), strict=True):
-        if not is_watched:
-            collector.add(run(leaves, row))
-            continue
-        start.rewind()
+    rows, run = chunk.rows, program.function.on_examples
+    examples, start = _examples(program, chunk, loans), RngSnapshot()
+    if program.randomness == "different":
+        output = run(examples, rows)
+    elif program.randomness == "same":
         with start:
-            output = run(leaves, row)
-        if randomness == "error":
-            start.forbid_draws()
-            is_watched = False
-        collector.add(output)
-    if randomness == "error":
+            output = run(_rewound(examples, start), rows)
+    else:
+        # Watching for the user's own generators slows every op, so only one example is watched.
+        collector = Collector(rows, frees_chunks=False)
+        with start:
+            collector.add(run(islice(examples, 1), Rows(rows.start, 1)))
         start.forbid_draws()
+        if rows.count > 1:
+            collector.add(run(examples, Rows(rows.start + 1, rows.count - 1)))
+            start.forbid_draws()
+        output = collector.output()
     give_back(program, loans)
-    return collector.output()
+    return output
+
+
+def _rewound(
+    examples: Iterable[Sequence[Tensor]], start: RngSnapshot
+) -> Iterator[Sequence[Tensor]]:
+    for leaves in examples:
+        start.rewind()
+        yield leaves
 
 
 def _examples(program: Program, chunk: Chunk, loans: list[Loan]) -> Iterator[Sequence[Tensor]]:

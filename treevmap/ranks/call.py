@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from treevmap.bind.function import bind
 from treevmap.call import MappedFunction
 from treevmap.collect.collector import Collector
 from treevmap.compat.transforms import current_level
@@ -30,7 +31,7 @@ class OnRanks(MappedFunction):
         with ranks.together() as start:
             if current_level() is not None:
                 raise Problem("group= cannot be used inside another vmap or torch.func transform.")
-            program = self.bind(args, kwargs)
+            program = bind(self.func, args, kwargs, self.options.mapping, self.compiled is not None)
             collector = self.collector(program, Rows(0, program.size))
             is_source = randomness == "same" and ranks.rank == 0
             start.send((program.size, [g.get_state() for g in own_defaults() if is_source]))

@@ -51,7 +51,7 @@ def read_only(program: Program, held: object) -> Iterator[Program]:
     """`program` with inputs that cannot be written to. Nor may the other tensors in `held` be."""
     sources = [_ReadOnly(program, index) for index in range(len(program.sources))]
     tracker = WriteTracker(tensors := tensors_in(held))
-    yield dataclasses.replace(program, sources=sources, checks_values=True)
+    yield dataclasses.replace(program, sources=sources, whole=None, checks_values=True)
     if tracker.written() or {*map(id, tensors)} - {*map(id, tensors_in(held))}:
         raise Problem(_WRITE, RuntimeError, "a module or a shared argument")
 

@@ -59,9 +59,9 @@ def unstack(tree: T, dim: int = 0) -> list[T]:
         arguments = read_arguments(reader, lambda tree: tree, [tree], {}, operator.index(dim))
         if not reader.leaves and not reader.batched:
             raise Problem("there is no tensor to unstack.")
-        sources, _, size = measure(reader, arguments, None)
+        size = measure(reader, arguments, None)
     except Problem as problem:
         raise problem.public("unstack") from None
-    columns = [source.tensors()[0].unbind(source.dim) for source in sources]
+    columns = [leaf.unbind(dim) for leaf, dim in zip(reader.leaves, reader.dims, strict=True)]
     runs = (Run(arguments, [column[row] for column in columns], row) for row in range(size))
     return [cast(T, arguments.call(run.leaves)) for run in runs]

@@ -11,7 +11,7 @@ from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.containers.standins import StandIn
 from treevmap.core.errors import Problem
-from treevmap.core.spec import Leaf, TreeSpec
+from treevmap.core.spec import FIRST_LEAF, Leaf, TreeSpec
 from treevmap.tree.dims import LEAF_DIMS, Dims, OutDims, match
 from treevmap.tree.scan import holds_data
 from treevmap.tree.spec import Constant, Nest, Node, step
@@ -55,9 +55,10 @@ class Flattener:
             raise problem.inside(root) from None
 
     def leaf(self, value: object, dim: Dims) -> Leaf:
+        index = len(self.dims)
         self.leaves.append(value)
         self.dims.append(dim)
-        return Leaf(len(self.dims) - 1)
+        return Leaf(index) if index else FIRST_LEAF
 
     def part(self, value: object, dim: Dims) -> TreeSpec:
         cls = type(value)

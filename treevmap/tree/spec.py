@@ -89,7 +89,11 @@ class Node(TreeSpec):
         self.dim = dim
 
     def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
-        meta, values = self.meta, unflatten_all(self.parts, leaves, size)
+        meta, parts = self.meta, self.parts
+        if type(parts) is range:
+            values = leaves[parts.start : parts.stop]
+        else:
+            values = unflatten_all(parts, leaves, size)
         if size is not None and self.dim is not None:
             meta = self.container.insert_dim(meta, self.dim, size)  # type: ignore[misc]
         # strict= would double the cost of zip.
