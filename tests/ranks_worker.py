@@ -59,6 +59,8 @@ def reductions():
             x[-1, 0] = torch.nan
             got = vmap(identity, reduce=name, chunk_size=2)(x)
             assert_close(got, whole(x, 0), equal_nan=True)
+    for size in (2, 7):
+        assert vmap(lambda r: (1, 0.5), reduce=("sum", "mean"))(torch.ones(size)) == (size, 0.5)
     assert vmap(identity, reduce="sum")(torch.ones(0, 2)).tolist() == [0, 0]
 
 

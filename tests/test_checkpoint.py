@@ -156,3 +156,20 @@ def test_a_loop_variable_that_moved_on_is_an_error(values):
         loss = loss + mapped(torch.ones(4, 3)).sum()
     with pytest.raises(RuntimeError, match="ran differently"):
         loss.backward()
+
+
+@pytest.mark.parametrize("during", ["both", "forward", "backward"])
+def test_the_default_device_is_that_of_forward(during):
+    seen, x = [], torch.ones(4, 3, requires_grad=True)
+    mapped = vmap(lambda r: seen.append(torch.ones(1).device.type) or r.sin(), checkpoint=True)
+    with torch.device("cpu" if during == "backward" else "meta"):
+        total = mapped(x).sum()
+    with torch.device("cpu" if during == "forward" else "meta"):
+        total.backward()
+    assert seen == ["cpu" if during == "backward" else "meta"] * 2
+
+
+def test_meta_tensors(chunk_size):
+    x = torch.ones(4, 3, device="meta", requires_grad=True)
+    vmap(torch.sin, chunk_size=chunk_size, checkpoint=True)(x).sum().backward()
+    assert x.grad.is_meta and x.grad.shape == x.shape

@@ -177,3 +177,48 @@ def test_a_write_through_data_reaches_a_differentiable_input():
     y = torch.zeros(3, requires_grad=True) * 1
     vmap(lambda r: r.data.add_(1), mode="loop")(y)
     assert y.tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_leaf_updated_under_no_grad(chunk_size, mode, dim):
+    def step(p):
+        with torch.no_grad():
+            p.clamp_(min=0)
+        return p * p
+
+    p = torch.randn(4, 4, requires_grad=True)
+    want = p.detach().clamp(min=0)
+    got = vmap(step, dim, dim, chunk_size=chunk_size, mode=mode)(p)
+    assert_close((got, p, torch.autograd.grad(got.sum(), p)[0]), (want**2, want, 2 * want))
+
+
+def test_a_leaf_that_only_a_later_example_updates():
+    def step(p):
+        if p < 0:
+            with torch.no_grad():
+                p.zero_()
+        return p * 2
+
+    p = torch.tensor([1.0, -1.0, -2.0, 3.0], requires_grad=True)
+    got = vmap(step, mode="loop")(p)
+    assert got.tolist() == [2, 0, 0, 6] and torch.autograd.grad(got.sum(), p)[0].tolist() == [2] * 4
+
+
+def test_autograd_still_guards_a_chunked_leaf(chunk_size, mode):
+    p = torch.ones(4, requires_grad=True)
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        vmap(lambda r: r.add_(1), chunk_size=chunk_size, mode=mode)(p)
+    assert p.tolist() == [1] * 4
+    total = vmap(torch.sin, chunk_size=chunk_size, mode=mode)(p).sum()
+    p.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        total.backward()
+
+
+@pytest.mark.parametrize("wrap", [identity, lambda t: {"y": t}])
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_loop_reads_each_output_when_it_is_returned(chunk_size, wrap, grad):
+    buffer, x = torch.zeros(2), torch.randn(5, 2, requires_grad=grad)
+    got = vmap(lambda r: wrap(buffer.copy_(r)), mode="loop", chunk_size=chunk_size)(x)
+    assert_same(got, wrap(x))

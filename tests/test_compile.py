@@ -226,3 +226,19 @@ def test_under_eager_transforms_and_dual_tensors():
     with forward_ad.dual_level():
         dual = mapped(forward_ad.make_dual(x.detach(), torch.ones(2, 4)))
         assert_close(forward_ad.unpack_dual(dual).tangent, x.cos())
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": "auto"}, *[{"reduce": name} for name in ("mean", "max", "logsumexp")]]
+)
+def test_the_batch_size_stays_dynamic(options):
+    class Net(nn.Module):
+        def forward(self, x):
+            return vmap(torch.sin, **options)(x)
+
+    shapes, graphs = ({0: torch.export.Dim("rows", min=2)},), []
+    exported = torch.export.export(Net(), (torch.ones(6, 3),), dynamic_shapes=shapes).module()
+    compiled = torch.compile(Net(), backend=counting(graphs), dynamic=True, fullgraph=True)
+    for x in (torch.randn(size, 3) for size in (4, 5, 9)):
+        assert_close((exported(x), compiled(x)), (Net()(x),) * 2)
+    assert len(graphs) == 1

@@ -5,6 +5,7 @@ import functools
 import logging
 import types
 import typing
+import weakref
 
 import attrs
 import optree
@@ -16,6 +17,7 @@ from oracle import identity, loop
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
+from torch_geometric.data import Data
 
 from treevmap import register, stack, unstack, vmap
 
@@ -326,3 +328,39 @@ def test_hugging_face_encoding_and_output(chunk_size):
     assert_close(got.last_hidden_state, torch.stack([w.last_hidden_state for w in want]))
     assert_close(got["hidden_states"][0], torch.stack([w.hidden_states[0] for w in want]))
     assert_close(vmap(lambda out: out.pooler_output)(got), got.pooler_output)
+
+
+class Store:
+    pass
+
+
+class Graph:
+    def __init__(self, x, refer):
+        self.store, self.empty = Store(), Store()
+        self.store.x, self.store.parent, self.empty.parent = x, refer(self), refer(self)
+
+
+@pytest.mark.parametrize("refer", [weakref.ref, weakref.proxy])
+def test_weak_references_follow_the_rebuilt_parent(refer, chunk_size, mode):
+    def store_of(parent):
+        return (parent() if refer is weakref.ref else parent).store
+
+    def func(graph):
+        assert store_of(graph.store.parent) is store_of(graph.empty.parent) is graph.store
+        return Graph(graph.store.x * 2, refer)
+
+    x = torch.randn(5, 2)
+    got = vmap(func, chunk_size=chunk_size, mode=mode)(Graph(x, refer))
+    assert store_of(got.store.parent) is store_of(got.empty.parent) is got.store
+    assert_close(got.store.x, x * 2)
+
+
+def test_torch_geometric_data(chunk_size, mode):
+    def func(graph):
+        assert graph.num_nodes == 3 and graph.stores[0]._parent() is graph
+        return Data(x=graph.x[graph.edge_index[0]], y=graph.x.sum())
+
+    x, edges = torch.randn(5, 3, 2), torch.randint(3, (5, 2, 4))
+    got = vmap(func, chunk_size=chunk_size, mode=mode)(Data(x=x, edge_index=edges))
+    assert got.stores[0]._parent() is got
+    assert_close((got.x, got.y), (loop(lambda r, e: r[e[0]], x, edges), x.sum((1, 2))))

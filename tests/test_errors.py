@@ -178,6 +178,10 @@ def test_jagged_tensor_cannot_be_chunked():
 @pytest.mark.parametrize("grad", [False, True])
 def test_chunks_must_agree(second, path, options, grad):
     funcs = itertools.chain([lambda x: {"a": x, "n": 1}], itertools.repeat(second))
+    if "reduce" in options and "'n'" in path:  # numbers that differ are what a reduction is for
+        total = vmap(lambda x: next(funcs)(x), chunk_size=2, **options)(X)
+        assert total["n"] == 2 + 2 * second(X)["n"]
+        return
     with pytest.raises(OutputMismatchError, match=path):
         vmap(lambda x: next(funcs)(x), chunk_size=2, **options)(X.clone().requires_grad_(grad))
 
@@ -256,3 +260,13 @@ def test_unmapped_output_that_differs_under_an_outer_map():
     factors = itertools.count()
     with pytest.raises(OutputMismatchError):
         vmap(lambda r: vmap(lambda v: r * next(factors), out_dims=None, chunk_size=1)(r))(X + 1)
+
+
+@pytest.mark.parametrize("text", ["my vmap settings file is missing", "it must have storage"])
+def test_the_users_own_error_gets_no_advice(text, mode):
+    def func(x):
+        raise RuntimeError(text)
+
+    with pytest.raises(RuntimeError) as error:
+        vmap(func, mode=mode)(X)
+    assert str(error.value) == text and not hasattr(error.value, "__notes__")

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from treevmap import vmap
 
 CHOICES = {
-    "in_dims": [({"x": 1, "w": None},), {"sample": {"w": None, ...: 1}}],
+    "in_dims": [({"x": 1, "w": None, "count": 1},), {"sample": {"w": None, ...: 1}}],
     "out_dims": [-1],
     "randomness": ["same", "different"],
     "chunk_size": [2, "auto", "1KB"],
@@ -41,24 +41,53 @@ def group():
     dist.destroy_process_group()
 
 
-def func(sample):
-    return {"y": (sample["x"] * sample["w"]).sin(), "unit": "m"}
+def make_func(pair, runs):
+    """It writes to its input, and branches and draws wherever the options allow it."""
+
+    def func(sample):
+        if "compile" not in pair:
+            runs.append(1)
+        sample["count"].add_(1)
+        y = (sample["x"] * sample["w"]).sin()
+        if "mode" in pair and sample["x"][0] > 0:
+            y = y.exp()
+        noise = torch.rand(()) if "randomness" in pair else torch.zeros(())
+        return {"y": y, "noise": noise + sample["count"] * 0, "unit": "m"}
+
+    return func
+
+
+def make_sample(x, w):
+    return {"x": x, "w": w, "count": torch.zeros(5, 5)}
+
+
+def check_draws(noise, options):
+    """`noise` has each example's draw five times, or reductions of them."""
+    if options.get("reduce") != "mean":
+        assert len(noise.unique()) == (5 if options.get("randomness") == "different" else 1)
+    assert (noise > 0).all() == ("randomness" in options)
 
 
 @pytest.mark.parametrize("pair", PAIRS)
 def test_pair(pair, group):
     torch.compiler.reset()
-    options, dim = dict(pair), 1 if "in_dims" in pair else 0
+    options, dim, runs = dict(pair), 1 if "in_dims" in pair else 0, []
+    func = make_func(pair, runs)
     has_gradients = not {"out", "group"} & set(pair)
     x, w = (torch.randn(5, 5, requires_grad=has_gradients) for _ in range(2))
-    dims = {"x": dim, "w": None if dim else 0}
-    want = loop(func, {"x": x, "w": w}, in_dims=(dims,), size=5)["y"]
-    if "reduce" in pair:
-        want = want.mean(0) if pair["reduce"] == "mean" else want.logsumexp(0)
+    dims = {"x": dim, "w": None if dim else 0, "count": dim}
+    rows = loop(func, make_sample(x, w), in_dims=(dims,), size=5)
+    want, noise = rows["y"], rows["noise"]
+    if pair.get("reduce") == "mean":
+        want, noise = want.mean(0), noise.mean(0)
     else:
-        want = want.movedim(0, pair.get("out_dims", 0))
+        want = want.logsumexp(0) if "reduce" in pair else want.movedim(0, pair.get("out_dims", 0))
     if "out" in pair:
-        options["out"] = {"y": torch.empty_like(want), "unit": "m"}
+        options["out"] = {
+            "y": torch.empty_like(want),
+            "noise": torch.empty_like(noise),
+            "unit": "m",
+        }
     if "group" in pair:
         options["group"] = group
     if set(pair) in REFUSED:
@@ -66,10 +95,22 @@ def test_pair(pair, group):
             vmap(func, **options)
         assert all(name in str(error.value) for name in pair)
         return
+    if "group" in pair:  # ranks refuse a write, so they get a function that writes to a clone
+        with pytest.raises(RuntimeError, match="other ranks would miss"):
+            vmap(func, **options)(make_sample(x, w))
+        writing = func
+
+        def func(sample):
+            return writing(sample | {"count": sample["count"].clone()})
+
     mapped = vmap(func, **options)
     for _ in range(2):  # the second call uses what the first remembered
-        got = mapped({"x": x, "w": w})
+        got = mapped(sample := make_sample(x, w))
         assert got["unit"] == "m"
         assert_close(got["y"], want)
+        check_draws(got["noise"], options)
     if has_gradients:
+        forward_runs = len(runs)
         assert_close(*[torch.autograd.grad(y.square().sum(), (x, w)) for y in (got["y"], want)])
+        assert (len(runs) > forward_runs) == ("checkpoint" in pair and "compile" not in pair)
+    assert sample["count"].eq("group" not in pair).all()

@@ -1,18 +1,33 @@
 import subprocess
 import sys
 import types
+import weakref
 
 import pytest
 import torch
+from oracle import chunk_length
 from tensordict import TensorDict
-from tensordict.nn import EnsembleModule, NormalParamExtractor, TensorDictModule
+from tensordict.nn import (
+    EnsembleModule,
+    NormalParamExtractor,
+    TensorDictModule,
+    TensorDictSequential,
+)
 from torch import nn
 from torch import vmap as imported_earlier
 from torch.func import hessian, jacfwd, jacrev
 from torch.testing import assert_close
 from torchrl.data import Bounded
-from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
+from torchrl.modules import (
+    MLP,
+    LSTMModule,
+    MultiAgentMLP,
+    ProbabilisticActor,
+    TanhNormal,
+    ValueOperator,
+)
 from torchrl.objectives import SACLoss
+from torchrl.objectives.value import GAE
 
 import treevmap
 from treevmap import patching
@@ -131,3 +146,65 @@ def test_torchrl_sac_loss(monkeypatch):
         return losses.to_dict(), torch.autograd.grad(total, list(loss.parameters()))
 
     assert_close(*with_and_without(work, monkeypatch))
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "auto", "chunk_size": 2}])
+def test_lazy_parameters(options):
+    def work():
+        torch.manual_seed(0)
+        net = MultiAgentMLP(None, 2, n_agents=3, centralized=False, share_params=False)
+        x = torch.randn(5, 3, 4)
+        return net(x), net(x), dict(net.named_parameters())
+
+    want = work()
+    with treevmap.patch(**options):
+        assert_close(work(), want)
+
+
+def test_options_are_defaults():
+    sizes, x = [], torch.randn(7)
+    with treevmap.patch(chunk_size=3):
+        for own in (None, 4):
+            torch.vmap(lambda r: sizes.append(chunk_length(r)) or r, chunk_size=own)(x)
+        with treevmap.patch(mode="auto"):
+            assert_close(torch.vmap(lambda v: v if v > 0 else -v)(x), x.abs())
+    assert sizes == [3, 3, 1, 4, 3]
+    with pytest.raises(TypeError, match="reduce cannot be a default"):
+        treevmap.patch(reduce="sum")
+    with pytest.raises(ValueError, match="mode must be"):
+        treevmap.patch(mode="fast")
+    assert not is_patched()
+
+
+def test_a_patched_function_is_measured_once_and_not_kept():
+    sizes, x = [], torch.ones(50)
+    with treevmap.patch(chunk_size="auto"):
+        mapped = torch.vmap(func := lambda r: sizes.append(chunk_length(r)) or r)
+        mapped(x), mapped(x)
+        reference = weakref.ref(func)
+        del mapped, func
+        assert sizes == [1, 4, 45, 50] and reference() is None
+
+
+@pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
+def test_gae_with_a_recurrent_critic():
+    lstm = LSTMModule(3, 4, in_key="observation", out_key="hidden", default_recurrent_mode=True)
+    head = TensorDictModule(nn.Linear(4, 1), ["hidden"], ["state_value"])
+    critic, ended = TensorDictSequential(lstm, head), torch.zeros(2, 6, 1, dtype=torch.bool)
+    started = ended.clone()
+    started[:, 0] = True
+
+    def step(**more):
+        return {"observation": torch.randn(2, 6, 3), "is_init": started, **more}
+
+    after = step(reward=torch.randn(2, 6, 1), done=ended, terminated=ended)
+    batch = TensorDict(step(next=after), [2, 6])
+
+    def advantage(**options):
+        return GAE(gamma=0.9, lmbda=0.9, value_network=critic, **options)(batch.clone())[
+            "advantage"
+        ]
+
+    want = advantage(deactivate_vmap=True)
+    with treevmap.patch(mode="auto"):
+        assert_close(advantage(), want)

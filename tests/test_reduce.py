@@ -1,3 +1,6 @@
+import collections
+import dataclasses
+import logging
 import math
 
 import pytest
@@ -28,7 +31,8 @@ def test_dtypes_and_empty_batches_follow_torch(name, dtype, size, chunk_size):
     x = (torch.rand(size, 3) * 4).to(dtype)
     mapped = vmap(identity, reduce=name, chunk_size=chunk_size)
     try:
-        want = TORCH[name](x, 0)
+        is_counted = name == "mean" and dtype in (torch.bool, torch.int32)
+        want = TORCH[name](x.float() if is_counted else x, 0)
     except (RuntimeError, IndexError) as error:
         with pytest.raises(type(error), match=f"output cannot be reduced by '{name}'"):
             mapped(x)
@@ -105,3 +109,49 @@ def test_per_example_strings_cannot_be_reduced(mode):
     td = TensorDict(s=NonTensorStack("a", "b"), batch_size=[2])
     with pytest.raises(ValueError, match=r"output\['s'\].* differs between examples"):
         vmap(identity, reduce="sum", mode=mode)(td)
+
+
+PYTHON = {
+    "sum": sum,
+    "mean": lambda values: sum(values) / len(values),
+    "max": max,
+    "min": min,
+    "logsumexp": lambda values: math.log(sum(map(math.exp, values))),
+}
+
+
+@pytest.mark.parametrize("mode", ["auto", "loop"])
+@pytest.mark.parametrize("name", PYTHON)
+def test_python_numbers_are_reduced(name, mode, chunk_size):
+    def func(label):
+        return {"n": 1, "right": int(label == 0), "half": 0.5, "wrong": bool(label != 0)}
+
+    labels = torch.arange(20) % 4
+    rows = [func(label) for label in labels]
+    got = vmap(func, reduce=name, mode=mode, chunk_size=chunk_size)(labels)
+    for key, value in got.items():
+        want = PYTHON[name]([row[key] for row in rows])
+        assert value == pytest.approx(want) and type(value) is type(want)
+
+
+def test_which_numbers_are_reduced(chunk_size, mode):
+    @dataclasses.dataclass
+    class Tally:
+        n: int
+        _version: int = 7
+
+    log = logging.Logger("quiet", 10)
+    mapped = vmap(
+        lambda r: (Tally(2**70), collections.Counter(seen=2), {"n": 3, "width": 3}, log),
+        reduce=("sum", "sum", {"width": None, ...: "sum"}, "sum"),
+        chunk_size=chunk_size,
+        mode=mode,
+    )
+    assert mapped(torch.ones(5)) == (Tally(5 * 2**70), {"seen": 10}, {"n": 15, "width": 3}, log)
+
+
+def test_numbers_of_an_empty_batch_and_in_out():
+    assert vmap(lambda r: 1, reduce="sum")(torch.ones(0)) == 0
+    with pytest.raises(IndexError, match="output cannot be reduced by 'max'"):
+        vmap(lambda r: 1, reduce="max")(torch.ones(0))
+    assert vmap(lambda r: 2, reduce="sum", chunk_size=2, out=torch.zeros(()))(torch.ones(5)) == 10

@@ -1,5 +1,7 @@
 import logging
+import pickle
 
+import cloudpickle
 import pytest
 import torch
 from oracle import chunk_length
@@ -181,3 +183,10 @@ def test_out_of_memory_after_a_write_to_a_captured_tensor_is_not_retried():
     with pytest.raises(torch.OutOfMemoryError):
         vmap(func, chunk_size="auto")(torch.zeros(30))
     assert count == 3
+
+
+@pytest.mark.parametrize("options", [{"chunk_size": "auto"}, {"chunk_size": "1MB"}, {}])
+def test_survives_pickling(options, mode):
+    mapped, x = vmap(lambda r: r.sum(), mode=mode, **options), torch.randn(9, 2)
+    for _ in range(2):  # before and after it has learned a size
+        assert_close(pickle.loads(cloudpickle.dumps(mapped))(x), mapped(x))

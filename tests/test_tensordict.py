@@ -460,3 +460,34 @@ def test_auto_sees_types_and_swallowed_errors():
             return t["a"]
 
     assert vmap(length, mode="auto")(tagged()).tolist() == [1, 2, 4]
+
+
+def test_which_outputs_are_lazy(chunk_size, mode):
+    def keyed(*keys):
+        return TensorDict(dict.fromkeys(keys, torch.ones(3)), [3])
+
+    def func(dense, member):
+        derived = [dense * 2, member * 2, member.select("own"), member.select("both")]
+        return dense, member, *derived
+
+    members = lazy_stack(keyed("both", "own").unbind(0))
+    got = vmap(func, chunk_size=chunk_size, mode=mode)(keyed("both", "other"), members)
+    assert [type(td) is LazyStackedTensorDict for td in got] == [0, 1, 0, 1, 1, 0]
+
+
+def test_a_loop_copies_the_rows_of_a_lazy_result():
+    buffer, td = torch.zeros(()), lazy_stack([TensorDict(a=a) for a in torch.arange(3.0)])
+    got = vmap(lambda t: t.set("b", buffer.copy_(t["a"])), mode="loop")(td)
+    assert got["b"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_statistics_under_any_name_reach_the_members(compiler):
+    def func(t):
+        return nn.functional.batch_norm(t["x"], t["mu"], t["var"], training=True)
+
+    x = torch.randn(4, 5, 2)
+    td = lazy_stack([TensorDict(x=row, mu=torch.zeros(2), var=torch.ones(2)) for row in x])
+    compiled = compiler is not None and (lambda f: torch.compile(f, backend=compiler))
+    vmap(func, chunk_size=2, compile=compiled)(td)
+    assert_close(td["mu"], x.mean(1) / 10)

@@ -3,6 +3,7 @@
 from treevmap.api import vmap
 from treevmap.containers.protocol import register
 from treevmap.core.errors import (
+    LoopDifferenceWarning,
     LoopFallbackWarning,
     MemoryBudgetWarning,
     OutputMismatchError,
@@ -13,6 +14,7 @@ from treevmap.transforms.kernel import kernel
 from treevmap.transforms.stacking import stack, unstack
 
 __all__ = [
+    "LoopDifferenceWarning",
     "LoopFallbackWarning",
     "MemoryBudgetWarning",
     "OutputMismatchError",

@@ -11,6 +11,7 @@ from treevmap.bind.target import Target
 from treevmap.chunks.job import Job
 from treevmap.chunks.sizing import Budget, Sizer
 from treevmap.collect.collector import Collector
+from treevmap.compat.ambient import ambient_state, restore_ambient_state
 from treevmap.compat.tracing import break_graph, dynamo_is_waiting
 from treevmap.core.errors import Problem, title_of
 from treevmap.core.output import ChunkOutput
@@ -44,7 +45,11 @@ class MappedFunction:
         self.warned: set[str] = set()  # the lines that made mode="auto" loop
         # If so, a batch that fits one chunk has nothing to schedule, wrap or collect.
         has_extras = options.checkpoint or options.out is not None or options.progress is not False
-        self.is_plain = options.mode == "strict" and compiler is None and not has_extras
+        self.is_plain = options.binding.mode == "strict" and compiler is None and not has_extras
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """What was learned holds for one machine, and compiled code cannot be pickled."""
+        return type(self), (self.func, self.options)
 
     def enter(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """The edge to the caller, who may be a compiler."""
@@ -55,15 +60,19 @@ class MappedFunction:
                 return self.call(args, kwargs, is_traced=True)
             if dynamo_is_waiting():
                 return torch.compiler.disable(MappedFunction.enter)(self, args, kwargs)
-            return self.call(args, kwargs)
+            found = ambient_state()
+            try:
+                return self.call(args, kwargs)
+            except KeyboardInterrupt as interrupt:  # it can strike between any step and its undoing
+                restore_ambient_state(found, interrupt)
+                raise
         except Problem as problem:
             raise problem.public(title_of(self.func)) from problem.__cause__
 
     def call(
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
     ) -> object:
-        portable = is_traced or self.compiled is not None
-        program = bind(self.func, args, kwargs, self.options.mapping, portable)
+        program = bind(self.func, args, kwargs, self.options.binding, is_traced)
         rows = Rows(0, program.size)
         if self.is_plain and program.whole is not None and self._is_one_chunk(program):
             return vectorized(program, Chunk(rows, program.whole)).unflatten()
@@ -76,6 +85,9 @@ class MappedFunction:
 
     def run(self, program: Program, rows: Rows, deliver: Deliver, is_traced: bool = False) -> None:
         """Cut `rows` into chunks, execute each, and hand its output to `deliver`."""
+        if program.is_lazy:
+            Job(program, rows, deliver).advance(vectorized, rows.count)
+            return
         size = self._chunk_size(rows, is_traced)
         execute, eager = self._executors(self.sizer is not None or size < rows.count, is_traced)
         with _progress(self.options.progress, rows, deliver) as deliver:
@@ -93,11 +105,11 @@ class MappedFunction:
 
     def _chunk_size(self, rows: Rows, is_traced: bool) -> int:
         options = self.options
-        if is_traced and options.mapping.randomness == "same":
+        if is_traced and options.binding.randomness == "same":
             return rows.count or 1  # a trace cannot rewind a generator between chunks
         if isinstance(options.chunk_size, int):
             return options.chunk_size
-        if options.mode == "loop":
+        if options.binding.mode == "loop":
             streams = options.reduces or options.out is not None or options.progress is not False
             return 1 if streams else _LOOP_CHUNK
         return rows.count or 1
@@ -106,14 +118,14 @@ class MappedFunction:
         """The executor of this call, and the same without compilation, for measuring."""
         options, compiled = self.options, None if is_traced else self.compiled
         eager: Executor = vectorized
-        if options.mode == "loop":
+        if options.binding.mode == "loop":
             eager = loop
-        elif options.mode == "auto":
+        elif options.binding.mode == "auto":
             eager = traced_auto if is_traced else Auto(self.warned)
         execute = compiled or eager
         if options.checkpoint and torch.is_grad_enabled():
             execute, eager = Checkpointed(eager, compiled), Checkpointed(eager)
-        if options.mapping.randomness == "same" and is_chunked:
+        if options.binding.randomness == "same" and is_chunked:
             start = RngSnapshot()
             execute, eager = SameDraws(execute, start), SameDraws(eager, start)
         return execute, eager

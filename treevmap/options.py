@@ -8,7 +8,7 @@ from typing import Any, Final, cast
 import torch
 
 from treevmap.bind.arguments import ByName, InDims
-from treevmap.bind.function import Mapping
+from treevmap.bind.function import Binding
 from treevmap.chunks.sizing import Budget, parse_budget
 from treevmap.collect.reductions import REDUCTIONS
 from treevmap.core.errors import Problem, listing
@@ -18,9 +18,8 @@ from treevmap.tree.dims import leaves_of, with_reduce
 
 @dataclass(slots=True, eq=False)
 class Options:
-    mapping: Final[Mapping]
+    binding: Final[Binding]
     chunk_size: Final[int | Budget | None]
-    mode: Final[str]
     reduces: Final[bool]
     checkpoint: Final[bool]
     out: Final[object]
@@ -48,12 +47,13 @@ def check_options(
 ) -> Options:
     if not callable(func):
         raise Problem(f"func must be callable, not {func!r}.", TypeError)
-    mapping = Mapping(
+    binding = Binding(
         _in_dims(func, in_dims),
         with_reduce(_dims("out_dims", out_dims), _reductions(reduce)),
         None if batch_size is None else _count("batch_size", batch_size, 0),
         _choice("randomness", randomness, ("error", "different", "same"), RuntimeError),
-        merges_members=mode != "loop",
+        _choice("mode", mode, ("strict", "auto", "loop"), ValueError),
+        compiles=compile is not False,
         keeps_rows=out is None,
     )
     _flag("checkpoint", checkpoint)
@@ -62,9 +62,8 @@ def check_options(
     size = _chunk_size(chunk_size)
     has_effects = checkpoint or progress is not False or out is not None or group is not None
     options = Options(
-        mapping,
+        binding,
         size,
-        _choice("mode", mode, ("strict", "auto", "loop"), ValueError),
         reduces=reduce is not None,
         checkpoint=bool(checkpoint),
         out=out,
@@ -78,10 +77,10 @@ def check_options(
 
 
 def _conflict(options: Options, out_dims: object, group: object) -> str | None:
-    if options.compiler is not None and options.mode != "strict":
+    if options.compiler is not None and options.binding.mode != "strict":
         return (
-            f"compile cannot be combined with mode={options.mode!r}, which has to run Python on "
-            "real values"
+            f"compile cannot be combined with mode={options.binding.mode!r}, which has to run "
+            "Python on real values"
         )
     if options.checkpoint and options.out is not None:
         return "checkpoint cannot be combined with out, which holds no gradients"

@@ -1,8 +1,13 @@
 """`patch()`: routes `torch.vmap` through treevmap."""
 
 import threading
+import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
 
 from treevmap.api import vmap
 from treevmap.compat.transforms import swap_vmap_impl
@@ -11,26 +16,44 @@ _lock = threading.Lock()
 _active: list["Patch"] = []
 
 
-def _vmap_impl(
-    func: Callable[..., Any],
-    in_dims: Any,
-    out_dims: Any,
-    randomness: Any,
-    chunk_size: int | None,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    return vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)(*args, **kwargs)
+# The others would change what torch.vmap's callers get back.
+_DEFAULTS = ("randomness", "chunk_size", "checkpoint", "progress", "mode", "compile", "group")
 
 
 class Patch:
     """In force from its creation until `undo()`, or until the end of its `with` block."""
 
-    def __init__(self) -> None:
+    def __init__(self, defaults: dict[str, Any]) -> None:
+        self._defaults = defaults
+        # By function, then by options. They keep their measured sizes and their compiled code.
+        self._mapped: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         with _lock:
-            self._found = swap_vmap_impl(_vmap_impl)
+            self._found = swap_vmap_impl(self._vmap_impl)
             _active.append(self)
+
+    def _vmap_impl(
+        self,
+        func: Callable[..., Any],
+        in_dims: Any,
+        out_dims: Any,
+        randomness: Any,
+        chunk_size: int | None,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        options = self._defaults | {"in_dims": in_dims, "out_dims": out_dims}
+        if chunk_size is not None:
+            options["chunk_size"] = chunk_size
+        if randomness != "error":
+            options["randomness"] = randomness
+        can_keep = self._defaults and isinstance(func, (FunctionType, nn.Module))
+        if not can_keep or is_compiling():
+            return vmap(func, **options)(*args, **kwargs)
+        known = self._mapped.setdefault(func, {})
+        if (key := repr((in_dims, out_dims, randomness, chunk_size))) not in known:
+            known[key] = vmap(weakref.proxy(func), **options)  # or the entry would never die
+        return known[key](*args, **kwargs)
 
     def undo(self) -> None:
         with _lock:
@@ -50,7 +73,7 @@ class Patch:
         self.undo()
 
 
-def patch() -> Patch:
+def patch(**options: Any) -> Patch:
     """Route every `torch.vmap` in the process through treevmap, even if imported earlier.
 
     >>> import torch, treevmap, types
@@ -58,6 +81,15 @@ def patch() -> Patch:
     ...     torch.vmap(lambda p: p.x + 1)(types.SimpleNamespace(x=torch.zeros(2)))
     tensor([1., 1.])
 
+    `options` are defaults for every such call: `mode`, `chunk_size`, `randomness`, `checkpoint`,
+    `compile`, `progress` or `group`. A caller's own `chunk_size` or `randomness` wins.
+
     Without `with`, it stays on until `.undo()` is called on the result.
     """
-    return Patch()
+    for name in options:
+        if name not in _DEFAULTS:
+            raise TypeError(
+                f"patch: {name} cannot be a default. These can: {', '.join(_DEFAULTS)}."
+            )
+    vmap(patch, **options)  # bad values are refused now
+    return Patch(options)

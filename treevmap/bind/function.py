@@ -9,10 +9,10 @@ from torch import Tensor
 
 from treevmap.bind.arguments import Arguments, InDims, read_arguments
 from treevmap.bind.inputs import InputReader
-from treevmap.bind.members import Varying
-from treevmap.bind.outputs import OutputReader
+from treevmap.bind.outputs import IrregularReader, OutputReader
 from treevmap.bind.run import Run
 from treevmap.bind.sizes import measure
+from treevmap.bind.suspects import warn_of_inputs
 from treevmap.bind.unsplit import MemberAssignment
 from treevmap.chunks.sources import Sources
 from treevmap.collect.collector import Collector
@@ -27,14 +27,15 @@ from treevmap.tree.spec import Constant
 
 
 @dataclass(slots=True, eq=False)
-class Mapping:
+class Binding:
     """How a function's trees map to rows."""
 
     in_dims: Final[InDims]
     out_dims: Final[Dims]  # with the reductions
     batch_size: Final[int | None]
     randomness: Final[str]
-    merges_members: Final[bool]  # False if every example will run alone
+    mode: Final[str]
+    compiles: Final[bool]
     keeps_rows: Final[bool]  # whether the result may hold examples one by one
 
 
@@ -42,19 +43,25 @@ def bind(
     func: Callable[..., object],
     args: Sequence[object],
     kwargs: dict[str, object],
-    mapping: Mapping,
-    portable: bool,
+    binding: Binding,
+    is_traced: bool = False,
 ) -> Program:
-    """`portable`: the function will be traced, by a compiler around the call or inside it."""
-    reader = InputReader(portable, mapping.merges_members)
-    arguments = read_arguments(reader, func, args, kwargs, mapping.in_dims)
-    size, dims = measure(reader, arguments, mapping.batch_size), reader.dims
-    sources = Sources(reader.leaves, dims)
-    function = BoundFunction(arguments, mapping, portable)
-    if not arguments.steps:
-        return Program(function, sources, dims, size, mapping.randomness, reader.leaves)
-    is_uneven = any(type(step) is Varying and step.is_uneven() for step in arguments.steps)
-    return Program(function, sources, dims, size, mapping.randomness, None, is_uneven)
+    portable = is_traced or binding.compiles
+    reader = InputReader(portable, merges=binding.mode != "loop")
+    arguments = read_arguments(reader, func, args, kwargs, binding.in_dims)
+    size, dims = measure(reader, arguments, binding.batch_size), reader.dims
+    if reader.passed and not is_traced:
+        warn_of_inputs(arguments, dims, size, reader.passed)
+    sources = Sources(reader.leaves, dims, binding.mode == "strict")
+    is_irregular = binding.mode != "strict" and any(source.needs_loop for source in sources)
+    function = BoundFunction(arguments, binding, portable, is_irregular)
+    whole = None if arguments.steps else reader.leaves
+    is_uneven = is_irregular or (
+        whole is None and any(step.is_uneven() for step in arguments.steps)
+    )
+    return Program(
+        function, sources, dims, size, binding.randomness, whole, is_uneven, reader.is_lazy
+    )
 
 
 @dataclass(slots=True, eq=False)
@@ -62,13 +69,14 @@ class BoundFunction:
     """The `FlatFunction` of one call."""
 
     arguments: Final[Arguments]
-    mapping: Final[Mapping]
+    binding: Final[Binding]
     portable: Final[bool]
+    is_irregular: Final[bool]  # whether a looped input is sparse or nested, as outputs then may be
 
     def on_chunk(
         self, leaves: list[Tensor], rows: Rows, level: Level, watch: Watch | None
     ) -> ChunkOutput:
-        arguments, mapping = self.arguments, self.mapping
+        arguments, binding = self.arguments, self.binding
         run = Run(arguments, leaves, None) if arguments.steps else None
         if watch is None:
             value = arguments.call(leaves if run is None else run.leaves)
@@ -77,12 +85,12 @@ class BoundFunction:
                 value = arguments.call(leaves if run is None else run.leaves)
             if run is not None and run.refusals.texts:  # the function caught the error
                 raise PerExampleValueError(run.refusals.texts[0])
-        if run is None and type(value) is Tensor and type(mapping.out_dims) is int:
+        if run is None and type(value) is Tensor and type(binding.out_dims) is int:
             tensor, dim = level.unwrap(value)
-            if dim == mapping.out_dims and type(tensor) is Tensor:  # the usual case needs no reader
+            if dim == binding.out_dims and type(tensor) is Tensor:  # the usual case needs no reader
                 return ChunkOutput(rows, FIRST_LEAF, (Stacked(tensor, dim),))
-        reader = OutputReader(arguments, run, level, mapping.keeps_rows, self.portable)
-        spec, found = reader.read(value, mapping.out_dims)
+        reader = OutputReader(arguments, run, level, binding.keeps_rows, self.portable)
+        spec, found = reader.read(value, binding.out_dims)
         if run is None:
             return ChunkOutput(rows, spec, found)
         assignments = [
@@ -91,21 +99,22 @@ class BoundFunction:
         return ChunkOutput(rows, spec, found, assignments)
 
     def on_examples(self, examples: Iterable[Sequence[Tensor]], rows: Rows) -> ChunkOutput:
-        arguments, dims = self.arguments, self.mapping.out_dims
+        arguments, dims = self.arguments, self.binding.out_dims
         collector = Collector(rows, frees_chunks=False)
         alike: list[Tensor] = []  # lone tensors of one kind, which are cheaper to join directly
-        kind = None
+        kind, joins_alike = None, dims == 0 and not self.is_irregular
+        reader_class = IrregularReader if self.is_irregular else OutputReader
         for row, leaves in enumerate(examples, rows.start):
             run = Run(arguments, leaves, row) if arguments.steps else None
             value = arguments.call(leaves if run is None else run.leaves)
-            if type(value) is Tensor and dims == 0 and len(alike) == row - rows.start:
+            if type(value) is Tensor and joins_alike and len(alike) == row - rows.start:
                 kind = kind or (value.shape, value.dtype)
                 if kind == (value.shape, value.dtype):
                     alike.append(value.clone())  # the next example may overwrite it
                     continue
             if alike and len(alike) == row - rows.start:
                 collector.add(_stacked(alike, rows.start))
-            reader = OutputReader(arguments, run, None, self.mapping.keeps_rows)
+            reader = reader_class(arguments, run, None, self.binding.keeps_rows)
             collector.add(ChunkOutput(Rows(row, 1), *reader.read(value, dims)))
         return _stacked(alike, rows.start) if len(alike) == rows.count else collector.output()
 
@@ -121,7 +130,7 @@ class BoundFunction:
     def settings(self) -> list[object]:
         arguments = self.arguments
         values = [*arguments.shared, *arguments.keywords.values()]
-        values += [spec.value for spec in arguments.positional if type(spec) is Constant]
+        values += [spec.value for spec in arguments.positional if isinstance(spec, Constant)]
         return [value for value in values if type(value) in (int, bool, str, torch.Size)]
 
 

@@ -20,13 +20,12 @@ from treevmap.tree.spec import Constant, Shared, step
 class InputReader(Reader):
     """`merges` is False for a loop, which takes the members of a stack as they are."""
 
-    __slots__ = ("batched", "merger", "merges", "shared", "stacks")
     option = "in_dims"
     remedy = "To share it between examples, give it None in in_dims."
 
     def __init__(self, portable: bool, merges: bool) -> None:
         self.leaves, self.dims, self.ancestors, self.portable = [], [], [], portable
-        self.merges = merges
+        self.merges, self.passed, self.is_lazy = merges, [], False
         self.merger: Merger | None = None
         self.stacks: list[Stack] = []
         self.shared: list[object] = []
@@ -102,6 +101,7 @@ class InputReader(Reader):
         meta, dims, own = self.match_within(value, container, children, meta, dim, len(shape))
         if own is not None and own < len(shape):
             self.batched.append((shape[own], own, value))
+            self.is_lazy = self.is_lazy or container.is_lazy
             if container.stack_dim is not None and container.stack_dim(meta) == own:
                 return self._stack(container, list(children))
             meta = container.remove_dim(meta, own)  # type: ignore[misc]

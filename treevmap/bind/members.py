@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from treevmap.chunks.sources import Members
 from treevmap.containers.modules import MODULE
@@ -40,6 +41,10 @@ class Step(TreeSpec):
     def step(self, key: object) -> str:
         return ""
 
+    def is_uneven(self) -> bool:
+        """Whether the members differ in a way that `in`, `is` or isinstance would miss."""
+        return False
+
 
 class Stateful(Step):
     """An object whose example is watched, because assignments to it must reach the members."""
@@ -57,7 +62,6 @@ class Varying(Step):
         return any(v is ABSENT or is_tensor(v) or _has_batch_shape(v) for v in self.members)
 
     def is_uneven(self) -> bool:
-        """Whether they differ in a way that `in`, `is` or isinstance would miss on a stand-in."""
         return not (all(type(v) is str for v in self.members) or all(map(is_tensor, self.members)))
 
 
@@ -70,7 +74,7 @@ class Stack(Step):
 
     def member(self, row: int) -> object:
         """A stateful member itself. Any other in new containers, so that new keys stay private."""
-        if _is_stateful(member := self.members[row]):
+        if is_stateful(member := self.members[row]):
             return member
         tensors, spec = flatten(member)
         return spec.unflatten(tensors)
@@ -87,7 +91,7 @@ class Merger:
 
     def stack(self, container: Container, members: Sequence[object], merges: bool) -> Stack:
         example: TreeSpec = Constant(None)
-        found, self.is_stateful = None, _is_stateful(members[0])
+        found, self.is_stateful = None, is_stateful(members[0])
         try:
             example = self._merge(members, may_differ=False) if merges else example
         except Problem as problem:
@@ -102,6 +106,8 @@ class Merger:
             return self.ties[tie]
         container = _container_of(first)
         if container is None and is_tensor(first):
+            if any(is_tensor(value) and is_lazy(value) for value in values):
+                raise Problem('is not initialized yet. Call each member once, or use mode="auto".')
             if not (odd := _first_difference([_is_like(first, value) for value in values])):
                 return self.ties.setdefault(tie, self.add_leaf(Members(values), 0))  # type: ignore[arg-type]
         elif container is not None and _must_open(container, first):
@@ -143,7 +149,7 @@ class Merger:
         return self.ties.setdefault(tuple(map(id, values)), self.steps[-1])
 
 
-def _is_stateful(member: object) -> bool:
+def is_stateful(member: object) -> bool:
     """Whether the function's assignments are meant to reach the member."""
     return getattr(container_for(type(member)), "update", None) is not None
 

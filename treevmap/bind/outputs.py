@@ -8,21 +8,25 @@ from torch import Tensor
 
 from treevmap.bind.arguments import Arguments
 from treevmap.bind.lineage import stack_behind
+from treevmap.bind.members import is_stateful
 from treevmap.bind.reader import Reader
 from treevmap.bind.run import Run
+from treevmap.bind.suspects import warn_of_output
 from treevmap.bind.unsplit import Unsplit, UnsplitReader
+from treevmap.collect.numbers import condense_number, is_number
 from treevmap.collect.reductions import condense
-from treevmap.compat.tensors import as_plain_tensor, storage_key
+from treevmap.compat.tensors import as_plain_tensor, is_dense, storage_key
 from treevmap.compat.transforms import Level
-from treevmap.containers.protocol import Children, Container
+from treevmap.containers.plain import is_record
+from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import container_for
 from treevmap.containers.standins import StandIn
-from treevmap.core.errors import OutputMismatchError, Problem
-from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked
+from treevmap.core.errors import OutputMismatchError, Problem, mismatch
+from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked, describe_tensor
 from treevmap.core.spec import TreeSpec
 from treevmap.tree.dims import Dims, without_lone_tuple
 from treevmap.tree.equality import same_values
-from treevmap.tree.flatten import Plan
+from treevmap.tree.flatten import Plan, flatten
 from treevmap.tree.scan import captured_by, tensors_in
 from treevmap.tree.spec import Constant
 
@@ -33,7 +37,6 @@ class OutputReader(Reader):
     `keeps_rows`: whether the result may hold examples one by one, as a lazy stack does.
     """
 
-    __slots__ = ("arguments", "keeps_rows", "level", "run")
     option, root = "out_dims", "output"
     adds_dim = True
     remedy = "If it is the same for all examples, give it None in out_dims."
@@ -47,11 +50,14 @@ class OutputReader(Reader):
         portable: bool = False,
     ) -> None:
         self.leaves, self.dims, self.ancestors, self.portable = [], [], [], portable
+        self.passed = []
         self.arguments, self.run, self.level, self.keeps_rows = arguments, run, level, keeps_rows
 
     def read(self, value: object, dims: Dims) -> tuple[TreeSpec, Sequence[OutputLeaf]]:
         dims = dims if type(dims) is int else without_lone_tuple(dims, value)
         spec = self.tree(value, dims, self.root)
+        if self.passed and self.arguments and not self.portable:
+            warn_of_output(self.arguments.func, spec, self.leaves, self.passed)
         if self.level is not None and None not in self.dims:
             tensors, places = self.level.unwrap_all(self.leaves)
             if [*places] == self.dims and {*map(type, tensors)} == {Tensor}:  # all is in place
@@ -59,7 +65,7 @@ class OutputReader(Reader):
         found: list[OutputLeaf] = []
         try:
             for leaf, dim in zip(self.leaves, self.dims):  # noqa: B905
-                found.append(leaf if dim is None else self.tensor(leaf, dim))
+                found.append(self.tensor(leaf, dim) if isinstance(leaf, Tensor) else leaf)
         except Problem as problem:
             raise problem.inside(spec.path_of(len(found), self.root)) from None
         return spec, found
@@ -109,6 +115,20 @@ class OutputReader(Reader):
             if isinstance(t, type(tensor))
         )
 
+    def constant(self, value: object, dim: Dims) -> TreeSpec:
+        if type(dim) is not str or not is_number(value) or self._is_in_batch():
+            return Reader.constant(self, value, dim)
+        count = 1 if self.level is None else self.level.size
+        return self.leaf(condense_number(dim, value, count), None)
+
+    def _is_in_batch(self) -> bool:
+        """Numbers within a container that has a batch shape describe it, not an example."""
+        containers = map(container_for, map(type, self.ancestors))
+        return any(c is not None and c.batch_shape is not None for c in containers)
+
+    def must_open(self, value: object, dim: Dims) -> bool:
+        return (type(dim) is str and is_record(value)) or Reader.must_open(self, value, dim)
+
     def unmapped(self, value: object) -> TreeSpec:
         if self._is_batched(value):
             raise Problem(
@@ -154,6 +174,9 @@ class OutputReader(Reader):
         if container.batch_shape is None or dim is None:
             if container.inferred:
                 self.refuse_lone_module(value)
+            if container.inferred and type(dim) is str:  # private numbers are bookkeeping
+                pairs = by_key(children).items()
+                return meta, [0 if _is_private(k) and is_number(v) else dim for k, v in pairs], None
             return Reader.plan(self, value, container, children, meta, dim)
         ndim = len(container.batch_shape(meta)) + 1
         return self.match_within(value, container, children, meta, dim, ndim)
@@ -166,10 +189,17 @@ class OutputReader(Reader):
         ndim = 1 if container.batch_shape is None else len(container.batch_shape(meta)) + 1
         join = _Join((stack or container).stack, self.wrap_dim(dim, ndim, value))
         if stack is not None and self.level is None:
-            return self.leaf(Listed(join, [value]), None)
+            return self.leaf(Listed(join, [self._as_it_is(value)]), None)
         if self.run is not None and ((rows := self.unsplit(value, join)).varies or stack):
             return self.leaf(rows, None)
         return self.leaf(Repeated(join, Reader.node(self, value, container, dim)), None)
+
+    def _as_it_is(self, value: object) -> object:
+        """A copy, as the next example may overwrite the tensors. A member stays itself."""
+        if is_stateful(value):
+            return value
+        tensors, spec = flatten(value)
+        return spec.unflatten([tensor.clone() for tensor in tensors])
 
     def unsplit(self, value: object, join: Callable[[list[object]], object] = list) -> Unsplit:
         reader = UnsplitReader(self.run, self.has_rows, self.portable)
@@ -180,6 +210,27 @@ class OutputReader(Reader):
         return Unsplit(join, spec, leaves)
 
 
+class IrregularReader(OutputReader):
+    """For the examples of sparse and nested inputs, whose outputs may be like them."""
+
+    def tensor(self, tensor: Tensor, dim: int | str) -> OutputLeaf:
+        if dim == 0 and self.keeps_rows:
+            return Listed(_stack_or_nest, [tensor.clone()])
+        return super().tensor(tensor if tensor.is_sparse else tensor.to_dense(), dim)
+
+
+def _stack_or_nest(rows: list[Any]) -> Tensor:
+    """Rows that differ in their first size give a jagged tensor."""
+    first = rows[0]
+    for row in rows:
+        if (row.dim(), row.shape[1:], row.dtype) != (first.dim(), first.shape[1:], first.dtype):
+            raise mismatch(*[describe_tensor(t.shape, t.dtype, t.device) for t in (first, row)])
+    if any(row.shape != first.shape for row in rows):
+        return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+    # Compressed rows can be stacked only if all have the same number of entries.
+    return torch.stack([row if is_dense(row) else row.to_sparse() for row in rows])
+
+
 class _Join:
     """A container's `stack` hook with its dim. Unlike a closure, it can leave a compiled graph."""
 
@@ -188,6 +239,10 @@ class _Join:
 
     def __call__(self, values: list[object]) -> object:
         return self.stack(values, self.dim)
+
+
+def _is_private(key: object) -> bool:
+    return isinstance(key, str) and key.startswith("_")
 
 
 def _without_unbatched_class(tensor: Tensor) -> Tensor:

@@ -8,12 +8,17 @@ from treevmap.core.spec import TreeSpec
 from treevmap.tree.dims import LEAF_DIMS, Dims, match
 from treevmap.tree.flatten import Flattener, Plan
 from treevmap.tree.scan import holds_data, is_array
+from treevmap.tree.spec import Passed
 
 
 class Reader(Flattener):
-    __slots__ = ()
+    passed: list[object]  # the values that had a dim, but no tensor to apply it to
     adds_dim = False  # whether the dims count a dim that the values lack
     remedy = ""  # for a value that cannot be mapped
+
+    def constant(self, value: object, dim: Dims) -> TreeSpec:
+        self.passed.append(value)
+        return Passed(value)
 
     def opaque(self, value: object, dim: Dims) -> TreeSpec:
         if is_array(value):

@@ -93,7 +93,8 @@ class Target:
                 if type(end) is Leaf or end is None or end != target:
                     raise Problem(
                         f"holds {describe(target)}, but the function returns {describe(end)} there."
-                        " out must have the structure and the non-tensor values of the result.",
+                        " out must have the structure and the non-tensor values of the result, "
+                        "and a tensor for each number that is reduced.",
                         path=path,
                     )
             elif type(leaf := first.leaves[end.index]) is Stacked:
@@ -102,7 +103,9 @@ class Target:
                 self._check(path, shape, leaf.tensor.dtype)
                 sinks[end.index] = Gather(self.tensors[path], leaf.dim, self.rows)
             else:
-                sample = torch.as_tensor(samples[end.index])
+                sample = samples[end.index]
+                if not isinstance(sample, Tensor):  # a Python number takes the target's dtype
+                    sample = self.tensors[path].new_empty(())
                 self._check(path, sample.shape, sample.dtype)
                 self.reduced[path] = end.index
         self._check_inputs(dims)

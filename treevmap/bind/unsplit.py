@@ -21,8 +21,6 @@ from treevmap.tree.spec import Constant, Gappy, Node
 class UnsplitReader(Flattener):
     """Its leaves are tensors, with dim 0, and the stand-ins of `run`, with None."""
 
-    __slots__ = ("has_rows", "run")
-
     def __init__(self, run: Run | None, has_rows: Callable[[Tensor], bool], portable: bool) -> None:
         super().__init__(portable)
         self.run, self.has_rows = run, has_rows

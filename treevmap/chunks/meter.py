@@ -66,7 +66,7 @@ class Meter(StorageWatcher):
     def __exit__(self, *exception: Any) -> None:
         for finalizer in self.finalizers:
             finalizer.detach()
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        super().__exit__(*exception)
 
     def cost(self, size: int, copied_each: float, earlier: "tuple[Meter, int] | None") -> Cost:
         """`copied_each`: bytes an example that were gathered before the run."""

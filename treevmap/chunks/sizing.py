@@ -2,7 +2,6 @@
 
 import logging
 import re
-import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +25,6 @@ _ALWAYS_FREE = 64 * _MIB  # below this, asking the system costs more than it is 
 _SMALL = _MIB
 _SECOND_PROBE = 4
 _REMEMBERED_SIGNATURES = 64
-_lock = threading.Lock()  # not in each Sizer, which has to survive pickling
 
 
 def parse_budget(text: str) -> int:
@@ -54,6 +52,9 @@ def _signature(program: Program) -> Signature:
     parts = [torch.is_grad_enabled(), autocast_is_on(), *program.function.settings()]
     for source in program.sources:
         tensor = source.tensors()[0]
+        if tensor.is_nested:  # its rows have no common shape
+            parts.append((tensor.dim(), tensor.dtype, tensor.device, tensor.requires_grad))
+            continue
         shape = [0, *tensor.shape] if source.gathers else [*tensor.shape]
         # In place of the batch size goes the size of any outer maps.
         shape[source.dim] = physical(tensor).numel() // max(1, tensor.numel())
@@ -118,10 +119,9 @@ class Sizer:
         return cost
 
     def _remember(self, table: dict[Any, Any], signature: Any, value: Any) -> None:
-        with _lock:
-            if signature not in table and len(table) >= _REMEMBERED_SIGNATURES:
-                del table[next(iter(table))]
-            table[signature] = value
+        if signature not in table and len(table) >= _REMEMBERED_SIGNATURES:
+            table.clear()  # one step, so threads need no lock, which Ctrl-C could leave held
+        table[signature] = value
 
     def _size(self, cost: Cost, program: Program) -> int:
         if self.budget is None:

@@ -6,7 +6,13 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from treevmap.compat.tensors import autograd_forbids_writes, requires_grad
+from treevmap.compat.tensors import (
+    as_single_view,
+    autograd_forbids_writes,
+    is_dense,
+    requires_grad,
+    version,
+)
 from treevmap.core.errors import Problem
 from treevmap.core.program import Source
 from treevmap.core.rows import Rows
@@ -16,6 +22,21 @@ _VIEWS_AT_ONCE = 1024  # bounds the memory of the views themselves
 
 def is_differentiated(tensor: Tensor) -> bool:
     return torch.is_grad_enabled() and requires_grad(tensor)
+
+
+def _views_of_leaf(tensor: Tensor, size: int, dim: int) -> Iterator[Tensor]:
+    """Views that may be updated under no_grad, as a whole leaf may.
+
+    Once one was, the later ones count their writes apart, or each would spoil what autograd saved
+    of the earlier ones.
+    """
+    count, apart = version(tensor), None
+    for position, view in enumerate(tensor.split(size, dim)):
+        if version(tensor) == count:
+            yield as_single_view(view)
+        else:
+            apart = apart or tensor.unsafe_split(size, dim)
+            yield apart[position]
 
 
 class Dense(Source):
@@ -46,8 +67,8 @@ class Dense(Source):
         # The backward of tensor_split is quadratic in the number of chunks, that of split linear.
         if is_differentiated(tensor):
             part = tensor.narrow(dim, rows.start, rows.count)
-            is_viewed = autograd_forbids_writes(tensor)
-            yield from part.split(size, dim) if is_viewed else part.unsafe_split(size, dim)
+            is_leaf = autograd_forbids_writes(tensor)
+            yield from _views_of_leaf(part, size, dim) if is_leaf else part.unsafe_split(size, dim)
             return
         for start in range(rows.start, stop, size * _VIEWS_AT_ONCE):
             end = min(stop, start + size * _VIEWS_AT_ONCE)
@@ -75,8 +96,12 @@ class Dense(Source):
         )
 
     def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
-        # Autograd refuses to record a write to one of unbind's views.
-        if rows.count > 1 and (requires_grad(chunk) or not torch.is_grad_enabled()):
+        if is_differentiated(chunk):
+            return (
+                view.squeeze(self.dim)
+                for view in Dense(chunk, self.dim).views(Rows(0, rows.count), 1)
+            )
+        if not torch.is_grad_enabled():  # else a write to one of its views might be refused
             return chunk.unbind(self.dim)
         return map(chunk.select, repeat(self.dim), range(rows.count))
 
@@ -114,39 +139,65 @@ class Members(Source):
         )
 
 
-class Nested(Dense):
-    """A nested tensor, whose rows differ in shape."""
+class Irregular(Dense):
+    """A sparse or nested tensor. Its rows are not views, and torch cuts only COO tensors."""
 
-    __slots__ = ()
+    __slots__ = ("is_strict", "needs_loop")
+
+    def __init__(self, tensor: Tensor, dim: int, is_strict: bool) -> None:
+        self.tensor, self.dim, self.is_strict = tensor, dim, is_strict
+        self.needs_loop = not tensor.is_sparse
+
+    def must_copy(self, rows: Rows, size: int) -> bool:
+        return False
 
     def views(self, rows: Rows, size: int) -> Iterator[Tensor]:
-        if not self._is_whole(rows, size):
+        tensor, stop = self.tensor, rows.start + rows.count
+        if self._is_whole(rows, size) or (self.needs_loop and not self.is_strict):
+            return repeat(tensor)  # a loop takes its examples from the whole
+        if self.needs_loop:
+            kind = "jagged (nested)" if tensor.is_nested else "compressed sparse"
             raise Problem(
-                "is a jagged (nested) tensor, which cannot be chunked. Pad it with "
-                "to_padded_tensor, or leave out chunk_size."
+                f'is a {kind} tensor, which strict mode cannot chunk. Use mode="auto", or make it '
+                f"dense with {'to_padded_tensor' if tensor.is_nested else 'to_dense'}."
             )
-        return iter((self.tensor,))
+        numbers = torch.arange(rows.start, stop, device=tensor.device)
+        return (tensor.index_select(self.dim, part) for part in numbers.split(size))
+
+    def copies(self, rows: Rows, size: int) -> Iterator[Tensor]:
+        if rows.picked is not None:
+            return super().copies(rows, size)
+        return map(Tensor.clone, self.views(rows, size))
+
+    def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
+        if chunk.is_nested and self.dim == 0:
+            return chunk.unbind()[rows.start : rows.start + rows.count]
+        numbers = rows.numbers() if self.needs_loop else range(rows.count)
+        return map(chunk.select, repeat(self.dim), numbers)
+
+    def refuse_write_back(self, aliased: set[int]) -> str | None:
+        return "is sparse or nested, and the function writes to a copy of it. Write to a clone."
 
 
 class Sources(Sequence[Source]):
     """Makes a tensor's source only when asked: a batch that runs whole needs none."""
 
-    __slots__ = ("dims", "leaves")
+    __slots__ = ("dims", "is_strict", "leaves")
 
-    def __init__(self, leaves: Sequence[Tensor | Source], dims: Sequence[int]) -> None:
-        self.leaves, self.dims = leaves, dims
+    def __init__(self, leaves: Sequence[Tensor | Source], dims: Sequence[int], is_strict: bool):
+        self.leaves, self.dims, self.is_strict = leaves, dims, is_strict
 
     def __len__(self) -> int:
         return len(self.leaves)
 
     def __getitem__(self, index: int) -> Source:  # type: ignore[override]
-        return _source_of(self.leaves[index], self.dims[index])
+        return source_of(self.leaves[index], self.dims[index], self.is_strict)
 
     def __iter__(self) -> Iterator[Source]:
-        return map(_source_of, self.leaves, self.dims)
+        return map(source_of, self.leaves, self.dims, repeat(self.is_strict))
 
 
-def _source_of(leaf: Tensor | Source, dim: int) -> Source:
+def source_of(leaf: Tensor | Source, dim: int, is_strict: bool = False) -> Source:
     if isinstance(leaf, Source):
         return leaf
-    return Nested(leaf, dim) if leaf.is_nested else Dense(leaf, dim)
+    return Dense(leaf, dim) if is_dense(leaf) else Irregular(leaf, dim, is_strict)

@@ -47,13 +47,11 @@ class Collector:
         elif spec is not output.spec and spec != output.spec:
             positions = spec.positions_in(output.spec, self.root)
             leaves = [leaves[positions[index]] for index in range(len(self.sinks))]
-        index = 0
         try:
-            for sink in self.sinks:
-                sink.add(rows, leaves[index])
-                index += 1
+            for sink, leaf in zip(self.sinks, leaves):  # noqa: B905
+                sink.add(rows, leaf)
         except Problem as problem:
-            raise problem.inside(spec.path_of(index, self.root)) from None
+            raise problem.inside(spec.path_of(self.sinks.index(sink), self.root)) from None
 
     def output(self) -> ChunkOutput:
         if self.only is not None:

@@ -35,6 +35,15 @@ def _merge_sums(a: State, b: State) -> State:
     return a[0] + b[0], None
 
 
+def _inexact(rows: Tensor) -> Tensor:
+    is_inexact = rows.is_floating_point() or rows.is_complex()
+    return rows if is_inexact else rows.to(torch.get_default_dtype())
+
+
+def _mean(rows: Tensor, dim: int) -> Tensor:
+    return _inexact(rows).mean(dim)
+
+
 def _extreme(
     over_rows: Callable[[Tensor, int], Tensor], of_two: Callable[..., Tensor]
 ) -> Reduction:
@@ -50,7 +59,9 @@ def _extreme(
         if a[1] is None and b[1] is None:
             return best, None
         ours, theirs = ((s[0] == best) * (1 if s[1] is None else s[1]) for s in (a, b))
-        share = (theirs.double() / (ours + theirs).clamp(min=1)).to(best.dtype)
+        share = (theirs.to(_wide(best.dtype) or best.dtype) / (ours + theirs).clamp(min=1)).to(
+            best.dtype
+        )
         tied = (a[0] == b[0]) & best.isfinite()
         return torch.where(tied, a[0].lerp(b[0], share), best), ours + theirs
 
@@ -63,8 +74,7 @@ def _finite(shift: Tensor) -> Tensor:
 
 def _start_logsumexp(rows: Tensor) -> State:
     """A sum of exponentials and its shift. Unlike logaddexp, this survives a chunk of -inf."""
-    inexact = rows.is_floating_point() or rows.is_complex()
-    rows = rows.to(_wide(rows.dtype) or (rows.dtype if inexact else torch.get_default_dtype()))
+    rows = _inexact(rows.to(_wide(rows.dtype) or rows.dtype))
     shift = (rows.real if rows.is_complex() else rows).detach().amax(0)
     return (rows - _finite(shift)).exp().sum(0), shift
 
@@ -82,9 +92,7 @@ def _finish_logsumexp(state: Any, _: int) -> Tensor:
 
 REDUCTIONS = {
     "sum": Reduction(_start_sum, _merge_sums, lambda state, _: state[0], torch.sum, adds=True),
-    "mean": Reduction(
-        _start_sum, _merge_sums, lambda state, n: state[0] / n, torch.mean, adds=True
-    ),
+    "mean": Reduction(_start_sum, _merge_sums, lambda state, n: state[0] / n, _mean, adds=True),
     "max": _extreme(torch.amax, torch.maximum),
     "min": _extreme(torch.amin, torch.minimum),
     "logsumexp": Reduction(_start_logsumexp, _merge_logsumexp, _finish_logsumexp, torch.logsumexp),

@@ -83,8 +83,9 @@ class Gather(Sink):
     def _cut(self, rows: Rows) -> Tensor:
         start, count = rows.start - self.start, max(1, rows.count)
         stop = min(self.whole.shape[self.dim], start + count * _VIEWS_AT_ONCE)
-        edges = [*range(start, max(stop, start + 1), count), stop]
-        self.views = [*self.whole.tensor_split(edges, self.dim)[-2:0:-1]]
+        self.views = [
+            *self.whole.narrow(self.dim, start, stop - start).split(count, self.dim)[::-1]
+        ]
         return self.views.pop()
 
     def result(self) -> Stacked:

@@ -1,10 +1,75 @@
 """The state that torch keeps for each thread."""
 
+import contextlib
+import ctypes
+import traceback
+
+import torch
+from torch._C import (
+    DisableTorchFunction,
+    _dispatch_tls_local_exclude_set,
+    _is_torch_function_all_disabled,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+    _pop_torch_dispatch_stack,
+    _pop_torch_function_stack,
+    _set_grad_enabled,
+)
 from torch._C import _is_any_autocast_enabled as autocast_is_on
-from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch._C._autograd import _pop_saved_tensors_default_hooks, _top_saved_tensors_default_hooks
+from torch._C._functorch import (
+    get_dynamic_layer_stack_depth,
+    pop_dynamic_layer_stack_and_undo_to_depth,
+)
 
 __all__ = ["autocast_is_on"]
+
+# The grad mode, the depths of the transform stack and of both mode stacks, the saved tensor hooks,
+# whether overrides of torch's functions are off, and the dispatch keys that are.
+AmbientState = tuple[bool, int, int, int, object, bool, torch.DispatchKeySet]
+
+with (_overrides_on := DisableTorchFunction()):  # leaving it again brings back this state
+    pass
 
 
 def saved_tensor_hooks() -> object:
     return _top_saved_tensors_default_hooks(True)
+
+
+def ambient_state() -> AmbientState:
+    return (
+        torch.is_grad_enabled(),
+        get_dynamic_layer_stack_depth(),
+        _len_torch_function_stack(),
+        _len_torch_dispatch_stack(),
+        _top_saved_tensors_default_hooks(True),
+        _is_torch_function_all_disabled(),
+        _dispatch_tls_local_exclude_set(),
+    )
+
+
+def restore_ambient_state(state: AmbientState, interrupt: BaseException) -> None:
+    # Contexts that were cut short would otherwise undo themselves later, when they are freed.
+    for frame, _ in reversed([*traceback.walk_tb(interrupt.__traceback__)]):
+        if frame.f_globals.get("__name__", "").split(".")[0] in ("contextlib", "torch", "treevmap"):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
+    is_grad_enabled, transforms, function_modes, dispatch_modes, hooks, overrides_off, excluded = (
+        state
+    )
+    if _is_torch_function_all_disabled() and not overrides_off:
+        _overrides_on.__exit__(None, None, None)
+    pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+    while _len_torch_function_stack() > function_modes:
+        _pop_torch_function_stack()
+    while _len_torch_dispatch_stack() > dispatch_modes:
+        _pop_torch_dispatch_stack(None)
+    while saved_tensor_hooks() not in (hooks, None):
+        _pop_saved_tensors_default_hooks()
+    _set_grad_enabled(is_grad_enabled)
+    if _dispatch_tls_local_exclude_set() != excluded:
+        guard = torch._C._ForceDispatchKeyGuard(
+            torch._C._dispatch_tls_local_include_set(), excluded
+        )
+        guard.__enter__()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(guard))  # freeing it would undo it

@@ -1,28 +1,48 @@
 """Ways to see the ops that torch runs, and to keep ours from being seen."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch._C import DisableTorchFunction as no_function_modes
 from torch._C import _DisableFuncTorch
 from torch._C import _DisableTorchDispatch as no_dispatch_modes
+from torch.overrides import TorchFunctionMode
+from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 
 from treevmap.compat.tracing import never_compiled
 
-__all__ = ["dispatch_modes", "no_dispatch_modes", "no_function_modes"]
+__all__ = ["dispatch_modes", "function_modes", "no_dispatch_modes", "no_function_modes"]
 
 
-@contextlib.contextmanager
-def raw_access() -> Iterator[None]:
+class raw_access:
     """Ops on unwrapped tensors, unseen by transforms, function modes and autograd."""
-    with no_function_modes(), _DisableFuncTorch(), torch.no_grad():
-        yield
+
+    __slots__ = ("guards", "was_enabled")
+
+    def __enter__(self) -> None:
+        self.guards = no_function_modes(), _DisableFuncTorch()
+        for guard in self.guards:
+            guard.__enter__()
+        self.was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        torch._C._set_grad_enabled(self.was_enabled)
+        for guard in self.guards[::-1]:
+            guard.__exit__(kind, error, traceback)
+
+
+class FunctionMode(TorchFunctionMode):
+    def __exit__(self, *exception: object) -> None:
+        """Ctrl-C can strike while torch has this mode off the stack. An error would hide it."""
+        depth = torch._C._len_torch_function_stack()
+        if depth and torch._C._get_function_stack_at(depth - 1) is self:
+            torch._C._pop_torch_function_stack()
 
 
 class DispatchMode(TorchDispatchMode):
@@ -37,6 +57,14 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         """torch's way imports Dynamo, which takes a second, and then slows every op."""
         return False
+
+    def __enter__(self) -> Self:
+        """torch's way also sets flags for the whole process, which threads would garble."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()  # type: ignore[no-untyped-call]

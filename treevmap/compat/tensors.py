@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, _disabled_torch_function_impl, _storage_Use_Count
+from torch._C._autograd import CreationMeta, _set_creation_meta
 from torch.compiler import is_compiling
 
 from treevmap.compat.transforms import (
@@ -32,6 +33,21 @@ def autograd_forbids_writes(tensor: Tensor) -> bool:
         return tensor.requires_grad and tensor.is_leaf
     roots = (layer if layer._base is None else layer._base for layer in layers(tensor))
     return any(root.requires_grad and root.is_leaf for root in roots)
+
+
+def as_single_view(view: Tensor) -> Tensor:
+    """One of the views of `split`, as if made alone: autograd then follows writes to its base."""
+    if is_compiling():
+        return view
+    view = view[...]
+    for layer in layers(view):
+        if layer._is_view() and layer.requires_grad:
+            _set_creation_meta(layer, CreationMeta.DEFAULT)
+    return view
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def has_tangent(tensor: Tensor) -> bool:

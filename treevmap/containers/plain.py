@@ -22,6 +22,7 @@ from treevmap.compat.tracing import DYNAMO_LISTS_ATTRIBUTES, constant_while_trac
 from treevmap.containers.protocol import Children, Container
 
 _NO_INSTANCES, _HEAP_TYPE = 1 << 7, 1 << 9  # CPython's type flags
+_RECORD_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__")
 
 # ---------------------------------------------------------------- attributes
 
@@ -242,3 +243,22 @@ def infer(cls: type) -> Container | None:
     if _native_base(cls) not in (object, SimpleNamespace):
         return None
     return COLLECTION if issubclass(cls, (Mapping, Sequence)) else OBJECT
+
+
+def is_record(value: object) -> bool:
+    """Whether an object exists to hold values, as a dataclass does and a logger does not."""
+    cls = type(value)
+    is_declared = any(hasattr(cls, mark) for mark in _RECORD_MARKS)
+    return is_declared or isinstance(value, (Mapping, Sequence, SimpleNamespace))
+
+
+def blank(cls: type) -> Any:
+    return _native_base(cls).__new__(cls)
+
+
+def take_over(obj: Any, built: Any) -> Any:
+    """Give the `blank` object `obj` the items and attributes of `built`."""
+    if isinstance(built, (dict, list)):
+        native = _native_base(type(obj))
+        (native.update if isinstance(built, dict) else native.extend)(obj, built)
+    return set_attributes(obj, attributes_of(built))

@@ -24,6 +24,8 @@ class Container:
     update: Callable[[Any, dict[Any, Any]], Any] | None = None
     # Nobody registered the class: it is opened only if it is mapped and holds data.
     inferred: bool = False
+    # It is an uninitialized parameter, which the function materializes for all examples at once.
+    is_lazy: bool = False
 
 
 BY_CLASS: dict[type, Container] = {}

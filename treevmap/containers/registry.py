@@ -9,10 +9,12 @@ import types
 import optree
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn import UninitializedBuffer, UninitializedParameter
 
+from treevmap.compat.tensors import overrides_functions
 from treevmap.compat.tracing import constant_while_tracing
 from treevmap.containers import distributions as _  # noqa: F401 - registers on import
-from treevmap.containers import modules, plain, protocol, pytrees
+from treevmap.containers import modules, plain, protocol, pytrees, subclasses
 from treevmap.containers.protocol import Container
 from treevmap.containers.standins import StandIn
 
@@ -73,7 +75,8 @@ def container_for(cls: type) -> Container | None:
     if issubclass(cls, tuple) and optree.is_structseq_class(cls):
         return plain.STRUCT_SEQUENCE
     if issubclass(cls, torch.Tensor):
-        return None
+        is_special = issubclass(cls, (StandIn, UninitializedParameter, UninitializedBuffer))
+        return subclasses.SUBCLASS if overrides_functions(cls) and not is_special else None
     if (container := pytrees.pytree_container(cls)) is not None:
         return container
     if issubclass(cls, torch.nn.Module):

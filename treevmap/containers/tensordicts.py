@@ -16,9 +16,19 @@ from tensordict import (
     lazy_stack,
 )
 from tensordict.nn import TensorDictParams
+from tensordict.utils import _BatchedUninitializedBuffer, _BatchedUninitializedParameter
 from torch.compiler import is_compiling
 
-from treevmap.containers.protocol import Children, as_is, register, with_item, without
+from treevmap.compat.transforms import current_level
+from treevmap.containers.protocol import (
+    BY_CLASS,
+    Children,
+    Container,
+    as_is,
+    register,
+    with_item,
+    without,
+)
 from treevmap.containers.standins import StandIn
 
 # The batch size, the dim names, the stack dim of a lazy stack, the device, whether it is locked,
@@ -26,6 +36,9 @@ from treevmap.containers.standins import StandIn
 _Meta = tuple[
     tuple[int, ...], tuple[str | None, ...] | None, int | None, torch.device | None, bool, Any, Any
 ]
+
+
+_NO_DIMS = torch.Size()
 
 
 def _remove_dim(meta: _Meta, dim: int) -> _Meta:
@@ -63,8 +76,9 @@ def _with_lock(meta: _Meta, locked: bool) -> _Meta:
 
 def _dense(entries: dict[str, Any], meta: _Meta, cls: Any) -> Any:
     """As `_new_unsafe` builds it, without checks, and also in a trace."""
-    td, names = object.__new__(cls), meta[1]
-    td._tensordict, td._batch_size, td._device = entries, torch.Size(meta[0]), meta[3]
+    td, shape, names = object.__new__(cls), meta[0], meta[1]
+    td._tensordict, td._device = entries, meta[3]
+    td._batch_size = torch.Size(shape) if shape else _NO_DIMS
     td._td_dim_names = names and list(names)
     return td
 
@@ -237,3 +251,24 @@ register(
     insert_dim=lambda meta, dim, size: (with_item(meta[0], dim, size), meta[1]),
     share=as_is,
 )
+
+# ---------------------------------------------------------------- lazy parameters
+
+
+def _unflatten_lazy(_: object, meta: Any) -> Any:
+    """tensordict batches it in a hook of the module, once that has materialized it."""
+    parameter, dim = meta
+    parameter.in_dim, parameter.vmap_level = dim, current_level()
+    return parameter
+
+
+for _cls in (_BatchedUninitializedParameter, _BatchedUninitializedBuffer):
+    BY_CLASS[_cls] = Container(
+        lambda parameter: ((), (parameter, None)),
+        _unflatten_lazy,
+        batch_shape=lambda meta: meta[0].batch_size,
+        remove_dim=lambda meta, dim: (meta[0], dim),
+        insert_dim=lambda meta, dim, size: meta,
+        share=as_is,
+        is_lazy=True,
+    )

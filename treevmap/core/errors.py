@@ -1,5 +1,6 @@
 """Exceptions and warnings. Paths and names are worked out only on failure."""
 
+import dis
 import functools
 import inspect
 import os
@@ -22,6 +23,10 @@ class PerExampleValueError(RuntimeError):
 
 class LoopFallbackWarning(UserWarning):
     """`mode="auto"` could not vectorize the function, and ran a loop."""
+
+
+class LoopDifferenceWarning(UserWarning):
+    """The call ran, but something in it may differ from what a loop would give."""
 
 
 class MemoryBudgetWarning(UserWarning):
@@ -96,12 +101,24 @@ def argument_name(func: Callable[..., Any], key: int | str) -> str:
     return f"args[{key}]"
 
 
+_RAISE = dis.opmap["RAISE_VARARGS"]
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_CODE = os.path.dirname(torch.__file__) + os.sep
 
 
 def is_user_file(filename: str) -> bool:
     return not filename.startswith((_OWN_CODE, _TORCH_CODE))
+
+
+def is_raised_by_user(error: BaseException) -> bool:
+    """Whether `error` comes from a `raise` in the user's code, and not from an op that it calls."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None:
+        return False
+    code = last.tb_frame.f_code
+    return is_user_file(code.co_filename) and code.co_code[last.tb_lasti] == _RAISE
 
 
 def warn_user(warning: Warning) -> None:

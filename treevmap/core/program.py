@@ -18,6 +18,7 @@ class Source:
     __slots__ = ()
     dim: int
     gathers = False  # whether its tensors are one for each row, so that a chunk has to stack them
+    needs_loop = False  # whether vectorized code would differ from a loop, or fail
 
     def tensors(self) -> Sequence[Tensor]:
         """The caller's own tensors that hold the rows."""
@@ -85,6 +86,8 @@ class Program:
     whole: Final[list[Tensor] | None]  # the chunk of all rows, unless it has to be gathered
     # Examples differ in a way that vectorized code would miss, such as which keys they have.
     is_uneven: Final[bool] = False
+    # Some leaves are yet to be initialized, which takes one vectorized run of all rows.
+    is_lazy: Final[bool] = False
     checks_values: Final[bool] = False  # of copies, to notice writes that nobody counts
 
 

@@ -34,7 +34,7 @@ class Journal(StorageWatcher):
 
     def __enter__(self) -> "Journal":
         _watch_buffers()
-        super().__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()
         return self
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:

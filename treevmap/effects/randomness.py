@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
-from torch.overrides import TorchFunctionMode
 
-from treevmap.compat.dispatch import no_dispatch_modes, raw_access
+from treevmap.compat.dispatch import FunctionMode, no_dispatch_modes, raw_access
 from treevmap.core.errors import Problem
 
 
@@ -24,7 +23,7 @@ def generator_in(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Genera
     return found if type(found) is Generator else None
 
 
-class RngSnapshot(TorchFunctionMode):
+class RngSnapshot(FunctionMode):
     """The state of the generators at one moment.
 
     While it is entered as a mode, it also notes the user's own generators, before their first draw.

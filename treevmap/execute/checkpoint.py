@@ -73,7 +73,7 @@ class _Recorder(Journal):
 def _norms(output: ChunkOutput) -> list[Tensor]:
     """Enough of a chunk's result to tell whether a second run gave the same."""
     tensors = [t for leaf in output.leaves for t in leaf.tensors() if t.is_floating_point()]
-    return [torch.linalg.vector_norm(tensor.detach()) for tensor in tensors]
+    return [torch.linalg.vector_norm(tensor.detach()) for tensor in tensors if not tensor.is_meta]
 
 
 def _are_close(ours: list[Tensor], theirs: list[Tensor]) -> bool:
@@ -113,6 +113,7 @@ class _Replay:
             (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
             for device in devices
         ]
+        self.device = torch.get_default_device()
         self.slots: list[weakref.ref[_Slot]] = []
         self.is_running = False
 
@@ -213,6 +214,8 @@ class _Replay:
             self.journal.undo()
             for device, dtype, enabled in self.autocasts:
                 stack.enter_context(torch.autocast(device, dtype, enabled))
+            if self.device != torch.get_default_device():
+                stack.enter_context(self.device)
             stack.enter_context(torch.enable_grad())
             yield journal
 

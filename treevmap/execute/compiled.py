@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from treevmap.chunks.loans import Lender, give_back
 from treevmap.chunks.sources import Dense
-from treevmap.compat.tensors import storage_key
+from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.errors import Problem
@@ -58,7 +58,11 @@ class Compiled:
         # Strides that depend on the whole batch, and the bases of views, would cause recompilation.
         tensors, rows = list(chunk.tensors), Rows(0, chunk.rows.count)
         owners = collections.Counter(map(storage_key, tensors))  # copies would part aliases
-        odd = [i for i, t in enumerate(tensors) if owners[storage_key(t)] == 1 and _has_gaps(t)]
+        odd = [
+            i
+            for i, t in enumerate(tensors)
+            if owners[storage_key(t)] == 1 and is_dense(t) and _has_gaps(t)
+        ]
         loans = Lender([*map(Dense, tensors, program.dims)], odd, rows, rows.count).lend(
             rows, tensors
         )

@@ -6,7 +6,7 @@ from itertools import islice, repeat
 from torch import Tensor
 
 from treevmap.chunks.loans import Lender, Loan, give_back
-from treevmap.chunks.sources import Dense
+from treevmap.chunks.sources import source_of
 from treevmap.collect.collector import Collector
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program
@@ -51,7 +51,7 @@ def _rewound(
 def _examples(program: Program, chunk: Chunk, loans: list[Loan]) -> Iterator[Sequence[Tensor]]:
     """The leaves of each example. Those that have to be copies are added to `loans`."""
     dims, within = program.dims, Rows(0, chunk.rows.count)
-    parts = [*map(Dense, chunk.tensors, dims)]
+    parts = [*map(source_of, chunk.tensors, dims)]
     lent = [index for index, part in enumerate(parts) if part.must_copy(within, 1)]
     pairs = zip(program.sources, chunk.tensors, strict=True)
     columns = [source.examples(tensor, chunk.rows) for source, tensor in pairs]

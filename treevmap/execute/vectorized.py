@@ -1,7 +1,10 @@
 """Runs a chunk as one call under a vmap level."""
 
+import torch
+
 from treevmap.compat import wording
 from treevmap.compat.transforms import new_level
+from treevmap.core.errors import is_raised_by_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program, Watch
 
@@ -9,6 +12,10 @@ _AUTO = 'treevmap: torch cannot vectorize this. mode="auto" runs it, and gives t
 _KERNEL = (
     "treevmap: this code needs tensors with real storage, or a batching rule. Wrap it in "
     'treevmap.kernel(...), or use mode="auto".'
+)
+_IRREGULAR = (
+    'treevmap: torch vectorizes few ops on sparse and nested tensors. Use mode="auto", or make the '
+    "input dense."
 )
 _RANDOM = 'treevmap: pass randomness="different" for a draw per example, or "same" for one draw.'
 # The first test that torch's error passes picks the note.
@@ -29,12 +36,15 @@ def vectorized(
             leaves = level.wrap(chunk.tensors, program.dims)
             return program.function.on_chunk(leaves, chunk.rows, level, watch)
     except RuntimeError as error:
-        _advise(error)
+        if not is_raised_by_user(error):
+            _advise(error, chunk)
         raise
 
 
-def _advise(error: Exception) -> None:
+def _advise(error: Exception, chunk: Chunk) -> None:
     note = next((note for applies, note in _NOTES if applies(error)), None)
+    if note != _RANDOM and any(t.is_nested or t.layout != torch.strided for t in chunk.tensors):
+        note = _IRREGULAR
     is_ours = str(error).startswith("vmap(") or "mode=" in str(error)
     if note is not None and not is_ours and note not in getattr(error, "__notes__", ()):
         error.add_note(note)

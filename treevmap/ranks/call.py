@@ -27,11 +27,11 @@ class OnRanks(MappedFunction):
     def call(
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
     ) -> object:
-        ranks, randomness = Ranks(self.group), self.options.mapping.randomness
+        ranks, randomness = Ranks(self.group), self.options.binding.randomness
         with ranks.together() as start:
             if current_level() is not None:
                 raise Problem("group= cannot be used inside another vmap or torch.func transform.")
-            program = bind(self.func, args, kwargs, self.options.mapping, self.compiled is not None)
+            program = bind(self.func, args, kwargs, self.options.binding)
             collector = self.collector(program, Rows(0, program.size))
             is_source = randomness == "same" and ranks.rank == 0
             start.send((program.size, [g.get_state() for g in own_defaults() if is_source]))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from treevmap.collect.numbers import ReducedNumber
 from treevmap.collect.reductions import REDUCTIONS, ReducedTensor
 from treevmap.containers.registry import ATOMS
 from treevmap.core.errors import mismatch
@@ -45,7 +46,7 @@ def summary(output: ChunkOutput) -> dict[str, Entry]:
 
 def _pickled(leaf: OutputLeaf, rows: Rows) -> bytes:
     if not isinstance(leaf, PerRow):
-        return b""
+        return pickle.dumps(leaf) if isinstance(leaf, ReducedNumber) else b""
     flats = map(flatten, leaf.objects(Rows(0, 1) if isinstance(leaf, Repeated) else rows))
     # Tensors are cloned, or pickle would send their bases.
     return pickle.dumps([spec.unflatten([t.clone() for t in tensors]) for tensors, spec in flats])
@@ -78,9 +79,13 @@ def exchange(
             leaves[index] = _gathered(ranks, shares, leaf)
         elif isinstance(leaf, ReducedTensor):
             leaves[index] = _reduced(ranks, shares, leaf)
-        elif isinstance(leaf, PerRow):
-            lists = [pickle.loads(table[path].objects) for table in summaries]
-            leaves[index] = _listed(shares, leaf, lists)
+        else:
+            sent = [pickle.loads(table[path].objects) for table in summaries]
+            if isinstance(leaf, PerRow):
+                leaves[index] = _listed(shares, leaf, sent)
+            else:
+                own_rows = [part for part, share in zip(sent, shares, strict=True) if share.count]
+                leaves[index] = functools.reduce(ReducedNumber.merged, own_rows)
     return ChunkOutput(Rows(0, sum(share.count for share in shares)), own.spec, leaves)
 
 

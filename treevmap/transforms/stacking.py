@@ -18,12 +18,10 @@ T = TypeVar("T")
 
 
 class _ExampleReader(OutputReader):
-    __slots__ = ()
     option, root, remedy = "dim", "tree", ""
 
 
 class _BatchReader(InputReader):
-    __slots__ = ()
     option, remedy = "dim", ""
 
 

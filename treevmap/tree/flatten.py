@@ -1,5 +1,6 @@
 """The one traversal that turns a tree into its tensors and a `TreeSpec`."""
 
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -13,7 +14,8 @@ from treevmap.containers.standins import StandIn
 from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF, Leaf, TreeSpec
 from treevmap.tree.dims import LEAF_DIMS, Dims, OutDims, match
-from treevmap.tree.scan import holds_data
+from treevmap.tree.parents import WEAK, BackReference, Parent, refers_to
+from treevmap.tree.scan import holds_data, reachable
 from treevmap.tree.spec import Constant, Nest, Node, step
 
 DEPTH_LIMIT = 200  # a few Python frames a level must fit the default recursion limit
@@ -37,7 +39,7 @@ class Flattener:
     which one of optree's cannot.
     """
 
-    __slots__ = ("ancestors", "dims", "leaves", "portable")
+    parents: Collection[int] = ()  # the depths of the ancestors that something within refers to
     option = "dims"  # what errors call the dims
 
     def __init__(self, portable: bool = False) -> None:
@@ -85,7 +87,13 @@ class Flattener:
             return self.stand_in(value)  # type: ignore[arg-type]
         if issubclass(cls, Tensor):
             return self.leaf(value, dim)
+        if cls in WEAK and (depth := self._parent_of(value)) is not None:
+            self.parents = {*self.parents, depth}
+            return BackReference(depth, is_proxy=cls is not weakref.ref)
         return self.constant(value, dim) if cls in ATOMS else self.opaque(value, dim)
+
+    def _parent_of(self, value: object) -> int | None:
+        return next((d for d, held in enumerate(self.ancestors) if refers_to(value, held)), None)
 
     def all_leaves(self, values: Collection[object], dim: Dims) -> range | None:
         """Take children in one step, if all are plain tensors with one dim."""
@@ -137,13 +145,20 @@ class Flattener:
             key = len(parts) if keys is None else keys[len(parts)]
             raise problem.inside(step(type(value), key)) from None
         self.ancestors.pop()
-        return Node(container, type(value), meta, keys, parts, own_dim)
+        node = Node(container, type(value), meta, keys, parts, own_dim)
+        if (depth := len(self.ancestors)) not in self.parents:
+            return node
+        self.parents = {*self.parents} - {depth}
+        return Parent(node, depth)
 
     # ------------------------------------------------------------ for subclasses
 
     def must_open(self, value: object, dim: Dims) -> bool:
         """Whether to take apart an object of a class that nobody registered."""
-        return holds_data(value)
+        if holds_data(value):
+            return True
+        is_held_weakly = not self.portable and any(map(weakref.getweakrefcount, self.ancestors))
+        return is_held_weakly and any(self._parent_of(v) is not None for v in reachable(value))
 
     def plan(
         self, value: object, container: Container, children: Children, meta: object, dim: Dims

@@ -47,12 +47,18 @@ class Constant(TreeSpec):
         return self.value
 
     def matches(self, other: object) -> bool:
-        return type(other) is type(self) and same(self.value, other.value)
+        return isinstance(other, Constant) and same(self.value, other.value)
 
     __eq__ = matches
 
     def describe(self) -> str:
         return repr(self.value)
+
+
+class Passed(Constant):
+    """A value that had a dim, but no tensor to apply it to."""
+
+    __slots__ = ()
 
 
 class Shared(Constant):

@@ -9,10 +9,15 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from treevmap.compat.ambient import autocast_is_on, saved_tensor_hooks
-from treevmap.compat.dispatch import no_dispatch_modes, raw_access, updates_statistics
+from treevmap.compat.dispatch import (
+    FunctionMode,
+    function_modes,
+    no_dispatch_modes,
+    raw_access,
+    updates_statistics,
+)
 from treevmap.compat.tensors import has_no_views, storage_key
 from treevmap.compat.transforms import (
     Level,
@@ -114,7 +119,7 @@ class _Guard(Journal):
             self.attempt.loop(f"it assigns to {name}, a buffer that examples share")
 
 
-class Attempt(TorchFunctionMode):
+class Attempt(FunctionMode):
     """`writable` are the storages of inputs in which each row has memory of its own.
 
     `careful` are the places of earlier `Redo`s.
@@ -145,12 +150,13 @@ class Attempt(TorchFunctionMode):
         self.level, self.members = level.number, members
         everyone = torch.ones(self.size, dtype=torch.bool, device="cpu")
         self.everyone = level.wrap([everyone], [0])[0]
-        _active.attempts.append(self)
+        outer = [mode for mode in function_modes() if isinstance(mode, Attempt)]
+        _active.attempts = [*outer, self]
         try:
             with self.journal, self:
                 yield
         finally:
-            _active.attempts.pop()
+            _active.attempts = outer
             del self.journal.attempt, self.members
         if self.stop is not None:  # the function caught it
             raise self.stop
@@ -250,7 +256,7 @@ class Attempt(TorchFunctionMode):
             self.draws.note(generator)
         if autocast_is_on():
             self.loop("autocast picks other dtypes under vmap")
-        is_innermost = _active.attempts[-1] is self
+        is_innermost = _active.attempts[-1:] in ([self], [])
         if is_innermost and saved_tensor_hooks() != self.hooks:
             self.loop("it uses activation checkpointing or saved tensor hooks")
         tensors = tensors_among((*args, *kwargs.values()))

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from treevmap.chunks.loans import Lender, Loan, give_back
-from treevmap.chunks.sources import Dense
+from treevmap.chunks.sources import source_of
 from treevmap.collect.collector import join_groups
 from treevmap.compat.dispatch import raw_access
-from treevmap.compat.tensors import storage_key
+from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import physical
 from treevmap.core.errors import LoopFallbackWarning, Problem, is_user_file, warn_user
 from treevmap.core.output import ChunkOutput
@@ -122,7 +122,7 @@ class _Groups:
         loans = []
         if len(group) < rows.count:
             rows, within = Rows(rows.start, len(group), group), Rows(0, len(group), group)
-            sources = [*map(Dense, tensors, program.dims)]
+            sources = [*map(source_of, tensors, program.dims)]
             loans = Lender(sources, range(len(sources)), within, len(group)).lend(within, tensors)
         if rewinds or program.randomness == "same":
             self.draws.rewind()
@@ -165,7 +165,7 @@ def _has_own_rows(tensor: Tensor, source: Source) -> bool:
     if source.gathers:
         return source.refuse_write_back(set()) is None
     tensor = physical(tensor)
-    return not tensor.is_nested and not overlaps_itself(tensor)
+    return is_dense(tensor) and not overlaps_itself(tensor)
 
 
 def _reason(error: Exception) -> str:
