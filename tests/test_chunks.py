@@ -181,6 +181,7 @@ def test_a_write_through_data_reaches_a_differentiable_input():
 
 @pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
 @pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("chunk_size", [None, 1, 2, "auto"])
 def test_a_leaf_updated_under_no_grad(chunk_size, mode, dim):
     def step(p):
         with torch.no_grad():

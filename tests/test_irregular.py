@@ -51,5 +51,5 @@ def test_reduce_and_gradients(kind, chunk_size):
     assert_close(*[(y, torch.autograd.grad(y.sum(), w)) for y in (got, want)])
 
 
-def test_coo_chunks_stay_vectorized():
+def test_coo_chunks_stay_vectorized_in_strict_mode():
     check(vmap(FUNCS["double"], chunk_size=3)(DENSE.to_sparse()), FUNCS["double"], DENSE)

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 import types
@@ -208,3 +209,17 @@ def test_gae_with_a_recurrent_critic():
     want = advantage(deactivate_vmap=True)
     with treevmap.patch(mode="auto"):
         assert_close(advantage(), want)
+
+
+def test_defaults_that_outlive_the_call_and_functions_that_compare_equal():
+    @dataclasses.dataclass
+    class Scale:
+        factor: float = dataclasses.field(compare=False)
+
+        def __call__(self, r):
+            return r.sin() * self.factor
+
+    x = torch.randn(4, requires_grad=True)
+    with treevmap.patch(checkpoint=True, chunk_size=2):
+        total = sum(torch.vmap(Scale(factor))(x).sum() for factor in (1, 2))
+    assert_close(torch.autograd.grad(total, x)[0], 3 * x.cos())

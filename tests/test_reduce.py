@@ -155,3 +155,20 @@ def test_numbers_of_an_empty_batch_and_in_out():
     with pytest.raises(IndexError, match="output cannot be reduced by 'max'"):
         vmap(lambda r: 1, reduce="max")(torch.ones(0))
     assert vmap(lambda r: 2, reduce="sum", chunk_size=2, out=torch.zeros(()))(torch.ones(5)) == 10
+
+
+def test_an_arguments_settings_are_not_reduced():
+    @dataclasses.dataclass
+    class Layer:
+        w: torch.Tensor
+        stride: int
+        uses: int
+
+    for dim, w in ((None, torch.ones(())), (0, torch.ones(4))):
+        mapped = vmap(lambda r, p: Layer(p.w * r, p.stride, 1), (0, dim), reduce="sum")
+        assert mapped(torch.ones(4), Layer(w, 2, 0)) == Layer(torch.tensor(4.0), 2, 4)
+
+
+def test_the_mean_of_large_ints_and_numpy_bools():
+    assert vmap(identity, reduce="mean")(torch.full((8,), 2**62)) == 2.0**62
+    assert vmap(lambda r: r.numpy().sum() > 0, reduce="sum", mode="loop")(torch.ones(4)) == 4

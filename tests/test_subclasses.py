@@ -5,10 +5,11 @@ import contextlib
 import pypose as pp
 import pytest
 import torch
-from oracle import counted, identity, loop
+from oracle import counted, loop
+from tensordict import TensorDict, lazy_stack
 from torch.testing import assert_close
 
-from treevmap import OutputMismatchError, stack, unstack, vmap
+from treevmap import stack, unstack, vmap
 
 
 class Degrees(torch.Tensor):
@@ -76,12 +77,19 @@ def test_pypose(make, context, chunk_size, mode):
     assert_close(*[torch.autograd.grad(y.square().sum(), a) for y in (moved, want)])
 
 
-def test_examples_must_agree_in_their_attributes():
-    labels = iter("ab")
+def test_the_class_is_the_one_that_indexing_gives(mode):
+    class Image(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
 
-    def func(angle):
-        angle.source = next(labels)
-        return identity(angle)
+    images = torch.ones(2, 3).as_subclass(Image)
+    assert vmap(lambda r: (r, type(r)), mode=mode)(images)[1] is type(images[0])
 
-    with pytest.raises(OutputMismatchError, match="output differs"):
-        vmap(func, chunk_size=1)(torch.zeros(2).as_subclass(Degrees))
+
+def test_subclasses_and_plain_tensors_stack_together():
+    angles = torch.tensor([1.0, -1.0]).as_subclass(Degrees)
+    assert vmap(lambda a: a if a > 0 else torch.zeros(()), mode="auto")(angles).tolist() == [1, 0]
+    members = lazy_stack([TensorDict(a=angles[0]), TensorDict(a=torch.tensor(5.0))])
+    assert vmap(lambda t: t["a"] * 2)(members).tolist() == [2, 10]

@@ -11,6 +11,7 @@ from treevmap.core.errors import Problem, title_of
 from treevmap.options import check_options
 from treevmap.ranks.call import OnRanks
 
+CALL = "_treevmap_call"  # the attribute of a mapped function that holds its MappedFunction
 P = ParamSpec("P")
 R = TypeVar("R")
 Randomness = Literal["error", "different", "same"]
@@ -122,7 +123,10 @@ def vmap(
         def mapped(*args: Any, **kwargs: Any) -> Any:
             return call.enter(args, kwargs)
 
+        if is_compiling():
+            return mapped
+        vars(mapped)[CALL] = call
         # A compiled function's __dict__ holds markers that would make Dynamo skip the map.
-        return mapped if is_compiling() else functools.update_wrapper(mapped, func, updated=())
+        return functools.update_wrapper(mapped, func, updated=())
 
     return decorate if func is None else decorate(func)

@@ -12,6 +12,7 @@ from treevmap.chunks.job import Job
 from treevmap.chunks.sizing import Budget, Sizer
 from treevmap.collect.collector import Collector
 from treevmap.compat.ambient import ambient_state, restore_ambient_state
+from treevmap.compat.kernels import begin_call, end_call, forget_trace, is_in_call, mark_trace
 from treevmap.compat.tracing import break_graph, dynamo_is_waiting
 from treevmap.core.errors import Problem, title_of
 from treevmap.core.output import ChunkOutput
@@ -23,29 +24,37 @@ from treevmap.execute.auto.traced import traced_auto
 from treevmap.execute.checkpoint import Checkpointed
 from treevmap.execute.compiled import Compiled
 from treevmap.execute.draws import SameDraws
+from treevmap.execute.empty import on_no_rows
 from treevmap.execute.loop import loop
 from treevmap.execute.vectorized import vectorized
 from treevmap.options import Options
+from treevmap.rules import install_rules, install_rules_while_tracing
 
 Deliver = Callable[[ChunkOutput], None]
 
 _LOOP_CHUNK = 256  # examples whose outputs a loop holds before they join the result
 
 
-class MappedFunction:
-    """A function with its options, and what its calls have learned."""
+class History:
+    """What the calls of one mapped function have learned. It holds none of the user's objects."""
 
-    def __init__(self, func: Callable[..., object], options: Options) -> None:
-        self.func, self.options = func, options
+    def __init__(self, options: Options) -> None:
         size, compiler = options.chunk_size, options.compiler
         # Backward needs the recomputed chunk and its gradients at once.
         self.sizer = Sizer(size, 2 if options.checkpoint else 1) if type(size) is Budget else None
         # Dynamo compiles again for sizes 0 and 1, which is not worth it for one leftover row.
         self.compiled = None if compiler is None else Compiled(compiler, 1 if size == 1 else 2)
         self.warned: set[str] = set()  # the lines that made mode="auto" loop
+
+
+class MappedFunction:
+    def __init__(self, func: Callable[..., object], options: Options) -> None:
+        self.func, self.options, self.history = func, options, History(options)
         # If so, a batch that fits one chunk has nothing to schedule, wrap or collect.
         has_extras = options.checkpoint or options.out is not None or options.progress is not False
-        self.is_plain = options.binding.mode == "strict" and compiler is None and not has_extras
+        self.is_plain = (
+            options.binding.mode == "strict" and options.compiler is None and not has_extras
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
         """What was learned holds for one machine, and compiled code cannot be pickled."""
@@ -57,17 +66,30 @@ class MappedFunction:
             if is_compiling():
                 if self.options.needs_eager:
                     break_graph()
-                return self.call(args, kwargs, is_traced=True)
+                return self._traced_call(args, kwargs)
             if dynamo_is_waiting():
+                forget_trace()
                 return torch.compiler.disable(MappedFunction.enter)(self, args, kwargs)
-            found = ambient_state()
+            install_rules()
+            found, is_outermost = ambient_state(), not is_in_call()
             try:
+                begin_call()
                 return self.call(args, kwargs)
             except KeyboardInterrupt as interrupt:  # it can strike between any step and its undoing
                 restore_ambient_state(found, interrupt)
                 raise
+            finally:
+                if is_outermost:
+                    end_call()
         except Problem as problem:
             raise problem.public(title_of(self.func)) from problem.__cause__
+
+    def _traced_call(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        install_rules_while_tracing()
+        mark_trace(+1)
+        result = self.call(args, kwargs, is_traced=True)
+        mark_trace(-1)
+        return result
 
     def call(
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
@@ -85,23 +107,28 @@ class MappedFunction:
 
     def run(self, program: Program, rows: Rows, deliver: Deliver, is_traced: bool = False) -> None:
         """Cut `rows` into chunks, execute each, and hand its output to `deliver`."""
-        if program.is_lazy:
+        if not is_traced and rows.count == 0:
+            Job(program, rows, deliver).advance(on_no_rows(self.options.binding.mode), 1)
+            return
+        if program.is_lazy:  # one run initializes all rows, and cannot be repeated
             Job(program, rows, deliver).advance(vectorized, rows.count)
             return
         size = self._chunk_size(rows, is_traced)
-        execute, eager = self._executors(self.sizer is not None or size < rows.count, is_traced)
+        execute, eager = self._executors(
+            self.history.sizer is not None or size < rows.count, is_traced
+        )
         with _progress(self.options.progress, rows, deliver) as deliver:
             job = Job(program, rows, deliver)
-            if self.sizer is None:
+            if self.history.sizer is None:
                 job.advance(execute, size)
             else:
-                self.sizer.run(job, execute, eager)
+                self.history.sizer.run(job, execute, eager)
 
     def _is_one_chunk(self, program: Program) -> bool:
         size = self.options.chunk_size
         if size is None or type(size) is int:
-            return size is None or program.size <= size
-        return self.sizer is not None and self.sizer.is_small(program)
+            return program.size > 0 and (size is None or program.size <= size)
+        return self.history.sizer is not None and self.history.sizer.is_small(program)
 
     def _chunk_size(self, rows: Rows, is_traced: bool) -> int:
         options = self.options
@@ -116,12 +143,12 @@ class MappedFunction:
 
     def _executors(self, is_chunked: bool, is_traced: bool) -> tuple[Executor, Executor]:
         """The executor of this call, and the same without compilation, for measuring."""
-        options, compiled = self.options, None if is_traced else self.compiled
+        options, compiled = self.options, None if is_traced else self.history.compiled
         eager: Executor = vectorized
         if options.binding.mode == "loop":
             eager = loop
         elif options.binding.mode == "auto":
-            eager = traced_auto if is_traced else Auto(self.warned)
+            eager = traced_auto if is_traced else Auto(self.history.warned)
         execute = compiled or eager
         if options.checkpoint and torch.is_grad_enabled():
             execute, eager = Checkpointed(eager, compiled), Checkpointed(eager)

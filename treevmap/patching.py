@@ -3,13 +3,12 @@
 import threading
 import weakref
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
-from torch import nn
 from torch.compiler import is_compiling
 
-from treevmap.api import vmap
+from treevmap.api import CALL, vmap
+from treevmap.call import History, MappedFunction
 from treevmap.compat.transforms import swap_vmap_impl
 
 _lock = threading.Lock()
@@ -25,8 +24,7 @@ class Patch:
 
     def __init__(self, defaults: dict[str, Any]) -> None:
         self._defaults = defaults
-        # By function, then by options. They keep their measured sizes and their compiled code.
-        self._mapped: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self._histories: dict[tuple[int, int | None], History] = {}
         with _lock:
             self._found = swap_vmap_impl(self._vmap_impl)
             _active.append(self)
@@ -47,13 +45,19 @@ class Patch:
             options["chunk_size"] = chunk_size
         if randomness != "error":
             options["randomness"] = randomness
-        can_keep = self._defaults and isinstance(func, (FunctionType, nn.Module))
-        if not can_keep or is_compiling():
-            return vmap(func, **options)(*args, **kwargs)
-        known = self._mapped.setdefault(func, {})
-        if (key := repr((in_dims, out_dims, randomness, chunk_size))) not in known:
-            known[key] = vmap(weakref.proxy(func), **options)  # or the entry would never die
-        return known[key](*args, **kwargs)
+        mapped = vmap(func, **options)
+        if self._defaults and not is_compiling():
+            self._continue_history(func, vars(mapped)[CALL], chunk_size)
+        return mapped(*args, **kwargs)
+
+    def _continue_history(self, func: object, call: MappedFunction, chunk_size: int | None) -> None:
+        """torch maps `func` anew for each call, which would lose its sizes and compiled code."""
+        if (key := (id(func), chunk_size)) not in self._histories:
+            try:
+                weakref.finalize(func, self._histories.pop, key, None)
+            except TypeError:
+                return
+        call.history = self._histories.setdefault(key, call.history)
 
     def undo(self) -> None:
         with _lock:

@@ -9,10 +9,14 @@ from torch import Tensor
 
 from treevmap.bind.inputs import InputReader
 from treevmap.bind.members import Stack, Step
+from treevmap.containers.protocol import by_key
+from treevmap.containers.registry import container_for
 from treevmap.core.errors import Problem, argument_name, listing, parameters_of
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.tree.dims import Dims
-from treevmap.tree.scan import tensors_in
+from treevmap.tree.equality import same
+from treevmap.tree.scan import everything_in, tensors_in
+from treevmap.tree.spec import Node, Passed
 
 _Kind = inspect.Parameter
 # An argument's position or keyword, its value, its dims, and whether in_dims singled it out.
@@ -91,6 +95,16 @@ class Arguments:
         if not self.known_ids:  # a search for each leaf of each chunk would be quadratic
             self.known_ids.update([0, *map(id, self.shared_tensors())])
         return self.known_ids
+
+    def holds(self, cls: type, key: object, value: object) -> bool:
+        """Whether an object of `cls` among the arguments has `value` at `key`."""
+        nodes = [spec for _, spec in self.walk() if isinstance(spec, Node) and spec.cls is cls]
+        found = [c.value for n in nodes for k, c in n.children() if k == key and type(c) is Passed]
+        container = container_for(cls)
+        for shared in everything_in([self.shared, self.keywords]):
+            if type(shared) is cls and container is not None:
+                found.append(by_key(container.flatten(shared)[0]).get(key))
+        return any(same(held, value) for held in found)
 
     def walk(self) -> Iterator[tuple[str, TreeSpec]]:
         roots: list[tuple[int | str, TreeSpec]] = [*enumerate(self.positional), *self.named.items()]

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treevmap.chunks.sources import Members
+from treevmap.compat.tensors import as_plain_tensor
 from treevmap.containers.modules import MODULE
 from treevmap.containers.protocol import Container, by_key
 from treevmap.containers.registry import container_for
 from treevmap.containers.standins import ABSENT
+from treevmap.containers.subclasses import SUBCLASS
 from treevmap.core.errors import Problem, shorten
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.tree.equality import same
@@ -105,6 +107,8 @@ class Merger:
         if tie in self.ties:
             return self.ties[tie]
         container = _container_of(first)
+        if is_tensor(first) and (plain := _without_differing_labels(values)) is not None:
+            return self.ties.setdefault(tie, self._merge(plain, may_differ))
         if container is None and is_tensor(first):
             if any(is_tensor(value) and is_lazy(value) for value in values):
                 raise Problem('is not initialized yet. Call each member once, or use mode="auto".')
@@ -161,6 +165,14 @@ def _difference(first: object, other: object, row: int) -> Problem:
         f"differs between members: {ours} in member 0, but {theirs} in member {row}. Members run "
         'as one, so they must agree in structure and settings. Make them agree, or use mode="auto".'
     )
+
+
+def _without_differing_labels(values: Sequence[Any]) -> list[Tensor] | None:
+    """Tensors that differ in their class or attributes still stack, as they do in torch."""
+    if {*map(type, values)} <= {Tensor, nn.Parameter} or not all(map(is_tensor, values)):
+        return None
+    labels = [SUBCLASS.flatten(v)[1] if _container_of(v) is SUBCLASS else None for v in values]
+    return [*map(as_plain_tensor, values)] if _first_difference(labels) else None
 
 
 def _container_of(value: object) -> Container | None:

@@ -1,5 +1,6 @@
 """Reads what the function returned into a `ChunkOutput`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -121,6 +122,12 @@ class OutputReader(Reader):
         count = 1 if self.level is None else self.level.size
         return self.leaf(condense_number(dim, value, count), None)
 
+    def _is_setting(self, cls: type, key: object, value: object) -> bool:
+        """A number in a private field, or in one that an argument of the class holds it in too."""
+        if not is_number(value) or _is_private(key):
+            return is_number(value)
+        return self.arguments is not None and self.arguments.holds(cls, key, value)
+
     def _is_in_batch(self) -> bool:
         """Numbers within a container that has a batch shape describe it, not an example."""
         containers = map(container_for, map(type, self.ancestors))
@@ -174,9 +181,10 @@ class OutputReader(Reader):
         if container.batch_shape is None or dim is None:
             if container.inferred:
                 self.refuse_lone_module(value)
-            if container.inferred and type(dim) is str:  # private numbers are bookkeeping
+            if container.inferred and type(dim) is str:
                 pairs = by_key(children).items()
-                return meta, [0 if _is_private(k) and is_number(v) else dim for k, v in pairs], None
+                is_setting = functools.partial(self._is_setting, type(value))
+                return meta, [0 if is_setting(k, v) else dim for k, v in pairs], None
             return Reader.plan(self, value, container, children, meta, dim)
         ndim = len(container.batch_shape(meta)) + 1
         return self.match_within(value, container, children, meta, dim, ndim)

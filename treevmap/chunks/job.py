@@ -18,11 +18,11 @@ _LENT = torch.empty(0, device="cpu")  # holds the place of a copy
 class Job:
     """Runs `rows` of a program in order, and hands each chunk's output to `deliver`."""
 
-    __slots__ = ("deliver", "left", "program", "rows")
+    __slots__ = ("deliver", "left", "program", "rows", "sources")
 
     def __init__(self, program: Program, rows: Rows, deliver: Callable[[ChunkOutput], None]):
         self.program, self.rows, self.deliver = program, rows, deliver
-        self.left = rows.count
+        self.left, self.sources = rows.count, [*program.sources]
 
     def advance(
         self,
@@ -32,7 +32,7 @@ class Job:
         copies: Callable[[Source], bool] | None = None,
     ) -> None:
         """Run the next `count` rows, or all, `size` at a time. `copies` picks sources to copy."""
-        program, deliver, sources = self.program, self.deliver, self.program.sources
+        program, deliver, sources = self.program, self.deliver, self.sources
         start = self.rows.start + self.rows.count - self.left
         span = Rows(start, self.left if count is None else count)
         lent: list[int] = []
@@ -63,6 +63,6 @@ class Job:
 
     def _views(self, index: int, span: Rows, size: int) -> Iterator[Tensor]:
         try:
-            return self.program.sources[index].views(span, size)
+            return self.sources[index].views(span, size)
         except Problem as problem:
             raise problem.inside(self.program.function.path_of(index)) from None

@@ -82,9 +82,6 @@ class Sizer:
     def run(self, job: Job, execute: Executor, eager: Executor) -> None:
         """`eager` is `execute` without compilation, which would hide the allocations."""
         program = job.program
-        if not job.left:
-            job.advance(execute, 1)
-            return
         signature = _signature(program)
         cost = self.costs.get(signature) or self._learn(job, eager, signature)
         size = min(self._size(cost, program), self.ceilings.get(signature, job.rows.count))

@@ -24,13 +24,13 @@ def is_differentiated(tensor: Tensor) -> bool:
     return torch.is_grad_enabled() and requires_grad(tensor)
 
 
-def _views_of_leaf(tensor: Tensor, size: int, dim: int) -> Iterator[Tensor]:
+def _views_of_leaf(tensor: Tensor, size: int, dim: int, count: int | None) -> Iterator[Tensor]:
     """Views that may be updated under no_grad, as a whole leaf may.
 
-    Once one was, the later ones count their writes apart, or each would spoil what autograd saved
-    of the earlier ones.
+    Once its `count` of writes has moved, the later ones count their writes apart. Otherwise each
+    would spoil what autograd saved of the earlier ones.
     """
-    count, apart = version(tensor), None
+    apart = None
     for position, view in enumerate(tensor.split(size, dim)):
         if version(tensor) == count:
             yield as_single_view(view)
@@ -42,10 +42,11 @@ def _views_of_leaf(tensor: Tensor, size: int, dim: int) -> Iterator[Tensor]:
 class Dense(Source):
     """One tensor that holds all rows."""
 
-    __slots__ = ("dim", "tensor")
+    __slots__ = ("dim", "tensor", "writes")
 
     def __init__(self, tensor: Tensor, dim: int) -> None:
         self.tensor, self.dim = tensor, dim
+        self.writes = version(tensor)
 
     def tensors(self) -> Sequence[Tensor]:
         return (self.tensor,)
@@ -67,8 +68,10 @@ class Dense(Source):
         # The backward of tensor_split is quadratic in the number of chunks, that of split linear.
         if is_differentiated(tensor):
             part = tensor.narrow(dim, rows.start, rows.count)
-            is_leaf = autograd_forbids_writes(tensor)
-            yield from _views_of_leaf(part, size, dim) if is_leaf else part.unsafe_split(size, dim)
+            if autograd_forbids_writes(tensor):
+                yield from _views_of_leaf(part, size, dim, self.writes)
+            else:
+                yield from part.unsafe_split(size, dim)
             return
         for start in range(rows.start, stop, size * _VIEWS_AT_ONCE):
             end = min(stop, start + size * _VIEWS_AT_ONCE)
@@ -146,7 +149,7 @@ class Irregular(Dense):
 
     def __init__(self, tensor: Tensor, dim: int, is_strict: bool) -> None:
         self.tensor, self.dim, self.is_strict = tensor, dim, is_strict
-        self.needs_loop = not tensor.is_sparse
+        self.needs_loop = not (is_strict and tensor.is_sparse)
 
     def must_copy(self, rows: Rows, size: int) -> bool:
         return False
@@ -165,15 +168,12 @@ class Irregular(Dense):
         return (tensor.index_select(self.dim, part) for part in numbers.split(size))
 
     def copies(self, rows: Rows, size: int) -> Iterator[Tensor]:
-        if rows.picked is not None:
-            return super().copies(rows, size)
         return map(Tensor.clone, self.views(rows, size))
 
     def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
         if chunk.is_nested and self.dim == 0:
             return chunk.unbind()[rows.start : rows.start + rows.count]
-        numbers = rows.numbers() if self.needs_loop else range(rows.count)
-        return map(chunk.select, repeat(self.dim), numbers)
+        return map(chunk.select, repeat(self.dim), rows.numbers())
 
     def refuse_write_back(self, aliased: set[int]) -> str | None:
         return "is sparse or nested, and the function writes to a copy of it. Write to a clone."

@@ -13,7 +13,8 @@ from treevmap.core.rows import Rows
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Number) and not isinstance(value, enum.Enum)
+    is_numpy_bool = type(value).__module__ == "numpy" and type(value).__name__.startswith("bool")
+    return (isinstance(value, Number) or is_numpy_bool) and not isinstance(value, enum.Enum)
 
 
 def _log_add(a: float, b: float) -> float:
@@ -51,6 +52,9 @@ class ReducedNumber(Reduced):
 
     def result(self, rows: Rows) -> object:
         return self.value / rows.count if self.name == "mean" and rows.count else self.value
+
+    def emptied(self) -> "ReducedNumber":
+        return condense_number(self.name, self.value, 0)
 
     def describe(self) -> str:
         return f"a Python number, by {self.name!r}"

@@ -40,6 +40,13 @@ def _inexact(rows: Tensor) -> Tensor:
     return rows if is_inexact else rows.to(torch.get_default_dtype())
 
 
+def _start_mean(rows: Tensor) -> State:
+    """A sum of ints could overflow."""
+    if rows.is_floating_point() or rows.is_complex():
+        return _start_sum(rows)
+    return rows.sum(0, dtype=torch.float32 if rows.is_mps else torch.float64), None
+
+
 def _mean(rows: Tensor, dim: int) -> Tensor:
     return _inexact(rows).mean(dim)
 
@@ -92,7 +99,7 @@ def _finish_logsumexp(state: Any, _: int) -> Tensor:
 
 REDUCTIONS = {
     "sum": Reduction(_start_sum, _merge_sums, lambda state, _: state[0], torch.sum, adds=True),
-    "mean": Reduction(_start_sum, _merge_sums, lambda state, n: state[0] / n, _mean, adds=True),
+    "mean": Reduction(_start_mean, _merge_sums, lambda state, n: state[0] / n, _mean, adds=True),
     "max": _extreme(torch.amax, torch.maximum),
     "min": _extreme(torch.amin, torch.minimum),
     "logsumexp": Reduction(_start_logsumexp, _merge_logsumexp, _finish_logsumexp, torch.logsumexp),
@@ -126,6 +133,9 @@ class ReducedTensor(Reduced):
         value, extra = self.state
         state = (value.clone(), None if extra is None else extra.clone())
         return ReducedTensor(self.name, state, self.dtype)
+
+    def emptied(self) -> "ReducedTensor":
+        return condense(self.name, self.state[0][None][:0].to(self.dtype))
 
     def describe(self) -> str:
         value = self.state[0]

@@ -1,8 +1,6 @@
 """Ways to see the ops that torch runs, and to keep ours from being seen."""
 
 import functools
-import warnings
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -92,19 +90,3 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
     if (given.get("training") or given.get("use_input_stats")) and "running_mean" in names:
         writes = [*writes, "running_mean", "running_var"]
     return [given.get(name) for name in writes]
-
-
-_library = torch.library.Library("aten", "IMPL")
-
-
-def observe_batched(op: Any, observer: Callable[..., None]) -> None:
-    """From now on `observer` gets the arguments of `op` whenever a vmap is about to batch it."""
-    found = torch.library.get_kernel(op, "FuncTorchBatched")
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        observer(op, args, kwargs)
-        return found.call_boxed(keys, *args, **kwargs)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it overrides a kernel
-        _library.impl(op, never_compiled(kernel), "FuncTorchBatched", with_keyset=True)

@@ -28,7 +28,17 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as 
 from torch._functorch.vmap import vmap_increment_nesting
 from torch.compiler import is_compiling
 
-__all__ = ["current_level", "is_batchedtensor", "is_wrapped", "outside_transforms"]
+__all__ = [
+    "current_level",
+    "is_batchedtensor",
+    "is_wrapped",
+    "level_of",
+    "outside_transforms",
+    "unwrap_at",
+    "wrap_at",
+]
+
+level_of, unwrap_at, wrap_at = maybe_get_level, _unwrap_batched, _add_batch_dim
 
 
 class Level:
@@ -147,6 +157,11 @@ def batched_at(tensor: Tensor, level: int) -> bool:
     if outermost <= level:
         return outermost == level
     return level in vmap_levels(tensor)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether any vmap batches `tensor`."""
+    return is_wrapped(tensor) and any(map(is_batchedtensor, layers(tensor)))
 
 
 def rows_at(tensor: Tensor, level: int) -> Tensor:

@@ -5,26 +5,31 @@ Each is a container of one plain tensor, and is put around the wrapper again.
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.transforms import is_batchedtensor
 from treevmap.containers.protocol import Container, as_is
 
 
+def _length(value: object) -> int | None:
+    has_length = value.dim() > 0 if isinstance(value, Tensor) else isinstance(value, (list, tuple))
+    return len(value) if has_length else None  # type: ignore[arg-type]
+
+
 def _flatten(tensor: Tensor) -> tuple[dict[str, Tensor], Any]:
-    cls, attributes = type(tensor), dict(vars(tensor))
+    # A loop would index it. That shows the class of an example, and which attributes have rows.
+    cls, attributes = type(tensor[...]), dict(vars(tensor))
+    if cls is not type(tensor):
+        attributes = vars(tensor[...])
     with no_function_modes():
         children = {"": tensor.as_subclass(Tensor)}
-    held = {name: value for name, value in attributes.items() if isinstance(value, Tensor)}
-    if held or isinstance(tensor, nn.Parameter):
-        # A loop would index it. That shows the class of an example, and which attributes have rows.
-        indexed = tensor[None]
-        if isinstance(tensor, nn.Parameter) and type(indexed) is not Tensor:
-            cls, attributes = type(indexed), {k: v for k, v in attributes.items() if k[0] != "_"}
-        for name, value in held.items():
-            if is_batchedtensor(value) or getattr(vars(indexed).get(name), "ndim", 0) > value.ndim:
-                children[name] = value
+    held = {name: value for name, value in attributes.items() if _length(value)}
+    none = vars(tensor[:0]) if held and tensor.dim() else {}
+    for name, value in attributes.items():
+        is_batched = isinstance(value, Tensor) and is_batchedtensor(value)
+        if is_batched or (name in held and _length(none.get(name)) == 0):
+            children[name] = value
     return children, (cls, {k: v for k, v in attributes.items() if k not in children})
 
 

@@ -28,6 +28,10 @@ class OutputLeaf:
         """The same leaf, in memory of its own."""
         return self
 
+    def emptied(self) -> "OutputLeaf":
+        """The same kind of leaf for no rows."""
+        return self
+
     def describe(self) -> str:
         """What the leaves of all chunks must have in common."""
         raise NotImplementedError
@@ -48,6 +52,9 @@ class Stacked(OutputLeaf):
 
     def cloned(self) -> "Stacked":
         return Stacked(self.tensor.clone(), self.dim)
+
+    def emptied(self) -> "Stacked":
+        return Stacked(self.tensor.narrow(self.dim, 0, 0), self.dim)
 
     def describe(self) -> str:
         shape = [size for dim, size in enumerate(self.tensor.shape) if dim != self.dim]

@@ -26,6 +26,10 @@ class TreeSpec:
         """Equality, ignoring the children and the positions of leaves."""
         return type(other) is type(self)
 
+    def bare(self) -> "TreeSpec":
+        """Without what may differ between examples, as a tensor's class may in torch.stack."""
+        return self
+
     def describe(self) -> str:
         raise NotImplementedError
 
@@ -47,6 +51,8 @@ class TreeSpec:
         pending: list[tuple[str, TreeSpec | None, TreeSpec | None]] = [(root, self, other)]
         while pending:
             path, ours, theirs = pending.pop()
+            if ours is not None and theirs is not None and not ours.matches(theirs):
+                ours, theirs = ours.bare(), theirs.bare()
             if ours is None or theirs is None or not ours.matches(theirs):
                 raise mismatch(describe(ours), describe(theirs), path)
             if isinstance(ours, Leaf) and isinstance(theirs, Leaf):

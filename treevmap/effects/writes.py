@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from treevmap.compat.dispatch import observe_batched, raw_access, written_by
+from treevmap.compat.dispatch import raw_access, written_by
+from treevmap.compat.kernels import BATCHED, override
 from treevmap.compat.tensors import requires_grad, storage_key, version
 from treevmap.compat.transforms import physical
 from treevmap.tree.equality import same_values
@@ -18,17 +19,18 @@ _NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _updates: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
-def _count_update(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _count_update(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for tensor in written_by(op, args, kwargs):
         if tensor is not None and storage_key(tensor) is not None:
             storage = physical(tensor).untyped_storage()
             _updates[storage] = _updates.get(storage, 0) + 1
+    return NotImplemented
 
 
 @functools.cache
 def _watch_norms() -> None:
     for name in _NORMS:
-        observe_batched(getattr(torch.ops.aten, name).default, _count_update)
+        override(getattr(torch.ops.aten, name).default, BATCHED, _count_update)
 
 
 def _write_count(tensor: Tensor) -> int | None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from treevmap.chunks.machine import release_freed_memory
-from treevmap.compat.tensors import storage_key
+from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import current_level
 from treevmap.compat.wording import forbids_hooks
 from treevmap.core.errors import Problem
@@ -73,7 +73,11 @@ class _Recorder(Journal):
 def _norms(output: ChunkOutput) -> list[Tensor]:
     """Enough of a chunk's result to tell whether a second run gave the same."""
     tensors = [t for leaf in output.leaves for t in leaf.tensors() if t.is_floating_point()]
-    return [torch.linalg.vector_norm(tensor.detach()) for tensor in tensors if not tensor.is_meta]
+    return [
+        torch.linalg.vector_norm(tensor.detach())
+        for tensor in tensors
+        if is_dense(tensor) and not tensor.is_meta
+    ]
 
 
 def _are_close(ours: list[Tensor], theirs: list[Tensor]) -> bool:

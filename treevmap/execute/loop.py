@@ -12,12 +12,9 @@ from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program
 from treevmap.core.rows import Rows
 from treevmap.effects.randomness import RngSnapshot
-from treevmap.execute.vectorized import vectorized
 
 
 def loop(program: Program, chunk: Chunk) -> ChunkOutput:
-    if not chunk.rows.count:  # no example can show the output's structure, but vmap can
-        return vectorized(program, chunk)
     loans: list[Loan] = []
     rows, run = chunk.rows, program.function.on_examples
     examples, start = _examples(program, chunk, loans), RngSnapshot()

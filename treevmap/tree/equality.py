@@ -1,6 +1,7 @@
 """Whether two values that are not stacked may be treated as one."""
 
 import functools
+import weakref
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -84,6 +85,8 @@ def same(a: Any, b: Any, interchangeable: bool = False, depth: int = 0) -> bool:
         return a.keys() == b.keys() and all(same(a[k], b[k], interchangeable, depth) for k in a)
     if is_array(a):
         return same(a.tolist(), b.tolist())
+    if cls is weakref.ref:  # one that is dead referred to an object of its own run
+        return a() is b() or a() is None or b() is None
     if cls is object:
         return False
     parts = _parts_of(a)

@@ -4,7 +4,8 @@ import array
 import functools
 import gc
 import types
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard
 
 from torch import Tensor
@@ -27,6 +28,8 @@ def captured_by(value: Any) -> list[Any]:
     """What a function, a bound method or a partial carries with it."""
     if type(value) is types.MethodType:
         return [value.__self__]
+    if type(value) is weakref.WeakMethod:
+        return captured_by(value())
     if type(value) is functools.partial:
         return [*captured_by(value.func), *value.args, *value.keywords.values()]
     if type(value) is types.FunctionType and not is_compiling():
@@ -61,8 +64,12 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
     return issubclass(cls, Tensor) and not issubclass(cls, StandIn)
 
 
+def everything_in(value: Any) -> Iterable[Any]:
+    return _opened(value) if is_compiling() else reachable(value)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
-    return [item for item in (_opened if is_compiling() else reachable)(value) if is_tensor(item)]
+    return [item for item in everything_in(value) if is_tensor(item)]
 
 
 def _is_data(value: Any) -> bool:

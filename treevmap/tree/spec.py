@@ -8,6 +8,7 @@ import optree
 from treevmap.containers.plain import Attribute
 from treevmap.containers.protocol import Container
 from treevmap.containers.standins import ABSENT
+from treevmap.containers.subclasses import SUBCLASS
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.tree.equality import same
 
@@ -122,6 +123,10 @@ class Node(TreeSpec):
         if not isinstance(other, Node) or self.keys != other.keys:
             return False
         return self.matches(other) and self.parts == other.parts
+
+    def bare(self) -> TreeSpec:
+        is_label = self.container is SUBCLASS and len(self.parts) == 1
+        return specs_of(self.parts)[0] if is_label else self
 
     def describe(self) -> str:
         return f"a {self.cls.__name__}" + ("" if self.meta is None else f" with {self.meta!r}")

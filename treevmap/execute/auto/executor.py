@@ -53,11 +53,6 @@ class Auto:
             return _Groups(program, chunk).run()
         except Loop as stop:
             reason, place = stop.reason, stop.place
-        if not rows.count:
-            raise Problem(
-                f"the batch is empty, and the function cannot run without an example: {reason}.",
-                RuntimeError,
-            )
         # If the loop raises too, the error was the function's own.
         output = loop(program, chunk)
         self.loops_after = rows.start

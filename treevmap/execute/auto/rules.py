@@ -13,10 +13,11 @@ from torch import Tensor
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import requires_grad, requires_grad_here
 from treevmap.compat.tracing import constant_while_tracing
-from treevmap.compat.transforms import current_level, is_wrapped, physical
+from treevmap.compat.transforms import current_level, is_wrapped
 from treevmap.core.errors import Refused
 from treevmap.effects.storages import tensors_among
-from treevmap.execute.auto import recurrent
+from treevmap.rules.dtypes import SCALING, scale_in_full_precision
+from treevmap.rules.formats import FORMATTING, in_format
 from treevmap.tree.equality import same_memory
 
 
@@ -66,7 +67,7 @@ def _all_close(compare: Callable[..., Tensor]) -> Callable[..., Any]:
 
 
 def _contains(context: Context, func: Any, tensor: Tensor, item: Any) -> Any:
-    return _truth(context, func, torch.eq(*_promoted((tensor, item))).any())
+    return _truth(context, func, torch.eq(tensor, item).any())
 
 
 def _from_scalars(context: Context, func: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -174,71 +175,14 @@ def _full(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.where(torch.ones_like(model, dtype=torch.bool), value.detach().to(model), model)
 
 
-def _promoted(values: Sequence[Any]) -> list[Any]:
-    """A 0-dim tensor does not decide the dtype, but some of vmap's rules let it."""
-    tensors = [v for v in values if isinstance(v, Tensor) and v.dtype is not torch.bool]
-    full = [tensor.dtype for tensor in tensors if tensor.dim()]
-    if not full or any(tensor.is_complex() for tensor in tensors):
-        return list(values)
-    dtype = functools.reduce(torch.promote_types, full)
-    alike = [
-        t for t in tensors if t.dtype != dtype and t.is_floating_point() == dtype.is_floating_point
-    ]
-    scalars = {id(tensor) for tensor in alike if not tensor.dim()}
-    return [value.to(dtype) if id(value) in scalars else value for value in values]
-
-
-def _promote_scalars(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    if len({t.dtype for t in tensors_among((*args, *kwargs.values()))}) < 2:
-        return NotImplemented
-    values = _promoted([*args, *kwargs.values()])
-    return func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-
-
-def _check_range(context: Context, indices: Tensor, count: int) -> None:
-    """vmap's rules for these ops skip the bounds check."""
-    outside = physical((indices < 0) | (indices >= count))
-    with raw_access():
-        if outside.any():
-            context.loop("an index is negative or out of range")
-
-
 def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1) -> Any:
-    if context.is_mapped(indices):
-        if num_classes == -1:
-            return func(indices, context.answer(indices.max()) + 1)
-        _check_range(context, indices, num_classes)
+    if context.is_mapped(indices) and num_classes == -1:
+        return func(indices, context.answer(indices.max()) + 1)
     return NotImplemented
 
 
-def _embedding(context: Context, func: Any, indices: Tensor, weight: Tensor, **options: Any) -> Any:
-    """With a table for each example, vmap's rule honours only the first one's padding row."""
-    if options["scale_grad_by_freq"]:
-        context.loop("scale_grad_by_freq would count the indices of all examples together")
-    if not (context.is_mapped(indices) and context.is_mapped(weight)):
-        return NotImplemented
-    _check_range(context, indices, len(weight))
-    rows, padding = (
-        func(indices, weight, **(options | {"padding_idx": None})),
-        options["padding_idx"],
-    )
-    if padding is None:
-        return rows
-    return torch.where((indices == padding % len(weight))[..., None], rows.detach(), rows)
-
-
-def _raw_embedding(context: Context, func: Any, weight: Tensor, indices: Tensor, *args: Any) -> Any:
-    if context.is_mapped(weight) and context.is_mapped(indices):
-        context.loop("torch.embedding would read the tables of other examples")
-    return NotImplemented
-
-
-def _index_fill(
-    context: Context, func: Any, tensor: Tensor, dim: int, index: Tensor, value: Any
-) -> Any:
-    if context.is_mapped(index) and tensor.dim():
-        _check_range(context, index, tensor.shape[dim])
-    return NotImplemented
+def _scaled(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    return scale_in_full_precision(func, *args, **kwargs)
 
 
 def _as_strided(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -249,28 +193,11 @@ def _raw_memory(context: Context, func: Any, tensor: Tensor, *args: Any, **kwarg
     context.loop(f"it reaches a tensor's memory through {func.__name__}")
 
 
-def _recurrent(run: Callable[..., Any], step: recurrent.Step) -> Callable[..., Any]:
-    def rule(context: Context, func: Any, *args: Any) -> Any:
-        is_packed = run is recurrent.layers and not isinstance(args[3], bool)
-        has_dropout = run is recurrent.layers and not is_packed and args[5] and args[6]
-        if is_packed or not (has_dropout or any(map(context.is_mapped, tensors_among(args)))):
-            return NotImplemented
-        return run(step, *args)
-
-    return rule
-
-
 def _getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
 
 _CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_PROMOTING = (
-    *_COMPARISONS,
-    *("not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("where", "clamp", "clip", "clamp_min", "clamp_max", "addcmul", "addcdiv"),
-)
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _truth),
     **dict.fromkeys([getattr(Tensor, name) for name in _CONVERSIONS], _value),
@@ -290,24 +217,13 @@ RULES: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _index,
     Tensor.__setitem__: _assign_item,
     **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
-    **{getattr(owner, name): _promote_scalars for owner in (torch, Tensor) for name in _PROMOTING},
-    **{getattr(Tensor, f"__{name}__"): _promote_scalars for name in _COMPARISONS},
+    **dict.fromkeys(SCALING, _scaled),
+    **dict.fromkeys(FORMATTING, lambda _, *args, **kwargs: in_format(*args, **kwargs)),
     torch.nn.functional.one_hot: _one_hot,
-    torch.nn.functional.embedding: _embedding,
-    torch.embedding: _raw_embedding,
-    **dict.fromkeys((torch.index_fill, Tensor.index_fill), _index_fill),
     **dict.fromkeys((torch.as_strided, Tensor.as_strided), _as_strided),
     **dict.fromkeys(
         (Tensor.numpy, Tensor.__array__, Tensor.resize_, Tensor.resize_as_), _raw_memory
     ),
-    torch.lstm: _recurrent(recurrent.layers, recurrent.lstm_step),
-    torch.gru: _recurrent(recurrent.layers, recurrent.gru_step),
-    torch.rnn_tanh: _recurrent(recurrent.layers, recurrent.tanh_step),
-    torch.rnn_relu: _recurrent(recurrent.layers, recurrent.relu_step),
-    torch.lstm_cell: _recurrent(recurrent.cell, recurrent.lstm_step),
-    torch.gru_cell: _recurrent(recurrent.cell, recurrent.gru_step),
-    torch.rnn_tanh_cell: _recurrent(recurrent.cell, recurrent.tanh_step),
-    torch.rnn_relu_cell: _recurrent(recurrent.cell, recurrent.relu_step),
 }
 
 

@@ -1,11 +1,18 @@
-"""torch's recurrent layers, in ops that have batching rules. Signatures follow torch's own."""
+"""Recurrent layers: torch's fused kernel if the weights are shared, or else step by step.
 
+Signatures follow torch's own.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout, linear
+
+from treevmap.compat.kernels import Op, innermost_vmap
+from treevmap.rules.registry import Batch, before_transforms, decomposition, is_any_batched, rule
 
 # One step: the projected input, the projected hidden state and the old state give the new state.
 Step = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
@@ -37,7 +44,7 @@ def _as_list(state: Any) -> list[Tensor]:
     return [state] if isinstance(state, Tensor) else list(state)
 
 
-def cell(
+def _cell(
     step: Step,
     x: Tensor,
     state: Any,
@@ -64,7 +71,7 @@ def _scan(
     return torch.stack(outputs[::order]), state
 
 
-def layers(
+def _layers(
     step: Step,
     x: Tensor,
     state: Any,
@@ -94,3 +101,31 @@ def layers(
         x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
     stacked = [torch.stack(parts) for parts in zip(*finals, strict=True)]
     return x.transpose(0, 1) if is_batch_first else x, *stacked
+
+
+def _before_transforms(step: Step, op: Op, x: Tensor, state: Any, weights: Any, *rest: Any) -> Any:
+    """Under `grad` the fused op would come apart into ops that vmap refuses."""
+    has_dropout = rest[1] > 1 and rest[2] > 0 and rest[3]
+    if has_dropout or (innermost_vmap() is None and is_any_batched([x, state, weights])):
+        return _layers(step, x, state, weights, *rest)
+    return NotImplemented
+
+
+def _fused(
+    step: Step, batch: Batch, op: Op, x: Tensor, state: Any, weights: Any, *rest: Any
+) -> Any:
+    if any(map(batch.maps, weights)):
+        return _layers(step, x, state, weights, *rest)
+    dim = 0 if rest[-1] else 1
+    states = [batch.fold(part, 1) for part in _as_list(state)]
+    output, *finals = op(
+        batch.fold(x, dim), states if len(states) > 1 else states[0], weights, *rest
+    )
+    return batch.unfold(output, dim), *[batch.unfold(final, 1) for final in finals]
+
+
+_STEPS = {"lstm": lstm_step, "gru": gru_step, "rnn_tanh": tanh_step, "rnn_relu": relu_step}
+for _name, _step in _STEPS.items():
+    before_transforms(f"{_name}.input")(functools.partial(_before_transforms, _step))
+    rule(f"{_name}.input")(functools.partial(_fused, _step))
+    decomposition(f"{_name}_cell")(functools.partial(_cell, _step))

@@ -1,0 +1,133 @@
+"""Puts Python kernels into torch's dispatcher, and tells when they should act.
+
+Kernels are process-wide and stay, as adding hundreds for each call would be too slow. Outside a
+treevmap call each hands straight over to the kernel that it replaced.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import (
+    _dispatch_has_kernel_for_dispatch_key,
+    _get_obj_in_tls,
+    _is_key_in_tls,
+    _remove_obj_from_tls,
+    _stash_obj_in_tls,
+)
+from torch._C._functorch import (
+    CVmapInterpreterPtr,
+    TransformType,
+    peek_interpreter_stack,
+)
+from torch._ops import OpOverload as Op
+from torch.compiler import is_dynamo_compiling, is_exporting
+
+from treevmap.compat.tracing import never_compiled
+
+__all__ = ["Op"]
+
+BATCHED = "FuncTorchBatched"  # reached at each vmap level that batches an argument
+ABOVE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"  # reached before any transform sees the op
+
+# These live in torch's thread state, which follows a backward pass onto a device's thread.
+_CALL, _TRACE = "treevmap.call", "treevmap.trace"
+_aten = torch.library.Library("aten", "IMPL")
+
+
+is_in_call = functools.partial(_is_key_in_tls, _CALL)
+begin_call = functools.partial(_stash_obj_in_tls, _CALL, True)
+end_call = functools.partial(_remove_obj_from_tls, _CALL)
+
+
+def _mark_trace(step: int) -> None:
+    depth = _get_obj_in_tls(_TRACE) + step if _is_key_in_tls(_TRACE) else step
+    if depth > 0:
+        _stash_obj_in_tls(_TRACE, depth)
+    else:
+        forget_trace()
+
+
+def forget_trace() -> None:
+    """A trace that breaks off leaves its calls open."""
+    _remove_obj_from_tls(_TRACE)
+
+
+# As an op, the mark is part of a traced graph, and works whenever that is run or traced again.
+_own = torch.library.Library("treevmap", "DEF")
+_own.define("mark_trace(int step) -> ()")
+_own.impl("mark_trace", _mark_trace, "CompositeImplicitAutograd")
+
+
+def mark_trace(step: int) -> None:
+    """A traced call begins (+1) or ends (-1). An exported graph must not depend on treevmap."""
+    if not is_dynamo_compiling():
+        _mark_trace(step)
+    elif not is_exporting():
+        torch.ops.treevmap.mark_trace.default(step)
+
+
+def override(op: Op, key: str, handler: Callable[[Op, Any, Any], Any]) -> None:
+    """Within treevmap's calls, `handler(op, args, kwargs)` runs first.
+
+    If it returns NotImplemented, the kernel that was there runs.
+    """
+    found = torch.library.get_kernel(op, key)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_key_in_tls(_CALL) or _is_key_in_tls(_TRACE):
+            with torch._C.DisableTorchFunction():
+                result = handler(op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return found.call_boxed(keys, *args, **kwargs)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it overrides a kernel
+        _aten.impl(op, never_compiled(kernel), key, with_keyset=True, allow_override=True)
+
+
+def has_batching_rule(name: str) -> bool:
+    has = _dispatch_has_kernel_for_dispatch_key
+    return has(name, BATCHED) or has(name, "FuncTorchBatchedDecomposition")
+
+
+def aten_op(name: str) -> Op | None:
+    """The op called "add.Tensor" or "sin", unless this torch lacks it."""
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    if not torch._C._dispatch_has_kernel(f"aten::{name.removeprefix('aten::')}"):
+        return None
+    op: Op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return op
+
+
+def ops_without_rule() -> Iterator[Op]:
+    """Those that torch runs in a hidden loop, or refuses."""
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::") and not name.endswith("out") and not has_batching_rule(name):
+            op = aten_op(name)
+            if op is not None and not any(argument.is_out for argument in op._schema.arguments):
+                yield op
+
+
+def is_mutable(op: Op) -> bool:
+    return op._schema.is_mutable
+
+
+def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """`op` in simpler ops, as torch itself defines it."""
+    if _dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+        return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[op](*args, **kwargs)
+
+
+def innermost_vmap() -> tuple[int, int] | None:
+    """The level and size of the innermost transform, if that is a vmap."""
+    layer = peek_interpreter_stack()
+    if layer is None or layer.key() != TransformType.Vmap:
+        return None
+    return layer.level(), CVmapInterpreterPtr(layer).batchSize()

@@ -1,0 +1,92 @@
+"""Runs a batch of no rows, which many of torch's kernels refuse."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.dispatch import raw_access
+from treevmap.core.errors import Problem
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Chunk, Executor, Program
+from treevmap.core.rows import Rows
+from treevmap.effects.journal import Journal
+from treevmap.effects.randomness import RngSnapshot
+from treevmap.execute.loop import loop
+from treevmap.execute.vectorized import vectorized
+
+
+def _fractions(shape: torch.Size) -> Tensor:
+    """Values that suit a logarithm or a probability, and that are seldom degenerate."""
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu") / 2 + 0.25
+
+
+def _identities(shape: torch.Size) -> Tensor:
+    is_square = len(shape) > 1 and shape[-1] == shape[-2]
+    return torch.eye(shape[-1], device="cpu") if is_square else torch.ones((), device="cpu")
+
+
+def _shares(shape: torch.Size) -> Tensor:
+    return torch.tensor(1 / max(1, shape[-1] if shape else 1), device="cpu")
+
+
+# The floats and the integers of each stand-in example that is tried.
+_FILLS = ((_fractions, 0), (_identities, 1), (_identities, 0), (_shares, 0))
+
+
+def on_no_rows(mode: str) -> Executor:
+    return functools.partial(_run, vectorized if mode == "strict" else loop)
+
+
+def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
+    """If torch refuses, a made-up example shows what the output is like."""
+    with contextlib.suppress(Exception), _undone():
+        return vectorized(program, chunk)
+    failures = []
+    for floats, integers in _FILLS:
+        pairs = zip(chunk.tensors, program.dims, strict=True)
+        example = [_stand_in(tensor, dim, floats, integers) for tensor, dim in pairs]
+        try:
+            with _undone():
+                output = on_one_row(program, Chunk(Rows(0, 1), example))
+        except Exception as error:
+            failures.append(error)
+        else:
+            return _emptied(output, chunk.rows)
+    failures[0].add_note("treevmap: the batch is empty, so this ran on a made-up example.")
+    raise failures[0]
+
+
+def _emptied(output: ChunkOutput, rows: Rows) -> ChunkOutput:
+    leaves = []
+    for index, leaf in enumerate(output.leaves):
+        try:
+            leaves.append(leaf.emptied())
+        except Problem as problem:
+            raise problem.inside(output.spec.path_of(index, "output")) from None
+    return ChunkOutput(rows, output.spec, leaves)
+
+
+def _stand_in(
+    empty: Tensor, dim: int, floats: Callable[[torch.Size], Tensor], integers: int
+) -> Tensor:
+    zeros = empty.sum(dim).to(empty.dtype)  # gradients and outer maps reach it as they do `empty`
+    if not (empty.is_floating_point() or empty.is_complex()):
+        return (zeros + integers).to(empty.dtype).unsqueeze(dim)
+    with raw_access():
+        values = floats(zeros.shape)
+    return (zeros + values.to(empty.device, empty.dtype)).unsqueeze(dim)
+
+
+@contextlib.contextmanager
+def _undone() -> Iterator[None]:
+    """A loop over no examples writes nothing and draws nothing."""
+    start, journal = RngSnapshot(), Journal()
+    try:
+        with start, journal:
+            yield
+    finally:
+        start.rewind()
+        journal.undo()

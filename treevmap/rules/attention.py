@@ -1,0 +1,121 @@
+"""Attention: the examples join the kernel's own batch dim."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from treevmap.compat.kernels import Op
+from treevmap.compat.tensors import requires_grad
+from treevmap.rules.registry import Batch, decomposition, rule
+
+_CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+def _folded_mask(batch: Batch, mask: Tensor | None, query: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    mask = mask[(None,) * (query.dim() - mask.dim())]
+    if len(mask) == 1 and not batch.maps(mask):
+        return mask
+    return batch.fold(mask.expand(len(query), *mask.shape[1:]))
+
+
+@rule("scaled_dot_product_attention", replaces=True)
+def _attention(
+    batch: Batch,
+    op: Op,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    """torch then picks the kernel from the real tensors, as it would for a batch made by hand."""
+    tensors, ndim = (query, key, value), query.dim()
+    are_alike = all(t.dim() == ndim and t.shape[:-3] == query.shape[:-3] for t in tensors)
+    if dropout or not are_alike or not 2 <= ndim <= 4 or (mask is not None and mask.dim() > ndim):
+        return NotImplemented
+    if not (batch.maps(key) or batch.maps(value) or batch.maps(mask) or is_causal) and mask is None:
+        # Shared keys are not copied: the examples become more queries.
+        return batch.unfold(op(batch.fold(query, -2), key, value, **options), -2)
+    query, key, value = (tensor[(None,) * (4 - ndim)] for tensor in tensors)
+    folded = batch.fold(query), batch.fold(key), batch.fold(value)
+    result = batch.unfold(op(*folded, _folded_mask(batch, mask, query), 0.0, is_causal, **options))
+    return result[(0,) * (4 - ndim)]
+
+
+@rule(_CPU_KERNEL, f"{_CPU_KERNEL}_backward")
+def _cpu_kernel(batch: Batch, op: Op, *args: Any, **options: Any) -> Any:
+    """Under `grad`, which has picked the kernel already."""
+    options["attn_mask"] = _folded_mask(batch, options.get("attn_mask"), args[0])
+    folded = [_last_dim_dense(batch.fold(arg)) if isinstance(arg, Tensor) else arg for arg in args]
+    return tuple(map(batch.unfold, op(*folded, **options)))
+
+
+def _last_dim_dense(tensor: Tensor) -> Tensor:
+    """The kernel assumes so, without checking."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+@decomposition("_native_multi_head_attention")
+def _multi_head(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    needs_weights: bool = True,
+    averages_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The fast path of MultiheadAttention. It has no backward, which a mapped input may need."""
+    parts = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
+    q, k, v = (
+        functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts
+    )
+    if mask is not None:
+        is_additive = mask.is_floating_point() and torch.is_grad_enabled() and requires_grad(q)
+        mask = mask if is_additive else torch.where(mask.bool(), -math.inf, 0.0).to(q.dtype)
+        mask = mask[:, None, None] if mask_type == 1 and mask.dim() == 2 else mask  # padding
+    weights = None
+    if needs_weights:
+        scores = q @ k.mT / math.sqrt(width // heads)
+        weights = (scores if mask is None else scores + mask).softmax(-1)
+        mixed, weights = weights @ v, weights.mean(1) if averages_weights else weights
+    else:
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask)
+    return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+
+
+@decomposition("_transformer_encoder_layer_fwd")
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """The fast path of TransformerEncoderLayer."""
+    projections, (uses_gelu, is_norm_first, eps), norms = rest[:4], rest[4:7], rest[7:11]
+    layers, (mask, mask_type) = rest[11:15], (*rest[15:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        settings: Any = (*projections, mask, False, False, mask_type)
+        return _multi_head(x, x, x, width, heads, *settings)[0]
+
+    def feed(x: Tensor) -> Tensor:
+        hidden = functional.linear(x, *layers[:2])
+        return functional.linear(
+            functional.gelu(hidden) if uses_gelu else hidden.relu(), *layers[2:]
+        )
+
+    for block, (weight, bias) in ((attend, norms[:2]), (feed, norms[2:])):
+        if is_norm_first:
+            x = x + block(functional.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = functional.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x

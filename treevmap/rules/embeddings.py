@@ -1,0 +1,82 @@
+"""Table lookups. torch's rules skip the bounds check, and treat all examples as one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.kernels import Op
+from treevmap.rules.registry import Batch, decomposition, rule
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+@rule("one_hot", replaces=True)
+def _one_hot(batch: Batch, op: Op, indices: Tensor, classes: int = -1) -> Any:
+    return NotImplemented if classes == -1 else batch.wrap(op(batch.rows(indices), classes))
+
+
+@rule("embedding", replaces=True)
+def _embedding(
+    batch: Batch,
+    op: Op,
+    table: Tensor,
+    indices: Tensor,
+    padding: int = -1,
+    scales_grad: bool = False,
+    sparse: bool = False,
+) -> Any:
+    if table.dim() != 2 or not (batch.maps(table) or scales_grad):
+        return NotImplemented
+    if not batch.maps(table):
+        rows = op(table, indices, -1, False, sparse)
+    else:
+        own, count = batch.rows(indices), len(table)
+        starts = torch.arange(batch.size, device=own.device).view(-1, *[1] * indices.dim()) * count
+        # What is outside its own table must be outside all of them.
+        places = torch.where((own >= 0) & (own < count), own + starts, -1)
+        rows = batch.wrap(op(batch.fold(table), places, -1, False, sparse))
+    if scales_grad:
+        flat = indices.reshape(-1).long()
+        counts = torch.zeros(len(table), dtype=torch.long, device=flat.device)
+        counts = counts.scatter_add(0, flat, torch.ones_like(flat))
+        rows = rows.detach() + (rows - rows.detach()) / counts[flat].view(*indices.shape, 1)
+    if padding >= 0:
+        rows = torch.where((indices == padding)[..., None], rows.detach(), rows)
+    return rows
+
+
+@decomposition("embedding_bag", "embedding_bag.padding_idx")
+def _embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scales_grad: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    has_last_offset: bool = False,
+    padding: int | None = None,
+) -> Any:
+    if scales_grad or indices.dim() != 1 or (weights is not None and mode != _SUM):
+        return NotImplemented
+    count = len(offsets) - has_last_offset
+    places = torch.arange(len(indices), device=indices.device)
+    bags = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
+    if padding is not None:
+        bags = torch.where(indices == padding % len(table), count, bags)  # a spare bag
+    rows = torch.embedding(table, indices, -1, False, sparse)
+    rows = rows if weights is None else rows * weights[:, None]
+    zeros = torch.zeros(count + 1, table.shape[1], dtype=table.dtype, device=table.device)
+    spread = bags[:, None].expand(rows.shape)
+    sizes = torch.zeros_like(zeros[:, 0], dtype=torch.long).scatter_add(
+        0, bags, torch.ones_like(bags)
+    )
+    if mode == _MAX:
+        result = (zeros - torch.inf).scatter_reduce(0, spread, rows, "amax")
+        result = torch.where(sizes[:, None] > 0, result, 0)
+    else:
+        result = zeros.scatter_add(0, spread, rows)
+        result = result / sizes.clamp(min=1)[:, None] if mode == _MEAN else result
+    # The last three serve only the fused op's own backward.
+    return result[:count], bags, sizes[:count], sizes[:count]

@@ -1,0 +1,67 @@
+"""Ops that treat the entries of their first dim alike, so that the examples can join it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.kernels import Op
+from treevmap.rules.registry import Batch, decomposition, rule
+
+_RESIZES = ["_upsample_lanczos2d_aa", *[f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)]]
+
+
+def _folded(batch: Batch, op: Op, *args: Any) -> Any:
+    results = op(*[batch.fold(arg) if isinstance(arg, Tensor) else arg for arg in args])
+    if isinstance(results, Tensor):
+        return batch.unfold(results)
+    return tuple(map(batch.unfold, results))
+
+
+rule(*_RESIZES, "native_channel_shuffle")(_folded)
+
+
+@rule(*[f"{name}_backward" for name in _RESIZES])
+def _resize_backward(
+    batch: Batch, op: Op, grad: Tensor, size: Any, shape: Sequence[int], *rest: Any
+) -> Any:
+    return _folded(batch, op, grad, size, [batch.size * shape[0], *shape[1:]], *rest)
+
+
+@rule("affine_grid_generator")
+def _affine_grid(batch: Batch, op: Op, theta: Tensor, shape: Sequence[int], aligns: bool) -> Any:
+    return _folded(batch, op, theta, [batch.size * shape[0], *shape[1:]], aligns)
+
+
+@rule("fractional_max_pool2d", "fractional_max_pool3d")
+def _fractional_pool(batch: Batch, op: Op, x: Tensor, kernel: Any, size: Any, draws: Tensor) -> Any:
+    if x.dim() == len(kernel) + 2:
+        return _folded(batch, op, x, kernel, size, draws[: len(x)])
+    return tuple(result[0] for result in _folded(batch, op, x[None], kernel, size, draws[:1]))
+
+
+@rule("fractional_max_pool2d_backward", "fractional_max_pool3d_backward")
+def _fractional_pool_backward(
+    batch: Batch, op: Op, grad: Tensor, x: Tensor, kernel: Any, size: Any, indices: Tensor
+) -> Any:
+    folded = [batch.fold(tensor).contiguous() for tensor in (grad, x, indices)]
+    return batch.unfold(op(*folded[:2], kernel, size, folded[2]))
+
+
+@decomposition("max_unpool2d", "max_unpool3d")
+def _max_unpool(x: Tensor, indices: Tensor, size: Sequence[int], *settings: Any) -> Any:
+    if x.shape != indices.shape or x.dim() - len(size) not in (1, 2):
+        return NotImplemented
+    planes = x.shape[: -len(size)]
+    zeros = torch.zeros(*planes, math.prod(size), dtype=x.dtype, device=x.device)
+    filled = zeros.scatter(-1, indices.flatten(-len(size)), x.flatten(-len(size)))
+    return filled.unflatten(-1, size)
+
+
+@rule("renorm")
+def _renorm(batch: Batch, op: Op, x: Tensor, p: Any, dim: int, largest: Any) -> Any:
+    if x.dim() < 2:
+        return NotImplemented
+    return batch.unfold(op(batch.fold(x, dim), p, dim, largest), dim)

@@ -1,0 +1,130 @@
+"""Matrix ops. A shared matrix is not copied: the examples become more columns of the other side."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.kernels import Op
+from treevmap.rules.registry import Batch, decomposition, rewrite, rule
+
+
+@rule("mm", "bmm", replaces=True)
+def _product(batch: Batch, op: Op, left: Tensor, right: Tensor) -> Any:
+    ndim = 2 if op is torch.ops.aten.mm.default else 3
+    if left.dim() != ndim or right.dim() != ndim:
+        return NotImplemented
+    if not batch.maps(left):
+        # Folding moves the examples and the result once, which pays if they are the smaller part.
+        rows, inner, columns = *left.shape[-2:], right.shape[-1]
+        if columns * (rows + inner) <= rows * inner or columns == 1:
+            return batch.unfold(op(batch.fold(right.mT, -2), left.mT), -2).mT
+    elif ndim == 3 and not batch.maps(right):
+        return batch.unfold(op(batch.fold(left, 1), right), 1)
+    return NotImplemented
+
+
+def _solved(
+    batch: Batch, solve: Callable[..., Any], factors: Sequence[Tensor], sides: Tensor, left: bool
+) -> Any:
+    """`solve(*factors, sides)`, whose first result has the shape of `sides`.
+
+    The first factor is the matrix, and any other is a vector for each matrix.
+    """
+    matrix = factors[0]
+    if matrix.dim() < 2 or sides.dim() < 2:
+        raise RuntimeError("vmap: a solver needs matrices, but one example has under 2 dims.")
+    shape = torch.broadcast_shapes(matrix.shape[:-2], sides.shape[:-2])
+    sides = sides.expand(*shape, *sides.shape[-2:])
+    # torch's own broadcasting of LU factors gives wrong results, so they are expanded here.
+    factors = [f.expand(*shape, *f.shape[matrix.dim() - 2 :]) for f in factors]
+    if not any(map(batch.maps, factors)):
+        dim = -1 if left else -2
+        results = solve(*factors, batch.fold(sides, dim))
+        if isinstance(results, Tensor):
+            return batch.unfold(results, dim)
+        return batch.unfold(results[0], dim), *results[1:]
+    results = solve(*map(batch.rows, factors), batch.rows(sides))
+    return batch.wrap(results) if isinstance(results, Tensor) else tuple(map(batch.wrap, results))
+
+
+@rule("linalg_solve_triangular", replaces=True)
+def _solve_triangular(batch: Batch, op: Op, matrix: Tensor, sides: Tensor, **options: Any) -> Any:
+    solve = functools.partial(op, **options)
+    return _solved(batch, solve, [matrix], sides, options.get("left", True))
+
+
+@rule("cholesky_solve", "triangular_solve", replaces=True)
+def _solve_sides_first(batch: Batch, op: Op, sides: Tensor, matrix: Tensor, *flags: bool) -> Any:
+    return _solved(batch, lambda matrix, sides: op(sides, matrix, *flags), [matrix], sides, True)
+
+
+@rule("linalg_lu_solve", "linalg_ldl_solve", replaces=True)
+def _solve_factored(
+    batch: Batch, op: Op, factors: Tensor, pivots: Tensor, sides: Tensor, **options: Any
+) -> Any:
+    def solve(factors: Tensor, pivots: Tensor, sides: Tensor) -> Any:
+        return op(factors, pivots.contiguous(), sides, **options)
+
+    return _solved(batch, solve, [factors, pivots], sides, options.get("left", True))
+
+
+@rule("_linalg_solve_ex", replaces=True)
+def _solve(batch: Batch, op: Op, matrix: Tensor, sides: Tensor, **options: Any) -> Any:
+    is_vector = sides.dim() == 1 or sides.shape == matrix.shape[:-1]
+    left = options.get("left", True)
+    if batch.maps(matrix) or matrix.dim() < 2 or not sides.dim() or (is_vector and not left):
+        return NotImplemented
+    sides = sides[..., None] if is_vector else sides
+    sides = sides[(None,) * (matrix.dim() - sides.dim())]  # or it might pass for vectors
+    dim = -1 if left else -2
+    result, *factors = op(matrix, batch.fold(sides, dim), **options)
+    result = batch.unfold(result, dim)
+    return result[..., 0] if is_vector else result, *factors
+
+
+@rule("linalg_lu", "ormqr")
+def _over_leading_dims(batch: Batch, op: Op, *args: Any, **kwargs: Any) -> Any:
+    if args[0].dim() < 2:
+        return NotImplemented
+    results = op(*[batch.rows(arg) if isinstance(arg, Tensor) else arg for arg in args], **kwargs)
+    return batch.wrap(results) if isinstance(results, Tensor) else tuple(map(batch.wrap, results))
+
+
+@rule("triu", "tril", replaces=True)
+def _needs_a_matrix(batch: Batch, op: Op, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch's rule would take the mapped dim for one of the matrix's."""
+    if matrix.dim() < 2:
+        op(torch.empty(matrix.shape, dtype=matrix.dtype, device=matrix.device), *args, **kwargs)
+    return NotImplemented
+
+
+@rewrite("block_diag", replaces=True)
+def _block_diag(blocks: Sequence[Tensor]) -> Any:
+    if any(block.dim() > 2 for block in blocks):
+        return NotImplemented
+    blocks = [torch.atleast_2d(block) for block in blocks]
+    width, start, rows = sum(block.shape[1] for block in blocks), 0, []
+    for block in blocks:
+        rows.append(torch.constant_pad_nd(block, (start, width - start - block.shape[1])))
+        start += block.shape[1]
+    return torch.cat(rows)
+
+
+@decomposition("bilinear")
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if weight.dim() != 3 or a.shape[:-1] != b.shape[:-1] or b.shape[-1:] != weight.shape[2:]:
+        return NotImplemented
+    half = torch.nn.functional.linear(a, weight.mT.flatten(0, 1))
+    result = (half.unflatten(-1, (len(weight), b.shape[-1])) * b[..., None, :]).sum(-1)
+    return result if bias is None else result + bias
+
+
+@decomposition("pdist")
+def _pdist(points: Tensor, p: float = 2) -> Any:
+    if points.dim() != 2 or p < 0 or not points.numel():
+        return NotImplemented
+    first, second = torch.triu_indices(len(points), len(points), 1, device=points.device)
+    return torch.cdist(points, points, p, "donot_use_mm_for_euclid_dist")[first, second]

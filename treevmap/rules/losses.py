@@ -1,0 +1,91 @@
+"""Losses that torch would compute example by example."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.kernels import Op
+from treevmap.rules.registry import Batch, decomposition, rewrite, rule
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+@rule("mse_loss", "smooth_l1_loss", "huber_loss", replaces=True)
+def _broadcast_first(batch: Batch, op: Op, x: Tensor, target: Tensor, *settings: Any) -> Any:
+    """torch's rule flattens both sides, which is wrong if they broadcast, as in a nested map."""
+    if x.shape == target.shape:
+        return NotImplemented
+    return op(*torch.broadcast_tensors(x, target), *settings)
+
+
+@rewrite("soft_margin_loss_backward")
+def _soft_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    slope = -target * grad * (-target * x).sigmoid()
+    return slope / x.numel() if reduction == _MEAN else slope
+
+
+@decomposition("multi_margin_loss")
+def _multi_margin(
+    x: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+) -> Any:
+    scores, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    if x.dim() > 2 or target.dim() > 1 or len(labels) != len(scores) or p not in (1, 2):
+        return NotImplemented
+    gaps = (margin - scores.gather(1, labels) + scores).relu() ** p
+    gaps = gaps if weight is None else gaps * weight.reshape(-1)[labels]
+    is_other = labels != torch.arange(scores.shape[1], device=x.device)
+    losses = torch.where(is_other, gaps, 0).mean(1)
+    return _reduced(losses.reshape(target.shape), reduction)
+
+
+@rule("multilabel_margin_loss_forward")
+def _multilabel(batch: Batch, op: Op, x: Tensor, target: Tensor, reduction: int) -> Any:
+    if x.dim() > 2 or x.shape != target.shape:
+        return NotImplemented
+    losses, is_target = op(*[batch.fold(torch.atleast_2d(t)) for t in (x, target)], _NONE)
+    losses = batch.unfold(losses).reshape(x.shape[:-1])
+    return _reduced(losses, reduction), batch.unfold(is_target).reshape(target.shape)
+
+
+@rule("multilabel_margin_loss_backward")
+def _multilabel_backward(
+    batch: Batch, op: Op, grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
+) -> Any:
+    count = len(torch.atleast_2d(x))
+    grad = batch.fold((grad / count if reduction == _MEAN else grad).expand(count))
+    scores, labels, flags = (batch.fold(torch.atleast_2d(t)) for t in (x, target, is_target))
+    slopes = op(grad.contiguous(), scores, labels, _NONE, flags.contiguous())
+    return batch.unfold(slopes).reshape(x.shape)
+
+
+def _lengths(batch: Batch, lengths: Tensor | Sequence[int]) -> Any:
+    return batch.fold(lengths) if isinstance(lengths, Tensor) else [*lengths] * batch.size
+
+
+@rule("_ctc_loss", "_ctc_loss.Tensor")
+def _ctc(
+    batch: Batch, op: Op, scores: Tensor, targets: Tensor, ours: Any, theirs: Any, *rest: Any
+) -> Any:
+    lengths = _lengths(batch, ours), _lengths(batch, theirs)
+    return tuple(map(batch.unfold, op(batch.fold(scores, 1), batch.fold(targets), *lengths, *rest)))
+
+
+@rule("_ctc_loss_backward", "_ctc_loss_backward.Tensor")
+def _ctc_backward(
+    batch: Batch, op: Op, grad: Tensor, scores: Tensor, targets: Tensor, *rest: Any
+) -> Any:
+    lengths = [_lengths(batch, lengths) for lengths in rest[:2]]
+    saved = [batch.fold(tensor).contiguous() for tensor in rest[2:4]]
+    folded = batch.fold(grad), batch.fold(scores, 1), batch.fold(targets)
+    return batch.unfold(op(*folded, *lengths, *saved, *rest[4:]), 1)

@@ -1,0 +1,105 @@
+"""Order statistics, counts and ranges."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.kernels import Op, decomposed
+from treevmap.rules.registry import Batch, rewrite, rule
+
+_MOST_COMPARISONS = 32  # for each element. Beyond that, sorting is cheaper.
+
+
+@rule("median", "nanmedian", replaces=True)
+def _median(batch: Batch, op: Op, x: Tensor) -> Any:
+    if not x.numel():
+        return NotImplemented
+    flat = x.reshape(-1).contiguous()
+    found = (flat.median(0) if op is torch.ops.aten.median.default else flat.nanmedian(0)).values
+    if not x.is_floating_point():
+        return found
+    # Ties share the gradient. The last term is zero, and only carries it.
+    ties = (flat == found.detach()) & found.isfinite()
+    return torch.where(
+        ties.any(),
+        found.detach() + torch.where(ties, flat - flat.detach(), 0).sum() / ties.sum().clamp(min=1),
+        found,
+    )
+
+
+@rule("quantile", "quantile.scalar", "nanquantile", "nanquantile.scalar")
+def _quantile(
+    batch: Batch,
+    op: Op,
+    x: Tensor,
+    q: Any,
+    dim: int | None = None,
+    keepdim: bool = False,
+    **how: Any,
+) -> Any:
+    if batch.maps(q):
+        return decomposed(op, x, q, dim, keepdim, **how)
+    is_flat = dim is None or not x.dim()
+    rows, place = (
+        (batch.rows(x.reshape(-1)), 1) if is_flat else (batch.rows(x), (dim or 0) % x.dim() + 1)
+    )
+    q_dims = q.dim() if isinstance(q, Tensor) else 0
+    result = batch.wrap(op(rows, q, place, keepdim and not is_flat, **how), q_dims)
+    return result.reshape((*result.shape, *[1] * x.dim())) if keepdim and is_flat else result
+
+
+@rewrite("histc")
+def _histc(x: Tensor, bins: int = 100, least: Any = 0, most: Any = 0) -> Any:
+    if not x.is_floating_point() or not x.numel() or bins < 1 or least > most:
+        return NotImplemented
+    flat = x.detach().reshape(-1)
+    if least == most:
+        least, most = flat.amin(), flat.amax()
+        least, most = least - (least == most).int(), most + (least == most).int()
+    places = ((flat - least) * bins / (most - least)).long().clamp(0, bins - 1)
+    counts = torch.zeros(bins, dtype=x.dtype, device=x.device)
+    return counts.scatter_add(0, places, ((flat >= least) & (flat <= most)).to(x.dtype))
+
+
+@rule("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
+def _isin(batch: Batch, op: Op, elements: Any, tested: Any, **options: Any) -> Any:
+    invert = options.get("invert", False)
+    if not batch.maps(tested):
+        return batch.wrap(op(batch.rows(elements), tested, invert=invert))
+    tested = tested.reshape(-1)
+    if not isinstance(elements, Tensor):
+        found = (tested == elements).any()
+    elif len(tested) <= _MOST_COMPARISONS:
+        found = (elements[..., None] == tested).any(-1)
+    else:
+        dtype = torch.result_type(elements, tested)
+        ordered, wanted = tested.to(dtype).sort().values, elements.to(dtype).reshape(-1)
+        # NaNs sort last, and would mislead the search.
+        keys = ordered.nan_to_num(torch.inf, torch.inf, -torch.inf)
+        places = torch.searchsorted(keys, wanted.contiguous()).clamp(max=len(ordered) - 1)
+        found = (ordered[places] == wanted).reshape(elements.shape)
+    return ~found if invert else found
+
+
+_ENDS = ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+
+
+@rewrite(*[f"linspace.{ends}" for ends in _ENDS], replaces=True)
+def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Any:
+    tensors = [value for value in (start, end) if isinstance(value, Tensor)]
+    is_complex = any(t.is_complex() for t in tensors) or complex in (type(start), type(end))
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    if steps < 0 or is_complex or any(t.dim() for t in tensors) or not dtype.is_floating_point:
+        return NotImplemented
+    device = options.get("device") or tensors[0].device
+    wide = torch.promote_types(dtype, torch.float32)
+    start, end = (torch.as_tensor(v, dtype=wide, device=device).detach() for v in (start, end))
+    shares = torch.linspace(0, 1, steps, dtype=wide, device=device)
+    return torch.lerp(start.expand(steps), end.expand(steps), shares).to(dtype)
+
+
+@rewrite(*[f"logspace.{ends}" for ends in _ENDS], replaces=True)
+def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Any:
+    exponents = _linspace(start, end, steps, **options)
+    return exponents if exponents is NotImplemented else base**exponents
