@@ -259,7 +259,6 @@ LOOPS = {
     "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     "autocast": under_autocast,
     "caught error": caught,
-    "negative fill": lambda x: x.index_fill(0, -x.argmax()[None], 7.0),
     "as strided": lambda x: (x * 2).as_strided((2,), (1,), 1),
     "resize": lambda x: x.detach().clone().resize_(2) * x[0],
 }
@@ -496,6 +495,7 @@ def tagged_total(x):
 
 WITHOUT_A_LOOP = {
     "histogram": histogram,
+    "negative fill": lambda x: x.index_fill(0, -x.argmax()[None], 7.0),
     "write through index": write_through_index,
     "masked write": masked_write,
     "augmented data": augmented_data,

@@ -69,15 +69,21 @@ def mark_trace(step: int) -> None:
         torch.ops.treevmap.mark_trace.default(step)
 
 
-def override(op: Op, key: str, handler: Callable[[Op, Any, Any], Any]) -> None:
+Test = Callable[[Any, Any], bool]  # of an op's args and kwargs
+
+
+def override(
+    op: Op, key: str, handler: Callable[[Op, Any, Any], Any], when: Test | None = None
+) -> None:
     """Within treevmap's calls, `handler(op, args, kwargs)` runs first.
 
-    If it returns NotImplemented, the kernel that was there runs.
+    If it returns NotImplemented, the kernel that was there runs. `when` lets a common op skip it.
     """
     found = torch.library.get_kernel(op, key)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_key_in_tls(_CALL) or _is_key_in_tls(_TRACE):
+        is_on = _is_key_in_tls(_CALL) or _is_key_in_tls(_TRACE)
+        if is_on and (when is None or when(args, kwargs)):
             with torch._C.DisableTorchFunction():
                 result = handler(op, args, kwargs)
             if result is not NotImplemented:

@@ -1,4 +1,4 @@
-"""Runs a batch of no rows, which many of torch's kernels refuse."""
+"""Runs a batch of no rows, which many of torch's kernels refuse, or give a wrong shape."""
 
 import contextlib
 import functools
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import raw_access
+from treevmap.compat.tensors import requires_grad
+from treevmap.compat.transforms import physical
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
@@ -41,20 +43,28 @@ def on_no_rows(mode: str) -> Executor:
 
 
 def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
-    """If torch refuses, a made-up example shows what the output is like."""
-    with contextlib.suppress(Exception), _undone():
-        return vectorized(program, chunk)
-    failures = []
+    """A made-up example shows what the output is like.
+
+    One with finite outputs is preferred, as the result's zero gradients pass through its graph.
+    """
+    failures, found = [], None
     for floats, integers in _FILLS:
         pairs = zip(chunk.tensors, program.dims, strict=True)
         example = [_stand_in(tensor, dim, floats, integers) for tensor, dim in pairs]
         try:
             with _undone():
-                output = on_one_row(program, Chunk(Rows(0, 1), example))
+                found = on_one_row(program, Chunk(Rows(0, 1), example))
         except Exception as error:
             failures.append(error)
-        else:
-            return _emptied(output, chunk.rows)
+            continue
+        tensors = [physical(t) for leaf in found.leaves for t in leaf.tensors() if requires_grad(t)]
+        with raw_access():
+            if all(tensor.is_meta or tensor.isfinite().all() for tensor in tensors):
+                break
+    if found is not None:
+        return _emptied(found, chunk.rows)
+    with contextlib.suppress(RuntimeError, IndexError, ValueError), _undone():
+        return vectorized(program, chunk)
     failures[0].add_note("treevmap: the batch is empty, so this ran on a made-up example.")
     raise failures[0]
 

@@ -1,4 +1,4 @@
-"""Rules that each cover a whole class of ops."""
+"""Rules that each cover a whole class of ops, of those that the other files leave."""
 
 import functools
 from typing import Any
@@ -10,6 +10,17 @@ from treevmap.compat.kernels import Op, aten_op, decomposed, has_batching_rule, 
 from treevmap.compat.tensors import requires_grad
 from treevmap.core.errors import Refused
 from treevmap.effects.storages import tensors_among
+from treevmap.rules import (  # noqa: F401 - they come first
+    attention,
+    embeddings,
+    folded,
+    formats,
+    indexing,
+    linalg,
+    losses,
+    recurrent,
+    statistics,
+)
 from treevmap.rules.dtypes import promoted
 from treevmap.rules.registry import Batch, rule
 

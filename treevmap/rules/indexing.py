@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.kernels import Op
-from treevmap.rules.registry import Batch, rewrite, rule
+from treevmap.rules.registry import Batch, is_any_batched, raise_as_one_example, rewrite, rule
 
 
 def _spread(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
@@ -26,8 +26,9 @@ def _spread(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor |
 def _index_add(
     batch: Batch, op: Op, target: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1
 ) -> Any:
-    spread = _spread(target, dim, index, source) if batch.maps(index) else None
-    if spread is None:
+    if (spread := _spread(target, dim, index, source)) is None:
+        return raise_as_one_example(op, target, dim, index, source)
+    if not is_any_batched([index]):
         return NotImplemented
     add = target.scatter_add_ if op.name().endswith("_") else target.scatter_add
     return add(dim, spread, source if alpha == 1 else (source * alpha).to(source.dtype))
@@ -47,7 +48,7 @@ _FILLS = [f"index_fill{end}.int_{kind}" for end in ("", "_") for kind in ("Scala
 
 @rule(*_FILLS, replaces=True)
 def _index_fill(batch: Batch, op: Op, target: Tensor, dim: int, index: Tensor, value: Any) -> Any:
-    if not (batch.maps(index) or batch.maps(value)) or index.dim() > 1:
+    if not is_any_batched((index, value)) or index.dim() > 1:
         return NotImplemented
     shape = [1] * target.dim()
     if shape:
@@ -93,6 +94,12 @@ def _put_under_mask(
     mask = mask.reshape(*mask.shape, *[1] * rest)
     result = torch.where(mask, target + value if flags and flags[0] else value, target)
     return target.copy_(result) if op.name().endswith("_") else result
+
+
+@rule("constant_pad_nd", replaces=True)
+def _pad(batch: Batch, op: Op, x: Tensor, widths: Sequence[int], *value: Any) -> Any:
+    """torch's rule would pad the mapped dim."""
+    return raise_as_one_example(op, x, widths) if len(widths) > 2 * x.dim() else NotImplemented
 
 
 @rewrite("take")

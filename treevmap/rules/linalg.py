@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.kernels import Op
-from treevmap.rules.registry import Batch, decomposition, rewrite, rule
+from treevmap.compat.transforms import level_of
+from treevmap.rules.dtypes import promoted
+from treevmap.rules.registry import Batch, decomposition, raise_as_one_example, rewrite, rule
 
 
-@rule("mm", "bmm", replaces=True)
+@rule("mm", replaces=True, when=lambda args, _: level_of(args[0]) < level_of(args[1]))
+@rule("bmm", replaces=True, when=lambda args, _: level_of(args[0]) != level_of(args[1]))
 def _product(batch: Batch, op: Op, left: Tensor, right: Tensor) -> Any:
     ndim = 2 if op is torch.ops.aten.mm.default else 3
     if left.dim() != ndim or right.dim() != ndim:
@@ -96,16 +99,14 @@ def _over_leading_dims(batch: Batch, op: Op, *args: Any, **kwargs: Any) -> Any:
 @rule("triu", "tril", replaces=True)
 def _needs_a_matrix(batch: Batch, op: Op, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch's rule would take the mapped dim for one of the matrix's."""
-    if matrix.dim() < 2:
-        op(torch.empty(matrix.shape, dtype=matrix.dtype, device=matrix.device), *args, **kwargs)
-    return NotImplemented
+    return raise_as_one_example(op, matrix) if matrix.dim() < 2 else NotImplemented
 
 
 @rewrite("block_diag", replaces=True)
 def _block_diag(blocks: Sequence[Tensor]) -> Any:
     if any(block.dim() > 2 for block in blocks):
         return NotImplemented
-    blocks = [torch.atleast_2d(block) for block in blocks]
+    blocks = [torch.atleast_2d(block) for block in promoted(blocks)]
     width, start, rows = sum(block.shape[1] for block in blocks), 0, []
     for block in blocks:
         rows.append(torch.constant_pad_nd(block, (start, width - start - block.shape[1])))

@@ -8,12 +8,14 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from treevmap.compat.kernels import (
     ABOVE_TRANSFORMS,
     BATCHED,
     Op,
+    Test,
     aten_op,
     has_batching_rule,
     innermost_vmap,
@@ -62,10 +64,21 @@ def is_any_batched(values: Iterable[object]) -> bool:
     return any(map(is_batched, tensors_among(values)))
 
 
-def rule(*names: str, replaces: bool = False) -> Callable[[F], F]:
+def raise_as_one_example(op: Op, *args: Any) -> Any:
+    """Let `op` refuse shapes that its batching rule would take. NotImplemented if it accepts."""
+    op(*[_zeros_like(arg) if isinstance(arg, Tensor) else arg for arg in args])
+    return NotImplemented
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def rule(*names: str, replaces: bool = False, when: Test | None = None) -> Callable[[F], F]:
     """Registers `function(batch, op, *args)` for each vmap level that maps an argument.
 
-    It steps aside where torch has a rule of its own, unless it `replaces` that.
+    It steps aside where torch has a rule of its own, unless it `replaces` that. `when` is a quick
+    test that spares a common op the rest.
     """
 
     def register(function: F) -> F:
@@ -73,7 +86,7 @@ def rule(*names: str, replaces: bool = False) -> Callable[[F], F]:
             if not has_batching_rule(op.name()):
                 override(op, BATCHED, functools.partial(_or_hidden_loop, function))
             elif replaces:
-                override(op, BATCHED, functools.partial(_apply, function))
+                override(op, BATCHED, functools.partial(_apply, function), when)
         return function
 
     return register

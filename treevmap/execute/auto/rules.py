@@ -16,8 +16,7 @@ from treevmap.compat.tracing import constant_while_tracing
 from treevmap.compat.transforms import current_level, is_wrapped
 from treevmap.core.errors import Refused
 from treevmap.effects.storages import tensors_among
-from treevmap.rules.dtypes import SCALING, scale_in_full_precision
-from treevmap.rules.formats import FORMATTING, in_format
+from treevmap.rules.watched import FORMATTING, SCALING, in_format, scale_in_full_precision
 from treevmap.tree.equality import same_memory
 
 
