@@ -248,20 +248,32 @@ def under_autocast(x):
 
 
 LOOPS = {
-    "mask": lambda x: x[x > 0].sum(),
     "item": lambda x: x - x.min().item(),
     "numpy": lambda x: x * torch.from_numpy(np.sort(x.detach().numpy())),
-    "old function": lambda x: OldCube.apply(x),
-    "autograd": lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0],
-    "out=": lambda x: x * torch.add(x.detach(), 1, out=torch.empty(3)),
     "tensor hook": tensor_hook,
     "module hook": hooked_module,
     "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
-    "autocast": under_autocast,
-    "caught error": caught,
     "as strided": lambda x: (x * 2).as_strided((2,), (1,), 1),
     "resize": lambda x: x.detach().clone().resize_(2) * x[0],
 }
+FEW_RUNS = {
+    "mask": lambda x: x[x > 0].sum(),
+    "old function": lambda x: OldCube.apply(x),
+    "autograd": lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0],
+    "out=": lambda x: x * torch.add(x.detach(), 1, out=torch.empty(3)),
+    "autocast": under_autocast,
+    "caught error": caught,
+}
+
+
+@pytest.mark.parametrize("name", FEW_RUNS)
+def test_needs_few_runs(name):
+    func, x = counted(FEW_RUNS[name]), torch.randn(24, 3, requires_grad=True)
+    got = auto(func)(x)
+    assert func.calls <= 5
+    want = loop(func, x)
+    assert_close(got, want)
+    assert_close(*[torch.autograd.grad(y.sum(), x) for y in (got, want)])
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -270,7 +282,8 @@ def test_loops_warns_once_and_remembers(name):
     mapped = auto(func, chunk_size=8)
     with pytest.warns(LoopFallbackWarning, match=r"test_auto\.py:\d+: \w+") as caught:
         got = mapped(x)
-        assert func.calls == 25
+        # The run that gave up counts as the first example's, unless it cannot be trusted.
+        assert func.calls == (25 if name == "checkpoint" else 24)
         mapped(x)
     assert sum(w.category is LoopFallbackWarning for w in caught) == 1
     want = loop(func, x)

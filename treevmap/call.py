@@ -13,13 +13,14 @@ from treevmap.chunks.sizing import Budget, Sizer
 from treevmap.collect.collector import Collector
 from treevmap.compat.ambient import ambient_state, restore_ambient_state
 from treevmap.compat.kernels import begin_call, end_call, forget_trace, is_in_call, mark_trace
+from treevmap.compat.modes import stop_observing_draws
 from treevmap.compat.tracing import break_graph, dynamo_is_waiting
 from treevmap.core.errors import Problem, title_of
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.effects.randomness import RngSnapshot
-from treevmap.execute.auto.executor import Auto
+from treevmap.execute.auto.executor import Auto, AutoHistory
 from treevmap.execute.auto.traced import traced_auto
 from treevmap.execute.checkpoint import Checkpointed
 from treevmap.execute.compiled import Compiled
@@ -44,7 +45,7 @@ class History:
         self.sizer = Sizer(size, 2 if options.checkpoint else 1) if type(size) is Budget else None
         # Dynamo compiles again for sizes 0 and 1, which is not worth it for one leftover row.
         self.compiled = None if compiler is None else Compiled(compiler, 1 if size == 1 else 2)
-        self.warned: set[str] = set()  # the lines that made mode="auto" loop
+        self.auto = AutoHistory()
 
 
 class MappedFunction:
@@ -77,6 +78,8 @@ class MappedFunction:
                 return self.call(args, kwargs)
             except KeyboardInterrupt as interrupt:  # it can strike between any step and its undoing
                 restore_ambient_state(found, interrupt)
+                if is_outermost:
+                    stop_observing_draws()
                 raise
             finally:
                 if is_outermost:
@@ -148,7 +151,7 @@ class MappedFunction:
         if options.binding.mode == "loop":
             eager = loop
         elif options.binding.mode == "auto":
-            eager = traced_auto if is_traced else Auto(self.history.warned)
+            eager = traced_auto if is_traced else Auto(self.history.auto)
         execute = compiled or eager
         if options.checkpoint and torch.is_grad_enabled():
             execute, eager = Checkpointed(eager, compiled), Checkpointed(eager)

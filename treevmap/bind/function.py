@@ -14,15 +14,16 @@ from treevmap.bind.run import Run
 from treevmap.bind.sizes import measure
 from treevmap.bind.suspects import warn_of_inputs
 from treevmap.bind.unsplit import MemberAssignment
-from treevmap.chunks.sources import Sources
+from treevmap.chunks.sources import Sources, with_aliases_marked
 from treevmap.collect.collector import Collector
 from treevmap.compat.transforms import Level
-from treevmap.core.errors import PerExampleValueError, title_of
+from treevmap.core.errors import title_of
 from treevmap.core.output import ChunkOutput, Stacked
 from treevmap.core.program import Program, Watch
 from treevmap.core.rows import Rows
 from treevmap.core.spec import FIRST_LEAF, Leaf
 from treevmap.tree.dims import Dims
+from treevmap.tree.scan import nearby
 from treevmap.tree.spec import Constant
 
 
@@ -52,15 +53,25 @@ def bind(
     size, dims = measure(reader, arguments, binding.batch_size), reader.dims
     if reader.passed and not is_traced:
         warn_of_inputs(arguments, dims, size, reader.passed)
-    sources = Sources(reader.leaves, dims, binding.mode == "strict")
-    is_irregular = binding.mode != "strict" and any(source.needs_loop for source in sources)
+    is_strict, leaves = binding.mode == "strict", reader.leaves
+    marked = leaves if is_strict else with_aliases_marked(leaves, dims, arguments.shared_tensors)
+    sources = Sources(marked, dims, is_strict)
+    is_irregular = not is_strict and any(source.needs_loop for source in sources)
     function = BoundFunction(arguments, binding, portable, is_irregular)
     whole = None if arguments.steps else reader.leaves
     is_uneven = is_irregular or (
         whole is None and any(step.is_uneven() for step in arguments.steps)
     )
     return Program(
-        function, sources, dims, size, binding.randomness, whole, is_uneven, reader.is_lazy
+        function,
+        sources,
+        dims,
+        size,
+        binding.randomness,
+        whole,
+        is_uneven,
+        reader.is_lazy,
+        checks_values=not is_strict and not is_traced,
     )
 
 
@@ -81,10 +92,13 @@ class BoundFunction:
         if watch is None:
             value = arguments.call(leaves if run is None else run.leaves)
         else:
-            with watch(level, () if run is None else run.examples()):
+            with watch(level, leaves, () if run is None else run.examples()) as narrow:
+                if run is not None:
+                    run.refusals.narrow = None if self.portable else narrow
                 value = arguments.call(leaves if run is None else run.leaves)
-            if run is not None and run.refusals.texts:  # the function caught the error
-                raise PerExampleValueError(run.refusals.texts[0])
+            if run is not None:
+                run.refusals.narrow = None
+            rows = rows if self.portable or level.size == rows.count else rows.first()
         if run is None and type(value) is Tensor and type(binding.out_dims) is int:
             tensor, dim = level.unwrap(value)
             if dim == binding.out_dims and type(tensor) is Tensor:  # the usual case needs no reader
@@ -126,6 +140,10 @@ class BoundFunction:
 
     def shared_tensors(self) -> list[Tensor]:
         return self.arguments.shared_tensors()
+
+    def captured(self) -> list[object]:
+        arguments = self.arguments
+        return nearby([arguments.func, *arguments.shared, *arguments.keywords.values()])
 
     def settings(self) -> list[object]:
         arguments = self.arguments

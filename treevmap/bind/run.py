@@ -1,6 +1,6 @@
 """One run of the user's function on stacks: the examples that it gets, and what it does to them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch.compiler import is_compiling
 
@@ -13,20 +13,22 @@ from treevmap.tree.equality import same
 
 
 class Refusals:
-    """The origin of a run's stand-ins. It notes their uses, whose errors the function may catch."""
+    """The origin of a run's stand-ins. With `narrow`, a use of one makes the run go on alone."""
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
-        self.texts: list[str] = []
+        self.narrow: Callable[[str], int] | None = None
 
-    def refusal(self, values: Sequence[object]) -> PerExampleValueError:
+    def value_among(self, values: Sequence[object]) -> object:
         step = next(step for step in self.arguments.steps if step.members is values)
-        self.texts.append(
-            f"vmap: {self.arguments.path_of(step)} differs between examples (in value, shape or "
-            "presence) and cannot be stacked, so vectorized code can only pass it on. To read it, "
-            'use mode="auto" or mode="loop", or store it as one tensor.'
+        text = f"{self.arguments.path_of(step)} differs between examples"
+        if self.narrow is not None:
+            return values[self.narrow(text)]
+        raise PerExampleValueError(
+            f"vmap: {text} (in value, shape or presence) and cannot be stacked, so vectorized code "
+            'can only pass it on. To read it, use mode="auto" or mode="loop", or store it as one '
+            "tensor."
         )
-        return PerExampleValueError(self.texts[-1])
 
 
 class Run:

@@ -51,7 +51,8 @@ class Job:
             loans = () if lender is None else lender.lend(rows, tensors)
             output = execute(program, Chunk(rows, tensors))
             if loans:
-                give_back(program, loans)
+                stale = output.ran_on_members
+                give_back(program, [x for x in loans if not (stale and x.source.gathers)])
             deliver(output)
             for assignment in output.assignments:
                 assignment.apply()

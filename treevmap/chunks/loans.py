@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.transforms import layers
 from treevmap.core.errors import Problem
 from treevmap.core.program import Program, Source
@@ -24,8 +25,10 @@ class Loan:
         self.history = self._history()
 
     def _history(self) -> object:
-        is_counted = self.tracker.counts[0] is not None
-        return layers(self.tensor)[-1].grad_fn if is_counted else None
+        if self.tracker.counts[0] is None:
+            return None
+        with no_function_modes():
+            return layers(self.tensor)[-1].grad_fn
 
     def was_written(self) -> bool:
         return self.tracker.was_written(0)
@@ -34,7 +37,10 @@ class Loan:
         """Autograd records this if it recorded the function's write."""
         is_unrecorded = layers(self.tensor)[-1].requires_grad and self._history() is self.history
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_unrecorded):
-            self.source.write_back(self.rows, self.tensor)
+            value = self.tensor
+            if value.shape[self.source.dim] != self.rows.count:  # only the first rows count
+                value = value.narrow(self.source.dim, 0, self.rows.count)
+            self.source.write_back(self.rows, value)
 
 
 class Lender:
@@ -61,7 +67,8 @@ class Lender:
         loans = []
         for tied, copies in self.copies:
             copy = _countable(copies)
-            loans.append(Loan(tied[0], self.sources[tied[0]], rows, copy, self.by_value))
+            source = self.sources[tied[0]]
+            loans.append(Loan(tied[0], source, rows, copy, self.by_value and not source.gathers))
             for index in tied:
                 tensors[index] = copy
         return loans

@@ -1,6 +1,6 @@
 """The kinds of mapped leaf."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
 
 import torch
@@ -16,6 +16,7 @@ from treevmap.compat.tensors import (
 from treevmap.core.errors import Problem
 from treevmap.core.program import Source
 from treevmap.core.rows import Rows
+from treevmap.effects.overlap import overlapping
 
 _VIEWS_AT_ONCE = 1024  # bounds the memory of the views themselves
 
@@ -107,6 +108,40 @@ class Dense(Source):
         if not torch.is_grad_enabled():  # else a write to one of its views might be refused
             return chunk.unbind(self.dim)
         return map(chunk.select, repeat(self.dim), range(rows.count))
+
+
+class Aliased(Dense):
+    """It shares memory with another argument, which would miss a write to a copy."""
+
+    __slots__ = ()
+
+    def must_copy(self, rows: Rows, size: int) -> bool:
+        return False
+
+    def views(self, rows: Rows, size: int) -> Iterator[Tensor]:
+        stop = rows.start + rows.count
+        for start in range(rows.start, max(stop, rows.start + 1), size):
+            yield self.tensor.narrow(self.dim, start, min(size, stop - start))
+
+    def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
+        return map(chunk.select, repeat(self.dim), range(rows.count))
+
+
+def with_aliases_marked(
+    leaves: Sequence[Tensor | Source], dims: Sequence[int], shared: Callable[[], list[Tensor]]
+) -> Sequence[Tensor | Source]:
+    """Only tensors that require grad are ever copied, so only those matter."""
+    own = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
+    if not any(map(is_differentiated, own.values())):
+        return leaves
+    tensors = [*own.values(), *shared()]
+    aliased = {id(tensors[position]) for pair in overlapping(tensors) for position in pair}
+    return [
+        Aliased(leaf, dim)
+        if isinstance(leaf, Tensor) and id(leaf) in aliased and not autograd_forbids_writes(leaf)
+        else leaf
+        for leaf, dim in zip(leaves, dims, strict=True)
+    ]
 
 
 class Members(Source):

@@ -1,5 +1,6 @@
 """Joins the outputs of chunks into the output of all their rows, with one sink for each leaf."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -77,12 +78,23 @@ def join_groups(outputs: Sequence[ChunkOutput], rows: Rows) -> ChunkOutput:
     for output in outputs:
         collector.add(output)
     joined = collector.output()
+    assignments = [assignment for output in outputs for assignment in output.assignments]
+    if all(
+        a.rows.picked is None and b.rows.picked is None and a.rows.start < b.rows.start
+        for a, b in itertools.pairwise(outputs)
+    ):
+        return ChunkOutput(rows, joined.spec, joined.leaves, assignments)
     with raw_access():
-        picked = torch.cat([o.rows.picked for o in outputs if o.rows.picked is not None])
+        picked = torch.cat([_offsets(output.rows, rows.start) for output in outputs])
         order = torch.empty_like(picked)
         order[picked] = torch.arange(len(picked), device="cpu")
     leaves = [_reordered(leaf, Rows(0, rows.count, order)) for leaf in joined.leaves]
-    return ChunkOutput(rows, joined.spec, leaves, [a for o in outputs for a in o.assignments])
+    return ChunkOutput(rows, joined.spec, leaves, assignments)
+
+
+def _offsets(rows: Rows, origin: int) -> torch.Tensor:
+    own = torch.arange(rows.count, device="cpu") if rows.picked is None else rows.picked
+    return own + (rows.start - origin)
 
 
 def _reordered(leaf: OutputLeaf, order: Rows) -> OutputLeaf:

@@ -3,7 +3,7 @@
 import torch
 
 try:
-    from treevmap.compat import ambient, dispatch, kernels, tensors, tracing, transforms  # noqa: F401
+    from treevmap.compat import ambient, dispatch, kernels, modes, tensors, tracing, transforms  # noqa: F401
 except ImportError as error:
     raise ImportError(
         f"treevmap needs a private name that torch {torch.__version__} lacks ({error}). "

@@ -24,6 +24,8 @@ from torch._C._functorch import (
 
 __all__ = ["autocast_is_on"]
 
+saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while Dynamo traces
+
 # The grad mode, the depths of the transform stack and of both mode stacks, the saved tensor hooks,
 # whether overrides of torch's functions are off, and the dispatch keys that are.
 AmbientState = tuple[bool, int, int, int, object, bool, torch.DispatchKeySet]
@@ -32,17 +34,13 @@ with (_overrides_on := DisableTorchFunction()):  # leaving it again brings back 
     pass
 
 
-def saved_tensor_hooks() -> object:
-    return _top_saved_tensors_default_hooks(True)
-
-
 def ambient_state() -> AmbientState:
     return (
         torch.is_grad_enabled(),
         get_dynamic_layer_stack_depth(),
         _len_torch_function_stack(),
         _len_torch_dispatch_stack(),
-        _top_saved_tensors_default_hooks(True),
+        saved_tensor_hooks(True),
         _is_torch_function_all_disabled(),
         _dispatch_tls_local_exclude_set(),
     )
@@ -64,7 +62,7 @@ def restore_ambient_state(state: AmbientState, interrupt: BaseException) -> None
         _pop_torch_function_stack()
     while _len_torch_dispatch_stack() > dispatch_modes:
         _pop_torch_dispatch_stack(None)
-    while saved_tensor_hooks() not in (hooks, None):
+    while saved_tensor_hooks(True) not in (hooks, None):
         _pop_saved_tensors_default_hooks()
     _set_grad_enabled(is_grad_enabled)
     if _dispatch_tls_local_exclude_set() != excluded:

@@ -4,6 +4,7 @@ Kernels are process-wide and stay, as adding hundreds for each call would be too
 treevmap call each hands straight over to the kernel that it replaced.
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -40,6 +41,18 @@ _aten = torch.library.Library("aten", "IMPL")
 is_in_call = functools.partial(_is_key_in_tls, _CALL)
 begin_call = functools.partial(_stash_obj_in_tls, _CALL, True)
 end_call = functools.partial(_remove_obj_from_tls, _CALL)
+
+
+@contextlib.contextmanager
+def within_call() -> Iterator[None]:
+    """For a part of a call that runs after it has returned."""
+    is_outermost = not is_in_call()
+    begin_call()
+    try:
+        yield
+    finally:
+        if is_outermost:
+            end_call()
 
 
 def _mark_trace(step: int) -> None:

@@ -32,7 +32,8 @@ def autograd_forbids_writes(tensor: Tensor) -> bool:
     if is_compiling():
         return tensor.requires_grad and tensor.is_leaf
     roots = (layer if layer._base is None else layer._base for layer in layers(tensor))
-    return any(root.requires_grad and root.is_leaf for root in roots)
+    with DisableTorchFunction():
+        return any(root.requires_grad and root.is_leaf for root in roots)
 
 
 def as_single_view(view: Tensor) -> Tensor:
@@ -112,3 +113,17 @@ def as_plain_tensor(tensor: Tensor) -> Tensor:
         return cast(Tensor, _Unwrapped.apply(tensor))  # type: ignore[no-untyped-call]
     with DisableTorchFunction():
         return tensor.as_subclass(Tensor)
+
+
+def take_place(tensor: Tensor, other: Tensor) -> None:
+    """Make the Python object `tensor` be the new tensor `other`, for all who refer to it."""
+    torch._C._swap_tensor_impl(tensor, other)
+
+
+def is_held_only_by_python(tensor: Tensor) -> bool:
+    """Whether no view, graph or wrapper refers to it."""
+    return has_no_views(tensor) and tensor._use_count() == 1  # type: ignore[attr-defined]
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

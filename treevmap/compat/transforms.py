@@ -20,6 +20,8 @@ from torch._C._functorch import (
     is_batchedtensor,
     maybe_get_bdim,
     maybe_get_level,
+    pop_dynamic_layer_stack,
+    push_dynamic_layer_stack,
 )
 from torch._C._functorch import is_functorch_wrapped_tensor as is_wrapped
 from torch._C._functorch import maybe_current_level as current_level
@@ -103,11 +105,12 @@ class _TracedLevel(Level):
         return is_batchedtensor(tensor)
 
 
+load_decompositions = predispatch.lazy_load_decompositions
+
+
 def new_level(size: int, randomness: str) -> Level:
     if is_compiling():
         return _TracedLevel(size, randomness)
-    if not predispatch.DECOMPOSITIONS_LOADED:
-        predispatch.lazy_load_decompositions()
     return Level(size, randomness)
 
 
@@ -170,3 +173,22 @@ def rows_at(tensor: Tensor, level: int) -> Tensor:
         tensor = get_unwrapped(tensor)
     rows, dim = get_unwrapped(tensor), maybe_get_bdim(tensor)
     return rows.movedim(dim, 0) if dim else rows
+
+
+class without_top_level:
+    """Takes the innermost transform off the stack, so that code runs as if outside it."""
+
+    def __enter__(self) -> None:
+        self.layer = pop_dynamic_layer_stack()
+
+    def __exit__(self, *exception: object) -> None:
+        push_dynamic_layer_stack(self.layer)
+
+
+def is_gradient_wrapper(tensor: Tensor) -> bool:
+    return is_wrapped(tensor) and not is_batchedtensor(tensor)
+
+
+def peeled(tensor: Tensor) -> tuple[Tensor, int | None]:
+    """What the outermost wrapper holds, and the dim that it batches, if any."""
+    return get_unwrapped(tensor), maybe_get_bdim(tensor) if is_batchedtensor(tensor) else None

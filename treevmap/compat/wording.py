@@ -17,6 +17,10 @@ def forbids_draws(error: BaseException) -> bool:
     return "randomness error mode" in str(error)
 
 
+def has_escaped_tensor(error: BaseException) -> bool:
+    return "may have escaped" in str(error) or "escaped?" in str(error)
+
+
 def needs_storage(error: BaseException) -> bool:
     return any(phrase in str(error) for phrase in _NEEDS_STORAGE)
 

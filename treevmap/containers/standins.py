@@ -1,11 +1,11 @@
 """Stand-ins for values that differ between examples and cannot be stacked.
 
 Vectorized code can move or copy a stand-in, and the result then holds each example's own value.
-Any other use raises.
+Any other use raises, or in auto mode makes the run go on with one example.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -15,7 +15,8 @@ ABSENT: Any = object()  # the value of an example that lacks the key
 class Origin(Protocol):
     """The run that made a stand-in."""
 
-    def refusal(self, values: Sequence[object]) -> Exception: ...
+    def value_among(self, values: Sequence[object]) -> object:
+        """The value of the one example that the run goes on with. Strict mode raises."""
 
 
 class StandIn:
@@ -26,13 +27,13 @@ class StandIn:
     def __init__(self, values: Sequence[Any], origin: Origin) -> None:
         self._rows, self._origin = values, origin
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise self._origin.refusal(self._rows)
+    def _value(self) -> Any:
+        return self._origin.value_among(self._rows)
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe for attributes, so only those that the real values have are refused.
         if not name.startswith("_") and any(hasattr(value, name) for value in self._rows):
-            self._refuse()
+            return getattr(self._value(), name)
         raise AttributeError(name)
 
     @property  # type: ignore[misc]
@@ -47,11 +48,32 @@ class StandIn:
         return "<differs between examples>"
 
 
+def _resolved(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_resolved, value))
+    if type(value) is dict:
+        return {key: _resolved(item) for key, item in value.items()}
+    return value._value() if issubclass(type(value), StandIn) else value
+
+
+def _forward(name: str) -> Any:
+    special = {"bool": bool, "int": int, "float": float, "str": str, "iter": iter, "hash": hash}
+
+    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
+        value = self._value()
+        if name in special:
+            return special[name](value)  # type: ignore[operator]
+        found = getattr(value, f"__{name}__", None)
+        return NotImplemented if found is None else found(*_resolved(args), **kwargs)
+
+    return method
+
+
 _UNARY = "len iter bool int float complex index hash str format neg pos abs invert round fspath"
 _BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
 _OTHER = "eq ne lt le gt ge getitem setitem contains array"
 for _name in f"{_UNARY} {_OTHER} {_BINARY} r{_BINARY.replace(' ', ' r')}".split():
-    setattr(StandIn, f"__{_name}__", StandIn._refuse)
+    setattr(StandIn, f"__{_name}__", _forward(_name))
 
 
 class TensorStandIn(StandIn, torch.Tensor):  # type: ignore[misc]
@@ -79,7 +101,7 @@ class TensorStandIn(StandIn, torch.Tensor):  # type: ignore[misc]
             return clone
         if func in _HARMLESS:
             return func(next(v for v in self._rows if isinstance(v, torch.Tensor)))
-        self._refuse()
+        return func(*_resolved(args), **_resolved(kwargs or {}))
 
 
 _BLANK = torch.empty(0, device="cpu")

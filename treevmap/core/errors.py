@@ -106,6 +106,7 @@ _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_CODE = os.path.dirname(torch.__file__) + os.sep
 
 
+@functools.cache
 def is_user_file(filename: str) -> bool:
     return not filename.startswith((_OWN_CODE, _TORCH_CODE))
 

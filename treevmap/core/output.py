@@ -144,6 +144,7 @@ class ChunkOutput:
     spec: Final[TreeSpec]
     leaves: Final[Sequence[OutputLeaf]]
     assignments: Final[Sequence[Assignment]] = ()
+    ran_on_members: Final[bool] = False  # so their stacked copies are stale, and must not go back
 
     def results(self, root: str = "output") -> list[object]:
         if type(self.leaves) is AllStacked:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Final, Protocol
+from typing import Any, Final, Protocol
 
 from torch import Tensor
 
@@ -48,8 +48,9 @@ class Source:
         return chunk.unbind(self.dim)
 
 
-# Gives a context for the user's function to run in, from the examples of members that it gets.
-Watch = Callable[[Level, Sequence[object]], AbstractContextManager[object]]
+# Gives a context for the user's function to run in, from its leaves and the examples of members.
+# It may give a function that, told why, narrows the level to its first row, and returns that row.
+Watch = Callable[[Level, Sequence[Tensor], Sequence[object]], AbstractContextManager[Any]]
 
 
 class FlatFunction(Protocol):
@@ -71,6 +72,9 @@ class FlatFunction(Protocol):
 
     def shared_tensors(self) -> list[Tensor]:
         """The tensors among the arguments that are not mapped."""
+
+    def captured(self) -> list[object]:
+        """The objects that the function and its shared arguments refer to directly."""
 
     def settings(self) -> list[object]:
         """The ints and strings among the arguments, which may decide how much work there is."""

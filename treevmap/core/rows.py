@@ -25,3 +25,9 @@ class Rows:
             return range(self.start, self.start + self.count)
         with raw_access():
             return (self.picked + self.start).tolist()
+
+    def first(self) -> "Rows":
+        if self.picked is None:
+            return Rows(self.start, 1)
+        with raw_access():
+            return Rows(self.start + int(self.picked[0]), 1)

@@ -1,75 +1,79 @@
-"""Snapshots of random generators: the default ones, and any that the code is seen to use."""
+"""Snapshots of the random generators that this thread draws from."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Generator, Tensor
 
-from treevmap.compat.dispatch import FunctionMode, no_dispatch_modes, raw_access
+from treevmap.compat.dispatch import no_dispatch_modes, raw_access
+from treevmap.compat.generators import accelerator_generators, default_generator, identity_of
+from treevmap.compat.modes import observing_draws
 from treevmap.core.errors import Problem
 
 
-def default_generators() -> list[Generator]:
-    found = [torch.default_generator]
-    for backend in (torch.cuda, torch.xpu):
-        if backend.is_initialized():
-            found += backend.default_generators
-    return found
+def state_of(generator: Generator) -> Tensor:
+    with raw_access(), no_dispatch_modes():
+        return generator.get_state()
 
 
-def generator_in(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Generator | None:
-    found = (kwargs.get("generator") if kwargs else None) or (args[-1] if args else None)
-    return found if type(found) is Generator else None
+def is_in_state(generator: Generator, state: Tensor) -> bool:
+    with raw_access(), no_dispatch_modes():
+        return generator.get_state().equal(state)
 
 
-class RngSnapshot(FunctionMode):
-    """The state of the generators at one moment.
+class RngSnapshot:
+    """While it is entered, it notes the state of each generator before the first draw from it.
 
-    While it is entered as a mode, it also notes the user's own generators, before their first draw.
+    Draws of other threads go unseen, so code that draws nothing never has a generator rewound.
     """
 
     def __init__(self, prepare: Callable[[Generator], None] | None = None) -> None:
-        super().__init__()
         self.prepare = prepare  # runs on each generator, before its state is noted
-        self.states: dict[Generator, Tensor] = {}
+        self.states: dict[int, tuple[Generator, Tensor]] = {}
         # The function may make a generator on every run, so only those used since are rewound.
-        self.used: set[Generator] = set()
-        self.defaults = default_generators()
-        for generator in self.defaults:
+        self.used: set[int] = set()
+        self.entered: list[observing_draws] = []
+
+    def __enter__(self) -> Self:
+        for generator in accelerator_generators():  # a custom kernel draws from these unseen
+            self.note(generator)
+        self.entered.append(observing_draws(self._before_draw))
+        self.entered[-1].__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.entered.pop().__exit__(*exception)
+
+    def _before_draw(self, source: Generator | torch.device) -> None:
+        generator = source if isinstance(source, Generator) else default_generator(source)
+        if generator is not None:
             self.note(generator)
 
     def note(self, generator: Generator) -> None:
-        self.used.add(generator)
-        if generator not in self.states:
+        self.used.add(key := identity_of(generator))
+        if key not in self.states:
             if self.prepare is not None:
                 self.prepare(generator)
-            with raw_access():
-                self.states[generator] = generator.get_state()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if (generator := generator_in(args, kwargs)) is not None:
-            self.note(generator)
-        return func(*args, **(kwargs or {}))
+            self.states[key] = generator, state_of(generator)
 
     def now(self) -> "RngSnapshot":
         """The present state of the same generators."""
         present = RngSnapshot()
-        for generator in self.states:
+        for generator, _ in self.states.values():
             present.note(generator)
         return present
 
-    def rewind(self) -> None:
-        with raw_access():
-            for generator in self.used:
-                generator.set_state(self.states[generator])
-        self.used = set(self.defaults)
+    def moved(self) -> list[tuple[Generator, Tensor]]:
+        """The generators that were drawn from, with their earlier states."""
+        return [self.states[key] for key in self.used if not is_in_state(*self.states[key])]
 
-    def moved(self) -> bool:
-        with raw_access(), no_dispatch_modes():
-            return any(not g.get_state().equal(self.states[g]) for g in self.used)
+    def rewind(self, everything: bool = False) -> None:
+        self.used = set(self.states) if everything else self.used
+        for generator, state in self.moved():
+            with raw_access():
+                generator.set_state(state)
+        self.used = {*map(identity_of, accelerator_generators())} & self.used
 
     def forbid_draws(self) -> None:
         """Enforce `randomness="error"` where torch cannot."""

@@ -19,11 +19,17 @@ _NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _updates: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
+def count_write(tensor: Tensor) -> None:
+    """For a write that torch may not count."""
+    if storage_key(tensor) is not None:
+        storage = physical(tensor).untyped_storage()
+        _updates[storage] = _updates.get(storage, 0) + 1
+
+
 def _count_update(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for tensor in written_by(op, args, kwargs):
-        if tensor is not None and storage_key(tensor) is not None:
-            storage = physical(tensor).untyped_storage()
-            _updates[storage] = _updates.get(storage, 0) + 1
+        if tensor is not None:
+            count_write(tensor)
     return NotImplemented
 
 

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from treevmap.chunks.machine import release_freed_memory
+from treevmap.compat.generators import is_default
+from treevmap.compat.kernels import within_call
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import current_level
 from treevmap.compat.wording import forbids_hooks
@@ -99,9 +101,9 @@ class _Trial:
                 execute(program, example)
         finally:
             draws.rewind()
-            self.journal.undo()
-        writes = bool(self.journal.tensors or self.journal.buffers)
-        self.has_side_effects = writes or len(draws.states) > len(draws.defaults)
+            self.journal.log.undo()
+        own = [g for g, _ in draws.states.values() if not is_default(g)]
+        self.has_side_effects = bool(self.journal.log or own)
 
 
 class _Replay:
@@ -133,7 +135,7 @@ class _Replay:
                 self.owner.dropped(slot.tensor)
                 slot.tensor = None
         self.reads = WriteTracker([*(self.trial or self).journal.reads.values()])
-        self.owner.written |= self.journal.storages()
+        self.owner.written |= self.journal.log.storages()
         self.journal.fresh.clear()
         return output
 
@@ -143,7 +145,8 @@ class _Replay:
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
                 if self.trial is not None:
-                    return self.run()
+                    with self.draws:
+                        return self.run()
                 with self.draws, journal:
                     return self.run()
         finally:
@@ -181,7 +184,7 @@ class _Replay:
             trackers.append(WriteTracker(saved[-1:]))
             return saved[-1]
 
-        with self._as_it_was() as journal:
+        with self._as_it_was() as journal, within_call():
             norms = _norms(self._run(pack, lambda tensor: tensor, journal))
         slots = [reference() for reference in self.slots]
         trial = self.trial
@@ -212,10 +215,10 @@ class _Replay:
         journal = _Recorder()
         with contextlib.ExitStack() as stack:
             stack.callback(self.draws.now().rewind)
-            stack.callback(self.journal.now().undo)
-            stack.callback(journal.undo)
-            self.draws.rewind()
-            self.journal.undo()
+            stack.callback(self.journal.log.now().undo)
+            stack.callback(journal.log.undo)
+            self.draws.rewind(everything=True)
+            self.journal.log.undo()
             for device, dtype, enabled in self.autocasts:
                 stack.enter_context(torch.autocast(device, dtype, enabled))
             if self.device != torch.get_default_device():
@@ -232,7 +235,7 @@ class Checkpointed:
             raise Problem(_UNSUPPORTED, RuntimeError)
         self.execute, self.compiled = execute, compiled
         self.trial: _Trial | None = None
-        self.written: set[int | None] = set()
+        self.written: set[object] = set()
         self.dropped_bytes = 0
 
     def dropped(self, tensor: Any) -> None:

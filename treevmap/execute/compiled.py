@@ -13,7 +13,7 @@ from treevmap.chunks.loans import Lender, give_back
 from treevmap.chunks.sources import Dense
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.tracing import dynamo_is_waiting
-from treevmap.compat.transforms import current_level, forward_ad_is_on
+from treevmap.compat.transforms import current_level, forward_ad_is_on, new_level
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
@@ -30,9 +30,9 @@ def _body(program: Program, chunk: Chunk) -> ChunkOutput:
         output: ChunkOutput = torch.compiler.disable(_body)(program, chunk)
         return output
     # A size that is read from a shape can become symbolic.
-    size = chunk.tensors[0].shape[program.dims[0]] if chunk.tensors else None
+    size = chunk.tensors[0].shape[program.dims[0]] if chunk.tensors else chunk.rows.count
     try:
-        return vectorized(program, chunk, None, size)
+        return vectorized(program, chunk, None, new_level(size, program.randomness))
     except Problem:  # a graph break in a try block makes Dynamo give up this whole frame
         raise
 

@@ -99,4 +99,4 @@ def _undone() -> Iterator[None]:
             yield
     finally:
         start.rewind()
-        journal.undo()
+        journal.log.undo()

@@ -1,13 +1,12 @@
 """Runs a chunk one example at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, repeat
+from itertools import repeat
 
 from torch import Tensor
 
 from treevmap.chunks.loans import Lender, Loan, give_back
-from treevmap.chunks.sources import source_of
-from treevmap.collect.collector import Collector
+from treevmap.chunks.sources import Aliased, source_of
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program
 from treevmap.core.rows import Rows
@@ -20,19 +19,13 @@ def loop(program: Program, chunk: Chunk) -> ChunkOutput:
     examples, start = _examples(program, chunk, loans), RngSnapshot()
     if program.randomness == "different":
         output = run(examples, rows)
-    elif program.randomness == "same":
-        with start:
-            output = run(_rewound(examples, start), rows)
     else:
-        # Watching for the user's own generators slows every op, so only one example is watched.
-        collector = Collector(rows, frees_chunks=False)
         with start:
-            collector.add(run(islice(examples, 1), Rows(rows.start, 1)))
-        start.forbid_draws()
-        if rows.count > 1:
-            collector.add(run(examples, Rows(rows.start + 1, rows.count - 1)))
+            output = run(
+                _rewound(examples, start) if program.randomness == "same" else examples, rows
+            )
+        if program.randomness == "error":
             start.forbid_draws()
-        output = collector.output()
     give_back(program, loans)
     return output
 
@@ -49,7 +42,11 @@ def _examples(program: Program, chunk: Chunk, loans: list[Loan]) -> Iterator[Seq
     """The leaves of each example. Those that have to be copies are added to `loans`."""
     dims, within = program.dims, Rows(0, chunk.rows.count)
     parts = [*map(source_of, chunk.tensors, dims)]
-    lent = [index for index, part in enumerate(parts) if part.must_copy(within, 1)]
+    lent = [
+        index
+        for index, part in enumerate(parts)
+        if part.must_copy(within, 1) and not isinstance(program.sources[index], Aliased)
+    ]
     pairs = zip(program.sources, chunk.tensors, strict=True)
     columns = [source.examples(tensor, chunk.rows) for source, tensor in pairs]
     examples = zip(*columns, strict=True) if columns else repeat((), within.count)

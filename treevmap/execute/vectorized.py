@@ -3,7 +3,7 @@
 import torch
 
 from treevmap.compat import wording
-from treevmap.compat.transforms import new_level
+from treevmap.compat.transforms import Level, new_level
 from treevmap.core.errors import is_raised_by_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program, Watch
@@ -17,9 +17,14 @@ _IRREGULAR = (
     'treevmap: torch vectorizes few ops on sparse and nested tensors. Use mode="auto", or make the '
     "input dense."
 )
+_ESCAPED = (
+    "treevmap: a tensor that Python kept from an earlier run is still mapped. Return it from the "
+    'function instead, or use mode="auto", which leaves the last example\'s value.'
+)
 _RANDOM = 'treevmap: pass randomness="different" for a draw per example, or "same" for one draw.'
 # The first test that torch's error passes picks the note.
 _NOTES = (
+    (wording.has_escaped_tensor, _ESCAPED),
     (wording.forbids_draws, _RANDOM),
     (wording.needs_storage, _KERNEL),
     (wording.is_refusal_of_vmap, _AUTO),
@@ -27,10 +32,9 @@ _NOTES = (
 
 
 def vectorized(
-    program: Program, chunk: Chunk, watch: Watch | None = None, size: int | None = None
+    program: Program, chunk: Chunk, watch: Watch | None = None, level: Level | None = None
 ) -> ChunkOutput:
-    """`size` stands for the number of rows where that is symbolic."""
-    level = new_level(chunk.rows.count if size is None else size, program.randomness)
+    level = level or new_level(chunk.rows.count, program.randomness)
     try:
         with level.opened() as level.number:
             leaves = level.wrap(chunk.tensors, program.dims)

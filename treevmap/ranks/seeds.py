@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from treevmap.compat.dispatch import raw_access
+from treevmap.compat.generators import accelerator_generators, is_default
 from treevmap.effects.randomness import RngSnapshot
 from treevmap.ranks.collectives import Ranks
 
@@ -32,6 +33,8 @@ def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterato
         for generator, state in zip(own_defaults(), first_states, strict=False):
             generator.set_state(state)
     draws = RngSnapshot(reseed if randomness == "different" else None)
+    for generator in own_defaults():  # a rank that draws nothing must stay in step
+        draws.note(generator)
     try:
         with draws:
             yield digests
@@ -39,13 +42,9 @@ def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterato
         for generator, state in after:  # ranks that were seeded alike stay alike
             generator.set_state(state)
     if randomness == "same":
-        own = [
-            state for generator, state in draws.states.items() if generator not in draws.defaults
-        ]
+        own = [state for generator, state in draws.states.values() if not is_default(generator)]
         digests += [hashlib.sha256(bytes(state.tolist())).digest() for state in own]
 
 
 def own_defaults() -> list[Generator]:
-    on_gpu = torch.cuda.is_initialized()
-    gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if on_gpu else []
-    return [torch.default_generator, *gpu]
+    return [torch.default_generator, *accelerator_generators()]

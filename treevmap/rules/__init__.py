@@ -4,11 +4,13 @@ import functools
 import importlib
 
 from treevmap.compat.tracing import constant_while_tracing
+from treevmap.compat.transforms import load_decompositions
 
 
 @functools.cache
 def install_rules() -> None:
     """At the first call, so that importing treevmap leaves torch's dispatcher as it is."""
+    load_decompositions()  # torch adds rules of its own here
     importlib.import_module(f"{__name__}.general")
 
 

@@ -56,8 +56,7 @@ class _Flat:
         if any(map(is_wrapped, tensors)):
             outputs: Sequence[Tensor] = _Transformed.apply(self, *tensors)  # type: ignore[no-untyped-call]
             return outputs
-        draws = RngSnapshot()
-        with outside_transforms():
+        with RngSnapshot() as draws, outside_transforms():
             outputs = self.launch(tensors)
         if draws.moved() and not draws_are_shared():
             raise Problem(
@@ -107,8 +106,7 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def forward(kernel: _Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
-        draws = RngSnapshot()
-        with torch.enable_grad():
+        with RngSnapshot() as draws, torch.enable_grad():
             outputs = kernel.launch([tensor.detach() for tensor in tensors])
         if any(output.requires_grad for output in outputs):
             raise Problem(
@@ -116,7 +114,7 @@ class _Transformed(torch.autograd.Function):
                 "torch.func transform would lose. Pass it as an argument, or detach it.",
                 RuntimeError,
             )
-        kernel.drew = kernel.drew or draws.moved()
+        kernel.drew = kernel.drew or bool(draws.moved())
         return tuple(outputs)
 
     @staticmethod
@@ -144,14 +142,13 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Any, kernel: _Flat, *tensors: Tensor) -> tuple[Any, Any]:
         size, dims = info.batch_size, in_dims[1:]
-        draws = RngSnapshot()
         folds = all(fold for fold, dim in zip(kernel.folds, dims, strict=True) if dim is not None)
-        outputs = _folded(kernel, tensors, dims, size) if folds else None
-        if outputs is None or (info.randomness == "same" and draws.moved()):
-            outputs = _one_by_one(
-                kernel, tensors, dims, size, draws if info.randomness == "same" else None
-            )
-        kernel.drew = kernel.drew or draws.moved()
+        is_same = info.randomness == "same"
+        with RngSnapshot() as draws:
+            outputs = _folded(kernel, tensors, dims, size) if folds else None
+            if outputs is None or (is_same and draws.moved()):
+                outputs = _one_by_one(kernel, tensors, dims, size, draws if is_same else None)
+        kernel.drew = kernel.drew or bool(draws.moved())
         if info.randomness == "error":
             draws.forbid_draws()
         return tuple(outputs), (0,) * len(outputs)

@@ -3,6 +3,7 @@
 import array
 import functools
 import gc
+import itertools
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from treevmap.containers.protocol import in_order, registered
 from treevmap.containers.registry import ATOMS, OPAQUE, container_for
 from treevmap.containers.standins import StandIn
 
+_MOST_NEARBY = 32  # keeps the search cheap beside a large model
 _DEAD_ENDS = (*OPAQUE, Tensor, types.FrameType, types.CodeType)
 
 
@@ -87,3 +89,25 @@ def holds_data(value: Any) -> bool:
     if is_compiling():
         return len(tensors_in(value)) > 0
     return any(map(_is_data, reachable(value)))
+
+
+def nearby(values: list[Any], depth: int = 3) -> list[Any]:
+    """`values`, and what they hold within a few steps: in closures, globals and attributes."""
+    found = list(values)
+    for _ in range(depth):
+        values = [held for value in values[:_MOST_NEARBY] for held in _held_by(value)]
+        found += values
+    return found
+
+
+def _held_by(value: Any) -> list[Any]:
+    cls = type(value)
+    if cls is types.FunctionType:
+        names = [name for name in value.__code__.co_names if name in value.__globals__]
+        return [*captured_by(value), *[value.__globals__[name] for name in names]]
+    if cls in (types.MethodType, functools.partial):
+        return [getattr(value, "__func__", None) or value.func, *captured_by(value)]
+    if cls in ATOMS or issubclass(cls, _DEAD_ENDS):
+        return []
+    held = value if cls is dict else getattr(value, "__dict__", {})
+    return [item for item in itertools.islice(held.values(), _MOST_NEARBY) if item is not None]

@@ -1,321 +1,256 @@
-"""One vectorized attempt of `mode="auto"`: it watches the function, and stops it when it must."""
+"""One vectorized run of `mode="auto"`, under a mode that sees each of the function's torch calls.
+
+A run is never cut short, as that would skip the function's own cleanup. Where it cannot go on for
+all rows, it goes on for the first alone, and counts as that example's run.
+"""
 
 import contextlib
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from treevmap.compat.ambient import autocast_is_on, saved_tensor_hooks
-from treevmap.compat.dispatch import (
-    FunctionMode,
-    function_modes,
-    no_dispatch_modes,
-    raw_access,
-    updates_statistics,
-)
-from treevmap.compat.tensors import has_no_views, storage_key
-from treevmap.compat.transforms import (
-    Level,
-    batched_at,
-    inside_reverse_mode_transform,
-    layers,
-    physical,
-    rows_at,
-    vmap_levels,
-)
+from treevmap.compat.dispatch import FunctionMode
+from treevmap.compat.generators import default_generator, is_default
+from treevmap.compat.interception import Caller
+from treevmap.compat.modes import observing_draws, with_autocast_first
+from treevmap.compat.tensors import requires_grad, storage_key
+from treevmap.compat.tracing import never_compiled
+from treevmap.compat.transforms import Level, level_of, physical
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
-from treevmap.containers.protocol import as_is
-from treevmap.core.errors import Refused, is_user_file
-from treevmap.effects.journal import Journal
-from treevmap.effects.randomness import RngSnapshot, generator_in
+from treevmap.core.errors import Refused
 from treevmap.effects.storages import tensors_among
-from treevmap.execute.auto.rules import RULES, answer_int_arguments, writes_first_argument
+from treevmap.execute.auto import autograd, values
+from treevmap.execute.auto.context import Context
+from treevmap.execute.auto.draws import Draws
+from treevmap.execute.auto.kinds import KINDS, Kind, kind_of, targets_of
+from treevmap.execute.auto.level import map_tensors
+from treevmap.execute.auto.per_row import call_per_row
+from treevmap.execute.auto.rules import RULES, answer_int_arguments, with_out_copied
+from treevmap.execute.auto.stops import Stop, Stopped, first_sentence, user_line
+from treevmap.execute.auto.writes import OpaqueWrites
+
+_NO_KEYWORDS: dict[str, Any] = {}
 
 
-class Stop(BaseException):
-    """Ends an attempt. It is no Exception, so the function's own handlers let it pass."""
-
-
-class Split(Stop):
-    """Python asked for a value on which the rows disagree."""
-
-    def __init__(self, labels: Tensor, place: str) -> None:
-        self.labels, self.place = labels, place  # equal labels mark rows that agree
-
-
-class Redo(Stop):
-    """A write showed that an earlier call, at `place`, should have been made with more care."""
-
-    def __init__(self, place: str) -> None:
-        self.place = place
-
-
-class Loop(Stop):
-    def __init__(self, reason: str, place: str) -> None:
-        self.reason, self.place = reason, place
-
-
-def user_line() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return "?" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-class _Active(threading.local):
-    def __init__(self) -> None:
-        self.attempts: list[Attempt] = []
-
-
-_active = _Active()
-
-
-class _Guard(Journal):
-    """Allows only the writes that mean the same for a batch as for a loop. Marks random values."""
-
-    def __init__(self, attempt: "Attempt") -> None:
+class Attempt(FunctionMode, Caller):
+    def __init__(self, context: Context) -> None:
         super().__init__()
-        self.attempt = attempt
-
-    def marks(self, op: Any) -> bool:
-        attempt = self.attempt
-        is_random = attempt.draws_differ and torch.Tag.nondeterministic_seeded in getattr(
-            op, "tags", ()
-        )
-        return is_random and attempt.draws.moved()  # attention has the tag even without dropout
-
-    def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
-        for tensor in written:
-            if (place := self.attempt.frozen.get(storage_key(tensor))) is not None:
-                self.attempt.end(Redo(place))
-        if written:
-            super().before(op, inputs, written)
-
-    def allocated(self, tensor: Tensor, is_marked: bool) -> None:
-        if self.attempt.frozen:  # it may have the address of a dead storage
-            self.attempt.frozen.pop(storage_key(tensor), None)
-
-    def writing(self, op: Any, tensor: Tensor, inputs: list[Tensor]) -> None:
-        attempt = self.attempt
-        if storage_key(tensor) not in attempt.writable or torch.Tag.inplace_view in op.tags:
-            attempt.loop("it writes in place to a tensor that examples share")
-        may_record = torch.is_grad_enabled() and not updates_statistics(op)
-        is_inexact = tensor.is_floating_point() or tensor.is_complex()
-        if (
-            may_record
-            and is_inexact
-            and (attempt.under_grad or any(t.requires_grad for t in inputs))
-        ):
-            attempt.loop("autograd records an in-place write to an input, which cannot be undone")
-        self.keep(tensor)
-
-    def rebinding(self, module: nn.Module, name: str, value: Any) -> None:
-        if not self.attempt.owns(module):
-            self.attempt.loop(f"it assigns to {name}, a buffer that examples share")
-
-
-class Attempt(FunctionMode):
-    """`writable` are the storages of inputs in which each row has memory of its own.
-
-    `careful` are the places of earlier `Redo`s.
-    """
-
-    def __init__(
-        self,
-        size: int,
-        writable: set[Any],
-        draws: RngSnapshot,
-        draws_differ: bool,
-        careful: set[str],
-    ) -> None:
-        super().__init__()
-        self.size, self.writable, self.careful = size, writable, careful
-        self.draws, self.draws_differ = draws, draws_differ
-        self.journal = _Guard(self)
-        self.stop: Stop | None = None
-        self.peeked: set[Any] = set()  # storages read as a whole, not row by row
-        self.origins: dict[Any, str] = {}  # where each new, unbatched storage was made
-        self.columns: dict[int, Sequence[Tensor]] = {}  # by the id of their stack
-        self.frozen: dict[Any, str] = {}
-        self.under_grad = inside_reverse_mode_transform()
-        self.hooks = saved_tensor_hooks()
+        self.context, self.level = context, context.level
+        self.hooks = saved_tensor_hooks(True)
 
     @contextlib.contextmanager
-    def watch(self, level: Level, members: Sequence[object]) -> Iterator[None]:
-        self.level, self.members = level.number, members
-        everyone = torch.ones(self.size, dtype=torch.bool, device="cpu")
-        self.everyone = level.wrap([everyone], [0])[0]
-        outer = [mode for mode in function_modes() if isinstance(mode, Attempt)]
-        _active.attempts = [*outer, self]
+    def watch(
+        self, level: Level, leaves: Sequence[Tensor], members: Sequence[object]
+    ) -> Iterator[Callable[[str], int]]:
+        context = self.context
+        context.begin(leaves, members)
+        foreign = context.foreign_states()
+        self.listen()
         try:
-            with self.journal, self:
-                yield
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(values.answering(context))
+                if level.randomness == "different":
+                    context.draws = stack.enter_context(Draws(self._on_seeded, context.trusted))
+                    stack.enter_context(observing_draws(self._before_draw))
+                with self:
+                    yield context.first_row_for
+            if foreign != context.foreign_states():
+                context.go_alone(Stop(user_line(), "it draws from Python's or NumPy's generators"))
         finally:
-            _active.attempts = outer
-            del self.journal.attempt, self.members
-        if self.stop is not None:  # the function caught it
-            raise self.stop
+            self.stop_listening()
+            context.end()
 
-    def owns(self, module: nn.Module) -> bool:
-        """Whether `module` is the example of an ensemble, or is still being constructed."""
-        if any(module is example for example in self.members):
-            return True
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module:
-                return True
-            frame = frame.f_back
-        return False
+    # ------------------------------------------------------------ what no mode sees
 
-    def end(self, stop: Stop) -> NoReturn:
-        self.stop = self.stop or stop
-        raise self.stop
+    def on_call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self.__torch_function__(func, (), args, kwargs)
 
-    def loop(self, reason: str) -> NoReturn:
-        self.end(Loop(reason, user_line()))
+    def on_buffer(self, module: nn.Module, name: str) -> None:
+        context = self.context
+        if not any(module is member for member in context.members) and not _is_being_made(module):
+            reason = f"it assigns to {name}, a buffer that examples share"
+            context.go_alone(Stop(user_line(), reason, may_pass=True))
+            context.memory.shared.keep_buffer(module, name)
 
-    def is_mapped(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and batched_at(value, self.level)
+    def on_seed(self) -> None:
+        if self.level.randomness == "different":
+            self.context.go_alone(Stop(user_line(), "it sets a seed"))
 
-    # ------------------------------------------------------------ values
+    def _before_draw(self, source: Generator | torch.device) -> None:
+        generator = source if isinstance(source, Generator) else default_generator(source)
+        if generator is not None and self.context.draws is not None and not self.level.is_alone:
+            self.context.draws.before_draw(generator, is_default(generator))
 
-    def answer(self, tensor: Tensor, convert: Callable[[Tensor], Tensor] = as_is) -> Any:
-        """`convert(tensor).tolist()`, if it is the same for all rows. `convert` is elementwise."""
-        if vmap_levels(tensor)[0] != self.level:
-            self.loop("it reads a value inside an inner vmap")
-        if storage_key(tensor) in self.journal.marked:
-            # Running groups again would redraw until they agree, which biases the draws.
-            self.loop("it reads a value that depends on a random draw")
-        if not self.size:
-            self.loop("it reads a value, and the batch is empty")
-        with no_dispatch_modes():
-            rows = convert(rows_at(tensor, self.level))
-        # If an outer map batches the values too, its attempt answers in turn.
-        answered = rows.tolist() if vmap_levels(rows) else None
-        with raw_access(), no_dispatch_modes():
-            if answered is None:
-                rows = physical(rows).cpu()
-            else:
-                rows = torch.tensor(answered, dtype=rows.dtype, device="cpu")
-            labels = _labels(rows)
-            if labels is None:
-                return rows[0].tolist()
-        # Announce the labels, so that a checkpoint does not take them for the user's data.
-        with raw_access():
-            torch.ops.aten.lift_fresh(labels)
-        self.end(Split(labels, user_line()))
-
-    def freeze(self, *tensors: Tensor) -> None:
-        """From now on, a write to these tensors means that this call must be redone."""
-        self.frozen.update(dict.fromkeys(map(storage_key, tensors), user_line()))
-
-    def members_of(self, tensor: Tensor) -> Sequence[Tensor]:
-        """The members' own tensors, if `tensor` stands for them."""
-        found = layers(tensor)
-        return self.columns.get(id(found[1]), ()) if len(found) > 1 else ()
-
-    def is_careful(self) -> bool:
-        return bool(self.careful) and user_line() in self.careful
-
-    # ------------------------------------------------------------ new tensors
-
-    def _is_new(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and storage_key(value) in self.journal.fresh
-
-    def _widened(self, tensor: Tensor) -> Tensor:
-        """A copy with a row for each example, of this map and of the attempts around it."""
-        with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
-            for attempt in _active.attempts:
-                tensor = torch.where(attempt.everyone.to(tensor.device), tensor, tensor)
-        return tensor
-
-    def _widen_in_place(self, tensor: Tensor) -> None:
-        if has_no_views(tensor):
-            with contextlib.suppress(RuntimeError):
-                torch.utils.swap_tensors(tensor, old := self._widened(tensor))
-                vars(tensor).update(vars(old))
-                return
-        self.end(Redo(self.origins.get(storage_key(tensor), "")))
-
-    def _is_narrow(self, tensor: Tensor) -> bool:
-        levels = vmap_levels(tensor)
-        return any(attempt.level not in levels for attempt in _active.attempts)
+    def _on_seeded(self, may_pass: bool) -> None:
+        self.context.stop(Stop(user_line(), "it sets a seed", may_pass=may_pass))
 
     # ------------------------------------------------------------ every torch call
 
+    @never_compiled
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if (generator := generator_in(args, kwargs)) is not None:
-            self.draws.note(generator)
-        if autocast_is_on():
-            self.loop("autocast picks other dtypes under vmap")
-        is_innermost = _active.attempts[-1:] in ([self], [])
-        if is_innermost and saved_tensor_hooks() != self.hooks:
-            self.loop("it uses activation checkpointing or saved tensor hooks")
-        tensors = tensors_among((*args, *kwargs.values()))
-        narrow = [storage_key(tensor) for tensor in tensors if not self.is_mapped(tensor)]
-        self.peeked.update(narrow)
+        kwargs = kwargs or _NO_KEYWORDS
+        if is_dynamo_compiling():  # the graph that it makes is watched when it runs
+            return func(*args, **kwargs)
+        context, level = self.context, self.level
+        kind, number = KINDS.get(func) or kind_of(func), level.number
+        if level.is_alone:
+            return self._alone(func, kind, args, kwargs)
+        if kind is _METADATA:
+            return func(*args, **kwargs)
+        context.position += 1
         try:
+            if saved_tensor_hooks(True) != self.hooks:
+                context.cannot("it uses activation checkpointing or saved tensor hooks")
+            for arg in (*args, *kwargs.values()) if kwargs else args:
+                cls = type(arg)
+                if level_of(arg) != number if cls is Tensor else cls not in _NO_TENSORS:
+                    context.note_reads(arg)
             rule = RULES.get(func)
-            result = NotImplemented if rule is None else rule(self, func, *args, **kwargs)
+            result = NotImplemented if rule is None else rule(context, func, *args, **kwargs)
             if result is NotImplemented:
-                result = func(*args, **kwargs)
+                is_plain = kind is _PURE and not kwargs and not autocast_is_on()
+                result = func(*args) if is_plain else self._vectorized(func, kind, args, kwargs)
         except Exception as error:
-            if not is_innermost:
+            if is_final(error):
                 raise
-            result = self._recover(error, func, args, kwargs)
-        may_be_narrow = len(narrow) == len(tensors) or len(_active.attempts) > 1
-        if may_be_narrow and self._is_new(result) and self._is_narrow(result):
-            return self._made(result, tensors)
+            result = self._recover(first_sentence(error), func, kind, args, kwargs)
+        if result is _FAILED:  # outside the handler, so that the function's own error stands alone
+            return self._alone(func, kind, args, kwargs)
+        if type(result) is Tensor and level_of(result) == number:
+            context.leftovers.add(result)
+            return result
+        return self._made(result, args, kwargs)
+
+    def _vectorized(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        context = self.context
+        if kind is Kind.OPAQUE:
+            return self._opaque(func, args, kwargs)
+        if kind is Kind.IN_PLACE or kwargs:
+            for target in targets_of(kind, args, kwargs):
+                context.before_write(target, tensors_among((*args, *kwargs.values())))
+        if self.level.maps(kwargs.get("out")):
+            return with_out_copied(context, func, args, kwargs)
+        return (
+            with_autocast_first(func, args, kwargs) if autocast_is_on() else func(*args, **kwargs)
+        )
+
+    def _opaque(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        context = self.context
+        own = {
+            storage_key(t) for t in tensors_among((*args, *kwargs.values())) if self.level.maps(t)
+        }
+        watcher = OpaqueWrites(lambda tensor: context.before_physical_write(tensor, own))
+        try:
+            with watcher:
+                return (
+                    with_autocast_first(func, args, kwargs)
+                    if autocast_is_on()
+                    else func(*args, **kwargs)
+                )
+        except Exception:
+            watcher.log.undo()  # it will be called again
+            raise
+
+    def _recover(
+        self, reason: str, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Make a call that vmap refused in another way. The function must not see the refusal."""
+        context = self.context
+        try:
+            if self.level.is_alone:
+                return _FAILED
+            targets = [] if kind is Kind.OPAQUE else targets_of(kind, args, kwargs)
+            if narrow := [target for target in targets if not self.level.maps(target)]:
+                for target in narrow:  # a random fill, which differs by row without a mapped input
+                    context.widen(target)
+                return self.__torch_function__(func, (), args, kwargs)
+            if kind is not Kind.OPAQUE and (
+                answered := answer_int_arguments(context, args, kwargs)
+            ):
+                return self._vectorized(func, kind, *answered)
+        except Exception as error:
+            if is_final(error):
+                raise
+        with contextlib.suppress(Stopped):
+            if not self.level.is_alone:
+                return call_per_row(context, reason, func, args, kwargs)
+        return _FAILED
+
+    def _made(self, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Note the tensors of a result, which are not all simply mapped."""
+        context, given = self.context, None
+        for tensor in tensors_among((result,)):
+            if self.level.maps(tensor):
+                context.leftovers.add(tensor)
+                continue
+            if given is None:
+                given = {*map(storage_key, tensors_among((*args, *kwargs.values())))}
+            if context.note_new(tensor, given) and context.is_careful() and tensor is result:
+                result = context.widened(tensor)
+                context.leftovers.add(result)
         return result
 
-    def _made(self, result: Tensor, inputs: list[Tensor]) -> Tensor:
-        key = storage_key(result)
-        if any(key == storage_key(tensor) for tensor in inputs):  # a view
-            return result
-        self.origins[key] = place = user_line()
-        return self._widened(result) if place in self.careful else result
+    def _alone(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make the call for the first row, as the loop would."""
+        context, level = self.context, self.level
+        if (rule := autograd.ALONE.get(func)) is not None:
+            result = rule(context, func, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if saved_tensor_hooks(True) != self.hooks:  # checkpointing has kept its mapped arguments
+            context.is_void = True
+        own, keywords = map_tensors(level.first_row, args), map_tensors(level.first_row, kwargs)
+        if kind is Kind.METADATA:
+            return func(*own, **keywords)
+        given = tensors_among((*own, *keywords.values()))
+        watcher: contextlib.AbstractContextManager[object] = (
+            OpaqueWrites(context.before_write_alone)
+            if kind is Kind.OPAQUE
+            else contextlib.nullcontext()
+        )
+        context.note_reads([*args, *kwargs.values()], raises=False)
+        targets = [] if kind is Kind.OPAQUE else targets_of(kind, own, keywords)
+        is_lasting = any([context.before_write_alone(physical(t)) for t in targets])  # noqa: C419
+        if is_lasting and torch.is_grad_enabled() and any(map(requires_grad, given)):
+            watcher = torch.no_grad() if context.is_void else watcher
+            context.memory.has_recorded_write |= not context.is_void
+        with level.lifted(), watcher:
+            result = func(*own, **keywords)
+        if args and result is own[0]:
+            return args[0]
+        keys = {*map(storage_key, given)}
+        for tensor in tensors_among((result,)):
+            if level.maps(tensor):  # as from a backward pass through what ran for all rows
+                context.leftovers.add(tensor)
+            elif not context.note_new(tensor, keys) and any(
+                t in level.own_views for t in given[:1]
+            ):
+                level.own_views[tensor] = True
+        return result
 
-    def _recover(self, error: Exception, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """Make a call that vmap refused possible, or else give up on vectorizing."""
-        if is_final(error):
-            raise error
-        try:
-            if writes_first_argument(func) and self._is_new(args[0]) and self._is_narrow(args[0]):
-                self._widen_in_place(args[0])
-                return func(*args, **kwargs)
-            if (answered := answer_int_arguments(self, args, kwargs)) is not None:
-                return func(*answered[0], **answered[1])
-        except Exception as second_error:
-            if is_final(second_error):
-                raise
-        # Not raised as it is: the function might catch it, and take one path for all rows.
-        self.loop(first_sentence(error))
+
+_FAILED: Any = object()
+_METADATA, _PURE = Kind.METADATA, Kind.PURE  # an enum is slow to look up
+_NO_TENSORS = frozenset({int, float, bool, str, slice, type(None), torch.dtype})
 
 
-def _labels(rows: Tensor) -> Tensor | None:
-    """A number for each row, equal where the bits are equal. None if all are."""
-    if rows.dtype is torch.bool and rows.dim() == 1:
-        return rows if 0 < int(rows.count_nonzero()) < len(rows) else None
-    bits = rows.resolve_conj().contiguous().view(len(rows), -1).view(torch.uint8)
-    if bits.equal(bits[:1].expand_as(bits)):
-        return None
-    width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(bits.shape[1])
-    return bits.unique(dim=0, return_inverse=True)[1] if width is None else bits.view(width)[:, 0]
+def _is_being_made(module: nn.Module) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_final(error: BaseException) -> bool:
     """Whether a loop must not be tried."""
     return forbids_draws(error) or isinstance(error, Refused) or is_out_of_memory(error)
-
-
-def first_sentence(error: BaseException) -> str:
-    text = " ".join(str(error).split()).split(". ")[0]
-    return f"{type(error).__name__}: {text.rstrip('.')}"

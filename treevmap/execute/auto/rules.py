@@ -1,62 +1,58 @@
 """How `mode="auto"` handles the torch calls that vmap refuses or gets wrong.
 
-A rule takes the attempt, the function and its arguments. NotImplemented leaves the call to torch.
+A rule takes the context of the run, the function and its arguments. NotImplemented leaves the call
+to torch.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import raw_access
-from treevmap.compat.tensors import requires_grad, requires_grad_here
-from treevmap.compat.tracing import constant_while_tracing
-from treevmap.compat.transforms import current_level, is_wrapped
+from treevmap.compat.tensors import requires_grad, storage_key
+from treevmap.compat.transforms import is_batchedtensor, is_wrapped, level_of, peeled
 from treevmap.core.errors import Refused
 from treevmap.effects.storages import tensors_among
-from treevmap.rules.watched import FORMATTING, SCALING, in_format, scale_in_full_precision
+from treevmap.execute.auto.autograd import VECTORIZED
+from treevmap.execute.auto.context import Context
+from treevmap.execute.auto.kinds import writes_first_argument
+from treevmap.execute.auto.level import map_tensors
+from treevmap.execute.auto.shapes import DYNAMIC, indices_of, is_mask
+from treevmap.execute.auto.stops import KERNEL
+from treevmap.execute.auto.values import answer
+from treevmap.execute.auto.writes import Frozen
+from treevmap.rules.watched import FORMATTING, HALVES, SCALING, in_format, scale_in_full_precision
 from treevmap.tree.equality import same_memory
 
 
-class Context(Protocol):
-    """What a rule may ask of the attempt."""
-
-    level: int
-
-    def is_mapped(self, value: Any) -> bool: ...
-    def answer(self, tensor: Tensor, convert: Callable[[Tensor], Tensor] = ...) -> Any: ...
-    def freeze(self, *tensors: Tensor) -> None: ...
-    def members_of(self, tensor: Tensor) -> Sequence[Tensor]: ...
-    def is_careful(self) -> bool: ...
-    def loop(self, reason: str) -> NoReturn: ...
-
-
 def _truth(context: Context, func: Any, tensor: Tensor) -> Any:
-    if not context.is_mapped(tensor) or tensor.numel() != 1:
+    if not context.level.maps(tensor) or tensor.numel() != 1:
         return NotImplemented
-    return context.answer(tensor.reshape(()) if tensor.dim() else tensor, Tensor.bool)
+    return answer(context, tensor.reshape(()) if tensor.dim() else tensor, Tensor.bool)
 
 
 def _value(context: Context, func: Any, tensor: Tensor, *args: Any) -> Any:
     """Let torch convert, from a plain tensor with the value on which all rows agree."""
-    if not context.is_mapped(tensor):
+    if not context.level.maps(tensor):
         return NotImplemented
-    value, shape, dtype = context.answer(tensor), tensor.shape, tensor.dtype
+    value, shape, dtype = answer(context, tensor), tensor.shape, tensor.dtype
     with raw_access():
         return func(torch.tensor(value, dtype=dtype, device="cpu").reshape(shape), *args)
 
 
 def _int(context: Context, func: Any, tensor: Tensor) -> Any:
     """Rows that round alike agree."""
-    is_mapped_float = context.is_mapped(tensor) and tensor.is_floating_point()
+    is_mapped_float = context.level.maps(tensor) and tensor.is_floating_point()
     return _value(context, func, tensor.trunc() + 0.0 if is_mapped_float else tensor)
 
 
 def _all_close(compare: Callable[..., Tensor]) -> Callable[..., Any]:
     def rule(context: Context, func: Any, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not (context.is_mapped(a) or context.is_mapped(b)):
+        if not (context.level.maps(a) or context.level.maps(b)):
             return NotImplemented
         if compare is torch.eq and a.shape != b.shape:
             return False
@@ -71,9 +67,9 @@ def _contains(context: Context, func: Any, tensor: Tensor, item: Any) -> Any:
 
 def _from_scalars(context: Context, func: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
     """`torch.tensor([c, -s])`. As outside vmap, the result is detached."""
-    if func is torch.tensor and context.is_mapped(data) and set(kwargs) <= {"dtype", "device"}:
+    if func is torch.tensor and context.level.maps(data) and set(kwargs) <= {"dtype", "device"}:
         return data.detach().to(**kwargs, copy=True)
-    if not isinstance(data, (list, tuple)) or not any(map(context.is_mapped, tensors_among(data))):
+    if not isinstance(data, (list, tuple)) or not any(map(context.level.maps, tensors_among(data))):
         return NotImplemented
 
     def convert(value: Any, leaf: Callable[[Any], Any], join: Callable[[Any], Any]) -> Any:
@@ -87,7 +83,7 @@ def _from_scalars(context: Context, func: Any, data: Any = None, *args: Any, **k
         )
 
     if kwargs.get("requires_grad"):
-        context.loop("it makes a tensor that requires grad")
+        context.cannot("it makes a tensor that requires grad")
     model = func(convert(data, blank, list), *args, **kwargs)  # torch infers dtype and device
 
     def scalar(value: Any) -> Tensor:
@@ -101,39 +97,24 @@ def _new_from_scalars(context: Context, func: Any, like: Tensor, data: Any, **kw
 
 
 def _read_data(context: Context, func: Any, tensor: Tensor) -> Any:
+    if is_batchedtensor(tensor) and level_of(tensor) == context.level.number:
+        rows, dim = peeled(tensor)
+        if not is_wrapped(rows):  # unlike those through detach, its writes are not counted
+            with context.level.lifted():
+                rows = rows.data
+            return context.level.wrap([rows], [dim or 0])[0]
     return tensor.detach() if is_wrapped(tensor) else NotImplemented
 
 
 def _assign_data(context: Context, func: Any, tensor: Tensor, value: Tensor) -> Any:
     if same_memory(tensor, value):  # the end of `x.data += y`
         return None
-    if context.is_mapped(tensor) or context.is_mapped(value):
+    if context.level.maps(tensor) or context.level.maps(value):
         raise Refused(
             "vmap: assigning to .data cannot be mapped. Use tensor.copy_(value), under "
             'torch.no_grad() if need be, or mode="loop".'
         )
-    context.loop("it assigns to .data")
-
-
-def _requires_grad(context: Context, func: Any, tensor: Tensor) -> Any:
-    flags = {member.requires_grad for member in context.members_of(tensor)}
-    if len(flags) > 1:
-        context.loop("it reads requires_grad, in which the members differ")
-    return flags.pop() if flags else requires_grad_here(tensor)
-
-
-def _graph_attribute(context: Context, func: Any, tensor: Tensor) -> Any:
-    if any(member.requires_grad for member in context.members_of(tensor)):
-        context.loop("it reads the gradient state of a member's tensor")
-    if (context.is_mapped(tensor) or func == _getter("grad_fn")) and requires_grad(tensor):
-        return _autograd(context, func)
-    return NotImplemented
-
-
-def _autograd(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    if current_level() == context.level:  # else torch.func is calling
-        context.loop("it uses autograd or its hooks directly")
-    return NotImplemented
+    context.cannot("it assigns to .data")
 
 
 def _would_transpose(context: Context, index: Any) -> bool:
@@ -145,51 +126,112 @@ def _would_transpose(context: Context, index: Any) -> bool:
     return has_array and places[-1] - places[0] >= len(places)
 
 
+def _without_masks(context: Context, tensor: Tensor, index: Any) -> Any:
+    """`index`, with the places of each mapped mask instead of the mask."""
+    items = index if type(index) is tuple else (index,)
+    if not any(is_mask(context, item) for item in items):
+        return index
+    blanks = map_tensors(
+        lambda t: torch.zeros(t.shape, dtype=t.dtype) if context.level.maps(t) else t, items
+    )
+    torch.empty((), device="meta").expand(tensor.shape)[
+        map_tensors(Tensor.cpu, blanks)
+    ]  # checks the shapes
+    return tuple(
+        i
+        for item in items
+        for i in (indices_of(context, item) if is_mask(context, item) else [item])
+    )
+
+
 def _index(context: Context, func: Any, tensor: Tensor, index: Any) -> Any:
     """A mapped integer index gives a copy where the loop has a view, so writes would be lost."""
-    if not any(_is_mapped_int(context, item) for item in tensors_among([index])):
+    if type(index) in (int, slice) or not any(map(context.level.maps, tensors_among([index]))):
         return NotImplemented
+    index = _without_masks(context, tensor, index)
+    if not any(_is_mapped_int(context, item) for item in tensors_among([index])):
+        return func(tensor, index)
     if context.is_careful() or _would_transpose(context, index):
         return func(tensor, _answered(context, index, []))
+    index = _unsaved(context, index)
     result = func(tensor, index)
-    context.freeze(tensor, result)
+    if not any(item.dim() for item in tensors_among([index])):
+        mend = functools.partial(
+            _mend_view, context.level, weakref.ref(result), weakref.ref(tensor), index
+        )
+        context.memory.freeze([tensor, result], Frozen(context.position, mend))
     return result
 
 
+def _unsaved(context: Context, index: Any) -> Any:
+    """Autograd saves a mapped integer, where the loop has a Python int that may go on changing."""
+    return map_tensors(lambda t: t.clone() if _is_mapped_int(context, t) else t, index)
+
+
+def _mend_view(level: Any, result: Any, base: Any, index: Any) -> None:
+    if result() is not None and base() is not None:
+        with level.lifted():
+            level.set_first_row(
+                result(), level.first_row(base())[map_tensors(level.first_row, index)]
+            )
+
+
 def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value: Any) -> Any:
-    if _would_transpose(context, index):
-        return func(tensor, _answered(context, index, []), value)
-    # `y[y < 0] = 0` has no dynamic shape.
-    is_mask = context.is_mapped(index) and index.dtype is torch.bool and index.shape == tensor.shape
-    if not (is_mask and context.is_mapped(tensor) and isinstance(value, (int, float))):
+    if not any(map(context.level.maps, given := tensors_among([index]))):
         return NotImplemented
-    tensor.masked_fill_(index, value)
-    return None
+    # `y[y < 0] = 0` has no dynamic shape, and a batching rule of its own.
+    is_one_value = isinstance(index, Tensor) and (not isinstance(value, Tensor) or not value.dim())
+    index = index if is_one_value else _without_masks(context, tensor, index)
+    index = _answered(context, index, []) if _would_transpose(context, index) else index
+    context.before_write(tensor, [tensor, *given, *tensors_among([value])])
+    return func(tensor, _unsaved(context, index), value)
 
 
 def _full(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) < 2 or not context.is_mapped(value := args[-1]) or value.dim():
+    if len(args) < 2 or not context.level.maps(value := args[-1]) or value.dim():
         return NotImplemented
     model = func(*args[:-1], torch.zeros((), dtype=value.dtype), **kwargs)
     return torch.where(torch.ones_like(model, dtype=torch.bool), value.detach().to(model), model)
 
 
 def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1) -> Any:
-    if context.is_mapped(indices) and num_classes == -1:
-        return func(indices, context.answer(indices.max()) + 1)
+    if context.level.maps(indices) and num_classes == -1:
+        return func(indices, answer(context, indices.max()) + 1)
     return NotImplemented
 
 
 def _scaled(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 2 or type(args[1]) is float or getattr(args[0], "dtype", 0) not in HALVES:
+        return NotImplemented
+    if writes_first_argument(func):
+        context.before_write(args[0], tensors_among(args))
     return scale_in_full_precision(func, *args, **kwargs)
 
 
 def _as_strided(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _raw_memory(context, func, tensor) if context.is_mapped(tensor) else NotImplemented
+    return _raw_memory(context, func, tensor) if context.level.maps(tensor) else NotImplemented
 
 
 def _raw_memory(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    context.loop(f"it reaches a tensor's memory through {func.__name__}")
+    remedy = KERNEL if func in _EXPORTS else ""
+    context.cannot(f"it reaches a tensor's memory through {func.__name__}", remedy)
+
+
+def _reshape_in_place(
+    context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """The example's own view would change, and not the batch."""
+    is_input = storage_key(tensor) in context.memory.index_of
+    return context.cannot(f"it calls {func.__name__} on an input") if is_input else NotImplemented
+
+
+def with_out_copied(context: Context, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """vmap refuses `out=`."""
+    out, kwargs = kwargs["out"], {name: v for name, v in kwargs.items() if name != "out"}
+    result = func(*args, **kwargs)
+    if (result.shape, result.dtype) != (out.shape, out.dtype) or requires_grad(result):
+        context.cannot("it passes out=")
+    return out.copy_(result)
 
 
 def _getter(name: str) -> Any:
@@ -197,6 +239,8 @@ def _getter(name: str) -> Any:
 
 
 _CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
+_EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_RESHAPES = ("squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_", "detach_")
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _truth),
     **dict.fromkeys([getattr(Tensor, name) for name in _CONVERSIONS], _value),
@@ -209,10 +253,8 @@ RULES: dict[Any, Callable[..., Any]] = {
     Tensor.new_tensor: _new_from_scalars,
     _getter("data"): _read_data,
     Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
-    _getter("requires_grad"): _requires_grad,
-    **dict.fromkeys(map(_getter, ("grad", "grad_fn", "is_leaf")), _graph_attribute),
-    **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _autograd),
-    **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _autograd),
+    **VECTORIZED,
+    **DYNAMIC,
     Tensor.__getitem__: _index,
     Tensor.__setitem__: _assign_item,
     **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
@@ -220,14 +262,13 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(FORMATTING, lambda _, *args, **kwargs: in_format(*args, **kwargs)),
     torch.nn.functional.one_hot: _one_hot,
     **dict.fromkeys((torch.as_strided, Tensor.as_strided), _as_strided),
-    **dict.fromkeys(
-        (Tensor.numpy, Tensor.__array__, Tensor.resize_, Tensor.resize_as_), _raw_memory
-    ),
+    **dict.fromkeys((*_EXPORTS, Tensor.resize_, Tensor.resize_as_, Tensor.set_), _raw_memory),
+    **dict.fromkeys([getattr(Tensor, name) for name in _RESHAPES], _reshape_in_place),
 }
 
 
 def _is_mapped_int(context: Context, value: Any) -> bool:
-    if not context.is_mapped(value) or value.dim():
+    if not context.level.maps(value) or value.dim():
         return False
     return not (value.is_floating_point() or value.is_complex() or value.dtype is torch.bool)
 
@@ -240,7 +281,7 @@ def _answered(context: Context, value: Any, found: list[Tensor]) -> Any:
     if not _is_mapped_int(context, value):
         return value
     found.append(value)
-    return context.answer(value)
+    return answer(context, value)
 
 
 def answer_int_arguments(
@@ -250,13 +291,3 @@ def answer_int_arguments(
     found: list[Tensor] = []
     args, values = _answered(context, (tuple(args), list(kwargs.values())), found)
     return (args, dict(zip(kwargs, values, strict=True))) if found else None
-
-
-_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_IN_PLACE_OPERATORS = ("__setitem__", *[f"__i{name}__" for name in _AUGMENTED.split()])
-
-
-@constant_while_tracing
-def writes_first_argument(func: Any) -> bool:
-    name: str = getattr(func, "__name__", "")
-    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))

@@ -9,7 +9,7 @@ from treevmap.compat.tracing import break_graph
 from treevmap.compat.transforms import is_batchedtensor
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program
-from treevmap.execute.auto.rules import writes_first_argument
+from treevmap.execute.auto.kinds import writes_first_argument
 from treevmap.execute.vectorized import vectorized
 
 _NEED_RULES = (
