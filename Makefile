@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Development is pinned to one torch. The package itself admits more: see test-matrix.
 TORCH := torch==2.13.0
 
-.PHONY: demo test bench sweep test-matrix
+.PHONY: demo test bench sweep programs test-matrix
 
 demo: .venv/demo.ready
 	$(BIN)/python docs/examples/quickstart.py
@@ -18,6 +18,10 @@ test: .venv/test.ready
 # Runs all of PyTorch's op samples against a loop, and rewrites the list in docs/operators.md.
 sweep: .venv/test.ready
 	$(BIN)/python tests/sweep.py
+
+# Compares mode="auto" with a loop on 20,000 generated programs.
+programs: .venv/test.ready
+	$(BIN)/python tests/programs.py
 
 # JAX and equinox join the comparison if they are installed in .venv.
 bench: .venv/bench.ready

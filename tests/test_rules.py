@@ -314,3 +314,78 @@ def test_embedding_bag(kind, padding):
 
     for run in (func, grad(lambda *args: func(*args).sin().sum())):
         check(run, lambda n: (torch.randn(n, 4, 3), torch.randint(4, (n, 6))))
+
+
+def test_numbers_still_reach_torchs_kernels():
+    vmap(torch.sin)(x := torch.arange(6.0).view(3, 2))
+    for mapper in (torch.vmap, vmap):
+        with warnings.catch_warnings(action="ignore"):
+            assert mapper(lambda r: r.clone().floor_divide_(2).subtract_(1))(x).equal(x // 2 - 1)
+
+
+def test_results_can_be_viewed_as_in_the_loop():
+    a, b, net = torch.randn(8, 8), torch.randn(2, 2, 6), nn.LSTM(2, 4)
+    for func in (
+        lambda r: a @ r,
+        lambda r: r.view(2, 4, 2) @ b,
+        lambda r: r.renorm(2, 1, 1.0),
+        lambda r: net(r.view(4, 2, 2))[0],
+    ):
+        check(lambda r, func=func: func(r).view(-1), lambda n: [torch.randn(n, 8, 2)])
+
+
+def test_nested_recurrent_layers():
+    net, x = nn.LSTM(3, 4), torch.randn(2, 3, 5, 3)
+    assert_close(vmap(vmap(net))(x)[0], loop(lambda r: loop(net, r), x)[0])
+
+
+def test_attention_with_a_learned_bias():
+    def func(q, bias):
+        return F.scaled_dot_product_attention(q, q, q, bias)
+
+    q, bias = torch.randn(3, 2, 2, 4, 8), torch.randn(3, 4, 4, requires_grad=True)
+    assert_close(
+        *[torch.autograd.grad(y.sum(), bias) for y in (vmap(func)(q, bias), loop(func, q, bias))]
+    )
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        torch.max,
+        torch.min,
+        torch.median,
+        lambda t: F.embedding_bag(torch.tensor([[0, 1]]), t, mode="max"),
+    ],
+)
+def test_gradients_of_ties(func):
+    x = torch.ones(2, 3, 2, requires_grad=True)
+    assert_close(*[torch.autograd.grad(y.sum(), x) for y in (vmap(func)(x), loop(func, x))])
+
+
+def test_histc_on_the_edges_of_bins():
+    for x, ends in ((torch.arange(-30, 41) / 100, (-0.3, 0.4)), (torch.full((4,), 1e9), (0, 0))):
+        assert_close(vmap(lambda r, ends=ends: r.histc(7, *ends))(x[None])[0], x.histc(7, *ends))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize(
+    "func",
+    [
+        lambda r: r.quantile(0.5, dim=2),
+        lambda r: r.quantile(-r[0, 0]),
+        lambda r: r.take(r > 0),
+        lambda r: r.index_add(0, r[0] > 0, r),
+        lambda r: nn.GRUCell(2, 2)(r[:1], r),
+    ],
+)
+def test_bad_arguments_raise_as_in_the_loop(func):
+    with pytest.raises((RuntimeError, IndexError)):
+        vmap(func)(torch.ones(3, 2, 2))
+
+
+def test_the_gradients_of_an_empty_batch_are_zero(mode):
+    w, empty = torch.randn(4, requires_grad=True), torch.empty(0, 4)
+    total = vmap(lambda a: ((a - a) * w).square().sum().sqrt(), mode=mode)(empty).sum()
+    assert torch.autograd.grad(total, w)[0].tolist() == [0] * 4
+    assert vmap(torch.clone, mode=mode)(empty.to(torch.uint16)).dtype is torch.uint16

@@ -75,15 +75,17 @@ class MappedFunction:
             found, is_outermost = ambient_state(), not is_in_call()
             try:
                 begin_call()
-                return self.call(args, kwargs)
-            except KeyboardInterrupt as interrupt:  # it can strike between any step and its undoing
-                restore_ambient_state(found, interrupt)
-                if is_outermost:
-                    stop_observing_draws()
-                raise
-            finally:
+                result = self.call(args, kwargs)
                 if is_outermost:
                     end_call()
+                return result
+            except BaseException as error:  # Ctrl-C can strike between any step and its undoing
+                if isinstance(error, KeyboardInterrupt):
+                    restore_ambient_state(found, error)
+                if is_outermost:
+                    end_call()
+                    stop_observing_draws()
+                raise
         except Problem as problem:
             raise problem.public(title_of(self.func)) from problem.__cause__
 

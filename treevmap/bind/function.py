@@ -54,7 +54,11 @@ def bind(
     if reader.passed and not is_traced:
         warn_of_inputs(arguments, dims, size, reader.passed)
     is_strict, leaves = binding.mode == "strict", reader.leaves
-    marked = leaves if is_strict else with_aliases_marked(leaves, dims, arguments.shared_tensors)
+    marked = (
+        leaves
+        if is_strict or is_traced
+        else with_aliases_marked(leaves, dims, arguments.shared_tensors)
+    )
     sources = Sources(marked, dims, is_strict)
     is_irregular = not is_strict and any(source.needs_loop for source in sources)
     function = BoundFunction(arguments, binding, portable, is_irregular)

@@ -1,28 +1,30 @@
 """Rows that the function gets as copies. What it writes to them goes back to their source."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
+from treevmap.compat.tensors import uncounted_writes, version
 from treevmap.compat.transforms import layers
 from treevmap.core.errors import Problem
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
 from treevmap.effects.overlap import overlapping
-from treevmap.effects.writes import WriteTracker
+from treevmap.effects.writes import WriteTracker, count_write
 
 
 class Loan:
     """A copy of `rows` of `source`, which is, or is a chunk of, source `index` of a program."""
 
-    __slots__ = ("history", "index", "rows", "source", "tensor", "tracker")
+    __slots__ = ("history", "index", "rows", "source", "tensor", "tracker", "version")
 
     def __init__(self, index: int, source: Source, rows: Rows, tensor: Tensor, by_value: bool):
         self.index, self.source, self.rows, self.tensor = index, source, rows, tensor
         self.tracker = WriteTracker((tensor,), by_value)
-        self.history = self._history()
+        self.version, self.history = version(tensor), self._history()
 
     def _history(self) -> object:
         if self.tracker.counts[0] is None:
@@ -34,13 +36,19 @@ class Loan:
         return self.tracker.was_written(0)
 
     def give_back(self) -> None:
-        """Autograd records this if it recorded the function's write."""
+        """Autograd records and counts this if it did so for the function's write."""
         is_unrecorded = layers(self.tensor)[-1].requires_grad and self._history() is self.history
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_unrecorded):
-            value = self.tensor
+        value, targets = self.tensor, self.source.tensors()
+        is_uncounted = self.version is not None and version(value) == self.version
+        with (
+            torch.set_grad_enabled(torch.is_grad_enabled() and not is_unrecorded),
+            uncounted_writes(targets) if is_uncounted else contextlib.nullcontext(),
+        ):
             if value.shape[self.source.dim] != self.rows.count:  # only the first rows count
                 value = value.narrow(self.source.dim, 0, self.rows.count)
             self.source.write_back(self.rows, value)
+        for target in targets if is_uncounted and not self.source.gathers else ():
+            count_write(target)  # it may be a copy in turn
 
 
 class Lender:

@@ -31,6 +31,7 @@ from treevmap.compat.tracing import never_compiled
 __all__ = ["Op"]
 
 BATCHED = "FuncTorchBatched"  # reached at each vmap level that batches an argument
+AT_EACH_VMAP = "FuncTorchVmapMode"  # reached just before that, whatever the arguments
 ABOVE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"  # reached before any transform sees the op
 
 # These live in torch's thread state, which follows a backward pass onto a device's thread.
@@ -92,7 +93,10 @@ def override(
 
     If it returns NotImplemented, the kernel that was there runs. `when` lets a common op skip it.
     """
-    found = torch.library.get_kernel(op, key)
+    found = torch.library.get_kernel(op, torch._C._dispatch_key_parse(key))
+    # A number in the place of a tensor reaches a Python kernel bare, and cannot be handed on so.
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+    for_numbers = getattr(op.overloadpacket, "Scalar", None) if takes_numbers else None
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         is_on = _is_key_in_tls(_CALL) or _is_key_in_tls(_TRACE)
@@ -101,6 +105,8 @@ def override(
                 result = handler(op, args, kwargs)
             if result is not NotImplemented:
                 return result
+        if for_numbers not in (None, op) and not isinstance(args[1], torch.Tensor):
+            return for_numbers(*args, **kwargs)
         return found.call_boxed(keys, *args, **kwargs)
 
     with warnings.catch_warnings():
@@ -131,8 +137,11 @@ def ops_without_rule() -> Iterator[Op]:
                 yield op
 
 
-def is_mutable(op: Op) -> bool:
-    return op._schema.is_mutable
+def past_this_level(op: Op, args: Any, kwargs: Any) -> Any:
+    """Call `op`, none of whose arguments the innermost vmap batches."""
+    keys = torch.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)
+    with torch._C._ExcludeDispatchKeyGuard(keys):
+        return op(*args, **kwargs)
 
 
 def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,10 @@
 """Dispatch keys that one thread can switch on, to see a few ops at no cost to the others."""
 
+import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -111,6 +112,7 @@ class observing_draws:
 
 
 def stop_observing_draws() -> None:
+    torch._C._dispatch_tls_set_dispatch_key_included(_key(_DRAWS), False)
     _remove_obj_from_tls(_OBSERVERS)
 
 
@@ -136,7 +138,10 @@ def _lift_autocast() -> None:
             device = None if first is None else first.device.type
             # A batching rule that calls this op for another has that key switched off.
             is_in_rule = _dispatch_tls_is_dispatch_key_excluded(DispatchKey.FuncTorchBatched)
-            if device not in casts or device not in _get_obj_in_tls(_CASTING) or is_in_rule:
+            if is_in_rule:
+                with _casting(()):
+                    return op.redispatch(keys - ours, *args, **kwargs)
+            if device not in casts or device not in _get_obj_in_tls(_CASTING):
                 return op.redispatch(keys - ours, *args, **kwargs)
             with _ExcludeDispatchKeyGuard(ours):
                 return casts[device].call_boxed(keys, *args, **kwargs)
@@ -159,6 +164,16 @@ def _lift_autocast() -> None:
 _CASTING = "treevmap.autocast"
 
 
+@contextlib.contextmanager
+def _casting(devices: tuple[str, ...]) -> Iterator[None]:
+    outer = _get_obj_in_tls(_CASTING) if _is_key_in_tls(_CASTING) else None
+    _stash_obj_in_tls(_CASTING, devices)
+    try:
+        yield
+    finally:
+        _remove_obj_from_tls(_CASTING) if outer is None else _stash_obj_in_tls(_CASTING, outer)
+
+
 def _listed(args: Any) -> list[Any]:
     return [item for arg in args if isinstance(arg, (list, tuple)) for item in arg]
 
@@ -168,9 +183,6 @@ def with_autocast_first(func: Callable[..., Any], args: Any, kwargs: Any) -> Any
     _lift_autocast()
     keys = {d: key for d, key in _autocast_keys().items() if torch.is_autocast_enabled(d)}
     off = functools.reduce(operator.or_, [DispatchKeySet(_key(key)) for key in keys.values()])
-    _stash_obj_in_tls(_CASTING, tuple(keys))
-    try:
-        with _IncludeDispatchKeyGuard(_key(_ABOVE_TRANSFORMS)), _ExcludeDispatchKeyGuard(off):
-            return func(*args, **kwargs)
-    finally:
-        _remove_obj_from_tls(_CASTING)
+    above = _IncludeDispatchKeyGuard(_key(_ABOVE_TRANSFORMS))
+    with _casting(tuple(keys)), above, _ExcludeDispatchKeyGuard(off):
+        return func(*args, **kwargs)

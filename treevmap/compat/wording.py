@@ -18,7 +18,9 @@ def forbids_draws(error: BaseException) -> bool:
 
 
 def has_escaped_tensor(error: BaseException) -> bool:
-    return "may have escaped" in str(error) or "escaped?" in str(error)
+    return any(
+        phrase in str(error) for phrase in ("may have escaped", "escaped?", "batched == nullptr")
+    )
 
 
 def needs_storage(error: BaseException) -> bool:

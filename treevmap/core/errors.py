@@ -1,5 +1,6 @@
 """Exceptions and warnings. Paths and names are worked out only on failure."""
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -108,7 +109,7 @@ _TORCH_CODE = os.path.dirname(torch.__file__) + os.sep
 
 @functools.cache
 def is_user_file(filename: str) -> bool:
-    return not filename.startswith((_OWN_CODE, _TORCH_CODE))
+    return not filename.startswith((_OWN_CODE, _TORCH_CODE, contextlib.__file__))
 
 
 def is_raised_by_user(error: BaseException) -> bool:

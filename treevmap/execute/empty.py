@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import raw_access
-from treevmap.compat.tensors import requires_grad
-from treevmap.compat.transforms import physical
+from treevmap.compat.tensors import next_node_number, nodes_behind
+from treevmap.compat.transforms import layers
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
@@ -20,17 +20,20 @@ from treevmap.execute.loop import loop
 from treevmap.execute.vectorized import vectorized
 
 
-def _fractions(shape: torch.Size) -> Tensor:
+def _fractions(position: int, shape: torch.Size) -> Tensor:
     """Values that suit a logarithm or a probability, and that are seldom degenerate."""
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu") / 2 + 0.25
+    return (
+        torch.rand(shape, generator=torch.Generator().manual_seed(position), device="cpu") / 2
+        + 0.25
+    )
 
 
-def _identities(shape: torch.Size) -> Tensor:
+def _identities(position: int, shape: torch.Size) -> Tensor:
     is_square = len(shape) > 1 and shape[-1] == shape[-2]
     return torch.eye(shape[-1], device="cpu") if is_square else torch.ones((), device="cpu")
 
 
-def _shares(shape: torch.Size) -> Tensor:
+def _shares(position: int, shape: torch.Size) -> Tensor:
     return torch.tensor(1 / max(1, shape[-1] if shape else 1), device="cpu")
 
 
@@ -43,30 +46,33 @@ def on_no_rows(mode: str) -> Executor:
 
 
 def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
-    """A made-up example shows what the output is like.
-
-    One with finite outputs is preferred, as the result's zero gradients pass through its graph.
-    """
-    failures, found = [], None
+    """A made-up example shows what the output is like."""
+    failures = []
     for floats, integers in _FILLS:
-        pairs = zip(chunk.tensors, program.dims, strict=True)
-        example = [_stand_in(tensor, dim, floats, integers) for tensor, dim in pairs]
+        first_node = next_node_number()
+        pairs = enumerate(zip(chunk.tensors, program.dims, strict=True))
+        example = [
+            _stand_in(t, dim, functools.partial(floats, i), integers) for i, (t, dim) in pairs
+        ]
         try:
             with _undone():
-                found = on_one_row(program, Chunk(Rows(0, 1), example))
+                output = on_one_row(program, Chunk(Rows(0, 1), example))
         except Exception as error:
             failures.append(error)
             continue
-        tensors = [physical(t) for leaf in found.leaves for t in leaf.tensors() if requires_grad(t)]
-        with raw_access():
-            if all(tensor.is_meta or tensor.isfinite().all() for tensor in tensors):
-                break
-    if found is not None:
-        return _emptied(found, chunk.rows)
+        # Zero times the derivative at a made-up point could be NaN.
+        tensors = [layer for leaf in output.leaves for t in leaf.tensors() for layer in layers(t)]
+        for node in nodes_behind(tensors, since=first_node):
+            node.register_hook(_zero_gradients)
+        return _emptied(output, chunk.rows)
     with contextlib.suppress(RuntimeError, IndexError, ValueError), _undone():
         return vectorized(program, chunk)
     failures[0].add_note("treevmap: the batch is empty, so this ran on a made-up example.")
     raise failures[0]
+
+
+def _zero_gradients(gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+    return tuple(None if grad is None else torch.zeros_like(grad) for grad in gradients)
 
 
 def _emptied(output: ChunkOutput, rows: Rows) -> ChunkOutput:
@@ -82,12 +88,12 @@ def _emptied(output: ChunkOutput, rows: Rows) -> ChunkOutput:
 def _stand_in(
     empty: Tensor, dim: int, floats: Callable[[torch.Size], Tensor], integers: int
 ) -> Tensor:
-    zeros = empty.sum(dim).to(empty.dtype)  # gradients and outer maps reach it as they do `empty`
-    if not (empty.is_floating_point() or empty.is_complex()):
-        return (zeros + integers).to(empty.dtype).unsqueeze(dim)
+    shape = torch.Size(size for index, size in enumerate(empty.shape) if index != dim)
     with raw_access():
-        values = floats(zeros.shape)
-    return (zeros + values.to(empty.device, empty.dtype)).unsqueeze(dim)
+        is_inexact = empty.is_floating_point() or empty.is_complex()
+        values = floats(shape) if is_inexact else torch.tensor(integers, device="cpu")
+    row = values.to(empty.device, empty.dtype).expand(shape).unsqueeze(dim)
+    return torch.cat([empty, row], dim)  # gradients and outer maps reach it as they do `empty`
 
 
 @contextlib.contextmanager

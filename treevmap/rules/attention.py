@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from treevmap.compat.kernels import Op
 from treevmap.compat.tensors import requires_grad
-from treevmap.rules.registry import Batch, decomposition, rule
+from treevmap.rules.registry import Batch, decomposition, early_rule, rule
 
 _CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -23,7 +23,7 @@ def _folded_mask(batch: Batch, mask: Tensor | None, query: Tensor) -> Tensor | N
     return batch.fold(mask.expand(len(query), *mask.shape[1:]))
 
 
-@rule("scaled_dot_product_attention", replaces=True)
+@early_rule("scaled_dot_product_attention")
 def _attention(
     batch: Batch,
     op: Op,
@@ -38,15 +38,13 @@ def _attention(
     """torch then picks the kernel from the real tensors, as it would for a batch made by hand."""
     tensors, ndim = (query, key, value), query.dim()
     are_alike = all(t.dim() == ndim and t.shape[:-3] == query.shape[:-3] for t in tensors)
-    if dropout or not are_alike or not 2 <= ndim <= 4 or (mask is not None and mask.dim() > ndim):
+    if dropout or not are_alike or ndim != 4 or (mask is not None and mask.dim() > ndim):
         return NotImplemented
     if not (batch.maps(key) or batch.maps(value) or batch.maps(mask) or is_causal) and mask is None:
         # Shared keys are not copied: the examples become more queries.
-        return batch.unfold(op(batch.fold(query, -2), key, value, **options), -2)
-    query, key, value = (tensor[(None,) * (4 - ndim)] for tensor in tensors)
+        return batch.unfold(op(batch.fold(query, -2), key, value, **options), -2).contiguous()
     folded = batch.fold(query), batch.fold(key), batch.fold(value)
-    result = batch.unfold(op(*folded, _folded_mask(batch, mask, query), 0.0, is_causal, **options))
-    return result[(0,) * (4 - ndim)]
+    return batch.unfold(op(*folded, _folded_mask(batch, mask, query), 0.0, is_causal, **options))
 
 
 @rule(_CPU_KERNEL, f"{_CPU_KERNEL}_backward")

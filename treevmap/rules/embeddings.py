@@ -40,7 +40,8 @@ def _embedding(
         flat = indices.reshape(-1).long()
         counts = torch.zeros(len(table), dtype=torch.long, device=flat.device)
         counts = counts.scatter_add(0, flat, torch.ones_like(flat))
-        rows = rows.detach() + (rows - rows.detach()) / counts[flat].view(*indices.shape, 1)
+        zero = torch.where(rows.isfinite(), rows - rows.detach(), 0)  # it carries the gradient
+        rows = rows.detach() + zero / counts[flat].view(*indices.shape, 1)
     if padding >= 0:
         rows = torch.where((indices == padding)[..., None], rows.detach(), rows)
     return rows
@@ -58,11 +59,19 @@ def _embedding_bag(
     has_last_offset: bool = False,
     padding: int | None = None,
 ) -> Any:
-    if scales_grad or indices.dim() != 1 or (weights is not None and mode != _SUM):
+    if (
+        scales_grad
+        or indices.dim() != 1
+        or not len(indices)
+        or (weights is not None and mode != _SUM)
+    ):
         return NotImplemented
     count = len(offsets) - has_last_offset
     places = torch.arange(len(indices), device=indices.device)
-    bags = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
+    offsets = torch.arange(len(indices) + 1, device=indices.device).gather(
+        0, offsets.long()
+    )  # checked
+    bags = torch.searchsorted(offsets.contiguous(), places, right=True) - 1
     if padding is not None:
         bags = torch.where(indices == padding % len(table), count, bags)  # a spare bag
     rows = torch.embedding(table, indices, -1, False, sparse)
@@ -73,8 +82,14 @@ def _embedding_bag(
         0, bags, torch.ones_like(bags)
     )
     if mode == _MAX:
-        result = (zeros - torch.inf).scatter_reduce(0, spread, rows, "amax")
-        result = torch.where(sizes[:, None] > 0, result, 0)
+        # Among ties, the first row gets the whole gradient.
+        best = (zeros - torch.inf).scatter_reduce(0, spread, rows.detach(), "amax")
+        is_best, last = (rows == best.gather(0, spread)) | rows.isnan(), len(places) - 1
+        firsts = torch.full_like(zeros, last, dtype=torch.long)
+        firsts = firsts.scatter_reduce(
+            0, spread, torch.where(is_best, places[:, None], last), "amin"
+        )
+        result = torch.where(sizes[:, None] > 0, rows.gather(0, firsts), 0)
     else:
         result = zeros.scatter_add(0, spread, rows)
         result = result / sizes.clamp(min=1)[:, None] if mode == _MEAN else result

@@ -64,4 +64,4 @@ def _max_unpool(x: Tensor, indices: Tensor, size: Sequence[int], *settings: Any)
 def _renorm(batch: Batch, op: Op, x: Tensor, p: Any, dim: int, largest: Any) -> Any:
     if x.dim() < 2:
         return NotImplemented
-    return batch.unfold(op(batch.fold(x, dim), p, dim, largest), dim)
+    return batch.unfold(op(batch.fold(x, dim), p, dim, largest), dim).contiguous()

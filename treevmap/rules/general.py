@@ -32,7 +32,7 @@ _DECOMPOSED = """
     chain_matmul column_stack cummaxmin_backward diagflat fft_ihfft2 fft_ihfftn
     fill_diagonal_ isclose kl_div linalg_cond.p_str linalg_matrix_rank linalg_matrix_rank.tol_tensor
     linalg_pinv.rcond_tensor linalg_tensorsolve lu_solve margin_ranking_loss matrix_exp_backward
-    moveaxis.int multilabel_margin_loss norm_except_dim pad_sequence soft_margin_loss
+    moveaxis.int multilabel_margin_loss norm_except_dim pad_sequence
     stft stft.center subtract.Scalar trace_backward triplet_margin_loss vander
     ctc_loss.IntList ctc_loss.Tensor
 """

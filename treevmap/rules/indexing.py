@@ -12,7 +12,11 @@ from treevmap.rules.registry import Batch, is_any_batched, raise_as_one_example,
 
 def _spread(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
     """`index` with an entry for each element of `source`. None if the shapes do not fit."""
-    if index.dim() > 1 or index.is_floating_point() or target.dim() != source.dim():
+    if (
+        index.dim() > 1
+        or index.dtype not in (torch.int, torch.long)
+        or target.dim() != source.dim()
+    ):
         return None
     shape, fitting = [1] * target.dim(), [*target.shape]
     if target.dim():
@@ -30,8 +34,11 @@ def _index_add(
         return raise_as_one_example(op, target, dim, index, source)
     if not is_any_batched([index]):
         return NotImplemented
+    is_inexact = source.is_floating_point() or source.is_complex()
     add = target.scatter_add_ if op.name().endswith("_") else target.scatter_add
-    return add(dim, spread, source if alpha == 1 else (source * alpha).to(source.dtype))
+    return add(
+        dim, spread, source if alpha == 1 else source * (alpha if is_inexact else int(alpha))
+    )
 
 
 @rewrite("index_reduce")
@@ -64,7 +71,7 @@ def _index_fill(batch: Batch, op: Op, target: Tensor, dim: int, index: Tensor, v
 def _masked_fill(target: Tensor, mask: Tensor, value: Tensor) -> Any:
     if value.dim() or mask.dtype is not torch.bool:
         return NotImplemented
-    return torch.where(mask, value.to(target.device, target.dtype), target)
+    return torch.where(mask, value.to(target.device, target.dtype), target).contiguous()
 
 
 @rewrite("fill.Tensor")
@@ -93,6 +100,8 @@ def _put_under_mask(
     value = (value.reshape(()) if value.numel() == 1 else value).to(target.device, target.dtype)
     mask = mask.reshape(*mask.shape, *[1] * rest)
     result = torch.where(mask, target + value if flags and flags[0] else value, target)
+    if result.shape != target.shape:
+        return NotImplemented
     return target.copy_(result) if op.name().endswith("_") else result
 
 
@@ -103,13 +112,15 @@ def _pad(batch: Batch, op: Op, x: Tensor, widths: Sequence[int], *value: Any) ->
 
 
 @rewrite("take")
-def _take(source: Tensor, index: Tensor) -> Tensor:
+def _take(source: Tensor, index: Tensor) -> Any:
+    if index.dtype is not torch.long:
+        return NotImplemented
     return source.reshape(-1)[index.reshape(-1)].reshape(index.shape)
 
 
 @rewrite("put")
 def _put(target: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Any:
-    if index.numel() != source.numel():
+    if index.numel() != source.numel() or index.dtype is not torch.long:
         return NotImplemented
     flat = target.reshape(-1).index_put((index.reshape(-1),), source.reshape(-1), accumulate)
     return flat.reshape(target.shape)

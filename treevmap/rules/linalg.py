@@ -23,9 +23,9 @@ def _product(batch: Batch, op: Op, left: Tensor, right: Tensor) -> Any:
         # Folding moves the examples and the result once, which pays if they are the smaller part.
         rows, inner, columns = *left.shape[-2:], right.shape[-1]
         if columns * (rows + inner) <= rows * inner or columns == 1:
-            return batch.unfold(op(batch.fold(right.mT, -2), left.mT), -2).mT
+            return batch.unfold(op(batch.fold(right.mT, -2), left.mT), -2).mT.contiguous()
     elif ndim == 3 and not batch.maps(right):
-        return batch.unfold(op(batch.fold(left, 1), right), 1)
+        return batch.unfold(op(batch.fold(left, 1), right), 1).contiguous()
     return NotImplemented
 
 

@@ -24,6 +24,11 @@ def _broadcast_first(batch: Batch, op: Op, x: Tensor, target: Tensor, *settings:
     return op(*torch.broadcast_tensors(x, target), *settings)
 
 
+@rewrite("soft_margin_loss")
+def _soft_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    return _reduced((-x * target.expand(x.shape)).exp().log1p().to(x.dtype), reduction)
+
+
 @rewrite("soft_margin_loss_backward")
 def _soft_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     slope = -target * grad * (-target * x).sigmoid()

@@ -54,6 +54,8 @@ def _cell(
     hidden_bias: Tensor | None = None,
 ) -> Any:
     old = _as_list(state)
+    if any(part.shape != (*x.shape[:-1], hidden_weight.shape[1]) for part in old):
+        return NotImplemented
     new = step(linear(x, input_weight, input_bias), linear(old[0], hidden_weight, hidden_bias), old)
     return new[0] if len(new) == 1 else tuple(new)
 
@@ -121,7 +123,8 @@ def _fused(
     output, *finals = op(
         batch.fold(x, dim), states if len(states) > 1 else states[0], weights, *rest
     )
-    return batch.unfold(output, dim), *[batch.unfold(final, 1) for final in finals]
+    results = batch.unfold(output, dim), *[batch.unfold(final, 1) for final in finals]
+    return tuple(result.contiguous() for result in results)
 
 
 _STEPS = {"lstm": lstm_step, "gru": gru_step, "rnn_tanh": tanh_step, "rnn_relu": relu_step}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treevmap.compat.kernels import (
     ABOVE_TRANSFORMS,
+    AT_EACH_VMAP,
     BATCHED,
     Op,
     Test,
@@ -20,6 +21,7 @@ from treevmap.compat.kernels import (
     has_batching_rule,
     innermost_vmap,
     override,
+    past_this_level,
 )
 from treevmap.compat.transforms import is_batched, level_of, unwrap_at, wrap_at
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
@@ -92,6 +94,17 @@ def rule(*names: str, replaces: bool = False, when: Test | None = None) -> Calla
     return register
 
 
+def early_rule(name: str) -> Callable[[F], F]:
+    """A `rule` for an op that torch takes apart before any batching rule is reached."""
+
+    def register(function: F) -> F:
+        if (op := aten_op(name)) is not None:
+            override(op, AT_EACH_VMAP, functools.partial(_apply, function, is_early=True))
+        return function
+
+    return register
+
+
 def rewrite(*names: str, replaces: bool = False) -> Callable[[F], F]:
     """A `rule` that is written for one example, in other ops: `function(*args)`."""
 
@@ -126,7 +139,9 @@ def decomposition(*names: str) -> Callable[[F], F]:
     return register
 
 
-def _apply(function: Callable[..., Any], op: Op, args: Any, kwargs: Any) -> Any:
+def _apply(
+    function: Callable[..., Any], op: Op, args: Any, kwargs: Any, is_early: bool = False
+) -> Any:
     found = innermost_vmap()
     if found is None or found[1] == 0:
         return NotImplemented
@@ -136,7 +151,7 @@ def _apply(function: Callable[..., Any], op: Op, args: Any, kwargs: Any) -> Any:
             break
     else:
         if not any(map(batch.maps, tensors_among((*args, *kwargs.values())))):
-            return NotImplemented
+            return NotImplemented if is_early else past_this_level(op, args, kwargs)
     return function(batch, op, *args, **kwargs)
 
 
@@ -144,7 +159,7 @@ def _or_hidden_loop(function: Callable[..., Any], op: Op, args: Any, kwargs: Any
     """Where a rule fails, torch's loop gives the answer, or the error that one example gets."""
     try:
         return _apply(function, op, args, kwargs)
-    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
+    except (RuntimeError, IndexError, ValueError, AssertionError) as error:
         if isinstance(error, Refused) or is_out_of_memory(error) or forbids_draws(error):
             raise
         return NotImplemented

@@ -11,6 +11,14 @@ from treevmap.rules.registry import Batch, rewrite, rule
 _MOST_COMPARISONS = 32  # for each element. Beyond that, sorting is cheaper.
 
 
+@rule("max", "min", replaces=True)
+def _extreme(batch: Batch, op: Op, x: Tensor) -> Any:
+    """Ties share the gradient. torch's rule gives it to one of them."""
+    if not x.numel() or not x.dim():
+        return NotImplemented
+    return x.amax() if op is torch.ops.aten.max.default else x.amin()
+
+
 @rule("median", "nanmedian", replaces=True)
 def _median(batch: Batch, op: Op, x: Tensor) -> Any:
     if not x.numel():
@@ -38,7 +46,11 @@ def _quantile(
     keepdim: bool = False,
     **how: Any,
 ) -> Any:
+    if dim is not None and not -max(x.dim(), 1) <= dim < max(x.dim(), 1):
+        return NotImplemented
     if batch.maps(q):
+        # This raises for a q outside [0, 1], which the decomposition checks only for plain tensors.
+        torch.zeros(1, device=q.device).gather(0, (~((q >= 0) & (q <= 1))).long().reshape(-1))
         return decomposed(op, x, q, dim, keepdim, **how)
     is_flat = dim is None or not x.dim()
     rows, place = (
@@ -51,12 +63,15 @@ def _quantile(
 
 @rewrite("histc")
 def _histc(x: Tensor, bins: int = 100, least: Any = 0, most: Any = 0) -> Any:
-    if not x.is_floating_point() or not x.numel() or bins < 1 or least > most:
+    if x.dtype not in (torch.float, torch.double) or not x.numel() or bins < 1 or least > most:
         return NotImplemented
     flat = x.detach().reshape(-1)
     if least == most:
         least, most = flat.amin(), flat.amax()
-        least, most = least - (least == most).int(), most + (least == most).int()
+        margin = (least == most) * (least.abs() * torch.finfo(x.dtype).eps).clamp(min=1)
+        least, most = least - margin, most + margin
+    else:  # the kernel computes in the tensor's precision
+        least, most = (torch.full((), end, dtype=x.dtype, device=x.device) for end in (least, most))
     places = ((flat - least) * bins / (most - least)).long().clamp(0, bins - 1)
     counts = torch.zeros(bins, dtype=x.dtype, device=x.device)
     return counts.scatter_add(0, places, ((flat >= least) & (flat <= most)).to(x.dtype))
@@ -67,14 +82,16 @@ def _isin(batch: Batch, op: Op, elements: Any, tested: Any, **options: Any) -> A
     invert = options.get("invert", False)
     if not batch.maps(tested):
         return batch.wrap(op(batch.rows(elements), tested, invert=invert))
+    if isinstance(elements, Tensor):
+        tested = tested.to(torch.result_type(elements, tested))
+        elements = elements.to(tested.dtype)
     tested = tested.reshape(-1)
     if not isinstance(elements, Tensor):
         found = (tested == elements).any()
     elif len(tested) <= _MOST_COMPARISONS:
         found = (elements[..., None] == tested).any(-1)
     else:
-        dtype = torch.result_type(elements, tested)
-        ordered, wanted = tested.to(dtype).sort().values, elements.to(dtype).reshape(-1)
+        ordered, wanted = tested.sort().values, elements.reshape(-1)
         # NaNs sort last, and would mislead the search.
         keys = ordered.nan_to_num(torch.inf, torch.inf, -torch.inf)
         places = torch.searchsorted(keys, wanted.contiguous()).clamp(max=len(ordered) - 1)
@@ -95,6 +112,8 @@ def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Any:
     device = options.get("device") or tensors[0].device
     wide = torch.promote_types(dtype, torch.float32)
     start, end = (torch.as_tensor(v, dtype=wide, device=device).detach() for v in (start, end))
+    if steps < 2:
+        return start.expand(steps).to(dtype, copy=True)
     shares = torch.linspace(0, 1, steps, dtype=wide, device=device)
     return torch.lerp(start.expand(steps), end.expand(steps), shares).to(dtype)
 

@@ -163,11 +163,13 @@ class Attempt(FunctionMode, Caller):
         self, reason: str, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Make a call that vmap refused in another way. The function must not see the refusal."""
-        context = self.context
+        if self.level.is_alone:
+            return _FAILED
+        context, targets = (
+            self.context,
+            [] if kind is Kind.OPAQUE else targets_of(kind, args, kwargs),
+        )
         try:
-            if self.level.is_alone:
-                return _FAILED
-            targets = [] if kind is Kind.OPAQUE else targets_of(kind, args, kwargs)
             if narrow := [target for target in targets if not self.level.maps(target)]:
                 for target in narrow:  # a random fill, which differs by row without a mapped input
                     context.widen(target)
@@ -180,6 +182,8 @@ class Attempt(FunctionMode, Caller):
             if is_final(error):
                 raise
         with contextlib.suppress(Stopped):
+            if targets:
+                context.cannot(reason)
             if not self.level.is_alone:
                 return call_per_row(context, reason, func, args, kwargs)
         return _FAILED
@@ -220,6 +224,7 @@ class Attempt(FunctionMode, Caller):
         targets = [] if kind is Kind.OPAQUE else targets_of(kind, own, keywords)
         is_lasting = any([context.before_write_alone(physical(t)) for t in targets])  # noqa: C419
         if is_lasting and torch.is_grad_enabled() and any(map(requires_grad, given)):
+            context.is_void |= not context.is_in_order and not context.memory.has_recorded_write
             watcher = torch.no_grad() if context.is_void else watcher
             context.memory.has_recorded_write |= not context.is_void
         with level.lifted(), watcher:
@@ -230,9 +235,9 @@ class Attempt(FunctionMode, Caller):
         for tensor in tensors_among((result,)):
             if level.maps(tensor):  # as from a backward pass through what ran for all rows
                 context.leftovers.add(tensor)
-            elif not context.note_new(tensor, keys) and any(
-                t in level.own_views for t in given[:1]
-            ):
+            elif context.note_new(tensor, keys):
+                context.leftovers.add_plain(tensor)
+            elif any(t in level.own_views for t in given[:1]):
                 level.own_views[tensor] = True
         return result
 

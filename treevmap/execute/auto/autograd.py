@@ -12,6 +12,7 @@ from torch import Tensor
 
 from treevmap.compat.tensors import (
     has_hooks,
+    nodes_behind,
     requires_grad,
     requires_grad_here,
     storage_key,
@@ -139,14 +140,8 @@ def _grad(
 
 
 def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
-    leaves, seen = [y for y in outputs if y.is_leaf and y.requires_grad], set()
-    pending = [y.grad_fn for y in outputs]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            leaves += [node.variable] if hasattr(node, "variable") else []
-            pending += [following for following, _ in node.next_functions]
-    return leaves
+    leaves = [node.variable for node in nodes_behind(outputs) if hasattr(node, "variable")]
+    return leaves + [y for y in outputs if y.is_leaf and y.requires_grad]
 
 
 def _backward(context: Context, func: Any, outputs: Any, seeds: Any = None, **options: Any) -> Any:
@@ -158,19 +153,30 @@ def _backward(context: Context, func: Any, outputs: Any, seeds: Any = None, **op
         context.cannot(_DIRECTLY)
     rows, seeds = _real_outputs(context, outputs, seeds)
     leaves = _leaves_behind(rows)
-    shared = [leaf for leaf in leaves if not any(leaf is own for own in context.own_leaves)]
-    for leaf in shared:
-        if has_hooks(leaf) or storage_key(leaf) in context.memory.fresh:
+    for leaf in leaves:
+        if not _is_own(context, leaf) and (has_hooks(leaf) or context.is_own(leaf)):
             _needs_own_rows(context, leaf, _DIRECTLY)
-    with context.level.lifted():
-        keeps = bool(shared or options.get("retain_graph"))
-        found = torch.autograd.grad(rows, leaves, seeds, retain_graph=keeps, allow_unused=True)
-        pairs = [(leaf, grad) for leaf, grad in zip(leaves, found, strict=True) if grad is not None]
-        _accumulate([pair for pair in pairs if not any(pair[0] is leaf for leaf in shared)])
-    if shared:
-        sums = [pair for pair in pairs if any(pair[0] is leaf for leaf in shared)]
-        context.gradients.append(SharedGradients(sums, rows, seeds))
+    _backward_for_later(context, rows, seeds, leaves, options.get("retain_graph"))
     return None
+
+
+def _is_own(context: Context, leaf: Tensor) -> bool:
+    is_made = context.level.is_alone and (context.is_own(leaf) or leaf in context.level.own_views)
+    return is_made or any(leaf is own for own in context.own_leaves)
+
+
+def _backward_for_later(
+    context: Context, outputs: list[Tensor], seeds: Any, leaves: list[Tensor], keeps_graph: Any
+) -> None:
+    are_own = [_is_own(context, leaf) for leaf in leaves]
+    may_narrow = not (all(are_own) or context.level.is_alone)
+    with context.level.lifted():
+        keeps = bool(keeps_graph or may_narrow)
+        found = torch.autograd.grad(outputs, leaves, seeds, retain_graph=keeps, allow_unused=True)
+        triples = [(leaf, g, own) for leaf, g, own in zip(leaves, found, are_own, strict=True)]
+        _accumulate([(leaf, grad) for leaf, grad, own in triples if own and grad is not None])
+    if sums := [(leaf, grad) for leaf, grad, own in triples if not own and grad is not None]:
+        context.gradients.append(SharedGradients(sums, outputs if may_narrow else [], seeds))
 
 
 def _accumulate(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -234,14 +240,7 @@ def _attribute_alone(context: Context, func: Any, tensor: Tensor, *value: Any) -
 def _settle_gradients(context: Context, leaves: Sequence[Tensor]) -> None:
     """The function is about to use or change the gradients of `leaves`."""
     memory = context.memory
-    shared = [
-        leaf
-        for leaf in leaves
-        if leaf.is_leaf
-        and not context.is_own(leaf)
-        and not any(leaf is own for own in context.own_leaves)
-        and leaf not in context.level.own_views
-    ]
+    shared = [leaf for leaf in leaves if leaf.is_leaf and not _is_own(context, leaf)]
     owed = [leaf for gradients in context.gradients for leaf, _ in gradients.sums]
     for leaf in [*shared, *owed] if shared else ():
         memory.shared.keep_gradient(leaf)
@@ -275,12 +274,21 @@ def _grad_alone(
     return tuple(found)
 
 
-def _backward_alone(context: Context, func: Any, outputs: Any, *args: Any, **options: Any) -> Any:
-    if _is_classic(context, _listed(outputs)):
-        _settle_gradients(
-            context, _leaves_behind([*map(context.level.first_row, _listed(outputs))])
-        )
-    return NotImplemented
+def _backward_alone(
+    context: Context, func: Any, outputs: Any, seeds: Any = None, **options: Any
+) -> Any:
+    if not _is_classic(context, _listed(outputs)):
+        return NotImplemented
+    seeds = options.get("gradient", options.get("grad_tensors", seeds))
+    outputs, seeds = map_tensors(context.level.first_row, (_listed(outputs), seeds))
+    leaves = _leaves_behind(outputs)
+    is_special = options.get("inputs") is not None or options.get("create_graph")
+    is_special = is_special or (context.reason is not None and context.reason.labels is None)
+    if is_special or context.memory.shared or not leaves or any(map(has_hooks, leaves)):
+        _settle_gradients(context, leaves)
+        return NotImplemented
+    _backward_for_later(context, outputs, seeds, leaves, options.get("retain_graph"))
+    return None
 
 
 ALONE: dict[Any, Any] = {

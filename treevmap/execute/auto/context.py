@@ -28,7 +28,10 @@ class PendingGradients(Protocol):
 
 
 class Context:
-    """`careful` are the positions of the calls that earlier runs had to redo."""
+    """`careful` are the positions of the calls that earlier runs had to redo.
+
+    `is_in_order`: all examples before the first of this run have run, and none after it.
+    """
 
     def __init__(
         self,
@@ -37,9 +40,10 @@ class Context:
         memory: Memory,
         careful: Collection[int],
         trusted: dict[int, Generator],
+        is_in_order: bool,
     ) -> None:
         self.program, self.chunk, self.memory, self.careful = program, chunk, memory, careful
-        self.trusted = trusted
+        self.trusted, self.is_in_order = trusted, is_in_order
         self.level = NarrowingLevel(chunk.rows.count, program.randomness)
         self.leftovers = Leftovers(self.level)
         self.position = 0  # how many torch calls the function has made
@@ -57,7 +61,7 @@ class Context:
     def begin(self, leaves: Sequence[Tensor], members: Sequence[object]) -> None:
         self.members = members
         for leaf in leaves:
-            self.leftovers.add(leaf)
+            self.leftovers.add_input(leaf)
 
     def end(self) -> None:
         self.members, self.draws = (), None

@@ -86,9 +86,10 @@ class Groups:
     def _run(self, group: _Group, on_trial: UndoLog | None = None) -> None:
         chunk, loans = self._take(group)
         memory = Memory(self.memory, chunk.tensors, is_copy=chunk is not self.chunk)
-        context = Context(self.program, chunk, memory, group.careful, self.trusted)
+        is_in_order = not self.waiting and group.first == self.committed
+        context = Context(self.program, chunk, memory, group.careful, self.trusted, is_in_order)
         output = self._attempt(context)
-        stop, is_in_order = context.reason, not self.waiting and group.first == self.committed
+        stop = context.reason
         is_ordered = bool(memory.shared) or memory.is_tangled
         is_void = output is None or (context.is_void and not memory.has_recorded_write)
         if stop is None and output is not None:
@@ -96,16 +97,15 @@ class Groups:
             return
         assert stop is not None
         counts = (is_in_order or not is_ordered) and (is_ordered or not context.is_redrawn)
-        if output is not None and not is_void:
-            if counts:
-                for loan in loans:
-                    loan.rows = loan.rows.first()
-                alone = _Group(group.positions[:1], group.first, group.first, group.careful)
-                self.waiting.append(_Result(alone, output, loans, context))
-                if is_in_order:
-                    self._commit()
-                self._regroup(group, _cause(stop, memory), done=1)
-                return
+        if output is not None and counts and not is_void:
+            for loan in loans:
+                loan.rows = loan.rows.first()
+            alone = _Group(group.positions[:1], group.first, group.first, group.careful)
+            self.waiting.append(_Result(alone, output, loans, context))
+            if is_in_order:
+                self._commit()
+            self._regroup(group, _cause(stop, memory), done=1)
+            return
         # The run does not count.
         memory.restore_inputs()
         if memory.shared and on_trial is None and output is not None:
@@ -113,13 +113,13 @@ class Groups:
             self._run(group, on_trial=memory.shared)
             return
         self._undo(context, on_trial)
-        if output is not None and stop.redo and not is_ordered:
+        if output is not None and (stop.redo or stop.labels is not None) and not is_ordered:
             self._regroup(group, stop, done=0)
         else:
             self.stop = _cause(stop, memory)
 
     def _plan_reruns(self) -> None:
-        """What Python keeps must be left by the latest example, so runs that came too soon repeat."""
+        """The latest example must leave what Python keeps, so runs that came too soon repeat."""
         lasts = [result.group.last for result in self.waiting]
         if self.keeps and self.stop is None and not self.pending and lasts != sorted(lasts):
             least = min(b for a, b in itertools.pairwise(lasts) if b < a)
@@ -158,7 +158,8 @@ class Groups:
             context.memory.index_of, self.known_lines | self.kept, warns
         )
         self.kept.update(lines)
-        self.keeps = self.keeps if self.keeps is None else self.keeps or bool(kept and warns)
+        if self.keeps is not None and warns and (kept or context.leftovers.is_any_plain_kept()):
+            self.keeps = True
         for mode in function_modes() if kept else ():
             if isinstance(mode, Attempt):  # they may still be mapped by an outer call
                 for tensor in kept:

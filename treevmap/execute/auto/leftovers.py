@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.tensors import has_values, storage_key, take_place
+from treevmap.compat.tensors import has_values, is_held_by_graph, storage_key, take_place
 from treevmap.compat.transforms import batched_at, layers, level_of, peeled
 from treevmap.core.errors import is_user_file
 from treevmap.execute.auto.level import NarrowingLevel
@@ -20,7 +20,8 @@ from treevmap.tree.equality import same_values
 class Leftovers:
     def __init__(self, level: NarrowingLevel) -> None:
         self.level = level
-        self.made: list[tuple[weakref.ref[Tensor], CodeType, int]] = []
+        self.plain: list[weakref.ref[Tensor]] = []
+        self.made: list[tuple[weakref.ref[Tensor], CodeType | None, int]] = []
 
     def add(self, tensor: Tensor) -> None:
         frame = sys._getframe(2)
@@ -31,6 +32,16 @@ class Leftovers:
         if level_of(tensor) != self.level.number:  # an inner transform may hand out what it wraps
             self.made += [(weakref.ref(layer), code, offset) for layer in layers(tensor)[1:-1]]
 
+    def add_input(self, tensor: Tensor) -> None:
+        self.made.append((weakref.ref(tensor), None, 0))
+
+    def add_plain(self, tensor: Tensor) -> None:
+        """For one that a run made after it went on alone."""
+        self.plain.append(weakref.ref(tensor))
+
+    def is_any_plain_kept(self) -> bool:
+        return any((t := ref()) is not None and not is_held_by_graph(t) for ref in self.plain)
+
     def settle(
         self, inputs: Collection[int | None], known: Collection[str], warns: bool
     ) -> tuple[list[Tensor], list[str]]:
@@ -38,16 +49,16 @@ class Leftovers:
 
         `inputs` are storage keys. Lines that are `known` need no second look.
         """
-        kept = {
-            id(t): (t, code, offset) for ref, code, offset in self.made if (t := ref()) is not None
-        }
+        living = ((ref(), code, offset) for ref, code, offset in self.made)
+        kept = {id(held): (held, code, offset) for held, code, offset in living if held is not None}
         self.made.clear()
         found: list[tuple[weakref.ref[Tensor], str | None]] = []
         while kept:
             held, code, offset = kept.popitem()[1]
             if batched_at(held, self.level.number):
                 line = _line(code, offset)
-                differs = self._unbatch(held, inputs, compares=warns and line not in known)
+                is_news = warns and line not in known and not is_held_by_graph(held)
+                differs = self._unbatch(held, inputs, compares=is_news)
                 found.append((weakref.ref(held), line if differs else None))
             del held
         if any(line for _, line in found):
@@ -85,6 +96,8 @@ class Leftovers:
 _DEAD = -2  # the level of a wrapper whose transform has ended
 
 
-def _line(code: CodeType, offset: int) -> str:
+def _line(code: CodeType | None, offset: int) -> str:
+    if code is None:
+        return "its arguments"
     number = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
     return f"{code.co_filename}:{number}"

@@ -25,8 +25,8 @@ from treevmap.compat.transforms import (
 _narrowing = threading.local()
 
 
-def _alias_of_first_row(op: Op, args: Any, kwargs: Any) -> Any:
-    """As a kernel of `alias`, taking the row is a view that inner transforms can follow."""
+def _view_of_first_row(op: Op, args: Any, kwargs: Any) -> Any:
+    """To inner transforms this is a squeeze of no dims, a view that they can follow."""
     level = getattr(_narrowing, "level", None)
     if level is None or level_of(args[0]) != level or current_level() != level:
         return NotImplemented
@@ -36,7 +36,7 @@ def _alias_of_first_row(op: Op, args: Any, kwargs: Any) -> Any:
 
 @functools.cache
 def _install() -> None:
-    override(torch.ops.aten.alias.default, BATCHED, _alias_of_first_row)
+    override(torch.ops.aten.squeeze.dims, BATCHED, _view_of_first_row)
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
@@ -104,7 +104,7 @@ class NarrowingLevel(Level):
             _install()
             _narrowing.level = self.number
             try:
-                row = torch.ops.aten.alias.default(tensor)
+                row = torch.ops.aten.squeeze.dims(tensor, [])
             finally:
                 _narrowing.level = None
         if type(tensor) is not Tensor:
