@@ -197,11 +197,12 @@ def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[s
     flats = [flatten(value) for value in (*args, kwargs)]
     inputs = [tensor for tensors, _ in flats for tensor in tensors]
     folds = [position in fold for position, (tensors, _) in enumerate(flats) for _ in tensors]
+    layout = [(len(tensors), spec) for tensors, spec in flats]  # autograd keeps `run` alive
     specs: list[TreeSpec] = []  # of the outputs of the first launch
 
     def run(*tensors: Tensor) -> Sequence[Tensor]:
         given = iter(tensors)
-        *values, keywords = [spec.unflatten([next(given) for _ in own]) for own, spec in flats]
+        *values, keywords = [spec.unflatten([next(given) for _ in range(n)]) for n, spec in layout]
         outputs, spec = flatten(fn(*values, **cast(dict[str, Any], keywords)))
         if not outputs:
             raise Problem("returned no tensor. It must return its results, not write to arguments.")

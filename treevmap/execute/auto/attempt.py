@@ -6,6 +6,7 @@ all rows, it goes on for the first alone, and counts as that example's run.
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -23,7 +24,7 @@ from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import Level, level_of, physical
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
-from treevmap.core.errors import Refused
+from treevmap.core.errors import Refused, is_user_file
 from treevmap.effects.storages import tensors_among
 from treevmap.execute.auto import autograd, values
 from treevmap.execute.auto.context import Context
@@ -34,7 +35,9 @@ from treevmap.execute.auto.per_row import call_per_row
 from treevmap.execute.auto.rules import RULES, answer_int_arguments, with_out_copied
 from treevmap.execute.auto.stops import Stop, Stopped, first_sentence, user_line
 from treevmap.execute.auto.writes import OpaqueWrites
+from treevmap.rules.watched import SCALING
 
+_caller = sys._getframe
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -109,11 +112,13 @@ class Attempt(FunctionMode, Caller):
         try:
             if saved_tensor_hooks(True) != self.hooks:
                 context.cannot("it uses activation checkpointing or saved tensor hooks")
+            tensor_count = 0
             for arg in (*args, *kwargs.values()) if kwargs else args:
                 cls = type(arg)
                 if level_of(arg) != number if cls is Tensor else cls not in _NO_TENSORS:
                     context.note_reads(arg)
-            rule = RULES.get(func)
+                tensor_count += cls is Tensor
+            rule = RULES.get(func) if func not in _SCALING or tensor_count > 1 else None
             result = NotImplemented if rule is None else rule(context, func, *args, **kwargs)
             if result is NotImplemented:
                 is_plain = kind is _PURE and not kwargs and not autocast_is_on()
@@ -125,7 +130,11 @@ class Attempt(FunctionMode, Caller):
         if result is _FAILED:  # outside the handler, so that the function's own error stands alone
             return self._alone(func, kind, args, kwargs)
         if type(result) is Tensor and level_of(result) == number:
-            context.leftovers.add(result)
+            frame = _caller(1)  # `leftovers.add`, for a call straight from the user's line
+            if is_user_file((code := frame.f_code).co_filename):
+                context.leftovers.made.append((weakref.ref(result), code, frame.f_lasti))
+            else:
+                context.leftovers.add(result)
             return result
         return self._made(result, args, kwargs)
 
@@ -244,6 +253,7 @@ class Attempt(FunctionMode, Caller):
 
 _FAILED: Any = object()
 _METADATA, _PURE = Kind.METADATA, Kind.PURE  # an enum is slow to look up
+_SCALING = frozenset(SCALING)  # their rule is for two tensors, and they are too common to ask it
 _NO_TENSORS = frozenset({int, float, bool, str, slice, type(None), torch.dtype})
 
 

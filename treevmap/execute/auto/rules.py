@@ -201,7 +201,7 @@ def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1
 
 
 def _scaled(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 2 or type(args[1]) is float or getattr(args[0], "dtype", 0) not in HALVES:
+    if len(args) != 2 or getattr(args[0], "dtype", 0) not in HALVES:
         return NotImplemented
     if writes_first_argument(func):
         context.before_write(args[0], tensors_among(args))
