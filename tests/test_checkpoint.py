@@ -120,8 +120,6 @@ def test_torch_func_grad_is_refused_clearly(mode):
     x = torch.randn(3)
     with pytest.raises(RuntimeError, match=r"checkpoint=True cannot .* torch\.func\.grad"):
         grad(vmap(torch.sin, checkpoint=True, reduce="sum", mode=mode))(x)
-    with pytest.raises(RuntimeError, match=r"checkpoint=True cannot .* torch\.func\.grad"):
-        vmap(grad(torch.sin), checkpoint=True, mode=mode)(x)
 
 
 def test_belongs_on_the_outermost_map():

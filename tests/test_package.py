@@ -16,7 +16,7 @@ SOURCES = {
 # From the top down. A module may import from its own layer and from those below.
 LAYERS = [
     *("patching", "transforms", "api", "ranks", "call", "options", "execute", "bind"),
-    *("chunks", "collect", "rules", "effects", "tree", "containers", "core", "compat"),
+    *("chunks", "collect", "rules", "factored", "effects", "tree", "containers", "core", "compat"),
 ]
 
 

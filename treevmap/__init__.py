@@ -10,6 +10,7 @@ from treevmap.core.errors import (
     PerExampleValueError,
 )
 from treevmap.patching import patch
+from treevmap.transforms.gradients import grad, grad_and_value, hessian, jacfwd, jacrev
 from treevmap.transforms.kernel import kernel
 from treevmap.transforms.stacking import stack, unstack
 
@@ -19,6 +20,11 @@ __all__ = [
     "MemoryBudgetWarning",
     "OutputMismatchError",
     "PerExampleValueError",
+    "grad",
+    "grad_and_value",
+    "hessian",
+    "jacfwd",
+    "jacrev",
     "kernel",
     "patch",
     "register",

@@ -26,8 +26,10 @@ from treevmap.execute.checkpoint import Checkpointed
 from treevmap.execute.compiled import Compiled
 from treevmap.execute.draws import SameDraws
 from treevmap.execute.empty import on_no_rows
+from treevmap.execute.factoring import Factoring
 from treevmap.execute.loop import loop
 from treevmap.execute.vectorized import vectorized
+from treevmap.factored.catching import end_factoring
 from treevmap.options import Options
 from treevmap.rules import install_rules, install_rules_while_tracing
 
@@ -56,6 +58,8 @@ class MappedFunction:
         self.is_plain = (
             options.binding.mode == "strict" and options.compiler is None and not has_extras
         )
+        self.factors = options.reduces or type(options.chunk_size) is Budget
+        self.on_whole: Executor = Factoring(vectorized) if self.factors else vectorized
 
     def __reduce__(self) -> tuple[object, ...]:
         """What was learned holds for one machine, and compiled code cannot be pickled."""
@@ -85,6 +89,7 @@ class MappedFunction:
                 if is_outermost:
                     end_call()
                     stop_observing_draws()
+                    end_factoring()
                 raise
         except Problem as problem:
             raise problem.public(title_of(self.func)) from problem.__cause__
@@ -102,7 +107,8 @@ class MappedFunction:
         program = bind(self.func, args, kwargs, self.options.binding, is_traced)
         rows = Rows(0, program.size)
         if self.is_plain and program.whole is not None and self._is_one_chunk(program):
-            return vectorized(program, Chunk(rows, program.whole)).unflatten()
+            execute = vectorized if is_traced else self.on_whole
+            return execute(program, Chunk(rows, program.whole)).unflatten()
         collector = self.collector(program, rows)
         self.run(program, rows, collector.add, is_traced)
         return collector.result()
@@ -154,6 +160,8 @@ class MappedFunction:
             eager = loop
         elif options.binding.mode == "auto":
             eager = traced_auto if is_traced else Auto(self.history.auto)
+        if self.factors and not is_traced and options.binding.mode != "loop":
+            eager = Factoring(eager)
         execute = compiled or eager
         if options.checkpoint and torch.is_grad_enabled():
             execute, eager = Checkpointed(eager, compiled), Checkpointed(eager)

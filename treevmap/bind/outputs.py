@@ -25,6 +25,7 @@ from treevmap.containers.standins import StandIn
 from treevmap.core.errors import OutputMismatchError, Problem, mismatch
 from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked, describe_tensor
 from treevmap.core.spec import TreeSpec
+from treevmap.factored.tensor import as_dense
 from treevmap.tree.dims import Dims, without_lone_tuple
 from treevmap.tree.equality import same_values
 from treevmap.tree.flatten import Plan, flatten
@@ -76,7 +77,7 @@ class OutputReader(Reader):
         level, found = self.level, None
         if level is not None:
             tensor, found = level.unwrap(tensor)
-        tensor = _without_unbatched_class(tensor)
+        tensor = _without_unbatched_class(tensor if isinstance(dim, str) else as_dense(tensor))
         place = 0 if isinstance(dim, str) else self._place(dim, tensor.dim() + (found is None))
         if found is not None:
             tensor = tensor if found == place else tensor.movedim(found, place)

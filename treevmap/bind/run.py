@@ -6,6 +6,7 @@ from torch.compiler import is_compiling
 
 from treevmap.bind.arguments import Arguments
 from treevmap.bind.members import Stack, Stateful, Step, Varying
+from treevmap.containers.modules import stands_for
 from treevmap.containers.protocol import by_key
 from treevmap.containers.standins import StandIn, TensorStandIn, origin_of
 from treevmap.core.errors import PerExampleValueError, Problem
@@ -52,6 +53,7 @@ class Run:
             raise Problem(step.problem.text, path=path)
         example = step.example.unflatten(self.leaves)
         if isinstance(step, Stateful):
+            stands_for(example, step.members[0])
             children, meta = step.example.container.flatten(example)
             self.watched.append((step, dict(by_key(children)), meta))
         return example

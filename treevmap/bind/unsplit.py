@@ -75,8 +75,9 @@ class Unsplit(PerRow):
     def tensors(self) -> Sequence[Tensor]:
         return [leaf.tensor for leaf in self.leaves if type(leaf) is Stacked]
 
-    def cloned(self) -> "Unsplit":
-        leaves = [leaf.cloned() if type(leaf) is Stacked else leaf for leaf in self.leaves]
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Unsplit":
+        given = iter(tensors)
+        leaves = [Stacked(next(given), 0) if type(x) is Stacked else x for x in self.leaves]
         return Unsplit(self.join, self.spec, leaves)
 
 

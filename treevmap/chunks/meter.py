@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treevmap.compat.tensors import storage_key
+from treevmap.compat.tensors import is_dense, storage_key
+from treevmap.effects.overlap import span_of
 from treevmap.effects.storages import StorageWatcher
 
 
@@ -16,6 +17,7 @@ class Cost(NamedTuple):
 
     moments: tuple[tuple[float, float], ...]
     shared_reads: int  # bytes of tensors, such as weights, that every chunk reads again
+    ops: int  # every chunk pays Python for each
     writes: bool  # to a tensor that outlives the run
     device: torch.device  # where the work happens
 
@@ -31,7 +33,12 @@ class Meter(StorageWatcher):
 
     def __init__(self, mapped: Sequence[Tensor]) -> None:
         super().__init__()
-        self.marked = {storage_key(tensor) for tensor in mapped}
+        # A storage may also be shared as a whole, as in K(X, X), so it takes the span to tell.
+        self.spans: dict[int | None, list[tuple[int, int]]] = {}
+        for tensor in filter(is_dense, mapped):
+            self.spans.setdefault(storage_key(tensor), []).append(span_of(tensor))
+        self.marked = {storage_key(tensor) for tensor in mapped if not is_dense(tensor)}
+        self.ops = 0
         self.alive = [0, 0]  # fixed, growing
         self.most_growing = {0: 0}  # for each amount of fixed bytes
         self.reads: dict[Any, int] = {}
@@ -39,11 +46,21 @@ class Meter(StorageWatcher):
         self.finalizers: list[Any] = []
         self.device = torch.device("cpu")
 
+    def _is_mapped(self, tensor: Tensor, key: int | None) -> bool:
+        if key not in self.spans:
+            return key in self.marked
+        start, end = span_of(tensor)
+        return any(low <= start and end <= high for low, high in self.spans[key])
+
+    def is_any_marked(self, inputs: list[Tensor], keys: set[int | None]) -> bool:
+        return any(self._is_mapped(tensor, storage_key(tensor)) for tensor in inputs)
+
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        self.ops += 1
         self.writes = self.writes or any(storage_key(t) not in self.fresh for t in written)
         for tensor in inputs:
             key = storage_key(tensor)
-            if key is not None and key not in self.fresh and key not in self.marked:
+            if key is not None and key not in self.fresh and not self._is_mapped(tensor, key):
                 size = min(
                     tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes()
                 )
@@ -81,4 +98,4 @@ class Meter(StorageWatcher):
                 largest = growing
                 moved = min(fixed, unexplained * size)
                 moments.append((fixed - moved, (growing + moved) / size + copied_each))
-        return Cost(tuple(moments), sum(self.reads.values()), self.writes, self.device)
+        return Cost(tuple(moments), sum(self.reads.values()), self.ops, self.writes, self.device)

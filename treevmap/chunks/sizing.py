@@ -21,6 +21,8 @@ log = logging.getLogger("treevmap")
 
 _MIB = 1 << 20
 _CACHE_BYTES = 18 * _MIB  # a working set that stays in a CPU's last-level cache
+_AMORTIZED = 6
+_BYTES_PER_OP = 96 << 10
 _ALWAYS_FREE = 64 * _MIB  # below this, asking the system costs more than it is worth
 _SMALL = _MIB
 _SECOND_PROBE = 4
@@ -138,11 +140,11 @@ class Sizer:
     def _fast_size(self, cost: Cost, program: Program) -> int:
         device, size = cost.device, program.size
         if device.type == "cpu":
-            # Each chunk pays again for fixed work and for reading weights: keep that a small part.
+            # Each chunk pays again for fixed work, for reading weights and for calling each op.
+            # That must stay a small part, even if the chunk then outgrows the cache.
             fixed = cost.of(0)
-            size = min(
-                size, cost.largest_size(fixed + max(_CACHE_BYTES, 4 * (fixed + cost.shared_reads)))
-            )
+            repeated = _AMORTIZED * (fixed + cost.shared_reads) + _BYTES_PER_OP * cost.ops
+            size = min(size, cost.largest_size(fixed + max(_CACHE_BYTES, repeated)))
         if cost.of(size) > _ALWAYS_FREE:
             size = min(size, cost.largest_size(free_memory(device) / 2 / self.scale))
         return size

@@ -127,11 +127,10 @@ class ReducedTensor(Reduced):
         return REDUCTIONS[self.name].finish(self.state, rows.count).to(dtype)
 
     def tensors(self) -> Sequence[Tensor]:
-        return self.state[:1]
+        return [tensor for tensor in self.state if tensor is not None]
 
-    def cloned(self) -> "ReducedTensor":
-        value, extra = self.state
-        state = (value.clone(), None if extra is None else extra.clone())
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "ReducedTensor":
+        state = (tensors[0], tensors[1] if len(tensors) > 1 else None)
         return ReducedTensor(self.name, state, self.dtype)
 
     def emptied(self) -> "ReducedTensor":

@@ -1,6 +1,7 @@
 """Ways to see the ops that torch runs, and to keep ours from being seen."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -90,3 +91,28 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
     if (given.get("training") or given.get("use_input_stats")) and "running_mean" in names:
         writes = [*writes, "running_mean", "running_var"]
     return [given.get(name) for name in writes]
+
+
+class WrapperTensor(torch.Tensor):
+    """A tensor without memory of its own. Our dispatch modes see the ops that it runs instead."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def wrapping(
+        cls, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device
+    ) -> Any:
+        return cls._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def thread_flag(name: str) -> tuple[Callable[[], bool], Callable[[], None], Callable[[], None]]:
+    """Test, set and clear. Like all of torch's thread state, it follows a backward pass."""
+    return (
+        functools.partial(torch._C._is_key_in_tls, name),
+        functools.partial(torch._C._stash_obj_in_tls, name, True),
+        functools.partial(torch._C._remove_obj_from_tls, name),
+    )

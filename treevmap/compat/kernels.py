@@ -5,7 +5,6 @@ treevmap call each hands straight over to the kernel that it replaced.
 """
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +25,7 @@ from torch._C._functorch import (
 from torch._ops import OpOverload as Op
 from torch.compiler import is_dynamo_compiling, is_exporting
 
+from treevmap.compat.dispatch import thread_flag
 from treevmap.compat.tracing import never_compiled
 
 __all__ = ["Op"]
@@ -39,9 +39,7 @@ _CALL, _TRACE = "treevmap.call", "treevmap.trace"
 _aten = torch.library.Library("aten", "IMPL")
 
 
-is_in_call = functools.partial(_is_key_in_tls, _CALL)
-begin_call = functools.partial(_stash_obj_in_tls, _CALL, True)
-end_call = functools.partial(_remove_obj_from_tls, _CALL)
+is_in_call, begin_call, end_call = thread_flag(_CALL)
 
 
 @contextlib.contextmanager

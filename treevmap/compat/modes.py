@@ -27,6 +27,7 @@ from treevmap.compat.tracing import never_compiled
 _libraries: list[torch.library.Library] = []
 
 
+@functools.cache
 def _key(name: str) -> Any:
     return torch._C._dispatch_key_parse(name)
 

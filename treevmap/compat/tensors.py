@@ -1,6 +1,7 @@
 """What torch knows of a tensor beyond its values: its memory, its writes and its history."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -157,3 +158,19 @@ def uncounted_writes(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
     """Autograd misses the writes to `tensors` in this context, as it does those through .data."""
     counted = tuple(real for real in map(physical, tensors) if not real.is_inference())
     return torch.autograd._unsafe_preserve_version_counter(counted)  # type: ignore[attr-defined]
+
+
+def is_older_than(tensor: Tensor, node_number: int) -> bool:
+    """Whether `tensor` is a leaf, or got its history before the node of that number was made."""
+    return tensor.grad_fn is None or tensor.grad_fn._sequence_nr() < node_number
+
+
+@contextlib.contextmanager
+def hooks_paused(tensor: Tensor) -> Iterator[None]:
+    table = tensor._backward_hooks or {}
+    hooks = dict(table)
+    table.clear()
+    try:
+        yield
+    finally:
+        table.update(hooks)

@@ -9,10 +9,6 @@ _REFUSALS = (
 )
 
 
-def forbids_hooks(error: BaseException) -> bool:
-    return "saved tensor hooks" in str(error)
-
-
 def forbids_draws(error: BaseException) -> bool:
     return "randomness error mode" in str(error)
 

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
+from torch.utils.weak import WeakIdKeyDictionary
 
 from treevmap.compat.containers import close_module, open_module
+from treevmap.compat.tensors import requires_grad
 from treevmap.containers.protocol import Children, Container, as_is, register
 
 
@@ -69,3 +72,24 @@ register(
     stack_dim=lambda meta: 0,
     stack=lambda members, dim: nn.ModuleList(members),
 )
+
+
+_members: WeakIdKeyDictionary = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def stands_for(example: object, member: object) -> None:
+    """A stacked parameter does not say whether it is trainable, but the member's does."""
+    if isinstance(example, nn.Module) and not is_compiling():
+        _members[example] = member
+
+
+def trainable_parameters(module: nn.Module) -> dict[str, Tensor]:
+    """By name, with tied ones once."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for prefix, part in module.named_modules():
+        original = part if is_compiling() else _members.get(part, part)
+        flags = dict(original.named_parameters(recurse=False))
+        for name, tensor in part.named_parameters(recurse=False):
+            if requires_grad(flags.get(name, tensor)):
+                found.setdefault(id(tensor), (f"{prefix}.{name}".lstrip("."), tensor))
+    return dict(found.values())

@@ -24,9 +24,13 @@ class OutputLeaf:
     def tensors(self) -> Sequence[Tensor]:
         return ()
 
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "OutputLeaf":
+        """The same leaf around other `tensors()`."""
+        return self
+
     def cloned(self) -> "OutputLeaf":
         """The same leaf, in memory of its own."""
-        return self
+        return self.with_tensors([tensor.clone() for tensor in self.tensors()])
 
     def emptied(self) -> "OutputLeaf":
         """The same kind of leaf for no rows."""
@@ -50,8 +54,8 @@ class Stacked(OutputLeaf):
     def tensors(self) -> Sequence[Tensor]:
         return (self.tensor,)
 
-    def cloned(self) -> "Stacked":
-        return Stacked(self.tensor.clone(), self.dim)
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Stacked":
+        return Stacked(tensors[0], self.dim)
 
     def emptied(self) -> "Stacked":
         return Stacked(self.tensor.narrow(self.dim, 0, 0), self.dim)

@@ -98,3 +98,8 @@ def same_rows(a: Tensor, a_dim: int, b: Tensor, b_dim: int) -> bool:
         shares_memory(a.narrow(a_dim, 1, a.shape[a_dim] - 1), b.narrow(b_dim, 0, 1))
         or shares_memory(b.narrow(b_dim, 1, b.shape[b_dim] - 1), a.narrow(a_dim, 0, 1))
     )
+
+
+def span_of(tensor: Tensor) -> tuple[int, int]:
+    """The bytes of its storage from its first to its last."""
+    return _region(physical(tensor), 0)[:2]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import DispatchMode, no_function_modes, written_by
+from treevmap.compat.dispatch import DispatchMode, WrapperTensor, no_function_modes, written_by
 from treevmap.compat.tensors import storage_key
 
 
@@ -34,6 +34,9 @@ class StorageWatcher(DispatchMode):
     def allocated(self, tensor: Tensor, is_marked: bool) -> None:
         """Called for each new storage."""
 
+    def is_any_marked(self, inputs: list[Tensor], keys: set[int | None]) -> bool:
+        return not self.marked.isdisjoint(keys)
+
     def marks(self, op: Any) -> bool:
         """Whether the results of `op` are marked, whatever its inputs."""
         return False
@@ -41,6 +44,8 @@ class StorageWatcher(DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if types and any(issubclass(cls, WrapperTensor) for cls in types):
+            return NotImplemented
         kwargs = kwargs or {}
         # Function modes above have seen this op already, as the user wrote it.
         with no_function_modes():
@@ -50,7 +55,7 @@ class StorageWatcher(DispatchMode):
             self.before(func, inputs, written)
             keys = {*map(storage_key, inputs)}
             result = func(*args, **kwargs)
-            is_marked = not self.marked.isdisjoint(keys) or self.marks(func)
+            is_marked = self.is_any_marked(inputs, keys) or self.marks(func)
             if is_marked:
                 self.marked.update(map(storage_key, written))
             for tensor in [result] if type(result) is Tensor else tensors_among((result,)):

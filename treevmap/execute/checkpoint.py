@@ -1,13 +1,12 @@
-"""`checkpoint=True`: a chunk drops what autograd saved, and runs again in backward.
+"""`checkpoint=True`: a chunk drops its graph, and runs again in backward.
 
-torch.utils.checkpoint would apply buffer updates twice, recompute from the updated buffers, and
-not rewind the user's own generators.
+torch.utils.checkpoint would apply buffer updates twice, recompute from the updated buffers, and not
+rewind the user's own generators. It also needs saved tensor hooks, which torch.func.grad refuses.
 """
 
 import contextlib
 import functools
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +15,14 @@ from torch import Tensor
 from treevmap.chunks.machine import release_freed_memory
 from treevmap.compat.generators import is_default
 from treevmap.compat.kernels import within_call
-from treevmap.compat.tensors import is_dense, storage_key
-from treevmap.compat.transforms import current_level
-from treevmap.compat.wording import forbids_hooks
+from treevmap.compat.tensors import (
+    hooks_paused,
+    is_dense,
+    is_older_than,
+    next_node_number,
+    storage_key,
+)
+from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
@@ -30,21 +34,9 @@ from treevmap.execute.compiled import Compiled
 
 _RELEASE_EVERY = 32 << 20  # bytes of activations
 _UNSUPPORTED = (
-    "checkpoint=True cannot run under torch.func.grad, another transform or an outer vmap, nor "
-    "around grad, vjp or jacrev: torch cannot recompute saved tensors there. Put it on the "
-    "outermost map and call .backward(), or leave it out (reduce= bounds the memory of grad)."
+    "checkpoint=True cannot run under torch.func.grad, another transform or an outer vmap. Put it "
+    "on the outermost map and call .backward(), or leave it out."
 )
-
-
-class _Slot:
-    """The place of one saved tensor. Autograd holds it, and frees it after backward."""
-
-    __slots__ = ("__weakref__", "is_stale", "kind", "tensor")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor: Tensor | None = tensor
-        self.is_stale = False
-        self.kind = (tensor.shape, tensor.dtype)
 
 
 class _Recorder(Journal):
@@ -54,6 +46,9 @@ class _Recorder(Journal):
         super().__init__()
         self.reads: dict[int | None, Tensor] = {}
         self.views: set[tuple[Any, ...]] = set()
+        self.bytes = 0
+        self.first_node = next_node_number()
+        self.trainable: dict[int, Tensor] = {}  # those from before the run that require grad
         self.announced: set[int | None] = set()  # made unseen, as by NumPy, on every run
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
@@ -63,8 +58,13 @@ class _Recorder(Journal):
                 self.announced.add(storage_key(tensor))
             elif (key := storage_key(tensor)) not in self.fresh and key not in self.announced:
                 self.reads.setdefault(key, tensor)
+                if tensor.requires_grad and is_older_than(tensor, self.first_node):
+                    self.trainable[id(tensor)] = tensor
                 if key is not None:
                     self.views.add((key, tensor.storage_offset(), tensor.shape, tensor.dtype))
+
+    def allocated(self, tensor: Tensor, is_marked: bool) -> None:
+        self.bytes += tensor.nbytes if tensor.is_cpu and is_dense(tensor) else 0
 
     def was_swapped(self, later: "_Recorder") -> bool:
         """Whether `later` read another tensor in place of one that this run read."""
@@ -72,9 +72,13 @@ class _Recorder(Journal):
         return not {view[2:] for view in gone}.isdisjoint(view[2:] for view in new)
 
 
+def _tensors_of(output: ChunkOutput) -> list[Tensor]:
+    return [tensor for leaf in output.leaves for tensor in leaf.tensors()]
+
+
 def _norms(output: ChunkOutput) -> list[Tensor]:
     """Enough of a chunk's result to tell whether a second run gave the same."""
-    tensors = [t for leaf in output.leaves for t in leaf.tensors() if t.is_floating_point()]
+    tensors = [tensor for tensor in _tensors_of(output) if tensor.is_floating_point()]
     return [
         torch.linalg.vector_norm(tensor.detach())
         for tensor in tensors
@@ -102,6 +106,8 @@ class _Trial:
         finally:
             draws.rewind()
             self.journal.log.undo()
+        for tensor in example.tensors:
+            self.journal.trainable.pop(id(tensor), None)
         own = [g for g, _ in draws.states.values() if not is_default(g)]
         self.has_side_effects = bool(self.journal.log or own)
 
@@ -110,93 +116,92 @@ class _Replay:
     """One chunk, with all that it takes to run it again as it first ran."""
 
     def __init__(
-        self, owner: "Checkpointed", run: Callable[[], ChunkOutput], trial: _Trial | None
+        self,
+        owner: "Checkpointed",
+        execute: Executor,
+        program: Program,
+        chunk: Chunk,
+        trial: _Trial | None,
     ) -> None:
-        self.owner, self.run, self.trial = owner, run, trial
-        self.draws, self.journal = RngSnapshot(), _Recorder()
+        self.owner, self.execute, self.program, self.chunk = owner, execute, program, chunk
+        self.draws, self.journal, self.trial = RngSnapshot(), _Recorder(), trial
         devices = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
         self.autocasts = [
-            (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-            for device in devices
+            (d, torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in devices
         ]
         self.device = torch.get_default_device()
-        self.slots: list[weakref.ref[_Slot]] = []
-        self.is_running = False
 
     def forward(self) -> ChunkOutput:
-        def pack(tensor: Tensor) -> _Slot:
-            self.slots.append(weakref.ref(slot := _Slot(tensor.detach())))
-            return slot
-
-        output = self._run(pack, self._unpack, self.journal)
+        output, recorder = self._run(self.chunk, self.journal), (self.trial or self).journal
+        inputs = {id(tensor): tensor for tensor in self.chunk.tensors if tensor.requires_grad}
+        self.inputs = [*(inputs | recorder.trainable).values()]
+        self.owner.written |= (written := self.journal.log.storages())
+        tensors = _tensors_of(output)
+        # A write may have changed an input's history, and then only the graph has the earlier one.
+        is_rewritten = any(storage_key(tensor) in written for tensor in self.inputs)
+        if is_rewritten or forward_ad_is_on() or not any(t.requires_grad for t in tensors):
+            return output
         self.norms = _norms(output)
-        for reference in self.slots:
-            if (slot := reference()) is not None:
-                self.owner.dropped(slot.tensor)
-                slot.tensor = None
-        self.reads = WriteTracker([*(self.trial or self).journal.reads.values()])
-        self.owner.written |= self.journal.log.storages()
+        self.kinds = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors]
+        self.reads = WriteTracker([*recorder.reads.values()])
         self.journal.fresh.clear()
+        attached = iter(_Recomputed.apply(self, [tensors], *self.inputs))  # type: ignore[no-untyped-call]
+        leaves = [
+            leaf.with_tensors([next(attached) for _ in leaf.tensors()]) for leaf in output.leaves
+        ]
+        return ChunkOutput(
+            output.rows, output.spec, leaves, output.assignments, output.ran_on_members
+        )
+
+    def _run(self, chunk: Chunk, journal: _Recorder) -> ChunkOutput:
+        self.owner.release(
+            (self.trial or self).journal.bytes * (chunk.rows.count if self.trial else 1)
+        )
+        with self.draws, journal if self.trial is None else contextlib.nullcontext():
+            output = self.execute(self.program, chunk)
+        self.owner.allocated += journal.bytes if journal is self.journal else 0
         return output
 
-    def _run(self, pack: Any, unpack: Any, journal: Journal) -> ChunkOutput:
-        self.owner.release()
-        self.is_running = True
-        try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-                if self.trial is not None:
-                    with self.draws:
-                        return self.run()
-                with self.draws, journal:
-                    return self.run()
-        finally:
-            self.is_running = False
-
-    def _unpack(self, slot: _Slot) -> Tensor:
-        if slot.tensor is None:
-            self._recompute()
-        if slot.is_stale:  # hooks switch off autograd's own check
-            raise RuntimeError(
-                f"vmap: a tensor of shape {list(slot.kind[0])} that backward needs was modified by "
-                "an inplace operation later in the function. Modify a clone instead."
-            )
-        tensor = slot.tensor
-        assert tensor is not None
-        if not self.is_running:  # else the function itself is taking a gradient
-            self.owner.dropped(tensor)
-            slot.tensor = None
-        return tensor
-
-    def _recompute(self) -> None:
-        written = self.owner.written
-        if any(storage_key(tensor) not in written for tensor in self.reads.written()):
+    def backward(self, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        if any(storage_key(tensor) not in self.owner.written for tensor in self.reads.written()):
             raise RuntimeError(
                 "vmap: a tensor that the function reads was modified in place between forward and "
                 "backward, so checkpoint=True cannot recompute it. Modify a clone instead."
             )
-        saved: list[Tensor] = []
-        trackers: list[WriteTracker] = []
+        keeps_graph = torch.is_grad_enabled()
+        own = (
+            [] if keeps_graph else [tensor for tensor in self.chunk.tensors if tensor.requires_grad]
+        )
+        cut = {id(tensor): tensor.detach().requires_grad_() for tensor in own}
+        chunk = Chunk(self.chunk.rows, [cut.get(id(t), t) for t in self.chunk.tensors])
+        inputs = [cut.get(id(tensor), tensor) for tensor in self.inputs]
+        with self._as_it_was() as journal:
+            pairs = zip(self._recompute(chunk, journal), grads, strict=True)
+            live = [(y, grad) for y, grad in pairs if y.requires_grad and grad is not None]
+            if not live:
+                return [None] * len(inputs)
+            with _stopping_at(inputs) as may_pass:
+                outputs, seeds = zip(*live, strict=True)
+                retains = keeps_graph or may_pass
+                return torch.autograd.grad(
+                    outputs, inputs, seeds, retains, keeps_graph, allow_unused=True
+                )
 
-        def pack(tensor: Tensor) -> Tensor:
-            # What the function writes to is about to get its present values back.
-            is_restored = storage_key(tensor) in written
-            saved.append(tensor.detach().clone() if is_restored else tensor.detach())
-            trackers.append(WriteTracker(saved[-1:]))
-            return saved[-1]
-
-        with self._as_it_was() as journal, within_call():
-            norms = _norms(self._run(pack, lambda tensor: tensor, journal))
-        slots = [reference() for reference in self.slots]
-        trial = self.trial
+    def _recompute(self, chunk: Chunk, journal: _Recorder) -> list[Tensor]:
+        with contextlib.ExitStack() as stack:
+            for device, dtype, enabled in self.autocasts:
+                stack.enter_context(torch.autocast(device, dtype, enabled))
+            if self.device != torch.get_default_device():
+                stack.enter_context(self.device)
+            with torch.enable_grad(), within_call():
+                output = self._run(chunk, journal)
+        trial, tensors = self.trial, _tensors_of(output)
         first, second = (trial.journal, trial.again().journal) if trial else (self.journal, journal)
+        kinds = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors]
         if (
             first.was_swapped(second)
-            or not _are_close(self.norms, norms)
-            or len(saved) != len(slots)
-            or any(
-                slot is not None and slot.kind != (tensor.shape, tensor.dtype)
-                for slot, tensor in zip(slots, saved, strict=True)
-            )
+            or kinds != self.kinds
+            or not _are_close(self.norms, _norms(output))
         ):
             raise RuntimeError(
                 "vmap: with checkpoint=True the function ran differently in backward than in "
@@ -204,10 +209,7 @@ class _Replay:
                 "parameters under functional_call do. Run backward sooner, or pass such values "
                 "as positional arguments."
             )
-        for slot, tensor, tracker in zip(slots, saved, trackers, strict=True):
-            if slot is not None:
-                slot.tensor, slot.is_stale = tensor, bool(tracker.written())
-        saved.clear()
+        return tensors
 
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[_Recorder]:
@@ -219,12 +221,37 @@ class _Replay:
             stack.callback(journal.log.undo)
             self.draws.rewind(everything=True)
             self.journal.log.undo()
-            for device, dtype, enabled in self.autocasts:
-                stack.enter_context(torch.autocast(device, dtype, enabled))
-            if self.device != torch.get_default_device():
-                stack.enter_context(self.device)
-            stack.enter_context(torch.enable_grad())
             yield journal
+
+
+@contextlib.contextmanager
+def _stopping_at(inputs: Sequence[Tensor]) -> Iterator[bool]:
+    """The outer backward pass takes over at `inputs`: it runs their hooks, and what lies behind.
+
+    Gives whether one may lie behind another, whose graph must then be kept.
+    """
+    with contextlib.ExitStack() as stack:
+        nodes = {tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None}
+        for node in nodes:
+            stack.enter_context(node.register_prehook(lambda grads: (None,) * len(grads)))
+        for tensor in inputs:
+            stack.enter_context(hooks_paused(tensor))
+        yield bool(nodes)
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replay: _Replay, held: list[list[Tensor]], *inputs: Tensor) -> Any:
+        ctx.replay, tensors = replay, held.pop()
+        ctx.set_materialize_grads(False)
+        outputs = tuple(tensor.detach() for tensor in tensors)
+        pairs = zip(outputs, tensors, strict=True)
+        ctx.mark_non_differentiable(*[new for new, old in pairs if not old.requires_grad])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, None, *ctx.replay.backward(grads)
 
 
 class Checkpointed:
@@ -236,31 +263,21 @@ class Checkpointed:
         self.execute, self.compiled = execute, compiled
         self.trial: _Trial | None = None
         self.written: set[object] = set()
-        self.dropped_bytes = 0
+        self.allocated = 0  # bytes, since the heap was last trimmed
 
-    def dropped(self, tensor: Any) -> None:
-        if tensor.is_cpu and tensor.layout is torch.strided:
-            self.dropped_bytes += tensor.nbytes
-
-    def release(self) -> None:
-        if self.dropped_bytes > _RELEASE_EVERY:
-            self.dropped_bytes = 0
+    def release(self, coming: int) -> None:
+        self.allocated += coming
+        if self.allocated > _RELEASE_EVERY:
+            self.allocated = 0
             release_freed_memory()
 
     def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
         execute, trial = self.execute, None
         if self.compiled is not None and self.compiled.accepts(chunk):
             # A checkpoint cannot see, and so cannot undo, the side effects of compiled code.
-            first = [
-                t.narrow(dim, 0, 1) for t, dim in zip(chunk.tensors, program.dims, strict=True)
-            ]
-            example = Chunk(Rows(chunk.rows.start, 1), first)
+            pairs = zip(chunk.tensors, program.dims, strict=True)
+            example = Chunk(Rows(chunk.rows.start, 1), [t.narrow(dim, 0, 1) for t, dim in pairs])
             self.trial = self.trial or _Trial(execute, program, example)
             if not self.trial.has_side_effects:
                 execute, trial = self.compiled, self.trial
-        try:
-            return _Replay(self, functools.partial(execute, program, chunk), trial).forward()
-        except RuntimeError as error:
-            if forbids_hooks(error):
-                raise Problem(_UNSUPPORTED, RuntimeError) from error
-            raise
+        return _Replay(self, execute, program, chunk, trial).forward()

@@ -7,18 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treevmap.compat.dispatch import is_in_backward
 from treevmap.compat.kernels import Op
 from treevmap.compat.transforms import level_of
+from treevmap.factored.catching import is_factoring
+from treevmap.rules import products
 from treevmap.rules.dtypes import promoted
 from treevmap.rules.registry import Batch, decomposition, raise_as_one_example, rewrite, rule
 
 
-@rule("mm", replaces=True, when=lambda args, _: level_of(args[0]) < level_of(args[1]))
+def _is_factored() -> bool:
+    return is_factoring() and is_in_backward()
+
+
+@rule("mm", replaces=True, when=lambda a, _: level_of(a[0]) < level_of(a[1]) or _is_factored())
 @rule("bmm", replaces=True, when=lambda args, _: level_of(args[0]) != level_of(args[1]))
 def _product(batch: Batch, op: Op, left: Tensor, right: Tensor) -> Any:
     ndim = 2 if op is torch.ops.aten.mm.default else 3
     if left.dim() != ndim or right.dim() != ndim:
         return NotImplemented
+    if ndim == 2 and batch.maps(left) and batch.maps(right):
+        return products.of_matrices(batch, left, right)
     if not batch.maps(left):
         # Folding moves the examples and the result once, which pays if they are the smaller part.
         rows, inner, columns = *left.shape[-2:], right.shape[-1]

@@ -18,6 +18,7 @@ from treevmap.core.spec import TreeSpec
 from treevmap.effects.overlap import shares_memory
 from treevmap.effects.randomness import RngSnapshot
 from treevmap.effects.writes import WriteTracker
+from treevmap.factored.tensor import as_dense
 from treevmap.tree.flatten import flatten
 
 P = ParamSpec("P")
@@ -25,6 +26,7 @@ R = TypeVar("R")
 
 
 def _dense(tensor: Any) -> Any:
+    tensor = as_dense(tensor)
     if tensor is None or (tensor.is_contiguous() and 0 not in tensor.stride()):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -16,6 +16,7 @@ from treevmap.compat.transforms import current_level, level_of, physical, rows_a
 from treevmap.containers.protocol import as_is
 from treevmap.execute.auto.context import Context
 from treevmap.execute.auto.stops import Stop, user_line
+from treevmap.factored.tensor import as_dense
 
 TOO_FEW = "too few examples take the same path"
 
@@ -29,7 +30,7 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
         # Running groups again would redraw until they agree, which biases the draws.
         context.is_redrawn = True
         context.cannot("it reads a value that depends on a random draw")
-    rows = convert(rows_at(tensor, number))
+    rows = convert(as_dense(rows_at(tensor, number)))
     # If an outer map batches the values too, its run answers in turn.
     if vmap_levels(rows) or type(physical(rows)) is not Tensor:
         answered = [_read(row) for row in rows] if not vmap_levels(rows) else rows.tolist()

@@ -1,0 +1,188 @@
+"""The algebra: a matrix for each example, as a sum of terms that are cheaper than the matrix.
+
+Factors have the shape (examples, K, width), are private copies, and are never written to.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Below this share of its parts' sizes, a norm from Gram matrices has lost too many digits.
+_LEAST_SHARE = 2e-3
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Half precision is accumulated in float32."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def _flat(factor: Tensor) -> Tensor:
+    return factor.flatten(0, 1)
+
+
+class Outer(NamedTuple):
+    """`left.mT @ right`."""
+
+    left: Tensor
+    right: Tensor
+
+    def scaled(self, scale: Tensor) -> "Outer":
+        scale = scale[:, None, None]
+        if self.left.shape[2] <= self.right.shape[2]:
+            return Outer(self.left * scale, self.right)
+        return Outer(self.left, self.right * scale)
+
+    def picked(self, rows: Tensor) -> "Outer":
+        return Outer(self.left[rows], self.right[rows])
+
+    def add_to(self, dense: Tensor, is_first: bool) -> None:
+        dense.baddbmm_(self.left.mT, self.right, beta=int(not is_first))
+
+    def add_sum_to(self, total: Tensor, is_first: bool) -> None:
+        total.addmm_(_flat(self.left).T, _flat(self.right), beta=int(not is_first))
+
+    def dot(self, other: Tensor) -> Tensor:
+        if self.left.shape[2] < self.right.shape[2]:
+            return ((self.right @ other.T) * self.left).sum((1, 2))
+        return ((self.left @ other) * self.right).sum((1, 2))
+
+
+class Lookup(NamedTuple):
+    """Zeros, with each row of `right` added to the row that `ids` names."""
+
+    ids: Tensor
+    right: Tensor
+
+    def scaled(self, scale: Tensor) -> "Lookup":
+        return Lookup(self.ids, self.right * scale[:, None, None])
+
+    def picked(self, rows: Tensor) -> "Lookup":
+        return Lookup(self.ids[rows], self.right[rows])
+
+    def add_to(self, dense: Tensor, is_first: bool) -> None:
+        spread = self.ids[..., None].expand(self.right.shape)
+        (dense.zero_() if is_first else dense).scatter_add_(1, spread, self.right)
+
+    def add_sum_to(self, total: Tensor, is_first: bool) -> None:
+        (total.zero_() if is_first else total).index_add_(0, self.ids.flatten(), _flat(self.right))
+
+    def dot(self, other: Tensor) -> Tensor:
+        return (other[self.ids] * self.right).sum((1, 2))
+
+
+class Full(NamedTuple):
+    """The matrices themselves, where factors would be larger. Only their scaling is put off."""
+
+    matrices: Tensor
+    scale: Tensor
+
+    def scaled(self, scale: Tensor) -> "Full":
+        return Full(self.matrices, self.scale * scale)
+
+    def picked(self, rows: Tensor) -> "Full":
+        return Full(self.matrices[rows], self.scale[rows])
+
+    def add_to(self, dense: Tensor, is_first: bool) -> None:
+        if is_first:
+            torch.mul(self.matrices, self.scale[:, None, None], out=dense)
+        else:
+            dense.addcmul_(self.matrices, self.scale[:, None, None])
+
+    def add_sum_to(self, total: Tensor, is_first: bool) -> None:
+        rows = self.matrices.flatten(1)
+        total.view(1, -1).addmm_(self.scale[None], rows, beta=int(not is_first))
+
+    def dot(self, other: Tensor) -> Tensor:
+        return (self.matrices.flatten(1) @ other.flatten()) * self.scale
+
+
+def full(matrices: Tensor) -> Full:
+    matrices = widened(matrices)
+    return Full(matrices, matrices.new_ones(len(matrices)))
+
+
+Term = Outer | Lookup | Full
+
+
+def _left_gram(a: Outer | Lookup, b: Outer | Lookup) -> Tensor:
+    if isinstance(a, Lookup):
+        return a.ids[:, :, None] == b.ids[:, None] if isinstance(b, Lookup) else _left_gram(b, a).mT
+    if isinstance(b, Lookup):
+        return a.left.gather(2, b.ids[:, None].expand(-1, a.left.shape[1], -1))
+    return a.left @ b.left.mT
+
+
+class Block(NamedTuple):
+    """A matrix of `shape` for each example: the sum of `terms`."""
+
+    shape: tuple[int, int]
+    terms: Sequence[Term]
+
+    def _empty(self, *leading: int) -> Tensor:
+        """It derives from no input, so the memory meter counts a sum's as fixed."""
+        like = self.terms[0][1]
+        return torch.empty(*leading, *self.shape, dtype=like.dtype, device=like.device)
+
+    def scaled(self, scale: Tensor) -> "Block":
+        return Block(self.shape, [term.scaled(scale) for term in self.terms])
+
+    def transposed(self) -> "Block | None":
+        if not all(isinstance(term, Outer) for term in self.terms):
+            return None
+        return Block(self.shape[::-1], [Outer(term[1], term[0]) for term in self.terms])
+
+    def dense(self) -> Tensor:
+        like = self.terms[0][1]
+        dense = like.new_empty(len(like), *self.shape)
+        for index, term in enumerate(self.terms):
+            term.add_to(dense, is_first=index == 0)
+        return dense
+
+    def sum(self) -> Tensor:
+        """Over the examples."""
+        total = self._empty()
+        for index, term in enumerate(self.terms):
+            term.add_sum_to(total, is_first=index == 0)
+        return total
+
+    def sum_of_squares(self) -> Tensor:
+        """Over the examples, entry by entry."""
+        term = self.terms[0]
+        if len(self.terms) == 1 and isinstance(term, Outer) and term.left.shape[1] == 1:
+            return Block(self.shape, [Outer(term.left.square(), term.right.square())]).sum()
+        return torch.sum(self.dense().square_(), 0, out=self._empty())
+
+    def dot(self, other: Tensor) -> Tensor:
+        """Of each example's matrix with `other`."""
+        return sum((term.dot(other) for term in self.terms[1:]), self.terms[0].dot(other))
+
+    def squared_norms(self) -> Tensor:
+        first = self.terms[0]
+        if len(self.terms) == 1 and isinstance(first, Full):
+            return (_norms(first.matrices) * first.scale).square()
+        if len(self.terms) == 1 and isinstance(first, Outer) and first.left.shape[1] == 1:
+            return (_norms(first.left) * _norms(first.right)).square()
+        thin = [term for term in self.terms if not isinstance(term, Full)]
+        if len(thin) < len(self.terms):
+            return _norms(self.dense()).square()
+        total, parts = torch.zeros_like(first[1][:, 0, 0]), torch.zeros_like(first[1][:, 0, 0])
+        for (i, a), (j, b) in itertools.combinations_with_replacement(enumerate(thin), 2):
+            products = (a.right @ b.right.mT).mul_(_left_gram(a, b))
+            total.add_(products.sum((1, 2)), alpha=1 if i == j else 2)
+            if i == j:
+                parts += products.diagonal(0, 1, 2).sum(1)
+        if not total.is_meta:
+            # Privacy rests on these norms, so those whose terms cancel are computed in full.
+            is_sound = (total >= _LEAST_SHARE * parts) & total.isfinite()
+            for row in (~is_sound).nonzero():
+                own = Block(self.shape, [term.picked(row) for term in self.terms])
+                total[row] = _norms(own.dense()).square()
+        return total
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    """In two steps: one long sum of squares loses digits on a CPU."""
+    return torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=2), dim=1)

@@ -1,0 +1,127 @@
+"""Lifts torch.func's transforms from lists of tensors to any container."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.func import functional_call
+
+from treevmap.containers.modules import trainable_parameters
+from treevmap.core.errors import Problem
+from treevmap.core.spec import TreeSpec
+from treevmap.tree.dims import Dims
+from treevmap.tree.flatten import Flattener
+from treevmap.tree.spec import Constant
+
+Argnums = int | tuple[int, ...]
+
+
+def is_differentiable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+class _Reader(Flattener):
+    """Modules are leaves too."""
+
+    def part(self, value: object, dim: Dims) -> TreeSpec:
+        return self.leaf(value, dim) if isinstance(value, nn.Module) else super().part(value, dim)
+
+
+class _Holder(nn.Module):
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.held = nn.ModuleList(modules)
+
+    def forward(self, run: Callable[[], object]) -> object:
+        return run()
+
+
+class Tree:
+    """A container, as the list of its differentiable `tensors`. A module has its trainable ones."""
+
+    def __init__(self, value: object, root: str) -> None:
+        reader = _Reader(is_compiling())
+        self.spec, self.leaves = reader.tree(value, 0, root), reader.leaves
+        self.names = [
+            trainable_parameters(leaf) if isinstance(leaf, nn.Module) else None
+            for leaf in self.leaves
+        ]
+        self.tensors: list[Tensor] = []
+        for leaf, own in zip(self.leaves, self.names, strict=True):
+            self.tensors += own.values() if own is not None else [leaf] * is_differentiable(leaf)
+
+    def _filled(self, values: Sequence[object], other: Callable[[Tensor], object]) -> list[Any]:
+        given = iter(values)
+        return [
+            {name: next(given) for name in own}
+            if own is not None
+            else (next(given) if is_differentiable(leaf) else other(leaf))
+            for leaf, own in zip(self.leaves, self.names, strict=True)
+        ]
+
+    def of_derivatives(self, values: Sequence[object]) -> object:
+        """The container with one of `values` for each of its tensors, and None for the others."""
+        return self.spec.unflatten(self._filled(values, lambda leaf: None))
+
+    def using(self, tensors: Sequence[Tensor], use: Callable[[Any], object]) -> object:
+        """`use` the container with other `tensors`. Modules have them only for that time."""
+        leaves = self._filled(tensors, lambda leaf: leaf)
+        places = [index for index, own in enumerate(self.names) if own is not None]
+        parameters = {
+            f"held.{number}.{name}": tensor
+            for number, index in enumerate(places)
+            for name, tensor in leaves[index].items()
+        }
+        for index in places:
+            leaves[index] = self.leaves[index]
+        if not places:
+            return use(self.spec.unflatten(leaves))
+        holder = _Holder([leaves[index] for index in places])
+        return functional_call(holder, parameters, lambda: use(self.spec.unflatten(leaves)))
+
+
+class Lifted:
+    """One call of `func`, as a function of the tensors of the arguments at `argnums`."""
+
+    def __init__(
+        self, func: Callable[..., Any], argnums: Argnums, has_aux: bool, args: Any, kwargs: Any
+    ) -> None:
+        self.func, self.has_aux, self.args, self.kwargs = func, has_aux, args, kwargs
+        self.positions = _positions(argnums, len(args))
+        self.is_single = isinstance(argnums, int)
+        chosen = [args[position] for position in self.positions]
+        self.inputs = Tree(chosen[0] if self.is_single else tuple(chosen), "the argument")
+        self.aux: TreeSpec = Constant(None)
+        if not self.inputs.tensors:
+            raise Problem(
+                "argnums names no floating-point tensor and no trainable parameter.", RuntimeError
+            )
+
+    def __call__(self, *tensors: Tensor) -> tuple[Any, list[Tensor]]:
+        """The function's value, and the tensors of its aux."""
+        value: Any = self.inputs.using(tensors, self._call)
+        if not self.has_aux:
+            return value, []
+        if not isinstance(value, tuple) or len(value) != 2:
+            raise Problem("with has_aux=True the function must return (output, aux).", RuntimeError)
+        reader = Flattener(is_compiling())
+        self.aux = reader.tree(value[1], 0, "aux")
+        return value[0], reader.leaves
+
+    def _call(self, chosen: Any) -> object:
+        given = dict(zip(self.positions, [chosen] if self.is_single else chosen, strict=True))
+        return self.func(*[given.get(i, arg) for i, arg in enumerate(self.args)], **self.kwargs)
+
+
+def _positions(argnums: Argnums, count: int) -> list[int]:
+    numbers = [argnums] if isinstance(argnums, int) else argnums
+    if not isinstance(numbers, (list, tuple)) or not all(isinstance(n, int) for n in numbers):
+        raise Problem(f"argnums must be an int or a tuple of ints, not {argnums!r}.", RuntimeError)
+    positions = [number % max(1, count) for number in numbers if -count <= number < count]
+    if not positions or len({*positions}) < len(numbers):
+        raise Problem(
+            f"argnums={argnums!r} must name different ones of the {count} positional arguments.",
+            RuntimeError,
+        )
+    return positions
