@@ -282,8 +282,8 @@ def test_loops_warns_once_and_remembers(name):
     mapped = auto(func, chunk_size=8)
     with pytest.warns(LoopFallbackWarning, match=r"test_auto\.py:\d+: \w+") as caught:
         got = mapped(x)
-        # The run that gave up counts as the first example's, unless it cannot be trusted.
-        assert func.calls == (25 if name == "checkpoint" else 24)
+        # The run that gave up does not count, as its graph holds the other rows too.
+        assert func.calls == 25
         mapped(x)
     assert sum(w.category is LoopFallbackWarning for w in caught) == 1
     want = loop(func, x)

@@ -74,7 +74,7 @@ register(
 )
 
 
-_members: WeakIdKeyDictionary = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_members: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def stands_for(example: object, member: object) -> None:

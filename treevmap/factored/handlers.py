@@ -232,29 +232,29 @@ def _norm(
     )
 
 
-@_handles(aten.mv.default, aten.mm.default, aten.bmm.default)
-def _matmul(op: Any, a: Tensor, b: Tensor) -> Any:
-    """The forms that vmap gives to a dot product with shared vectors, or with itself."""
-    if op is aten.bmm.default:
-        if isinstance(a, Factored) and isinstance(b, Factored):
-            is_norm = a.product is b.product and a.shape[1] == b.shape[2] == 1 and _linear(a) == 0
-            return (
-                _squared_norms(a.product).to(a.dtype).view(-1, 1, 1) if is_norm else NotImplemented
-            )
-        x, other = (a, b.mT) if isinstance(a, Factored) else (b, a.mT)
-        is_vector = (a.shape[1], b.shape[2]) == (1, 1) and _linear(x) == 0
-        shared = _in_base_order(x, 0, other) if is_vector else None  # type: ignore[arg-type]
-        return (
-            NotImplemented
-            if shared is None
-            else _dots(x.product, shared).to(a.dtype).view(-1, 1, 1)
-        )  # type: ignore[attr-defined]
-    if _linear(a) == 0 and type(b) is Tensor and a.dtype == b.dtype:
-        columns = widened(b).T if b.dim() == 2 else widened(b)[None]
-        if len(columns) <= _MOST_QUERIES:
-            dots = [_dots(a.product, column.contiguous()) for column in columns]  # type: ignore[attr-defined]
-            return torch.stack(dots, 1).to(a.dtype).view(len(a), *b.shape[1:])
-    return NotImplemented
+@_handles(aten.bmm.default)
+def _dot(op: Any, a: Any, b: Any) -> Any:
+    """The forms that vmap gives to a dot product with a shared vector, or with itself."""
+    x, other = (a, b) if isinstance(a, Factored) else (b, a)
+    if (a.shape[1], b.shape[2]) != (1, 1) or _linear(x) != 0:
+        return NotImplemented
+    if isinstance(other, Factored):
+        if other.product is not x.product or _linear(other) != 0:
+            return NotImplemented
+        return _squared_norms(x.product).to(x.dtype).view(-1, 1, 1)
+    shared = _in_base_order(x, 0, other.mT)
+    return NotImplemented if shared is None else _dots(x.product, shared).to(x.dtype).view(-1, 1, 1)
+
+
+@_handles(aten.mv.default, aten.mm.default)
+def _dot_with_columns(op: Any, x: Any, other: Tensor) -> Any:
+    if _linear(x) != 0 or type(other) is not Tensor or x.dtype != other.dtype:
+        return NotImplemented
+    columns = widened(other).T if other.dim() == 2 else widened(other)[None]
+    if not 0 < len(columns) <= _MOST_QUERIES:
+        return NotImplemented
+    dots = [_dots(x.product, column.contiguous()) for column in columns]
+    return torch.stack(dots, 1).to(x.dtype).view(len(x), *other.shape[1:])
 
 
 _MOST_QUERIES = 8  # for more, one product with the dense value is as fast

@@ -55,7 +55,7 @@ def joined(parts: list[Tensor]) -> Tensor:
 class Factored(WrapperTensor):
     product: Product
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.dense())
 
     def dense(self) -> Tensor:
@@ -77,7 +77,9 @@ class Factored(WrapperTensor):
         return found
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, handler = kwargs or {}, HANDLERS.get(op)
         result = NotImplemented if handler is None else handler(op, *args, **kwargs)
         if result is not NotImplemented:

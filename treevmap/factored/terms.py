@@ -185,4 +185,5 @@ class Block(NamedTuple):
 
 def _norms(matrices: Tensor) -> Tensor:
     """In two steps: one long sum of squares loses digits on a CPU."""
-    return torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=2), dim=1)
+    norms: Tensor = torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=2), dim=1)
+    return norms

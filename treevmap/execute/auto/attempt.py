@@ -22,7 +22,7 @@ from treevmap.compat.interception import Caller
 from treevmap.compat.modes import observing_draws, with_autocast_first
 from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.tracing import never_compiled
-from treevmap.compat.transforms import Level, level_of, physical
+from treevmap.compat.transforms import Level, level_of, peeled, physical
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
 from treevmap.core.errors import Refused, is_user_file
 from treevmap.effects.storages import tensors_among
@@ -64,7 +64,11 @@ class Attempt(FunctionMode, Caller):
                 with self:
                     yield context.first_row_for
             if foreign != context.foreign_states():
-                context.go_alone(Stop(user_line(), "it draws from Python's or NumPy's generators"))
+                stop = Stop(user_line(), "it draws from Python's or NumPy's generators")
+                context.go_alone(stop)
+                context.has_drawn = True
+                if context.reason is not None and context.reason.labels is not None:
+                    context.reason = stop  # groups would draw out of order
         finally:
             self.stop_listening()
             context.end()
@@ -130,6 +134,8 @@ class Attempt(FunctionMode, Caller):
         if result is _FAILED:  # outside the handler, so that the function's own error stands alone
             return self._alone(func, kind, args, kwargs)
         if type(result) is Tensor and level_of(result) == number:
+            if kwargs and kwargs.get("requires_grad") and not requires_grad(peeled(result)[0]):
+                result = context.as_own_leaf(result)  # a factory flags only the wrapper
             frame = _caller(1)  # `leftovers.add`, for a call straight from the user's line
             if is_user_file((code := frame.f_code).co_filename):
                 context.leftovers.made.append((weakref.ref(result), code, frame.f_lasti))

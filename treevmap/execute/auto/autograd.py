@@ -18,10 +18,10 @@ from treevmap.compat.tensors import (
     storage_key,
     take_place,
 )
-from treevmap.compat.transforms import is_gradient_wrapper, is_wrapped, peeled
+from treevmap.compat.transforms import is_gradient_wrapper, is_wrapped, level_of, peeled
 from treevmap.execute.auto.context import Context
 from treevmap.execute.auto.level import map_tensors
-from treevmap.execute.auto.stops import Stop, user_line
+from treevmap.execute.auto.stops import Stop, Stopped, user_line
 
 _DIRECTLY = "it uses autograd's hooks or graph directly"
 
@@ -72,7 +72,20 @@ def _set_requires_grad(
     return tensor if func is Tensor.requires_grad_ else None
 
 
+def _is_flagged_unseen(context: Context, tensor: Tensor) -> bool:
+    """`Parameter(x)` and `Variable(x)` flag only the wrapper, so autograd has missed its uses."""
+    return level_of(tensor) == context.level.number and tensor.requires_grad
+
+
+def _check_flag(context: Context, tensor: Tensor) -> None:
+    if _is_flagged_unseen(context, tensor):
+        context.go_alone(Stop(user_line(), "it makes a Parameter or Variable of a mapped tensor"))
+        context.is_void = True
+        raise Stopped
+
+
 def _requires_grad(context: Context, func: Any, tensor: Tensor) -> Any:
+    _check_flag(context, tensor)
     flags = {member.requires_grad for member in context.members_of(tensor)}
     if len(flags) > 1:
         context.cannot("it reads requires_grad, in which the members differ")
@@ -80,6 +93,7 @@ def _requires_grad(context: Context, func: Any, tensor: Tensor) -> Any:
 
 
 def _graph_attribute(context: Context, func: Any, tensor: Tensor, *value: Any) -> Any:
+    _check_flag(context, tensor)
     if any(member.requires_grad for member in context.members_of(tensor)):
         context.cannot("it reads the gradient state of a member's tensor")
     if not requires_grad(tensor) or not _is_classic(context, [tensor]):
@@ -224,6 +238,7 @@ def _flag_alone(context: Context, func: Any, tensor: Tensor, *args: Any, **kwarg
 
 
 def _attribute_alone(context: Context, func: Any, tensor: Tensor, *value: Any) -> Any:
+    context.is_void |= _is_flagged_unseen(context, tensor)
     if members := context.members_of(tensor):
         return func(members[0], *value)
     if not _is_own_leaf(context, tensor):

@@ -7,8 +7,20 @@ import torch
 from torch import Generator, Tensor
 
 from treevmap.compat.dispatch import no_function_modes, raw_access
-from treevmap.compat.tensors import is_held_only_by_python, requires_grad, storage_key, take_place
-from treevmap.compat.transforms import inside_reverse_mode_transform, is_wrapped, layers, peeled
+from treevmap.compat.tensors import (
+    is_dense,
+    is_held_only_by_python,
+    requires_grad,
+    storage_key,
+    take_place,
+)
+from treevmap.compat.transforms import (
+    inside_reverse_mode_transform,
+    is_wrapped,
+    layers,
+    level_of,
+    peeled,
+)
 from treevmap.core.program import Chunk, Program
 from treevmap.effects.storages import tensors_among
 from treevmap.execute.auto.draws import Draws, foreign_states
@@ -50,6 +62,7 @@ class Context:
         self.reason: Stop | None = None
         self.is_void = False  # the run differs from the loop's even for its first row
         self.is_redrawn = False  # the loop should draw anew what this run drew for all rows
+        self.has_drawn = False  # from Python's or NumPy's generators, which are never rewound
         self.draws: Draws | None = None
         self.members: Sequence[object] = ()
         self.own_leaves: list[Tensor] = []  # the real tensors that the function made require grad
@@ -62,6 +75,17 @@ class Context:
         self.members = members
         for leaf in leaves:
             self.leftovers.add_input(leaf)
+            self._set_apart(leaf)
+
+    def _set_apart(self, leaf: Tensor) -> None:
+        """A gradient of the example must leave out other paths to the caller's tensor."""
+        if level_of(leaf) != self.level.number:
+            return
+        rows, dim = peeled(leaf)
+        if rows.requires_grad and is_dense(rows) and not self.members_of(leaf):
+            with self.level.lifted(), no_function_modes(), torch.enable_grad():
+                own = rows.view_as(rows)
+            take_place(leaf, self.level.wrap([own], [dim or 0])[0])
 
     def end(self) -> None:
         self.members, self.draws = (), None

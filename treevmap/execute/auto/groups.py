@@ -15,6 +15,7 @@ from treevmap.chunks.loans import Lender, Loan, give_back
 from treevmap.chunks.sources import source_of
 from treevmap.collect.collector import join_groups
 from treevmap.compat.dispatch import function_modes, raw_access
+from treevmap.compat.tensors import requires_grad
 from treevmap.core.errors import Problem, is_user_file
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program
@@ -97,6 +98,9 @@ class Groups:
             return
         assert stop is not None
         counts = (is_in_order or not is_ordered) and (is_ordered or not context.is_redrawn)
+        if output is not None and not (is_ordered or stop.may_pass or context.has_drawn):
+            # Its graph holds the other rows too, and their zero gradients may turn into NaN.
+            counts = counts and (memory.has_recorded_write or not _has_graph(context, output))
         if output is not None and counts and not is_void:
             for loan in loans:
                 loan.rows = loan.rows.first()
@@ -228,6 +232,11 @@ class Groups:
             )
         joined = join_groups(self.outputs, rows)
         return ChunkOutput(rows, joined.spec, joined.leaves, ran_on_members=True)
+
+
+def _has_graph(context: Context, output: ChunkOutput) -> bool:
+    tensors = (tensor for leaf in output.leaves for tensor in leaf.tensors())
+    return bool(context.gradients) or any(map(requires_grad, tensors))
 
 
 def _cause(stop: Stop, memory: Memory) -> Stop:
