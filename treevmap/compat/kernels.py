@@ -157,3 +157,19 @@ def innermost_vmap() -> tuple[int, int] | None:
     if layer is None or layer.key() != TransformType.Vmap:
         return None
     return layer.level(), CVmapInterpreterPtr(layer).batchSize()
+
+
+_own = torch.library.Library("treevmap", "FRAGMENT")
+_waiting: dict[int, Callable[[], torch.Tensor]] = {}
+_own.define("below(Tensor like, int key) -> Tensor")
+_own.impl("below", never_compiled(lambda _, key: _waiting[key]()), "CompositeImplicitAutograd")
+
+
+def below_this_level(run: Callable[[], torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+    """`run()`, where the ops of a batching rule end up. A mode entered in the rule is not seen."""
+    _waiting[id(run)] = run
+    try:
+        result: torch.Tensor = torch.ops.treevmap.below.default(like, id(run))
+        return result
+    finally:
+        del _waiting[id(run)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import DispatchMode, thread_flag
+from treevmap.compat.kernels import below_this_level
 from treevmap.factored import handlers  # noqa: F401 - fills the table
 from treevmap.factored.tensor import Factored, Product, view_of
 from treevmap.factored.terms import Block
@@ -32,6 +33,9 @@ def caught(
     op: Any, args: Sequence[Any], shape: Sequence[int], block_of: Callable[..., Block]
 ) -> Tensor:
     """`op(*args)`, which has `shape`, held as `block_of(*args)`."""
-    with _Catch(op, shape, block_of):
-        result: Tensor = op(*args)
-    return result
+
+    def run() -> Any:
+        with _Catch(op, shape, block_of):
+            return op(*args)
+
+    return below_this_level(run, args[0])

@@ -55,7 +55,7 @@ def joined(parts: list[Tensor]) -> Tensor:
 class Factored(WrapperTensor):
     product: Product
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.dense())
 
     def dense(self) -> Tensor:
