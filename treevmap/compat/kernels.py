@@ -159,7 +159,6 @@ def innermost_vmap() -> tuple[int, int] | None:
     return layer.level(), CVmapInterpreterPtr(layer).batchSize()
 
 
-_own = torch.library.Library("treevmap", "FRAGMENT")
 _waiting: dict[int, Callable[[], torch.Tensor]] = {}
 _own.define("below(Tensor like, int key) -> Tensor")
 _own.impl("below", never_compiled(lambda _, key: _waiting[key]()), "CompositeImplicitAutograd")

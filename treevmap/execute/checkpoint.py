@@ -157,6 +157,7 @@ class _Replay:
         self.owner.release(
             (self.trial or self).journal.bytes * (chunk.rows.count if self.trial else 1)
         )
+        torch.clear_autocast_cache()  # a cast from an earlier run would hide the weight behind it
         with self.draws, journal if self.trial is None else contextlib.nullcontext():
             output = self.execute(self.program, chunk)
         self.owner.allocated += journal.bytes if journal is self.journal else 0

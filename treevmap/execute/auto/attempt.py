@@ -240,7 +240,8 @@ class Attempt(FunctionMode, Caller):
         is_lasting = any([context.before_write_alone(physical(t)) for t in targets])  # noqa: C419
         if is_lasting and torch.is_grad_enabled() and any(map(requires_grad, given)):
             context.is_void |= not context.is_in_order and not context.memory.has_recorded_write
-            watcher = torch.no_grad() if context.is_void else watcher
+            if context.is_void and not context.memory.has_recorded_write:
+                watcher = torch.no_grad()
             context.memory.has_recorded_write |= not context.is_void
         with level.lifted(), watcher:
             result = func(*own, **keywords)

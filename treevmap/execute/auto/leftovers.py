@@ -1,5 +1,6 @@
 """Mapped tensors that Python keeps after a run become what the loop would leave: the last row."""
 
+import contextlib
 import gc
 import sys
 import weakref
@@ -87,9 +88,10 @@ class Leftovers:
                 if storage_key(row) not in inputs:
                     row = row.clone()  # a view would keep all rows alive
                     row = row.detach().requires_grad_() if is_leaf and row.requires_grad else row
-            take_place(
-                tensor, row.as_subclass(Tensor) if not row.is_leaf or not row.requires_grad else row
-            )
+            row = row.as_subclass(Tensor) if not row.is_leaf or not row.requires_grad else row
+            # torch refuses while its profiler watches the tensor. Using it later is then an error.
+            with contextlib.suppress(RuntimeError):
+                take_place(tensor, row)
         return differs
 
 

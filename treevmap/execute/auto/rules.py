@@ -176,6 +176,18 @@ def _mend_view(level: Any, result: Any, base: Any, index: Any) -> None:
             )
 
 
+def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Strides decide which it is, and those of a batch can differ from a strided example's."""
+    result = in_format(func, *args, **kwargs) if func in FORMATTING else NotImplemented
+    if not args or not context.memory.chunk.has_strided_rows or not context.level.maps(args[0]):
+        return result
+    if context.is_careful():
+        context.cannot("it writes to a reshaped tensor, and an input is not contiguous")
+    result = func(*args, **kwargs) if result is NotImplemented else result
+    context.memory.freeze([args[0], result], Frozen(context.position, lambda: None))
+    return result
+
+
 def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value: Any) -> Any:
     if not any(map(context.level.maps, given := tensors_among([index]))):
         return NotImplemented
@@ -260,6 +272,10 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
     **dict.fromkeys(SCALING, _scaled),
     **dict.fromkeys(FORMATTING, lambda _, *args, **kwargs: in_format(*args, **kwargs)),
+    **dict.fromkeys((torch.reshape, torch.flatten, torch.ravel, Tensor.reshape_as), _view_or_copy),
+    **dict.fromkeys(
+        (Tensor.reshape, Tensor.flatten, Tensor.ravel, Tensor.contiguous), _view_or_copy
+    ),
     torch.nn.functional.one_hot: _one_hot,
     **dict.fromkeys((torch.as_strided, Tensor.as_strided), _as_strided),
     **dict.fromkeys((*_EXPORTS, Tensor.resize_, Tensor.resize_as_, Tensor.set_), _raw_memory),

@@ -37,6 +37,13 @@ class ChunkMemory:
         self.written: set[int] = set()
 
     @functools.cached_property
+    def has_strided_rows(self) -> bool:
+        pairs = zip(self.tensors, self.program.dims, strict=True)
+        return any(
+            dim or (is_dense(tensor) and not tensor.is_contiguous()) for tensor, dim in pairs
+        )
+
+    @functools.cached_property
     def writable(self) -> set[int]:
         """Those in which each row has memory of its own."""
         tensors, sources = self.tensors, self.program.sources
