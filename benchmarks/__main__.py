@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import treevmap
-from benchmarks import control_flow, memory, ranks, speed
+from benchmarks import control_flow, gradients, memory, ranks, speed
 from benchmarks.timing import Timing, Workload, race, seconds
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -32,7 +32,7 @@ def machine(device):
     if device.startswith("cuda"):
         hardware = f"{torch.cuda.get_device_name(device)}; {hardware}"
     versions = [f"Python {platform.python_version()}"]
-    for name in ("torch", "tensordict", "optree", "torchrl", "jax", "equinox"):
+    for name in ("torch", "tensordict", "optree", "torchrl", "opacus", "jax", "equinox"):
         try:
             versions.append(f"{name} {version(name)}")
         except PackageNotFoundError:
@@ -47,27 +47,32 @@ def races(workloads, device, header):
         ours, baseline = timings.pop("treevmap"), timings.pop(workload.baseline)
         ratio = f"**{baseline.median / ours.median:.2f}**"
         others = "; ".join(f"{name}: {timing}" for name, timing in timings.items())
-        rows.append([workload.title, ours, baseline, ratio, workload.target, others][: len(header)])
+        rows.append([workload.title, ours, baseline, ratio, others][: len(header)])
         print(*rows[-1], sep=" | ", flush=True)
     return table(header, rows)
 
 
 def against_torch(device):
-    header = ["Workload", "treevmap", "torch.vmap", "Ratio", "Floor / aim", "Other peers"]
+    header = ["Workload", "treevmap", "torch.vmap", "Ratio", "Other peers"]
     return races(speed.against_torch(), device, header)
 
 
 def against_loop(device):
-    header = ["Workload", 'mode="auto"', "Loop", "Ratio", "Floor"]
+    header = ["Workload", 'mode="auto"', "Loop", "Ratio"]
     return races(control_flow.against_loop(), device, header)
+
+
+def per_example_gradients(device):
+    header = ["Job", "Batch gradient", "treevmap", "Loop", "Opacus, hooks", "Opacus, ghost"]
+    return table(header, [gradients.row(title) for title in gradients.JOBS])
 
 
 def peak_memory(device):
     rows = []
-    for job, (title, target) in memory.JOBS.items():
+    for job, title in memory.JOBS.items():
         peaks = [memory.peaks(job, device, mmap_threshold=on) for on in (True, False)]
-        rows.append([title, target, *[f"{peak:.0f}" for pair in peaks for peak in pair]])
-    header = ["Job", "Target", "treevmap", "torch.vmap"]
+        rows.append([title, *[f"{peak:.0f}" for pair in peaks for peak in pair]])
+    header = ["Job", "treevmap", "torch.vmap"]
     return table([*header, "treevmap, default malloc", "torch.vmap, default malloc"], rows)
 
 
@@ -118,7 +123,7 @@ def two_ranks(device):
         two,
         f"**{one.median / two.median:.2f}**",
     ]
-    return table(["Workload", "One rank", "Two ranks", "Ratio", "Floor"], [[*row, 1.7]])
+    return table(["Workload", "One rank", "Two ranks", "Ratio"], [row])
 
 
 def plot(device):
@@ -151,6 +156,7 @@ SECTIONS = [
     machine,
     against_torch,
     against_loop,
+    per_example_gradients,
     peak_memory,
     automatic_size,
     scaling,

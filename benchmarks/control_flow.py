@@ -33,18 +33,18 @@ def countdown(n):
 def against_loop() -> Iterator[Workload]:
     gru = nn.GRU(16, 32).requires_grad_(False)
     jobs = [
-        ("`v.sqrt() if v > 0 else -v`, 5,000", lambda v: v.sqrt() if v > 0 else -v, (5000,), "15"),
-        ("Newton `while`, 3,000", newton, torch.rand(3000) * 100 + 1, "15"),
-        ("filling a rotation matrix, 5,000", rotation, (5000,), "50"),
-        ("GRU, 512 sequences of 20", lambda x: gru(x)[0], (512, 20, 16), "10"),
-        ("worst case: 200 trip counts in a `while`", countdown, torch.arange(200.0), "0.5"),
-        ("worst case: `r - r.min().item()`, 2,000", lambda r: r - r.min().item(), (2000, 8), "0.5"),
+        ("`v.sqrt() if v > 0 else -v`, 5,000", lambda v: v.sqrt() if v > 0 else -v, (5000,)),
+        ("Newton `while`, 3,000", newton, torch.rand(3000) * 100 + 1),
+        ("filling a rotation matrix, 5,000", rotation, (5000,)),
+        ("GRU, 512 sequences of 20", lambda x: gru(x)[0], (512, 20, 16)),
+        ("worst case: 200 trip counts in a `while`", countdown, torch.arange(200.0)),
+        ("worst case: `r - r.min().item()`, 2,000", lambda r: r - r.min().item(), (2000, 8)),
     ]
-    for title, func, x, target in jobs:
+    for title, func, x in jobs:
         x = torch.randn(x) if isinstance(x, tuple) else x
         mapped = vmap(func, mode="auto")
         contenders = {
             "treevmap": lambda mapped=mapped, x=x: mapped(x),
             "loop": lambda func=func, x=x: torch.stack([func(row) for row in x]),
         }
-        yield Workload(title, contenders, baseline="loop", target=target)
+        yield Workload(title, contenders, baseline="loop")

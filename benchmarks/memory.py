@@ -11,13 +11,12 @@ import torch
 
 import treevmap
 
-# Each job: its title, and the target in MiB.
 JOBS = {
-    "gather": ("gather the 256 MiB result", "290"),
-    "sum": ("sum it", "24"),
-    "sum10": ("sum it, ten times the batch", "24"),
-    "budget": ('`f(r).sum()` with `chunk_size="48MiB"` (torch.vmap: whole)', "56"),
-    "backward": ("backward to `w` of `f(r).sin().sum()`, checkpointed", "64"),
+    "gather": "gather the 256 MiB result",
+    "sum": "sum it",
+    "sum10": "sum it, ten times the batch",
+    "budget": '`f(r).sum()` with `chunk_size="48MiB"` (torch.vmap: whole)',
+    "backward": "backward to `w` of `f(r).sin().sum()`, checkpointed",
 }
 
 

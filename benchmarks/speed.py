@@ -34,7 +34,7 @@ class Data:
 def overhead() -> Iterator[Workload]:
     x = torch.randn(8, 4)
     others = {"loop": lambda: stacked([row + 1 for row in x]), "by hand": lambda: x + 1}
-    yield Workload("`x + 1` on one 8x4 tensor", both(lambda r: r + 1, x) | others, target="3 / 6")
+    yield Workload("`x + 1` on one 8x4 tensor", both(lambda r: r + 1, x) | others)
 
     tree = {f"a{i}": {f"b{j}": torch.randn(8, 4) for j in range(10)} for i in range(10)}
 
@@ -42,11 +42,11 @@ def overhead() -> Iterator[Workload]:
         return {a: {b: leaf[i] for b, leaf in inner.items()} for a, inner in tree.items()}
 
     others = {"loop": lambda: stacked([row(i) for i in range(8)])}
-    yield Workload("identity, dict of 10x10", both(lambda t: t, tree) | others, target="3 / 6")
+    yield Workload("identity, dict of 10x10", both(lambda t: t, tree) | others)
 
     td = TensorDict(tree, [8])
     others = {"loop": lambda: torch.stack(td.unbind(0))}
-    yield Workload("identity, TensorDict of 10x10", both(lambda t: t, td) | others, target="2 / 4")
+    yield Workload("identity, TensorDict of 10x10", both(lambda t: t, td) | others)
     locked = td.clone().lock_()
     yield Workload("the same, locked", both(lambda t: t, locked))
 
@@ -58,7 +58,6 @@ def overhead() -> Iterator[Workload]:
     yield Workload(
         "`d.a + d.b`, tensorclass of 1,000, `chunk_size=1`",
         both(lambda d: d.a + d.b, data, chunk_size=1) | others,
-        target="2.5 / 5",
     )
 
     wide = torch.randn(1600, 2000, requires_grad=True)
@@ -67,7 +66,6 @@ def overhead() -> Iterator[Workload]:
     yield Workload(
         "`sin` forward and backward, 1600x2000, `chunk_size=2`",
         {k: lambda f=f: torch.autograd.grad(f().sum(), wide) for k, f in forwards.items()},
-        target="5 / 20",
     )
 
 
@@ -142,7 +140,7 @@ def heavy() -> Iterator[Workload]:
         "by hand": by_hand,
     }
     title = 'clipped gradient sum of an MLP, `"auto"` and `reduce`'
-    yield Workload(title, contenders, target="2 / 4", tolerance=1e-3)
+    yield Workload(title, contenders, tolerance=1e-3)
 
     func, points, others = gaussian_job()
     eager = vmap(func, chunk_size="auto")
@@ -153,7 +151,7 @@ def heavy() -> Iterator[Workload]:
         "loop": lambda: stacked([func(point) for point in points]),
         "by hand": lambda: (-(points[:, None] - others).square().sum(-1)).exp().sum(1),
     }
-    yield Workload('Gaussian kernel sums, 4096x4096x3, `"auto"`', contenders, target="1.5 / 3")
+    yield Workload('Gaussian kernel sums, 4096x4096x3, `"auto"`', contenders)
     whole = torch.compile(torch.vmap(func))
     contenders = {
         "treevmap": lambda: compiled(points),
@@ -161,7 +159,7 @@ def heavy() -> Iterator[Workload]:
         "compiled torch.vmap": lambda: whole(points),
         **jax_peers(points, others),
     }
-    yield Workload("the same with `compile=True`", contenders, target="6 / 12")
+    yield Workload("the same with `compile=True`", contenders)
 
 
 def ensemble(title, members, call, x, lock=False):
@@ -174,14 +172,14 @@ def ensemble(title, members, call, x, lock=False):
     leaves = list(params.values(True, True))
     forwards = both(func, x, params, in_dims=(None, 0))
     steps = {k: lambda f=f: torch.autograd.grad(f().sum(), leaves) for k, f in forwards.items()}
-    return Workload(title, steps, target="0.95")
+    return Workload(title, steps)
 
 
 def per_sample(title, net, x):
     params = {name: parameter.detach() for name, parameter in net.named_parameters()}
     func = grad(lambda p, r: functional_call(net, p, r[None]).square().mean())
     others = {"loop": lambda: stacked([func(params, row) for row in x])}
-    return Workload(title, both(func, params, x, in_dims=(None, 0)) | others, target="0.95")
+    return Workload(title, both(func, params, x, in_dims=(None, 0)) | others)
 
 
 def models() -> Iterator[Workload]:

@@ -18,7 +18,6 @@ class Workload:
     title: str
     contenders: dict[str, Callable[[], Any]]
     baseline: str = "torch.vmap"
-    target: str = ""
     tolerance: float = 1e-4
 
 

@@ -1,0 +1,206 @@
+"""Statistics of per-example gradients, against one batch gradient, a good loop and Opacus."""
+
+import copy
+import time
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad
+
+import treevmap
+
+CLIP = 0.5
+
+
+class Residual(nn.Sequential):
+    def __init__(self, width):
+        first, second = (nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(2))
+        super().__init__(first, nn.GroupNorm(4, width), nn.ReLU(), second, nn.GroupNorm(4, width))
+
+    def forward(self, x):
+        return (x + super().forward(x)).relu()
+
+
+def mlp():
+    layers = [nn.Linear(784, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 10)]
+    return nn.Sequential(*layers), (torch.randn(512, 784),), torch.randint(10, (512,))
+
+
+def resnet():
+    net = nn.Sequential()
+    for inputs, width, stride in ((3, 32, 1), (32, 64, 2), (64, 128, 2)):
+        net.extend([nn.Conv2d(inputs, width, 3, stride, 1), Residual(width)])
+    net.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)])
+    return net, (torch.randn(64, 3, 16, 16),), torch.randint(10, (64,))
+
+
+class Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask=None):
+        places = torch.arange(ids.shape[1]).repeat(len(ids), 1)  # Opacus needs them by example
+        return self.model(ids, attention_mask=mask, position_ids=places).logits
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 8000, "n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 32}
+    others = {"bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+    config = GPT2Config(**sizes, **others, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    ids = torch.randint(1, 8000, (32, 32))
+    return Logits(GPT2LMHeadModel(config)), (ids,), ids.roll(-1, 1)
+
+
+def bert():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    config = BertConfig(
+        vocab_size=8000,
+        hidden_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        intermediate_size=1024,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+    )
+    mask = (torch.arange(32) < torch.randint(8, 33, (32, 1))).long()
+    inputs = torch.randint(1, 8000, (32, 32)) * mask, mask
+    return Logits(BertForSequenceClassification(config)), inputs, torch.randint(2, (32,))
+
+
+def losses(logits, y):
+    each = F.cross_entropy(logits.flatten(0, -2), y.flatten(), reduction="none")
+    return each.view(len(y), -1).mean(1)
+
+
+def clipped(grads, queries):
+    scale = (CLIP / torch.stack([g.norm() for g in grads]).norm()).clamp(max=1)
+    return [scale * g for g in grads]
+
+
+def squared(grads, queries):
+    return [g * g for g in grads]
+
+
+def dotted(grads, queries):
+    return [sum(g.flatten() @ q.flatten() for g, q in zip(grads, queries, strict=True))]
+
+
+JOBS = {
+    "MLP, clipped sum": (mlp, clipped),
+    "MLP, Fisher diagonal": (mlp, squared),
+    "MLP, dot with a query": (mlp, dotted),
+    "ResNet with GroupNorm, clipped sum": (resnet, clipped),
+    "GPT-2 with tied embeddings, clipped sum": (gpt2, clipped),
+    "BERT with padding, clipped sum": (bert, clipped),
+}
+
+
+class Job:
+    def __init__(self, title):
+        torch.manual_seed(0)
+        self.model, self.statistic = JOBS[title]
+        self.net, self.inputs, self.labels = self.model()
+        self.live = [*self.net.parameters()]
+        self.queries = [*map(torch.randn_like, self.live)]
+
+    def batch(self):
+        return torch.autograd.grad(losses(self.net(*self.inputs), self.labels).sum(), self.live)
+
+    def loop(self):
+        totals = None
+        for *inputs, y in zip(*(t.split(1) for t in (*self.inputs, self.labels)), strict=True):
+            grads, scale = torch.autograd.grad(losses(self.net(*inputs), y)[0], self.live), 1
+            if self.statistic is clipped:
+                scale = min(1, CLIP / torch.stack([g.norm() for g in grads]).norm().item())
+            else:
+                grads = self.statistic(grads, self.queries)
+            totals = totals or [*map(torch.zeros_like, grads)]
+            for total, g in zip(totals, grads, strict=True):
+                total.add_(g, alpha=scale)
+        return totals
+
+    def mapped(self, chunk_size="auto"):
+        params = {name: value.detach() for name, value in self.net.named_parameters()}
+
+        def loss(params, inputs, y):
+            logits = functional_call(self.net, params, tuple(x[None] for x in inputs))
+            return losses(logits, y[None])[0]
+
+        def one(inputs, y):
+            return self.statistic([*grad(loss)(params, inputs, y).values()], self.queries)
+
+        mode = "auto" if isinstance(self.net, Logits) else "strict"
+        run = treevmap.vmap(one, chunk_size=chunk_size, reduce="sum", mode=mode)
+        return lambda: run(self.inputs, self.labels)
+
+    def opacus_hooks(self):
+        from opacus import GradSampleModule
+
+        net = GradSampleModule(copy.deepcopy(self.net), loss_reduction="sum")
+
+        def run():
+            net.zero_grad(set_to_none=True)
+            losses(net(*self.inputs), self.labels).sum().backward()
+            rows = [p.grad_sample for p in net.parameters()]
+            norms = torch.stack([g.flatten(1).norm(dim=1) for g in rows]).norm(dim=0)
+            return [torch.tensordot((CLIP / norms).clamp(max=1), g, 1) for g in rows]
+
+        return run
+
+    def opacus_ghost(self):
+        from opacus.grad_sample import GradSampleModuleFastGradientClipping as Ghost
+
+        net = Ghost(copy.deepcopy(self.net), loss_reduction="sum", max_grad_norm=CLIP)
+
+        def run():
+            net.zero_grad(set_to_none=True)
+            each = losses(net(*self.inputs), self.labels)
+            each.sum().backward(retain_graph=True)
+            scales = net.get_clipping_coef()
+            net.disable_hooks()
+            grads = torch.autograd.grad((scales * each).sum(), [*net.parameters()])
+            net.enable_hooks()
+            return grads
+
+        return run
+
+
+def agree(got, want):
+    got, want = (torch.cat([t.flatten() for t in tensors]) for tensors in (got, want))
+    return bool((got - want).norm() <= 2e-3 * want.norm())
+
+
+def best_times(runs, rounds=5):
+    """Slow contenders get two rounds."""
+    best, synchronize = dict.fromkeys(runs, torch.inf), torch.get_device_module().synchronize
+    for number in range(rounds):
+        for name, run in runs.items():
+            if number < 2 or best[name] < 0.5:
+                start = time.perf_counter()
+                run()
+                synchronize()
+                best[name] = min(best[name], time.perf_counter() - start)
+    return best
+
+
+def row(title):
+    job = Job(title)
+    runs = {"batch": job.batch, "treevmap": job.mapped(), "loop": job.loop}
+    want, remarks = job.loop(), {}
+    assert agree(runs["treevmap"](), want), f"{title} differs from the loop"
+    peers = {"hooks": job.opacus_hooks, "ghost": job.opacus_ghost}
+    for name, make in peers.items() if job.statistic is clipped else ():
+        try:
+            runs[name] = make()
+            remarks[name] = "" if agree(runs[name](), want) else " (another result)"
+        except NotImplementedError:
+            remarks[name] = "refuses"
+    best = best_times(runs)
+    cells = {name: f"{seconds / best['batch']:.1f}" for name, seconds in best.items()}
+    others = [cells.get(name, "") + remarks.get(name, "") for name in ("loop", *peers)]
+    return [title, f"{best['batch'] * 1e3:.0f} ms", f"**{cells['treevmap']}**", *others]
