@@ -174,3 +174,55 @@ def test_a_hopeless_function_is_tried_only_now_and_then():
         mapped(torch.arange(60))
         wasted.append(any(is_mapped))
     assert wasted == [True, *[False] * 4, True, *[False] * 8, True, False]
+
+
+def test_a_guard_keeps_a_nan_out_of_the_gradient():
+    w, xs = torch.ones(3, requires_grad=True), torch.randn(8, 3)
+    xs[3] = 0
+
+    def unit(x):
+        length = (x * w).square().sum().sqrt()
+        return x * w / length if length > 0 else x * w
+
+    assert_close(*[torch.autograd.grad(y[:, 0].sum(), w) for y in (auto(unit)(xs), loop(unit, xs))])
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: nn.Parameter(x.clone()), lambda x: torch.ones_like(x, requires_grad=True)]
+)
+@pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
+def test_a_leaf_that_the_function_makes_gets_its_gradient(make):
+    def slope(x):
+        leaf = make(x)
+        (leaf * x).square().sum().backward()
+        return leaf.grad
+
+    xs = torch.randn(5, 3)
+    assert_close(auto(slope)(xs), loop(slope, xs))
+
+
+def test_a_hook_on_a_shared_tensor_sees_each_example():
+    w = torch.ones(3, requires_grad=True)
+    hidden = w + 1
+    hidden.register_hook(lambda grad: grad.clamp(max=1))
+
+    def step(x):
+        (hidden * x).sum().backward(retain_graph=True)
+        return x
+
+    with pytest.warns(LoopFallbackWarning):
+        auto(step)(torch.full((4, 3), 2.0))
+    assert w.grad.tolist() == [4, 4, 4]
+
+
+@pytest.mark.parametrize("mode", ["auto", "loop"])
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
+def test_contiguous_copies_a_strided_example(mode, requires_grad):
+    def func(x):
+        kept = x.contiguous()
+        x.mul_(2)
+        return kept
+
+    xs = torch.randn(3, 4, requires_grad=requires_grad)
+    assert_close(vmap(func, 1, mode=mode)(xs * 1), xs.T)

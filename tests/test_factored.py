@@ -148,6 +148,9 @@ OTHER_USES = {
     "scaled in place": lambda t: t.mul_(2).norm(),
     "written through a view": lambda t: (t.view(-1)[:7].zero_(), t)[1],
     "scaled, then written": lambda t: (t * 3, t.zero_())[0],
+    "transposed in place": lambda t: (t.transpose_(0, -1), t)[1],
+    "unsqueezed in place": lambda t: (t.unsqueeze_(0), t)[1],
+    "divided by zero": lambda t: (t.abs() + t / 0).isnan().double(),
     "shifted": lambda t: t + 1,
     "float": lambda t: t.float().double(),
 }
@@ -288,3 +291,25 @@ def test_work_on_a_shared_tensor_is_fixed_even_if_it_is_also_mapped():
 
     x = torch.randn(512, 256)
     assert runs_with(x, x) == runs_with(x, x.clone())
+
+
+@pytest.mark.parametrize(
+    "norm", [torch.norm, lambda g: g.T.flatten().norm(), lambda g: (-g).norm()]
+)
+def test_a_clipped_sum_adds_the_values_whose_norms_were_taken(norm):
+    torch.manual_seed(0)
+    weight, pairs = torch.randn(64, 64), torch.randn(4, 2, 64)
+    pairs[1] = pairs[1, 0] * 1e7  # its terms cancel exactly
+
+    def one(pair):
+        g = grad(lambda w: F.linear(pair, w).sum(1).diff()[0])(weight)
+        return g / norm(g).clamp(min=1)
+
+    assert_close(vmap(one, reduce="sum")(pairs), sum(map(one, pairs)))
+
+
+def test_autocast_does_not_lower_an_outer_product():
+    a = torch.randn(4, 32)
+    with torch.autocast("cpu"):
+        got = vmap(lambda row: torch.outer(row, row), reduce="sum")(a)
+    assert_close(got, a.T @ a)

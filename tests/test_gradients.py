@@ -137,3 +137,19 @@ def test_checkpoint_around_a_transform_reaches_captured_parameters(name, library
     assert_close(torch.autograd.grad(mapped(xs), net[0].weight)[0], want)
     mapped(xs).backward()
     assert_close(net[0].weight.grad, want)
+
+
+def test_a_layer_with_two_names_keeps_its_parameters():
+    layer, x = nn.Linear(3, 3), torch.randn(3)
+    model, weight = nn.Sequential(layer, nn.Tanh(), layer), layer.weight
+    got = treevmap.grad(loss)(model, x)
+    assert layer.weight is weight
+    assert_close(got, by_autograd(model, x))
+
+
+def test_a_weight_that_two_modules_share_has_its_whole_gradient_in_both():
+    a, b, x = nn.Linear(3, 3), nn.Linear(3, 3), torch.randn(3)
+    b.weight = a.weight
+    got = treevmap.grad(lambda pair: loss(nn.Sequential(*pair), x))([a, b])
+    want = by_autograd(nn.Sequential(a, b), x)["0.weight"]
+    assert_close([got[0]["weight"], got[1]["weight"]], [want, want])

@@ -83,7 +83,12 @@ class Dense(Source):
             yield self.tensor.index_select(self.dim, rows.picked.to(self.tensor.device))
             return
         for view in self.views(rows, size):
-            yield view.clone(memory_format=torch.contiguous_format)
+            is_example = size == 1 and type(view) is Tensor and not view.is_contiguous()
+            yield (
+                _with_gaps(view)
+                if is_example
+                else view.clone(memory_format=torch.contiguous_format)
+            )
 
     def write_back(self, rows: Rows, value: Tensor) -> None:
         if rows.picked is None:
@@ -212,6 +217,16 @@ class Irregular(Dense):
 
     def refuse_write_back(self, aliased: set[int]) -> str | None:
         return "is sparse or nested, and the function writes to a copy of it. Write to a clone."
+
+
+def _with_gaps(view: Tensor) -> Tensor:
+    """A compact copy, for which `reshape` and `contiguous` copy when they do for `view`."""
+    strides, reach, their_reach = [1] * view.dim(), 1, 1
+    for stride, size, dim in sorted(zip(view.stride(), view.shape, range(view.dim()), strict=True)):
+        if size > 1:
+            strides[dim] = reach + (stride != their_reach)
+            reach, their_reach = strides[dim] * size, stride * size
+    return view.new_empty_strided(view.shape, strides).copy_(view)
 
 
 class Sources(Sequence[Source]):

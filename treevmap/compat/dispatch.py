@@ -1,11 +1,11 @@
 """Ways to see the ops that torch runs, and to keep ours from being seen."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch._C import DisableTorchFunction as no_function_modes
+from torch._C import _DisableAutocast as no_autocast
 from torch._C import _DisableFuncTorch
 from torch._C import _DisableTorchDispatch as no_dispatch_modes
 from torch.overrides import TorchFunctionMode
@@ -15,7 +15,13 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dis
 
 from treevmap.compat.tracing import never_compiled
 
-__all__ = ["dispatch_modes", "function_modes", "no_dispatch_modes", "no_function_modes"]
+__all__ = [
+    "dispatch_modes",
+    "function_modes",
+    "no_autocast",
+    "no_dispatch_modes",
+    "no_function_modes",
+]
 
 
 class raw_access:
@@ -107,12 +113,3 @@ class WrapperTensor(torch.Tensor):
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def thread_flag(name: str) -> tuple[Callable[[], bool], Callable[[], None], Callable[[], None]]:
-    """Test, set and clear. Like all of torch's thread state, it follows a backward pass."""
-    return (
-        functools.partial(torch._C._is_key_in_tls, name),
-        functools.partial(torch._C._stash_obj_in_tls, name, True),
-        functools.partial(torch._C._remove_obj_from_tls, name),
-    )

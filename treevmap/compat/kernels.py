@@ -12,10 +12,6 @@ from typing import Any
 import torch
 from torch._C import (
     _dispatch_has_kernel_for_dispatch_key,
-    _get_obj_in_tls,
-    _is_key_in_tls,
-    _remove_obj_from_tls,
-    _stash_obj_in_tls,
 )
 from torch._C._functorch import (
     CVmapInterpreterPtr,
@@ -25,7 +21,13 @@ from torch._C._functorch import (
 from torch._ops import OpOverload as Op
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from treevmap.compat.dispatch import thread_flag
+from treevmap.compat.threads import (
+    drop_thread_value,
+    has_thread_value,
+    set_thread_value,
+    thread_flag,
+    thread_value,
+)
 from treevmap.compat.tracing import never_compiled
 
 __all__ = ["Op"]
@@ -34,7 +36,6 @@ BATCHED = "FuncTorchBatched"  # reached at each vmap level that batches an argum
 AT_EACH_VMAP = "FuncTorchVmapMode"  # reached just before that, whatever the arguments
 ABOVE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"  # reached before any transform sees the op
 
-# These live in torch's thread state, which follows a backward pass onto a device's thread.
 _CALL, _TRACE = "treevmap.call", "treevmap.trace"
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -55,16 +56,16 @@ def within_call() -> Iterator[None]:
 
 
 def _mark_trace(step: int) -> None:
-    depth = _get_obj_in_tls(_TRACE) + step if _is_key_in_tls(_TRACE) else step
+    depth = thread_value(_TRACE) + step if has_thread_value(_TRACE) else step
     if depth > 0:
-        _stash_obj_in_tls(_TRACE, depth)
+        set_thread_value(_TRACE, depth)
     else:
         forget_trace()
 
 
 def forget_trace() -> None:
     """A trace that breaks off leaves its calls open."""
-    _remove_obj_from_tls(_TRACE)
+    drop_thread_value(_TRACE)
 
 
 # As an op, the mark is part of a traced graph, and works whenever that is run or traced again.
@@ -97,7 +98,7 @@ def override(
     for_numbers = getattr(op.overloadpacket, "Scalar", None) if takes_numbers else None
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        is_on = _is_key_in_tls(_CALL) or _is_key_in_tls(_TRACE)
+        is_on = has_thread_value(_CALL) or has_thread_value(_TRACE)
         if is_on and (when is None or when(args, kwargs)):
             with torch._C.DisableTorchFunction():
                 result = handler(op, args, kwargs)

@@ -14,14 +14,16 @@ from torch._C import (
     _dispatch_has_kernel_for_dispatch_key,
     _dispatch_tls_is_dispatch_key_excluded,
     _ExcludeDispatchKeyGuard,
-    _get_obj_in_tls,
     _IncludeDispatchKeyGuard,
-    _is_key_in_tls,
-    _remove_obj_from_tls,
-    _stash_obj_in_tls,
 )
 
 from treevmap.compat.kernels import Op, aten_op
+from treevmap.compat.threads import (
+    drop_thread_value,
+    has_thread_value,
+    set_thread_value,
+    thread_value,
+)
 from treevmap.compat.tracing import never_compiled
 
 _libraries: list[torch.library.Library] = []
@@ -72,7 +74,7 @@ def _watch_random_ops() -> None:
         below = DispatchKeySet(_key(_DRAWS))
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            observers = _get_obj_in_tls(_OBSERVERS) if _is_key_in_tls(_OBSERVERS) else ()
+            observers = thread_value(_OBSERVERS) if has_thread_value(_OBSERVERS) else ()
             if found is not None and not observers:
                 return found.call_boxed(keys, *args, **kwargs)
             with torch._C.DisableTorchFunction(), _ExcludeDispatchKeyGuard(below):
@@ -99,22 +101,22 @@ class observing_draws:
 
     def __enter__(self) -> None:
         _watch_random_ops()
-        self.outer = _get_obj_in_tls(_OBSERVERS) if _is_key_in_tls(_OBSERVERS) else ()
-        _stash_obj_in_tls(_OBSERVERS, (*self.outer, self.observer))
+        self.outer = thread_value(_OBSERVERS) if has_thread_value(_OBSERVERS) else ()
+        set_thread_value(_OBSERVERS, (*self.outer, self.observer))
         self.guard = _IncludeDispatchKeyGuard(_key(_DRAWS))
         self.guard.__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         self.guard.__exit__(*exception)
         if self.outer:
-            _stash_obj_in_tls(_OBSERVERS, self.outer)
+            set_thread_value(_OBSERVERS, self.outer)
         else:
-            _remove_obj_from_tls(_OBSERVERS)
+            drop_thread_value(_OBSERVERS)
 
 
 def stop_observing_draws() -> None:
     torch._C._dispatch_tls_set_dispatch_key_included(_key(_DRAWS), False)
-    _remove_obj_from_tls(_OBSERVERS)
+    drop_thread_value(_OBSERVERS)
 
 
 # ---------------------------------------------------------------- autocast
@@ -142,7 +144,7 @@ def _lift_autocast() -> None:
             if is_in_rule:
                 with _casting(()):
                     return op.redispatch(keys - ours, *args, **kwargs)
-            if device not in casts or device not in _get_obj_in_tls(_CASTING):
+            if device not in casts or device not in thread_value(_CASTING):
                 return op.redispatch(keys - ours, *args, **kwargs)
             with _ExcludeDispatchKeyGuard(ours):
                 return casts[device].call_boxed(keys, *args, **kwargs)
@@ -167,12 +169,12 @@ _CASTING = "treevmap.autocast"
 
 @contextlib.contextmanager
 def _casting(devices: tuple[str, ...]) -> Iterator[None]:
-    outer = _get_obj_in_tls(_CASTING) if _is_key_in_tls(_CASTING) else None
-    _stash_obj_in_tls(_CASTING, devices)
+    outer = thread_value(_CASTING) if has_thread_value(_CASTING) else None
+    set_thread_value(_CASTING, devices)
     try:
         yield
     finally:
-        _remove_obj_from_tls(_CASTING) if outer is None else _stash_obj_in_tls(_CASTING, outer)
+        drop_thread_value(_CASTING) if outer is None else set_thread_value(_CASTING, outer)
 
 
 def _listed(args: Any) -> list[Any]:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import DispatchMode, thread_flag
+from treevmap.compat.dispatch import DispatchMode, no_autocast
 from treevmap.compat.kernels import below_this_level
+from treevmap.compat.threads import thread_flag
 from treevmap.factored import handlers  # noqa: F401 - fills the table
 from treevmap.factored.tensor import Factored, Product, view_of
 from treevmap.factored.terms import Block
@@ -35,7 +36,7 @@ def caught(
     """`op(*args)`, which has `shape`, held as `block_of(*args)`."""
 
     def run() -> Any:
-        with _Catch(op, shape, block_of):
+        with no_autocast(), _Catch(op, shape, block_of):  # the op that it stands for has been cast
             return op(*args)
 
     return below_this_level(run, args[0])

@@ -127,6 +127,12 @@ def _in_base_order(x: Factored, dim: int, other: Any) -> Tensor | None:
     return widened(other.select(dim, 0).permute(order).reshape(-1))
 
 
+def _scaled(x: Factored, scale: Tensor) -> Any:
+    if not scale.is_meta and not scale.isfinite().all():  # factors would misplace the NaNs
+        return NotImplemented
+    return _like(x, [block.scaled(scale) for block in x.product.blocks])
+
+
 @_handles(aten.mul.Tensor, aten.mul.Scalar)
 def _mul(op: Any, a: Any, b: Any) -> Any:
     x, other = (a, b) if isinstance(a, Factored) else (b, a)
@@ -136,7 +142,7 @@ def _mul(op: Any, a: Any, b: Any) -> Any:
         is_square = other.product is x.product and _layout(other) == _layout(x)
         return _like(x, x.product.blocks, is_squared=True) if is_square else NotImplemented
     if (scale := _scale_of(x, dim, other)) is not None:
-        return _like(x, [block.scaled(scale) for block in x.product.blocks])
+        return _scaled(x, scale)
     weights = _in_base_order(x, dim, other)
     return (
         NotImplemented if weights is None else _like(x, x.product.blocks, weights=weights.clone())
@@ -146,14 +152,12 @@ def _mul(op: Any, a: Any, b: Any) -> Any:
 @_handles(aten.div.Tensor, aten.div.Scalar, aten.neg.default)
 def _div(op: Any, x: Any, other: Any = -1) -> Any:
     scale = None if (dim := _linear(x)) is None else _scale_of(x, dim, other)
-    if scale is None:
-        return NotImplemented
-    return _like(x, [block.scaled(1 / scale) for block in x.product.blocks])
+    return NotImplemented if scale is None else _scaled(x, 1 / scale)
 
 
 @_handles(aten.pow.Tensor_Scalar)
 def _pow(op: Any, x: Factored, exponent: Any) -> Any:
-    is_square = exponent == 2 and _linear(x) is not None
+    is_square = isinstance(exponent, Real) and exponent == 2 and _linear(x) is not None
     return _like(x, x.product.blocks, is_squared=True) if is_square else NotImplemented
 
 
@@ -203,6 +207,8 @@ def _covers_entries(x: Tensor, dim: int, dims: set[int]) -> bool:
 @_handles(aten.sum.dim_IntList)
 def _sum(op: Any, x: Factored, dims: Any, keepdim: bool = False, dtype: Any = None) -> Any:
     dim, product, dims = x.row_dim(), x.product, _reduced_dims(x, dims)
+    if dtype is not None and not dtype.is_floating_point:
+        return NotImplemented
     if dim is not None and dims == {dim} and not keepdim:
         sums = [b.sum_of_squares() if product.is_squared else b.sum() for b in product.blocks]
         total = joined([part.flatten() for part in sums])

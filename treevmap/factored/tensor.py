@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import WrapperTensor, written_by
+from treevmap.compat.dispatch import WrapperTensor, no_dispatch_modes, written_by
 from treevmap.factored.terms import Block
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}  # they may return NotImplemented
@@ -61,6 +61,14 @@ class Factored(WrapperTensor):
     def dense(self) -> Tensor:
         return self.product.dense().as_strided(self.shape, self.stride(), self.storage_offset())
 
+    def take_layout_of(self, changed: Tensor) -> None:
+        """After an op such as `t_()` on the dense value."""
+        values, start = self.product.dense(), changed.storage_offset()
+        if values.untyped_storage() is not changed.untyped_storage():
+            raise RuntimeError("vmap: set_() cannot replace a mapped tensor. Assign a new one.")
+        with no_dispatch_modes():
+            torch.ops.aten.as_strided_.default(self, changed.shape, changed.stride(), start)
+
     def row_dim(self) -> int | None:
         """The dim of the examples, if the others go through each example's entries exactly once."""
         product, reach, found = self.product, 1, None
@@ -86,6 +94,8 @@ class Factored(WrapperTensor):
             return result
         result = op(*_densified(args), **{name: _densified(v) for name, v in kwargs.items()})
         written = [tensor for tensor in written_by(op, args, kwargs) if isinstance(tensor, Tensor)]
+        if torch.Tag.inplace_view in op.tags and isinstance(args[0], Factored):
+            args[0].take_layout_of(result)
         return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
 
 

@@ -4,7 +4,6 @@ Factors have the shape (examples, K, width), are private copies, and are never w
 """
 
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -104,7 +103,36 @@ def full(matrices: Tensor) -> Full:
     return Full(matrices, matrices.new_ones(len(matrices)))
 
 
-Term = Outer | Lookup | Full
+class Few(NamedTuple):
+    """The `matrices` of the examples at `rows`, and zeros for the others."""
+
+    rows: Tensor
+    scale: Tensor
+    matrices: Tensor
+
+    def _own(self) -> Full:
+        return Full(self.matrices, self.scale[self.rows])
+
+    def scaled(self, scale: Tensor) -> "Few":
+        return Few(self.rows, self.scale * scale, self.matrices)
+
+    def picked(self, rows: Tensor) -> Full:
+        own = self.matrices.new_zeros(len(rows), *self.matrices.shape[1:])
+        theirs, ours = (rows[:, None] == self.rows).nonzero().unbind(1)
+        return Full(own.index_copy_(0, theirs, self.matrices[ours]), self.scale[rows])
+
+    def add_to(self, dense: Tensor, is_first: bool) -> None:
+        scaled = self.matrices * self.scale[self.rows, None, None]
+        (dense.zero_() if is_first else dense).index_add_(0, self.rows, scaled)
+
+    def add_sum_to(self, total: Tensor, is_first: bool) -> None:
+        self._own().add_sum_to(total, is_first)
+
+    def dot(self, other: Tensor) -> Tensor:
+        return torch.zeros_like(self.scale).index_copy_(0, self.rows, self._own().dot(other))
+
+
+Term = Outer | Lookup | Full | Few
 
 
 def _left_gram(a: Outer | Lookup, b: Outer | Lookup) -> Tensor:
@@ -116,10 +144,11 @@ def _left_gram(a: Outer | Lookup, b: Outer | Lookup) -> Tensor:
 
 
 class Block(NamedTuple):
-    """A matrix of `shape` for each example: the sum of `terms`."""
+    """A matrix of `shape` for each example: the sum of `terms`. It may derive from an `origin`."""
 
     shape: tuple[int, int]
-    terms: Sequence[Term]
+    terms: list[Term]
+    origin: "Block | None" = None
 
     def _empty(self, *leading: int) -> Tensor:
         """It derives from no input, so the memory meter counts a sum's as fixed."""
@@ -127,12 +156,12 @@ class Block(NamedTuple):
         return torch.empty(*leading, *self.shape, dtype=like.dtype, device=like.device)
 
     def scaled(self, scale: Tensor) -> "Block":
-        return Block(self.shape, [term.scaled(scale) for term in self.terms])
+        return Block(self.shape, [term.scaled(scale) for term in self.terms], self)
 
     def transposed(self) -> "Block | None":
         if not all(isinstance(term, Outer) for term in self.terms):
             return None
-        return Block(self.shape[::-1], [Outer(term[1], term[0]) for term in self.terms])
+        return Block(self.shape[::-1], [Outer(term[1], term[0]) for term in self.terms], self)
 
     def dense(self) -> Tensor:
         like = self.terms[0][1]
@@ -165,7 +194,7 @@ class Block(NamedTuple):
             return (_norms(first.matrices) * first.scale).square()
         if len(self.terms) == 1 and isinstance(first, Outer) and first.left.shape[1] == 1:
             return (_norms(first.left) * _norms(first.right)).square()
-        thin = [term for term in self.terms if not isinstance(term, Full)]
+        thin = [term for term in self.terms if isinstance(term, (Outer, Lookup))]
         if len(thin) < len(self.terms):
             return _norms(self.dense()).square()
         total, parts = torch.zeros_like(first[1][:, 0, 0]), torch.zeros_like(first[1][:, 0, 0])
@@ -177,10 +206,20 @@ class Block(NamedTuple):
         if not total.is_meta:
             # Privacy rests on these norms, so those whose terms cancel are computed in full.
             is_sound = (total >= _LEAST_SHARE * parts) & total.isfinite()
-            for row in (~is_sound).nonzero():
-                own = Block(self.shape, [term.picked(row) for term in self.terms])
-                total[row] = _norms(own.dense()).square()
+            if not is_sound.all():
+                total[~is_sound] = _norms(self._hold_in_full(~is_sound)).square()
         return total
+
+    def _hold_in_full(self, mask: Tensor) -> Tensor:
+        """So that a clipped sum adds up the very values whose norms were taken."""
+        if self.origin is not None:
+            self.origin._hold_in_full(mask)
+        rows = mask.nonzero()[:, 0]
+        matrices = Block(self.shape, [term.picked(rows) for term in self.terms]).dense()
+        others = (~mask).to(matrices.dtype)
+        few = Few(rows, torch.ones_like(others), matrices)
+        self.terms[:] = [*(term.scaled(others) for term in self.terms), few]
+        return matrices
 
 
 def _norms(matrices: Tensor) -> Tensor:

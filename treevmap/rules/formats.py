@@ -15,3 +15,9 @@ def _converted(batch: Batch, op: Op, tensor: Tensor, **options: Any) -> Any:
     if RANKS.get(options.get("memory_format", torch.preserve_format)) != tensor.dim():
         return NotImplemented
     return channels_last(op(tensor, **(options | {"memory_format": torch.preserve_format})))
+
+
+@rule("squeeze_", replaces=True)
+def _squeeze_in_place(batch: Batch, op: Op, tensor: Tensor) -> Any:
+    """torch's rule also drops the dim of the examples, in a chunk of one."""
+    return tensor.squeeze_([*range(tensor.dim())])

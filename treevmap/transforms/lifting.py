@@ -48,16 +48,23 @@ class Tree:
             for leaf in self.leaves
         ]
         self.tensors: list[Tensor] = []
-        for leaf, own in zip(self.leaves, self.names, strict=True):
-            self.tensors += own.values() if own is not None else [leaf] * is_differentiable(leaf)
+        self.places: dict[int, int] = {}  # of parameters by id, as modules may share one
+        self.own_places: dict[int, int] = {}  # of the other tensors, by their leaf's index
+        for index, (leaf, own) in enumerate(zip(self.leaves, self.names, strict=True)):
+            if own is None and is_differentiable(leaf):
+                self.own_places[index] = len(self.tensors)
+                self.tensors.append(leaf)
+            for parameter in (own or {}).values():
+                if id(parameter) not in self.places:
+                    self.places[id(parameter)] = len(self.tensors)
+                    self.tensors.append(parameter)
 
     def _filled(self, values: Sequence[object], other: Callable[[Tensor], object]) -> list[Any]:
-        given = iter(values)
         return [
-            {name: next(given) for name in own}
+            {name: values[self.places[id(parameter)]] for name, parameter in own.items()}
             if own is not None
-            else (next(given) if is_differentiable(leaf) else other(leaf))
-            for leaf, own in zip(self.leaves, self.names, strict=True)
+            else (values[self.own_places[index]] if index in self.own_places else other(leaf))
+            for index, (leaf, own) in enumerate(zip(self.leaves, self.names, strict=True))
         ]
 
     def of_derivatives(self, values: Sequence[object]) -> object:
@@ -67,18 +74,21 @@ class Tree:
     def using(self, tensors: Sequence[Tensor], use: Callable[[Any], object]) -> object:
         """`use` the container with other `tensors`. Modules have them only for that time."""
         leaves = self._filled(tensors, lambda leaf: leaf)
-        places = [index for index, own in enumerate(self.names) if own is not None]
-        parameters = {
-            f"held.{number}.{name}": tensor
-            for number, index in enumerate(places)
-            for name, tensor in leaves[index].items()
-        }
-        for index in places:
-            leaves[index] = self.leaves[index]
-        if not places:
+        modules = {i: self.leaves[i] for i, own in enumerate(self.names) if own is not None}
+        leaves = [modules.get(index, leaf) for index, leaf in enumerate(leaves)]
+        if not modules:
             return use(self.spec.unflatten(leaves))
-        holder = _Holder([leaves[index] for index in places])
-        return functional_call(holder, parameters, lambda: use(self.spec.unflatten(leaves)))
+        # Each slot is named once: torch restores the wrong tensor to a layer that has two names.
+        holder = _Holder([*modules.values()])
+        parameters = {
+            name: tensors[self.places[id(parameter)]]
+            for prefix, part in holder.named_modules()
+            for name, parameter in part.named_parameters(prefix, False, remove_duplicate=False)
+            if id(parameter) in self.places
+        }
+        return functional_call(
+            holder, parameters, lambda: use(self.spec.unflatten(leaves)), tie_weights=False
+        )
 
 
 class Lifted:

@@ -163,7 +163,7 @@ def _backward(context: Context, func: Any, outputs: Any, seeds: Any = None, **op
     outputs, seeds = _listed(outputs), options.get("gradient", options.get("grad_tensors", seeds))
     if not _is_classic(context, outputs):
         return NotImplemented
-    if options.get("inputs") is not None or options.get("create_graph"):
+    if options.get("inputs") is not None or options.get("create_graph") or context.reads_hooked:
         context.cannot(_DIRECTLY)
     rows, seeds = _real_outputs(context, outputs, seeds)
     leaves = _leaves_behind(rows)

@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 
 from treevmap.compat.dispatch import no_function_modes, raw_access
 from treevmap.compat.tensors import (
+    has_hooks,
     is_dense,
     is_held_only_by_python,
     requires_grad,
@@ -39,6 +40,11 @@ class PendingGradients(Protocol):
     def apply(self) -> None: ...
 
 
+def _is_hooked(tensor: Tensor) -> bool:
+    with no_function_modes():
+        return not tensor.is_leaf and (tensor.retains_grad or has_hooks(tensor))
+
+
 class Context:
     """`careful` are the positions of the calls that earlier runs had to redo.
 
@@ -63,6 +69,7 @@ class Context:
         self.is_void = False  # the run differs from the loop's even for its first row
         self.is_redrawn = False  # the loop should draw anew what this run drew for all rows
         self.has_drawn = False  # from Python's or NumPy's generators, which are never rewound
+        self.reads_hooked = False  # a backward pass for all rows would call its hooks only once
         self.draws: Draws | None = None
         self.members: Sequence[object] = ()
         self.own_leaves: list[Tensor] = []  # the real tensors that the function made require grad
@@ -132,6 +139,7 @@ class Context:
         """An input that is also read as a whole would show the writes of other rows too soon."""
         chunk = self.memory.chunk
         for tensor in tensors_among((value,)):
+            self.reads_hooked = self.reads_hooked or _is_hooked(tensor)
             index = chunk.originals.get(storage_key(tensor))
             if (
                 index is not None
