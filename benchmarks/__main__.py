@@ -94,6 +94,7 @@ def automatic_size(device):
         auto, best = timings.pop("auto"), min(timings, key=lambda size: timings[size].median)
         ratio = f"**{auto.median / timings[best].median:.2f}**"
         rows.append([title, auto, f"{timings[best]} at {best or 'whole'}", ratio])
+    rows += [gradients.size_row(title) for title in gradients.JOBS if "clipped" in title]
     return table(["Workload", '"auto"', "Best fixed size", "Time over the best"], rows)
 
 

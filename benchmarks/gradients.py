@@ -204,3 +204,12 @@ def row(title):
     cells = {name: f"{seconds / best['batch']:.1f}" for name, seconds in best.items()}
     others = [cells.get(name, "") + remarks.get(name, "") for name in ("loop", *peers)]
     return [title, f"{best['batch'] * 1e3:.0f} ms", f"**{cells['treevmap']}**", *others]
+
+
+def size_row(title):
+    job = Job(title)
+    sizes = [len(job.labels) // parts for parts in (4, 2, 1)]
+    best = best_times({size: job.mapped(size) for size in (*sizes, "auto")})
+    auto, size = best.pop("auto"), min(best, key=best.get)
+    fixed = f"{best[size] * 1e3:.0f} ms at {size}"
+    return [title, f"{auto * 1e3:.0f} ms", fixed, f"**{auto / best[size]:.2f}**"]

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import torch
+from torch import nn
+from torch.func import hessian
 
 import treevmap
 
@@ -17,6 +19,7 @@ JOBS = {
     "sum10": "sum it, ten times the batch",
     "budget": '`f(r).sum()` with `chunk_size="48MiB"` (torch.vmap: whole)',
     "backward": "backward to `w` of `f(r).sin().sum()`, checkpointed",
+    "hessian": "backward through Hessians of an MLP, checkpointed (torch.vmap: whole)",
 }
 
 
@@ -28,7 +31,7 @@ def make(job, library, chunk):
     def mapped(func, **options):
         if is_ours:
             return treevmap.vmap(func, **({"chunk_size": chunk} | options))
-        return torch.vmap(func, chunk_size=None if job == "budget" else chunk)
+        return torch.vmap(func, chunk_size=None if job in ("budget", "hessian") else chunk)
 
     def f(r):
         return (r @ w).tanh()
@@ -37,6 +40,11 @@ def make(job, library, chunk):
         return mapped(f)
     if job == "budget":
         return mapped(lambda r: f(r).sum(), chunk_size="48MiB")
+    if job == "hessian":
+        hidden = [layer for n in (2, 128, 128) for layer in (nn.Linear(n, 128), nn.Tanh())]
+        net = nn.Sequential(*hidden, nn.Linear(128, 1))
+        laplacian = mapped(lambda r: hessian(lambda p: net(p)[0])(r[:2]).trace(), checkpoint=True)
+        return lambda x: torch.autograd.grad(laplacian(x).square().sum(), net[0].weight)[0]
     if job == "backward":
         forward = mapped(lambda r: f(r).sin().sum(), checkpoint=True)
         return lambda x: torch.autograd.grad(forward(x).sum(), w)[0]

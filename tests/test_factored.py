@@ -313,3 +313,17 @@ def test_autocast_does_not_lower_an_outer_product():
     with torch.autocast("cpu"):
         got = vmap(lambda row: torch.outer(row, row), reduce="sum")(a)
     assert_close(got, a.T @ a)
+
+
+def test_a_branch_inside_the_loss_builds_no_gradients(counts):
+    table, ids = torch.randn(50, 32), torch.arange(12).view(6, 2)
+
+    def loss(table, ids):
+        rows = F.embedding(ids, table)
+        return rows.sin().sum() if ids[0] < 6 else rows.cos().sum()
+
+    def one(ids):
+        return clipped({"": grad(loss)(table, ids)})[""]
+
+    assert_close(vmap(one, reduce="sum", mode="auto")(ids), sum(map(one, ids)))
+    assert counts["kept"] > 0 and counts["built"] == 0

@@ -56,6 +56,16 @@ def _view(op: Any, x: Factored, *args: Any, **kwargs: Any) -> Any:
     return view_of(x.product, shell.shape, shell.stride(), int(x.storage_offset()))
 
 
+@_handles(aten.select.int)
+def _example(op: Any, x: Factored, dim: int, index: int) -> Any:
+    """Auto mode asks for one, when a run goes on with its first row alone."""
+    is_example = x.product.count > 1 and dim == x.dim_of_examples()
+    values = x.product.example(index % x.product.count) if is_example else None
+    if values is None:
+        return NotImplemented
+    return values.as_strided(_without(x.shape, dim), _without(x.stride(), dim))
+
+
 def _in_order(x: Factored) -> Sequence[Block] | None:
     """The blocks of a contiguous copy of `x`."""
     if _linear(x) != 0:

@@ -35,6 +35,7 @@ class Product:
         self.widths = [math.prod(block.shape) for block in blocks]
         self.width = sum(self.widths)
         self.values: Tensor | None = None
+        self.taken: tuple[int, Tensor] | None = None  # one example's values, which may be written
 
     def is_linear(self) -> bool:
         return not self.is_squared and self.weights is None
@@ -45,7 +46,18 @@ class Product:
             values = values.square_() if self.is_squared else values
             values = values if self.weights is None else values.mul_(self.weights)
             self.values, self.blocks = values.to(self.dtype), ()
+            if self.taken is not None:
+                self.values[self.taken[0]] = self.taken[1]
         return self.values
+
+    def example(self, index: int) -> Tensor | None:
+        """The values of one example without those of the others, once."""
+        if self.values is None and self.taken is None and self.is_linear():
+            rows = torch.tensor([index], device=self.device)
+            parts = [block.picked(rows).flatten() for block in self.blocks]
+            self.taken = index, joined(parts).to(self.dtype)
+        is_taken = self.values is None and self.taken is not None and self.taken[0] == index
+        return self.taken[1] if self.taken and is_taken else None
 
 
 def joined(parts: list[Tensor]) -> Tensor:
@@ -70,7 +82,11 @@ class Factored(WrapperTensor):
             torch.ops.aten.as_strided_.default(self, changed.shape, changed.stride(), start)
 
     def row_dim(self) -> int | None:
-        """The dim of the examples, if the others go through each example's entries exactly once."""
+        """The dim of the examples, if the factors can still answer for all of them."""
+        return None if self.product.taken else self.dim_of_examples()
+
+    def dim_of_examples(self) -> int | None:
+        """None unless the other dims go through each example's entries exactly once."""
         product, reach, found = self.product, 1, None
         if product.values is not None or self.numel() != product.count * product.width:
             return None

@@ -170,6 +170,9 @@ class Block(NamedTuple):
             term.add_to(dense, is_first=index == 0)
         return dense
 
+    def picked(self, rows: Tensor) -> Tensor:
+        return Block(self.shape, [term.picked(rows) for term in self.terms]).dense()
+
     def sum(self) -> Tensor:
         """Over the examples."""
         total = self._empty()
@@ -215,7 +218,7 @@ class Block(NamedTuple):
         if self.origin is not None:
             self.origin._hold_in_full(mask)
         rows = mask.nonzero()[:, 0]
-        matrices = Block(self.shape, [term.picked(rows) for term in self.terms]).dense()
+        matrices = self.picked(rows)
         others = (~mask).to(matrices.dtype)
         few = Few(rows, torch.ones_like(others), matrices)
         self.terms[:] = [*(term.scaled(others) for term in self.terms), few]
