@@ -1,5 +1,6 @@
 """The plain loop that the tests compare against. It shares no code with treevmap."""
 
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -66,3 +67,9 @@ def chunk_length(tensor):
 
 def identity(value):
     return value
+
+
+# Some libraries that we test with need it too.
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)

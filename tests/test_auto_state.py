@@ -220,7 +220,7 @@ def source_on_one_line(x):
     return m + row, ramp
 
 
-@torch.jit.script
+@getattr(torch.jit, "script", lambda func: func)  # torch 2.16 has none
 def scripted(x):
     return x * 2 if bool(x.sum() > 0) else x
 

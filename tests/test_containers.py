@@ -13,11 +13,10 @@ import pydantic
 import pytest
 import torch
 import transformers
-from oracle import identity, loop
+from oracle import identity, loop, needs_torchscript
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
-from torch_geometric.data import Data
 
 from treevmap import register, stack, unstack, vmap
 
@@ -355,7 +354,10 @@ def test_weak_references_follow_the_rebuilt_parent(refer, chunk_size, mode):
     assert_close(got.store.x, x * 2)
 
 
+@needs_torchscript
 def test_torch_geometric_data(chunk_size, mode):
+    from torch_geometric.data import Data
+
     def func(graph):
         assert graph.num_nodes == 3 and graph.stores[0]._parent() is graph
         return Data(x=graph.x[graph.edge_index[0]], y=graph.x.sum())

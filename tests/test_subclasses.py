@@ -2,10 +2,9 @@
 
 import contextlib
 
-import pypose as pp
 import pytest
 import torch
-from oracle import counted, loop
+from oracle import counted, loop, needs_torchscript
 from tensordict import TensorDict, lazy_stack
 from torch.testing import assert_close
 
@@ -59,9 +58,13 @@ def test_writes_and_out(chunk_size):
     assert angles.tolist() == out.tolist() == [1] * 4
 
 
-@pytest.mark.parametrize("context", [contextlib.nullcontext, pp.retain_ltype])
-@pytest.mark.parametrize("make", [pp.randn_SO3, pp.randn_SE3])
-def test_pypose(make, context, chunk_size, mode):
+@needs_torchscript
+@pytest.mark.parametrize("retains", [False, True])
+@pytest.mark.parametrize("maker", ["randn_SO3", "randn_SE3"])
+def test_pypose(maker, retains, chunk_size, mode):
+    import pypose as pp
+
+    make, context = getattr(pp, maker), pp.retain_ltype if retains else contextlib.nullcontext
     a, b, points = pp.Parameter(make(5)), make(5), torch.randn(5, 3)
 
     @counted

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from linear_operator.operators import KroneckerProductLinearOperator
+from oracle import needs_torchscript
 from torch.utils.data import default_collate
 
 from treevmap import LoopDifferenceWarning, vmap
@@ -45,7 +45,10 @@ def test_a_cached_shape():
     vmap(lambda f: f.values)(Field(x, x.shape[1:]))
 
 
+@needs_torchscript
 def test_linear_operator():
+    from linear_operator.operators import KroneckerProductLinearOperator
+
     operator = KroneckerProductLinearOperator(*torch.ones(2, 5, 3, 3))
     assert operator.shape == (5, 9, 9)
     with pytest.warns(LoopDifferenceWarning, match="register"):

@@ -22,7 +22,9 @@ class Job:
 
     def __init__(self, program: Program, rows: Rows, deliver: Callable[[ChunkOutput], None]):
         self.program, self.rows, self.deliver = program, rows, deliver
-        self.left, self.sources = rows.count, [*program.sources]
+        self.left = rows.count
+        # torch 2.11 cannot trace `[*program.sources]`.
+        self.sources = [program.sources[index] for index in range(len(program.dims))]
 
     def advance(
         self,

@@ -30,6 +30,10 @@ saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while D
 # whether overrides of torch's functions are off, and the dispatch keys that are.
 AmbientState = tuple[bool, int, int, int, object, bool, torch.DispatchKeySet]
 
+_TRANSFORM_KEYS = [
+    torch._C._dispatch_key_parse(f"FuncTorchDynamicLayer{side}Mode") for side in ("Front", "Back")
+]
+
 with (_overrides_on := DisableTorchFunction()):  # leaving it again brings back this state
     pass
 
@@ -58,6 +62,8 @@ def restore_ambient_state(state: AmbientState, interrupt: BaseException) -> None
     if _is_torch_function_all_disabled() and not overrides_off:
         _overrides_on.__exit__(None, None, None)
     pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+    for key in _TRANSFORM_KEYS:  # a guard that was freed just now may have brought them back
+        torch._C._dispatch_tls_set_dispatch_key_included(key, transforms > 0)
     while _len_torch_function_stack() > function_modes:
         _pop_torch_function_stack()
     while _len_torch_dispatch_stack() > dispatch_modes:

@@ -15,6 +15,7 @@ from treevmap.compat.dispatch import dispatch_modes
 
 _listeners: set[int] = set()
 _lock = threading.RLock()
+_APPLY = vars(autograd_function.Function)["apply"]
 
 
 class Listener:
@@ -90,7 +91,7 @@ class Apply:
 
     def __init__(self, cls: type) -> None:
         self.__name__ = f"{cls.__name__}.apply"
-        self.apply = vars(autograd_function.Function)["apply"].__get__(None, cls)
+        self.apply = _APPLY.__get__(None, cls)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.apply(*args, **kwargs)
@@ -114,6 +115,14 @@ def _function_call(cls: type, *args: Any, **kwargs: Any) -> Any:
     if _caller() is None:
         return _ORIGINALS[1](cls, *args, **kwargs)
     return _through_caller(Apply(cls), args, kwargs)
+
+
+def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+    return (
+        Apply(cls)(*args, **kwargs)
+        if _caller() is None
+        else _through_caller(Apply(cls), args, kwargs)
+    )
 
 
 def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -162,4 +171,6 @@ _REPLACEMENTS: list[tuple[Any, str, Any]] = [
         for cls in (torch._C.ScriptFunction, torch._C.ScriptMethod)
     ],
 ]
+if not isinstance(_APPLY, classmethod):  # in torch 2.16 it is C++, which asks nothing of Python
+    _REPLACEMENTS.append((autograd_function.Function, "apply", classmethod(_apply)))
 _ORIGINALS: list[Any] = [vars(owner)[name] for owner, name, _ in _REPLACEMENTS]

@@ -74,17 +74,15 @@ class Leftovers:
             row = tensor if own is None else own
             if own is None or not level.is_alone or level_of(tensor) != level.number:
                 is_leaf = layers(tensor)[-1].is_leaf
-                row = tensor
+                row, added = tensor, []
                 while level_of(row) >= level.number or level_of(row) == _DEAD:
                     is_ours = level_of(row) == level.number
-                    rows, dim = peeled(row)
-                    row = (
-                        rows
-                        if dim is None
-                        else rows.select(dim, 0 if level.is_alone and is_ours else -1)
-                    )
+                    row, dim = peeled(row)  # all come off first: ended levels refuse any op
+                    added += [] if dim is None else [(dim, is_ours)]
+                for dim, is_ours in reversed(added):
+                    rows, row = row, row.select(dim, 0 if level.is_alone and is_ours else -1)
                     if is_ours and compares and not level.is_alone and has_values(rows):
-                        differs = not same_values(rows, row.unsqueeze(dim or 0).expand(rows.shape))
+                        differs = not same_values(rows, row.unsqueeze(dim).expand(rows.shape))
                 if storage_key(row) not in inputs:
                     row = row.clone()  # a view would keep all rows alive
                     row = row.detach().requires_grad_() if is_leaf and row.requires_grad else row
