@@ -35,6 +35,8 @@ WITH_RULES = """
 @pytest.mark.parametrize("name", WITH_RULES.split())
 def test_torchs_own_samples(name):
     """`make sweep` runs all ops, with more samples."""
+    if "quantile" in name and torch.__version__ < "2.13":
+        pytest.skip("torch's own check of a mapped q cannot be batched")
     found = sweep.sweep(name, most=6 if "attention" in name else 3)
     assert set(found.values()) == {"ok"}, found
 
@@ -152,7 +154,8 @@ def test_torch_is_unchanged_outside_a_call_and_in_other_threads():
     def plain():
         with warnings.catch_warnings(action="ignore"), sweep.Launches() as counter:
             torch.vmap(torch.take, (0, None))(torch.ones(9, 2), torch.tensor([0]))
-        return torch.vmap(torch.triu)(torch.ones(3, 3)).shape, counter.count >= 9
+        x = torch.ones((3, 3) if torch.__version__ >= "2.13" else (1, 3, 3))  # 2.11 refuses vectors
+        return torch.vmap(torch.triu)(x).shape[-2:], counter.count >= 9
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         inside = vmap(lambda r: pool.submit(plain).result())(torch.ones(2))

@@ -1,5 +1,6 @@
 """Sees the calls that no mode sees, by replacing names in torch for as long as someone listens."""
 
+import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from treevmap.compat.dispatch import dispatch_modes
 _listeners: set[int] = set()
 _lock = threading.RLock()
 _APPLY = vars(autograd_function.Function)["apply"]
+_NO_SETUP_CONTEXT = inspect.getattr_static(autograd_function.Function, "setup_context")
 
 
 class Listener:
@@ -117,12 +119,18 @@ def _function_call(cls: type, *args: Any, **kwargs: Any) -> Any:
     return _through_caller(Apply(cls), args, kwargs)
 
 
-def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-    return (
-        Apply(cls)(*args, **kwargs)
-        if _caller() is None
-        else _through_caller(Apply(cls), args, kwargs)
-    )
+class _SetupContext:
+    """Where Function.apply is C++, it looks for this name, and then binds the arguments."""
+
+    def __get__(self, instance: object, cls: type) -> Any:
+        is_ours = torch._C._are_functorch_transforms_active() and _caller() is not None
+        return self if is_ours else _NO_SETUP_CONTEXT.__get__(instance, cls)
+
+
+def _bind_arguments(forward: Any, args: Any, kwargs: Any) -> Any:
+    if torch._C._are_functorch_transforms_active() and _caller() is not None:
+        return args, kwargs or {}  # the caller applies the Function anew
+    return _ORIGINALS[-1](forward, args, kwargs)
 
 
 def _script_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -171,6 +179,9 @@ _REPLACEMENTS: list[tuple[Any, str, Any]] = [
         for cls in (torch._C.ScriptFunction, torch._C.ScriptMethod)
     ],
 ]
-if not isinstance(_APPLY, classmethod):  # in torch 2.16 it is C++, which asks nothing of Python
-    _REPLACEMENTS.append((autograd_function.Function, "apply", classmethod(_apply)))
-_ORIGINALS: list[Any] = [vars(owner)[name] for owner, name, _ in _REPLACEMENTS]
+if not isinstance(_APPLY, classmethod):  # torch 2.16
+    _REPLACEMENTS += [
+        (autograd_function.Function, "setup_context", _SetupContext()),
+        (autograd_function, "_bind_default_args", _bind_arguments),
+    ]
+_ORIGINALS: list[Any] = [inspect.getattr_static(owner, name) for owner, name, _ in _REPLACEMENTS]
