@@ -154,8 +154,7 @@ def test_torch_is_unchanged_outside_a_call_and_in_other_threads():
     def plain():
         with warnings.catch_warnings(action="ignore"), sweep.Launches() as counter:
             torch.vmap(torch.take, (0, None))(torch.ones(9, 2), torch.tensor([0]))
-        x = torch.ones((3, 3) if torch.__version__ >= "2.13" else (1, 3, 3))  # 2.11 refuses vectors
-        return torch.vmap(torch.triu)(x).shape[-2:], counter.count >= 9
+        return torch.vmap(torch.triu)(torch.ones(3, 3)).shape, counter.count >= 9
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         inside = vmap(lambda r: pool.submit(plain).result())(torch.ones(2))

@@ -18,8 +18,13 @@ from torch._C import (
 from torch._C import _is_any_autocast_enabled as autocast_is_on
 from torch._C._autograd import _pop_saved_tensors_default_hooks, _top_saved_tensors_default_hooks
 from torch._C._functorch import (
+    TransformType,
+    _func_decrement_nesting,
+    _grad_decrement_nesting,
+    _jvp_decrement_nesting,
+    _vmap_decrement_nesting,
     get_dynamic_layer_stack_depth,
-    pop_dynamic_layer_stack_and_undo_to_depth,
+    peek_interpreter_stack,
 )
 
 __all__ = ["autocast_is_on"]
@@ -30,6 +35,12 @@ saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while D
 # whether overrides of torch's functions are off, and the dispatch keys that are.
 AmbientState = tuple[bool, int, int, int, object, bool, torch.DispatchKeySet]
 
+_LEAVE = {  # torch has a function for all of them, which in 2.11 leaves two at a time
+    TransformType.Vmap: _vmap_decrement_nesting,
+    TransformType.Grad: _grad_decrement_nesting,
+    TransformType.Jvp: _jvp_decrement_nesting,
+    TransformType.Functionalize: _func_decrement_nesting,
+}
 _TRANSFORM_KEYS = [
     torch._C._dispatch_key_parse(f"FuncTorchDynamicLayer{side}Mode") for side in ("Front", "Back")
 ]
@@ -61,7 +72,8 @@ def restore_ambient_state(state: AmbientState, interrupt: BaseException) -> None
     )
     if _is_torch_function_all_disabled() and not overrides_off:
         _overrides_on.__exit__(None, None, None)
-    pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+    while get_dynamic_layer_stack_depth() > transforms:
+        _LEAVE[peek_interpreter_stack().key()]()
     for key in _TRANSFORM_KEYS:  # a guard that was freed just now may have brought them back
         torch._C._dispatch_tls_set_dispatch_key_included(key, transforms > 0)
     while _len_torch_function_stack() > function_modes:
