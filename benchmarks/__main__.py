@@ -80,7 +80,7 @@ def automatic_size(device):
     _, clipped, examples = speed.clipping_job()
     gaussian, points, _ = speed.gaussian_job()
     jobs = [
-        ("clipped gradient sum", clipped, examples, "sum", (4, 8, 16, 32, 64)),
+        ("clipped gradient sum", clipped, examples, "sum", (64, 256, 512, 1024)),
         ("Gaussian kernel sums", gaussian, points, None, (16, 32, 64, 128, 256, 512)),
         ("`sin` on 64x16", torch.sin, torch.randn(64, 16), None, (None,)),
     ]

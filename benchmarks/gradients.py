@@ -196,8 +196,9 @@ def row(title):
     peers = {"hooks": job.opacus_hooks, "ghost": job.opacus_ghost}
     for name, make in peers.items() if job.statistic is clipped else ():
         try:
-            runs[name] = make()
-            remarks[name] = "" if agree(runs[name](), want) else " (another result)"
+            run = make()
+            remarks[name] = "" if agree(run(), want) else " (another result)"
+            runs[name] = run
         except NotImplementedError:
             remarks[name] = "refuses"
     best = best_times(runs)
