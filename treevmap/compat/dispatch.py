@@ -83,10 +83,6 @@ def _schema_facts(op: Any) -> tuple[list[str], list[str]]:
     return [a.name for a in arguments], writes
 
 
-def updates_statistics(op: Any) -> bool:
-    return "running_mean" in _schema_facts(op)[0]
-
-
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a dispatcher op writes to."""
     names, writes = _schema_facts(op)

@@ -52,12 +52,13 @@ class Product:
 
     def example(self, index: int) -> Tensor | None:
         """The values of one example without those of the others, once."""
-        if self.values is None and self.taken is None and self.is_linear():
+        if self.values is not None or not self.is_linear():
+            return None
+        if self.taken is None:
             rows = torch.tensor([index], device=self.device)
             parts = [block.picked(rows).flatten() for block in self.blocks]
             self.taken = index, joined(parts).to(self.dtype)
-        is_taken = self.values is None and self.taken is not None and self.taken[0] == index
-        return self.taken[1] if self.taken and is_taken else None
+        return self.taken[1] if self.taken[0] == index else None
 
 
 def joined(parts: list[Tensor]) -> Tensor:
