@@ -1,9 +1,11 @@
 """Runs on each of three ranks. It writes the outcome of every scenario to a file of its own."""
 
 import datetime
+import gc
 import json
 import sys
 import traceback
+import weakref
 from pathlib import Path
 
 import pytest
@@ -190,6 +192,32 @@ def autograd_and_writes_are_refused():
             vmap(lambda m: m(torch.eye(2)), mode=mode)(members)
 
 
+@scenario
+def a_mapped_function_lets_its_group_go():
+    group = dist.new_group()
+    mapped, alive = treevmap.vmap(torch.sin, group=group), weakref.ref(group)
+    assert mapped(torch.zeros(6)).tolist() == [0] * 6
+    dist.destroy_process_group(group)
+    del group
+    assert alive() is None
+    with pytest.raises(ValueError, match="process group was destroyed"):
+        mapped(torch.zeros(6))
+
+
+@scenario
+def factored_gradients():
+    net, x = nn.Linear(40, 40), torch.randn(7, 40)
+
+    def clipped(row):
+        slope = treevmap.grad(lambda net: net(row).tanh().sum())(net)["weight"]
+        return slope / slope.norm()
+
+    slopes = [torch.autograd.grad(net(row).tanh().sum(), net.weight)[0] for row in x]
+    with torch.no_grad():
+        got = vmap(clipped, reduce="sum")(x)
+    assert_close(got, sum(slope / slope.norm() for slope in slopes))
+
+
 def main():
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_num_threads(1)
@@ -205,6 +233,7 @@ def main():
         except BaseException:
             outcomes[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    gc.collect()  # caught errors hold the group, whose threads must end before Python does
     dist.destroy_process_group()
 
 

@@ -7,6 +7,10 @@ import os
 
 import torch
 import torch.distributed as dist
+
+# torch.func imports this when first used. Imported after init_process_group, it keeps the group's
+# threads alive, and they can abort the process as it exits.
+import torch.distributed.nn
 from torch.func import grad
 
 import treevmap

@@ -1,5 +1,6 @@
 """Each rank runs its share of the batch, and all get the whole result."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 from treevmap.bind.function import bind
@@ -22,12 +23,15 @@ class OnRanks(MappedFunction):
 
     def __init__(self, func: Callable[..., object], options: Options, group: object) -> None:
         super().__init__(func, options)
-        self.group = process_group(group)
+        # A group that outlives destroy_process_group keeps its threads, which can abort at exit.
+        self.group = weakref.ref(process_group(group))
 
     def call(
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
     ) -> object:
-        ranks, randomness = Ranks(self.group), self.options.binding.randomness
+        if (group := self.group()) is None:
+            raise Problem("its process group was destroyed. Call vmap again with a live one.")
+        ranks, randomness = Ranks(group), self.options.binding.randomness
         with ranks.together() as start:
             if current_level() is not None:
                 raise Problem("group= cannot be used inside another vmap or torch.func transform.")
