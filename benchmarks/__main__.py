@@ -67,6 +67,11 @@ def per_example_gradients(device):
     return table(header, [gradients.row(title) for title in gradients.JOBS])
 
 
+def gradient_memory(device):
+    rows = [gradients.memory_row(title) for title in gradients.JOBS if "clipped" in title]
+    return table(["Job", "Batch gradient", "treevmap", "Ratio"], rows)
+
+
 def peak_memory(device):
     rows = []
     for job, title in memory.JOBS.items():
@@ -158,6 +163,7 @@ SECTIONS = [
     against_torch,
     against_loop,
     per_example_gradients,
+    gradient_memory,
     peak_memory,
     automatic_size,
     scaling,

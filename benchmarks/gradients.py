@@ -1,6 +1,10 @@
 """Statistics of per-example gradients, against one batch gradient, a good loop and Opacus."""
 
 import copy
+import json
+import os
+import subprocess
+import sys
 import time
 
 import torch
@@ -9,6 +13,7 @@ from torch import nn
 from torch.func import functional_call, grad
 
 import treevmap
+from benchmarks.memory import peak_of
 
 CLIP = 0.5
 
@@ -136,7 +141,7 @@ class Job:
 
         mode = "auto" if isinstance(self.net, Logits) else "strict"
         run = treevmap.vmap(one, chunk_size=chunk_size, reduce="sum", mode=mode)
-        return lambda: run(self.inputs, self.labels)
+        return lambda: torch.no_grad()(run)(self.inputs, self.labels)
 
     def opacus_hooks(self):
         from opacus import GradSampleModule
@@ -214,3 +219,21 @@ def size_row(title):
     auto, size = best.pop("auto"), min(best, key=best.get)
     fixed = f"{best[size] * 1e3:.0f} ms at {size}"
     return [title, f"{auto * 1e3:.0f} ms", fixed, f"**{auto / best[size]:.2f}**"]
+
+
+def memory_row(title):
+    """In a new process, where freed blocks go back to the system at once."""
+    command = [sys.executable, "-m", "benchmarks.gradients", title, str(torch.get_default_device())]
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    batch, ours = json.loads(output)
+    return [title, f"{batch:.0f}", f"{ours:.0f}", f"**{ours / batch:.1f}**"]
+
+
+if __name__ == "__main__":
+    torch.set_default_device(sys.argv[2])
+    job = Job(sys.argv[1])
+    runs = [job.batch, job.mapped()]
+    for run in runs * 2:
+        run()
+    print(json.dumps([peak_of(run, sys.argv[2])[0] for run in runs]))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch.func import hessian
+from torch.func import grad, hessian
 
 import treevmap
 
@@ -19,6 +19,7 @@ JOBS = {
     "sum10": "sum it, ten times the batch",
     "budget": '`f(r).sum()` with `chunk_size="48MiB"` (torch.vmap: whole)',
     "backward": "backward to `w` of `f(r).sin().sum()`, checkpointed",
+    "maml": "backward through one step of MAML, checkpointed (torch.vmap: whole)",
     "hessian": "backward through Hessians of an MLP, checkpointed (torch.vmap: whole)",
 }
 
@@ -31,7 +32,7 @@ def make(job, library, chunk):
     def mapped(func, **options):
         if is_ours:
             return treevmap.vmap(func, **({"chunk_size": chunk} | options))
-        return torch.vmap(func, chunk_size=None if job in ("budget", "hessian") else chunk)
+        return torch.vmap(func, chunk_size=None if job in ("budget", "hessian", "maml") else chunk)
 
     def f(r):
         return (r @ w).tanh()
@@ -45,6 +46,17 @@ def make(job, library, chunk):
         net = nn.Sequential(*hidden, nn.Linear(128, 1))
         laplacian = mapped(lambda r: hessian(lambda p: net(p)[0])(r[:2]).trace(), checkpoint=True)
         return lambda x: torch.autograd.grad(laplacian(x).square().sum(), net[0].weight)[0]
+    if job == "maml":
+        start = torch.randn(64, 64).div(8).requires_grad_()
+
+        def adapted_loss(r):
+            def loss(weight, task):
+                return (task @ weight).tanh().square().sum()
+
+            return loss(start - 0.1 * grad(loss)(start, r), r.flip(0))
+
+        meta_loss = mapped(adapted_loss, checkpoint=True)
+        return lambda x: torch.autograd.grad(meta_loss(x).sum(), start)[0]
     if job == "backward":
         forward = mapped(lambda r: f(r).sin().sum(), checkpoint=True)
         return lambda x: torch.autograd.grad(forward(x).sum(), w)[0]
@@ -55,22 +67,24 @@ def resident(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def peak_of(run, device):
+    """In MiB, above what was held before, and the result."""
+    if device != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+        before, result = torch.accelerator.memory_allocated(), run()
+        return (torch.accelerator.max_memory_allocated() - before) / 2**20, result
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before, result = resident("VmRSS"), run()
+    return resident("VmHWM") - before, result
+
+
 def measure(job, library, device, chunk):
     torch.set_default_device(device)
     torch.manual_seed(0)
     make(job, library, chunk)(torch.randn(4, 64))  # loads the code that the job needs
     torch.manual_seed(0)
     run, x = make(job, library, chunk), torch.randn(81920 if job == "sum10" else 8192, 64)
-    if device.startswith("cuda"):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        result = run(x)
-        peak = (torch.cuda.max_memory_allocated() - before) / 2**20
-    else:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = resident("VmRSS")
-        result = run(x)
-        peak = resident("VmHWM") - before
+    peak, result = peak_of(lambda: run(x), device)
     return {"peak": peak, "norm": result.double().norm().item()}
 
 

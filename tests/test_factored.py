@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracle import loop
 from torch import nn
 from torch.func import functional_call, grad
 from torch.testing import assert_close
@@ -327,3 +328,43 @@ def test_a_branch_inside_the_loss_builds_no_gradients(counts):
 
     assert_close(vmap(one, reduce="sum", mode="auto")(ids), sum(map(one, ids)))
     assert counts["kept"] > 0 and counts["built"] == 0
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_norm_survives_a_tiny_factor_beside_a_huge_one(length):
+    weight, xs = torch.randn(32, 40), torch.randn(5, length, 40) * 1e-24
+
+    def norm(x):
+        return grad(lambda w: (F.linear(x, w) * 1e18).sum())(weight).norm()
+
+    assert_close(vmap(norm, chunk_size="auto")(xs), loop(norm, xs), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("keeps_graph", [False, True])
+def test_backward_records_no_graph_under_no_grad(keeps_graph, mode):
+    weight, xs, seen = torch.randn(32, 40), torch.randn(5, 40), set()
+
+    class Watched(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x * 2)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+        @staticmethod
+        def backward(ctx, slope):
+            seen.add(torch.is_grad_enabled())
+            return slope * 2
+
+    def slope(x):
+        return grad(lambda w: Watched.apply(F.silu(F.linear(x, w))).sum())(weight)
+
+    with torch.set_grad_enabled(keeps_graph):
+        got = vmap(slope, reduce="sum", mode=mode)(xs)
+    assert seen == {keeps_graph or mode == "loop"}
+    assert_close(got, loop(slope, xs).sum(0))
+
+
+def test_second_derivatives_keep_their_graph_under_no_grad():
+    xs, curvature = torch.randn(5), grad(grad(torch.sin))
+    with torch.no_grad():
+        assert_close(vmap(curvature, reduce="sum")(xs), -xs.sin().sum())
+        assert_close(vmap(torch.func.jacfwd(grad(torch.sin)), reduce="sum")(xs), -xs.sin().sum())

@@ -1,6 +1,7 @@
 """Automatic chunk sizes: a memory budget, or "auto"."""
 
 import logging
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ log = logging.getLogger("treevmap")
 _MIB = 1 << 20
 _CACHE_BYTES = 18 * _MIB  # a working set that stays in a CPU's last-level cache
 _AMORTIZED = 6
-_BYTES_PER_OP = 96 << 10
+_BYTES_PER_OP = 36 << 10
 _ALWAYS_FREE = 64 * _MIB  # below this, asking the system costs more than it is worth
 _SMALL = _MIB
 _SECOND_PROBE = 4
@@ -145,6 +146,7 @@ class Sizer:
             fixed = cost.of(0)
             repeated = _AMORTIZED * (fixed + cost.shared_reads) + _BYTES_PER_OP * cost.ops
             size = min(size, cost.largest_size(fixed + max(_CACHE_BYTES, repeated)))
+            size = math.ceil(program.size / math.ceil(program.size / max(1, size)))  # even chunks
         if cost.of(size) > _ALWAYS_FREE:
             size = min(size, cost.largest_size(free_memory(device) / 2 / self.scale))
         return size

@@ -7,7 +7,7 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch import Tensor
 
-from treevmap.compat.tensors import has_tangent, requires_grad
+from treevmap.compat.tensors import has_tangent, is_free_to_reuse, requires_grad
 from treevmap.core.errors import Problem, mismatch
 from treevmap.core.output import Reduced, describe_tensor
 from treevmap.core.rows import Rows
@@ -32,7 +32,9 @@ def _start_sum(rows: Tensor) -> State:
 
 
 def _merge_sums(a: State, b: State) -> State:
-    return a[0] + b[0], None
+    """A state's memory is its own. Reusing it saves a copy of, say, all of a model's gradients."""
+    is_plain = all(type(t) is Tensor and is_free_to_reuse(t) for t in (a[0], b[0]))
+    return a[0].add_(b[0]) if is_plain else a[0] + b[0], None
 
 
 def _inexact(rows: Tensor) -> Tensor:

@@ -60,6 +60,12 @@ def has_tangent(tensor: Tensor) -> bool:
     )
 
 
+def is_free_to_reuse(tensor: Tensor) -> bool:
+    """Whether no trace, transform or gradient would mind a write to it."""
+    is_watched = is_compiling() or is_wrapped(tensor) or forward_ad_is_on()
+    return not (is_watched or tensor.requires_grad) and is_dense(tensor)
+
+
 def has_values(tensor: Tensor) -> bool:
     return not (is_compiling() or tensor.is_meta)
 

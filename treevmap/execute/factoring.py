@@ -1,5 +1,8 @@
 """Lets the batching rules keep products factored while a chunk runs."""
 
+import torch
+
+from treevmap.compat.backward import without_needless_graphs
 from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
@@ -15,6 +18,9 @@ class Factoring:
             return self.execute(program, chunk)
         begin_factoring()
         try:
-            return self.execute(program, chunk)
+            if torch.is_grad_enabled():
+                return self.execute(program, chunk)
+            with without_needless_graphs():
+                return self.execute(program, chunk)
         finally:
             end_factoring()

@@ -185,7 +185,8 @@ def _add(op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
     ours, theirs = (x.product.blocks if is_alike else _in_order(x) for x in (a, b))
     if ours is None or theirs is None or [x.shape for x in ours] != [x.shape for x in theirs]:
         return NotImplemented
-    blocks = [Block(x.shape, [*x.terms, *y.terms]) for x, y in zip(ours, theirs, strict=True)]
+    pairs = zip(ours, theirs, strict=True)
+    blocks = [Block(x.shape, [*x.scaled_terms(), *y.scaled_terms()]) for x, y in pairs]
     return _like(a, blocks) if is_alike else _contiguous(blocks, a, a.shape)
 
 

@@ -4,6 +4,7 @@ Factors have the shape (examples, K, width), are private copies, and are never w
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 
 # Below this share of its parts' sizes, a norm from Gram matrices has lost too many digits.
 _LEAST_SHARE = 2e-3
+# Beside a factor whose square is larger, one whose square underflows could still matter.
+_LOPSIDED = 1e12
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -144,10 +147,14 @@ def _left_gram(a: Outer | Lookup, b: Outer | Lookup) -> Tensor:
 
 
 class Block(NamedTuple):
-    """A matrix of `shape` for each example: the sum of `terms`. It may derive from an `origin`."""
+    """A matrix of `shape` for each example: the sum of `terms`, times `scale`.
+
+    Scaling is put off, so that it copies no factor. A transposed block knows its `origin`.
+    """
 
     shape: tuple[int, int]
     terms: list[Term]
+    scale: Tensor | None = None
     origin: "Block | None" = None
 
     def _empty(self, *leading: int) -> Tensor:
@@ -156,59 +163,73 @@ class Block(NamedTuple):
         return torch.empty(*leading, *self.shape, dtype=like.dtype, device=like.device)
 
     def scaled(self, scale: Tensor) -> "Block":
-        return Block(self.shape, [term.scaled(scale) for term in self.terms], self)
+        return self._replace(scale=self._times_scale(scale))
+
+    def _times_scale(self, values: Tensor) -> Tensor:
+        return values if self.scale is None else values * self.scale
+
+    def scaled_terms(self) -> Iterator[Term]:
+        return (term if self.scale is None else term.scaled(self.scale) for term in self.terms)
 
     def transposed(self) -> "Block | None":
         if not all(isinstance(term, Outer) for term in self.terms):
             return None
-        return Block(self.shape[::-1], [Outer(term[1], term[0]) for term in self.terms], self)
+        terms: list[Term] = [Outer(term[1], term[0]) for term in self.terms]
+        return Block(self.shape[::-1], terms, self.scale, origin=self)
 
     def dense(self) -> Tensor:
         like = self.terms[0][1]
         dense = like.new_empty(len(like), *self.shape)
-        for index, term in enumerate(self.terms):
+        for index, term in enumerate(self.scaled_terms()):
             term.add_to(dense, is_first=index == 0)
         return dense
 
     def picked(self, rows: Tensor) -> Tensor:
-        return Block(self.shape, [term.picked(rows) for term in self.terms]).dense()
+        scale = None if self.scale is None else self.scale[rows]
+        return Block(self.shape, [term.picked(rows) for term in self.terms], scale).dense()
 
     def sum(self) -> Tensor:
         """Over the examples."""
         total = self._empty()
-        for index, term in enumerate(self.terms):
+        for index, term in enumerate(self.scaled_terms()):
             term.add_sum_to(total, is_first=index == 0)
         return total
 
     def sum_of_squares(self) -> Tensor:
         """Over the examples, entry by entry."""
-        term = self.terms[0]
+        term = next(self.scaled_terms())
         if len(self.terms) == 1 and isinstance(term, Outer) and term.left.shape[1] == 1:
             return Block(self.shape, [Outer(term.left.square(), term.right.square())]).sum()
         return torch.sum(self.dense().square_(), 0, out=self._empty())
 
     def dot(self, other: Tensor) -> Tensor:
         """Of each example's matrix with `other`."""
-        return sum((term.dot(other) for term in self.terms[1:]), self.terms[0].dot(other))
+        first, *rest = (term.dot(other) for term in self.terms)
+        return self._times_scale(sum(rest, first))
 
     def squared_norms(self) -> Tensor:
+        if self.scale is not None:
+            return self._times_scale(self._replace(scale=None).squared_norms().sqrt()).square()
         first = self.terms[0]
         if len(self.terms) == 1 and isinstance(first, Full):
             return (_norms(first.matrices) * first.scale).square()
         if len(self.terms) == 1 and isinstance(first, Outer) and first.left.shape[1] == 1:
-            return (_norms(first.left) * _norms(first.right)).square()
+            return (_lengths(first.left) * _lengths(first.right)).square()
         thin = [term for term in self.terms if isinstance(term, (Outer, Lookup))]
         if len(thin) < len(self.terms):
             return _norms(self.dense()).square()
-        total, parts = torch.zeros_like(first[1][:, 0, 0]), torch.zeros_like(first[1][:, 0, 0])
+        total, parts, largest = (torch.zeros_like(first[1][:, 0, 0]) for _ in range(3))
         for (i, a), (j, b) in itertools.combinations_with_replacement(enumerate(thin), 2):
-            products = (a.right @ b.right.mT).mul_(_left_gram(a, b))
+            rights, lefts = a.right @ b.right.mT, _left_gram(a, b)
+            for gram in (rights, lefts) if i == j else ():
+                largest = largest.maximum(gram.diagonal(0, 1, 2).amax(1))
+            products = rights.mul_(lefts)
             total.add_(products.sum((1, 2)), alpha=1 if i == j else 2)
             if i == j:
                 parts += products.diagonal(0, 1, 2).sum(1)
         if not total.is_meta:
             # Privacy rests on these norms, so those whose terms cancel are computed in full.
-            is_sound = (total >= _LEAST_SHARE * parts) & total.isfinite()
+            is_sound = (total >= _LEAST_SHARE * parts) & total.isfinite() & (largest < _LOPSIDED)
             if not is_sound.all():
                 total[~is_sound] = _norms(self._hold_in_full(~is_sound)).square()
         return total
@@ -216,7 +237,7 @@ class Block(NamedTuple):
     def _hold_in_full(self, mask: Tensor) -> Tensor:
         """So that a clipped sum adds up the very values whose norms were taken."""
         if self.origin is not None:
-            self.origin._hold_in_full(mask)
+            self.origin._replace(scale=None)._hold_in_full(mask)
         rows = mask.nonzero()[:, 0]
         matrices = self.picked(rows)
         others = (~mask).to(matrices.dtype)
@@ -229,3 +250,9 @@ def _norms(matrices: Tensor) -> Tensor:
     """In two steps: one long sum of squares loses digits on a CPU."""
     norms: Tensor = torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=2), dim=1)
     return norms
+
+
+def _lengths(vectors: Tensor) -> Tensor:
+    """Scaled first: a tiny factor's square can underflow where the product's does not."""
+    largest = vectors.abs().amax((1, 2)).clamp(min=torch.finfo(vectors.dtype).tiny)
+    return _norms(vectors / largest[:, None, None]) * largest
