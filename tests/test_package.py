@@ -15,7 +15,7 @@ SOURCES = {
 }
 # From the top down. A module may import from its own layer and from those below.
 LAYERS = [
-    *("patching", "transforms", "api", "ranks", "call", "options", "execute", "bind"),
+    *("patching", "transforms", "flow", "api", "ranks", "call", "options", "execute", "bind"),
     *("chunks", "collect", "rules", "factored", "effects", "tree", "containers", "core", "compat"),
 ]
 

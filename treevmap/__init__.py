@@ -9,6 +9,7 @@ from treevmap.core.errors import (
     OutputMismatchError,
     PerExampleValueError,
 )
+from treevmap.flow.control import cond, while_loop
 from treevmap.patching import patch
 from treevmap.transforms.gradients import grad, grad_and_value, hessian, jacfwd, jacrev
 from treevmap.transforms.kernel import kernel
@@ -20,6 +21,7 @@ __all__ = [
     "MemoryBudgetWarning",
     "OutputMismatchError",
     "PerExampleValueError",
+    "cond",
     "grad",
     "grad_and_value",
     "hessian",
@@ -31,4 +33,5 @@ __all__ = [
     "stack",
     "unstack",
     "vmap",
+    "while_loop",
 ]

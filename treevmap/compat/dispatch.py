@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch._C import DisableTorchFunction as no_function_modes
 from torch._C import _DisableAutocast as no_autocast
-from torch._C import _DisableFuncTorch
+from torch._C import _DisableFuncTorch as no_transforms
 from torch._C import _DisableTorchDispatch as no_dispatch_modes
 from torch.overrides import TorchFunctionMode
 from torch.overrides import _get_current_function_mode_stack as function_modes
@@ -21,6 +21,7 @@ __all__ = [
     "no_autocast",
     "no_dispatch_modes",
     "no_function_modes",
+    "no_transforms",
 ]
 
 
@@ -30,7 +31,7 @@ class raw_access:
     __slots__ = ("guards", "was_enabled")
 
     def __enter__(self) -> None:
-        self.guards = no_function_modes(), _DisableFuncTorch()
+        self.guards = no_function_modes(), no_transforms()
         for guard in self.guards:
             guard.__enter__()
         self.was_enabled = torch.is_grad_enabled()
@@ -40,6 +41,20 @@ class raw_access:
         torch._C._set_grad_enabled(self.was_enabled)
         for guard in self.guards[::-1]:
             guard.__exit__(kind, error, traceback)
+
+
+class without_function_modes:
+    """Takes all function modes off the stack. Tensor subclasses keep their overrides."""
+
+    __slots__ = ("modes",)
+
+    def __enter__(self) -> None:
+        depth = torch._C._len_torch_function_stack()
+        self.modes = [torch._C._pop_torch_function_stack() for _ in range(depth)]
+
+    def __exit__(self, *exception: object) -> None:
+        for mode in reversed(self.modes):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 class FunctionMode(TorchFunctionMode):

@@ -1,6 +1,7 @@
 """vmap levels, and the wrappers that torch.func's transforms put around tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import repeat
 from typing import Any
@@ -20,6 +21,7 @@ from torch._C._functorch import (
     is_batchedtensor,
     maybe_get_bdim,
     maybe_get_level,
+    peek_interpreter_stack,
     pop_dynamic_layer_stack,
     push_dynamic_layer_stack,
 )
@@ -192,3 +194,60 @@ def is_gradient_wrapper(tensor: Tensor) -> bool:
 def peeled(tensor: Tensor) -> tuple[Tensor, int | None]:
     """What the outermost wrapper holds, and the dim that it batches, if any."""
     return get_unwrapped(tensor), maybe_get_bdim(tensor) if is_batchedtensor(tensor) else None
+
+
+UNUSED_LEVEL = 63  # the last that torch allows
+DEAD_LEVEL = -2  # that of a wrapper whose transform has ended
+_RANDOMNESS = {RandomnessType.Same: "same", RandomnessType.Different: "different"}
+
+
+def only_level_of(tensor: Tensor) -> int | None:
+    """The level of its one wrapper, or -1 for a plain tensor. None if it has several."""
+    level = maybe_get_level(tensor)
+    return None if level != -1 and is_wrapped(get_unwrapped(tensor)) else level
+
+
+def without_dead_wrappers(tensor: Tensor) -> Tensor:
+    while maybe_get_level(tensor) == DEAD_LEVEL:
+        tensor = get_unwrapped(tensor)
+    return tensor
+
+
+def top_transform() -> tuple[int, bool]:
+    """The level of the innermost transform, and whether that is a vmap."""
+    layer = peek_interpreter_stack()
+    return layer.level(), layer.key() == TransformType.Vmap
+
+
+def randomness_at(level: int) -> str:
+    layer = CVmapInterpreterPtr(get_interpreter_stack()[level - 1])
+    return _RANDOMNESS.get(layer.randomness(), "error")
+
+
+def all_rows(tensor: Tensor) -> tuple[dict[int, int], Tensor]:
+    """The size of each level that batches `tensor`, and the real tensor with their dims first."""
+    if not is_wrapped(real := get_unwrapped(tensor)) and real.dim() == 1:  # the usual case
+        return {maybe_get_level(tensor): real.shape[0]}, real
+    *wrappers, real = layers(tensor)
+    rest, dims = [*range(real.dim())], {}
+    for wrapper in filter(is_batchedtensor, reversed(wrappers)):
+        dims[maybe_get_level(wrapper)] = rest.pop(maybe_get_bdim(wrapper))
+    sizes = {level: real.shape[dim] for level, dim in dims.items()}
+    return sizes, real.permute(*dims.values(), *rest)
+
+
+@contextlib.contextmanager
+def sharing_draws(levels: Collection[int]) -> Iterator[None]:
+    """These vmap levels act as if they had `randomness="same"`."""
+    stack = get_interpreter_stack()[min(levels) - 1 :]
+    sizes = [CVmapInterpreterPtr(x).batchSize() if x.level() in levels else None for x in stack]
+    found = [pop_dynamic_layer_stack() for _ in sizes][::-1]
+    for layer, size in zip(found, sizes, strict=True):
+        push_dynamic_layer_stack(layer) if size is None else _vmap_increment_nesting(size, "same")
+    try:
+        yield
+    finally:
+        for _ in found:
+            pop_dynamic_layer_stack()
+        for layer in found:
+            push_dynamic_layer_stack(layer)

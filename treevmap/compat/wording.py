@@ -19,6 +19,10 @@ def has_escaped_tensor(error: BaseException) -> bool:
     )
 
 
+def reads_a_truth_value(error: BaseException) -> bool:
+    return "data-dependent control flow" in str(error)
+
+
 def needs_storage(error: BaseException) -> bool:
     return any(phrase in str(error) for phrase in _NEEDS_STORAGE)
 

@@ -1,6 +1,7 @@
 """Records what a run writes to tensors and buffers that existed before it, so it can be undone."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
 import torch
@@ -10,6 +11,7 @@ from treevmap.compat.containers import buffers_of
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.interception import Listener
 from treevmap.compat.tensors import storage_key
+from treevmap.effects.randomness import RngSnapshot
 from treevmap.effects.storages import StorageWatcher
 
 _MISSING: Any = object()
@@ -97,3 +99,15 @@ class Journal(StorageWatcher, Listener):
 
     def on_buffer(self, module: nn.Module, name: str) -> None:
         self.log.keep_buffer(module, name)
+
+
+@contextlib.contextmanager
+def undone() -> Iterator[None]:
+    """The writes and the random draws in this context are taken back."""
+    start, journal = RngSnapshot(), Journal()
+    try:
+        with start, journal:
+            yield
+    finally:
+        start.rewind()
+        journal.log.undo()

@@ -1,6 +1,8 @@
 """Snapshots of the random generators that this thread draws from."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import torch
@@ -75,6 +77,16 @@ class RngSnapshot:
                 generator.set_state(state)
         self.used = {*map(identity_of, accelerator_generators())} & self.used
 
+    def fork(self) -> "RngSnapshot":
+        """Rewind, and give the state that is left behind."""
+        reached = self.now()
+        self.rewind()
+        return reached
+
+    def has_rejoined(self, reached: "RngSnapshot") -> bool:
+        """Whether the generators are where they were at the `fork`."""
+        return all(is_in_state(*pair) for pair in (self.states | reached.states).values())
+
     def forbid_draws(self) -> None:
         """Enforce `randomness="error"` where torch cannot."""
         if self.moved():
@@ -84,3 +96,28 @@ class RngSnapshot:
                 'randomness="different" for a draw per example, or "same" for one shared draw.',
                 RuntimeError,
             )
+
+
+_parted = threading.local()
+
+
+def forbid_later_draws(draws: RngSnapshot) -> None:
+    """Examples have drawn different amounts, so in a loop their next draws would differ."""
+    getattr(_parted, "snapshots", []).append(draws.now())
+
+
+@contextlib.contextmanager
+def one_stream_of_draws() -> Iterator[None]:
+    """Around a run with `randomness="same"`. It enforces `forbid_later_draws`."""
+    outer = getattr(_parted, "snapshots", [])
+    _parted.snapshots = own = []  # type: ignore[var-annotated]
+    try:
+        yield
+    finally:
+        _parted.snapshots = outer
+    if any(snapshot.moved() for snapshot in own):
+        raise Problem(
+            'with randomness="same", it draws after a cond or while_loop in which examples drew '
+            'different amounts. Draw before that, or use randomness="different" or mode="auto".',
+            RuntimeError,
+        )

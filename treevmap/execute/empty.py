@@ -9,13 +9,13 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import next_node_number, nodes_behind
+from treevmap.compat.threads import thread_flag
 from treevmap.compat.transforms import layers
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
-from treevmap.effects.journal import Journal
-from treevmap.effects.randomness import RngSnapshot
+from treevmap.effects.journal import undone
 from treevmap.execute.loop import loop
 from treevmap.execute.vectorized import vectorized
 
@@ -55,7 +55,7 @@ def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
             _stand_in(t, dim, functools.partial(floats, i), integers) for i, (t, dim) in pairs
         ]
         try:
-            with _undone():
+            with undone(), _making_up():
                 output = on_one_row(program, Chunk(Rows(0, 1), example))
         except Exception as error:
             failures.append(error)
@@ -65,7 +65,7 @@ def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
         for node in nodes_behind(tensors, since=first_node):
             node.register_hook(_zero_gradients)
         return _emptied(output, chunk.rows)
-    with contextlib.suppress(RuntimeError, IndexError, ValueError), _undone():
+    with contextlib.suppress(RuntimeError, IndexError, ValueError), undone():
         return vectorized(program, chunk)
     failures[0].add_note("treevmap: the batch is empty, so this ran on a made-up example.")
     raise failures[0]
@@ -96,13 +96,15 @@ def _stand_in(
     return torch.cat([empty, row], dim)  # gradients and outer maps reach it as they do `empty`
 
 
+is_made_up, _begin_making_up, _end_making_up = thread_flag("treevmap.made_up")
+
+
 @contextlib.contextmanager
-def _undone() -> Iterator[None]:
-    """A loop over no examples writes nothing and draws nothing."""
-    start, journal = RngSnapshot(), Journal()
+def _making_up() -> Iterator[None]:
+    is_outermost = not is_made_up()
     try:
-        with start, journal:
-            yield
+        _begin_making_up()
+        yield
     finally:
-        start.rewind()
-        journal.log.undo()
+        if is_outermost:
+            _end_making_up()

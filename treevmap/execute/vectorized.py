@@ -7,8 +7,10 @@ from treevmap.compat.transforms import Level, new_level
 from treevmap.core.errors import is_raised_by_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program, Watch
+from treevmap.effects.randomness import one_stream_of_draws
 
 _AUTO = 'treevmap: torch cannot vectorize this. mode="auto" runs it, and gives the loop\'s answer.'
+_FLOW = f"{_AUTO} For an if or a while, treevmap.cond and treevmap.while_loop are faster."
 _KERNEL = (
     "treevmap: this code needs tensors with real storage, or a batching rule. Wrap it in "
     'treevmap.kernel(...), or use mode="auto".'
@@ -27,6 +29,7 @@ _NOTES = (
     (wording.has_escaped_tensor, _ESCAPED),
     (wording.forbids_draws, _RANDOM),
     (wording.needs_storage, _KERNEL),
+    (wording.reads_a_truth_value, _FLOW),
     (wording.is_refusal_of_vmap, _AUTO),
 )
 
@@ -38,7 +41,10 @@ def vectorized(
     try:
         with level.opened() as level.number:
             leaves = level.wrap(chunk.tensors, program.dims)
-            return program.function.on_chunk(leaves, chunk.rows, level, watch)
+            if program.randomness != "same" or torch.compiler.is_compiling():
+                return program.function.on_chunk(leaves, chunk.rows, level, watch)
+            with one_stream_of_draws():
+                return program.function.on_chunk(leaves, chunk.rows, level, watch)
     except RuntimeError as error:
         if not is_raised_by_user(error):
             _advise(error, chunk)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.tensors import has_values, is_held_by_graph, storage_key, take_place
-from treevmap.compat.transforms import batched_at, layers, level_of, peeled
+from treevmap.compat.transforms import DEAD_LEVEL, batched_at, layers, level_of, peeled
 from treevmap.core.errors import is_user_file
 from treevmap.execute.auto.level import NarrowingLevel
 from treevmap.tree.equality import same_values
@@ -75,7 +75,7 @@ class Leftovers:
             if own is None or not level.is_alone or level_of(tensor) != level.number:
                 is_leaf = layers(tensor)[-1].is_leaf
                 row, added = tensor, []
-                while level_of(row) >= level.number or level_of(row) == _DEAD:
+                while level_of(row) >= level.number or level_of(row) == DEAD_LEVEL:
                     is_ours = level_of(row) == level.number
                     row, dim = peeled(row)  # all come off first: ended levels refuse any op
                     added += [] if dim is None else [(dim, is_ours)]
@@ -91,9 +91,6 @@ class Leftovers:
             with contextlib.suppress(RuntimeError):
                 take_place(tensor, row)
         return differs
-
-
-_DEAD = -2  # the level of a wrapper whose transform has ended
 
 
 def _line(code: CodeType | None, offset: int) -> str:

@@ -15,7 +15,7 @@ from treevmap.compat.tensors import storage_key
 from treevmap.compat.transforms import current_level, level_of, physical, rows_at, vmap_levels
 from treevmap.containers.protocol import as_is
 from treevmap.execute.auto.context import Context
-from treevmap.execute.auto.stops import Stop, user_line
+from treevmap.execute.auto.stops import FLOW, Stop, user_line
 from treevmap.factored.tensor import as_dense
 
 TOO_FEW = "too few examples take the same path"
@@ -29,7 +29,7 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
     if is_random(context, tensor):
         # Running groups again would redraw until they agree, which biases the draws.
         context.is_redrawn = True
-        context.cannot("it reads a value that depends on a random draw")
+        context.cannot("it reads a value that depends on a random draw", FLOW)
     rows = convert(as_dense(rows_at(tensor, number)))
     # If an outer map batches the values too, its run answers in turn.
     if vmap_levels(rows) or type(physical(rows)) is not Tensor:
@@ -55,7 +55,7 @@ def is_random(context: Context, tensor: Tensor) -> bool:
 def split(context: Context, labels: Tensor) -> Any:
     with raw_access():  # announce them, so that a checkpoint does not take them for the user's data
         torch.ops.aten.lift_fresh(labels)
-    context.stop(Stop(user_line(), TOO_FEW, labels=labels))
+    context.stop(Stop(user_line(), TOO_FEW, FLOW, labels=labels))
 
 
 def _labels(rows: Tensor) -> Tensor | None:

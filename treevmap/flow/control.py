@@ -1,0 +1,218 @@
+"""`cond` and `while_loop`."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treevmap.compat.dispatch import no_function_modes, without_function_modes
+from treevmap.compat.kernels import is_in_call
+from treevmap.compat.tracing import dynamo_is_waiting
+from treevmap.compat.transforms import (
+    is_batched,
+    level_of,
+    randomness_at,
+)
+from treevmap.core.errors import Problem
+from treevmap.core.spec import FIRST_LEAF
+from treevmap.effects.randomness import RngSnapshot, forbid_later_draws
+from treevmap.execute.empty import is_made_up
+from treevmap.flow.narrowing import Narrowing, innermost_narrowing
+from treevmap.flow.subset import Split, Subset, split_by
+from treevmap.flow.values import Path, joined, with_tensors_for_numbers
+from treevmap.flow.watched import FAILED, Trace, Watchers
+from treevmap.tree.flatten import flatten
+
+T = TypeVar("T")
+
+
+def cond(
+    pred: Tensor | bool, true_fn: Callable[..., T], false_fn: Callable[..., T], *operands: Any
+) -> T:
+    """`true_fn(*operands) if pred else false_fn(*operands)`, for each example of a map.
+
+    >>> import torch, treevmap
+    >>> def root(x):
+    ...     return treevmap.cond(x > 0, torch.sqrt, torch.neg, x)
+    >>> treevmap.vmap(root)(torch.tensor([9.0, -2.0]))
+    tensor([3., 2.])
+
+    A branch runs only for the examples that take it, and may capture mapped tensors. Both must
+    return the same structure, shapes and dtypes. In a map, the numbers among them become tensors.
+    """
+    if not isinstance(pred, Tensor):
+        return true_fn(*operands) if pred else false_fn(*operands)
+    if is_compiling() or dynamo_is_waiting():  # the number of rows in a branch depends on values
+        return torch.compiler.disable(cond)(pred, true_fn, false_fn, *operands)  # type: ignore[no-any-return]
+    try:
+        _check(pred, "pred", true_fn=true_fn, false_fn=false_fn)
+        if not is_in_call() and not is_batched(pred):
+            return true_fn(*operands) if pred else false_fn(*operands)
+        result: T = _cond(pred, true_fn, false_fn, operands)
+        return result
+    except Problem as problem:
+        raise problem.public("cond") from None
+
+
+def while_loop(cond_fn: Callable[[T], Tensor | bool], body_fn: Callable[[T], T], state: T) -> T:
+    """`while cond_fn(state): state = body_fn(state)`, for each example of a map.
+
+    >>> import torch, treevmap
+    >>> def halvings(x):
+    ...     return treevmap.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, 0))
+    >>> treevmap.vmap(halvings)(torch.tensor([8.0, 1.0]))
+    (tensor([1., 1.]), tensor([3, 0]))
+
+    An example that has finished costs no more work. The state is any container, and the Python
+    numbers in it become tensors. All examples must end with one structure, shapes and dtypes.
+    """
+    if is_compiling() or dynamo_is_waiting():
+        return torch.compiler.disable(while_loop)(cond_fn, body_fn, state)  # type: ignore[no-any-return]
+    try:
+        _check(None, "", cond_fn=cond_fn, body_fn=body_fn)
+        result: T = _Loop(cond_fn, body_fn).run(with_tensors_for_numbers(state))
+        return result
+    except Problem as problem:
+        raise problem.public("while_loop") from None
+
+
+def _check(predicate: object, name: str, **functions: object) -> None:
+    if isinstance(predicate, Tensor) and predicate.numel() != 1:
+        raise Problem(
+            f"{name} has shape {list(predicate.shape)}, but each example needs one truth value. "
+            "Reduce it with any() or all(), or use torch.where to choose entry by entry.",
+            RuntimeError,
+        )
+    for role, function in functions.items():
+        if not callable(function):
+            raise Problem(f"{role} must be a function, not a {type(function).__name__}.", TypeError)
+
+
+def _decide(predicate: Tensor | bool, watchers: Watchers, outer: Narrowing | None) -> Split | bool:
+    if isinstance(predicate, Tensor) and outer is not None:
+        predicate = outer.narrowed(predicate)
+    if isinstance(predicate, Tensor) and watchers.runs:
+        predicate = watchers.answer(predicate)
+    is_mapped = isinstance(predicate, Tensor) and is_batched(predicate)
+    return split_by(predicate) if is_mapped else bool(predicate)  # type: ignore[arg-type]
+
+
+def _narrowed(
+    subset: Subset, outer: Narrowing | None, trace: Trace, run: Callable[[Narrowing], Any]
+) -> Path:
+    """What `run` returns for the examples of `subset`."""
+    narrowing = Narrowing(subset, outer)
+    try:
+        path = narrowing.run(lambda _: _as_path(narrowing, run(narrowing), trace))
+    finally:
+        if narrowing.made:
+            trace.kept += map(weakref.ref, narrowing.kept())
+            narrowing.disable_kept()
+    narrowing.write_back()
+    return path
+
+
+def _as_path(narrowing: Narrowing, tree: Any, trace: Trace) -> Path:
+    if type(tree) is Tensor and level_of(tree) != narrowing.level and not trace.is_wanted:
+        return Path(narrowing.subset, FIRST_LEAF, [tree], [False])
+    with without_function_modes():
+        leaves, spec = flatten(tree)
+        own = {id(leaf): narrowing.rows(leaf) for leaf in leaves}
+        for leaf in leaves if trace.is_wanted else ():
+            original = leaf if own[id(leaf)] is None else narrowing.original_of(leaf)
+            trace.handed_back += [] if original is None else [original]
+    rows = [own[id(leaf)] for leaf in leaves]
+    leaves = [leaf if part is None else part for leaf, part in zip(leaves, rows, strict=True)]
+    return Path(narrowing.subset, spec, leaves, [part is not None for part in rows])
+
+
+def _shared_draws(subset: Subset) -> RngSnapshot | None:
+    """With `randomness="same"`, a loop starts each example from one state of the generators."""
+    return RngSnapshot() if {*map(randomness_at, subset.levels)} == {"same"} else None
+
+
+def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) -> Any:
+    def branch(function: Callable[..., Any], *_: Narrowing) -> Any:
+        return with_tensors_for_numbers(function(*operands), beside)
+
+    def both(split: Split, trace: Trace) -> Any:
+        draws = _shared_draws(split.true)
+        with draws or contextlib.nullcontext():
+            first = _narrowed(split.true, outer, trace, functools.partial(branch, true_fn))
+            reached = draws and draws.fork()
+            second = _narrowed(split.false, outer, trace, functools.partial(branch, false_fn))
+        if draws and reached and not draws.has_rejoined(reached):
+            forbid_later_draws(draws)
+        return joined([first, second], outer, "the result", split.predicate)
+
+    watchers, outer = Watchers(), innermost_narrowing()
+    beside = [*[operand for operand in operands if isinstance(operand, Tensor)], pred]
+    while isinstance(taken := _decide(pred, watchers, outer), Split):
+        if (result := watchers.diverging(taken.true, functools.partial(both, taken))) is not FAILED:
+            return result
+    return branch(true_fn if taken else false_fn)
+
+
+class _Loop:
+    def __init__(self, cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any]) -> None:
+        self.cond_fn, self.body_fn, self.watchers = cond_fn, body_fn, Watchers()
+        self.split: Split | None = None  # of the examples that took the last step, if some go on
+
+    def run(self, state: Any) -> Any:
+        outer = innermost_narrowing()
+        while True:
+            state = self._while_all_agree(state, outer)
+            if self.split is None:
+                return state
+            diverge = functools.partial(self._diverge, self.split, state, outer)
+            if (result := self.watchers.diverging(self.split.true, diverge)) is not FAILED:
+                return result
+
+    def _step(self, state: Any) -> Any:
+        return with_tensors_for_numbers(self.body_fn(state))
+
+    def _while_all_agree(self, state: Any, within: Narrowing | None) -> Any:
+        self.split = None
+        while True:
+            predicate = self.cond_fn(state)
+            with no_function_modes():
+                _check(predicate, "the result of cond_fn")
+            if (going := _decide(predicate, self.watchers, within)) is not True:
+                self.split = going or None
+                return state
+            state = self._step(state)
+            if is_made_up():  # for such values the loop may never end
+                return state
+
+    def _diverge(self, split: Split, state: Any, outer: Narrowing | None, trace: Trace) -> Any:
+        """Narrow the level each time that examples finish."""
+        with without_function_modes():
+            leaves, spec = flatten(state)
+        active = Path(split.true, spec, leaves, [False] * len(leaves))
+        paths, draws = [active._replace(subset=split.false)], _shared_draws(split.true)
+        with draws or contextlib.nullcontext():
+            while True:
+                go_on = functools.partial(self._go_on, active, trace)
+                active = _narrowed(active.subset, outer, trace, go_on)
+                if self.split is None:
+                    break
+                paths.append(active.part(self.split.false.numbers))
+                active = active.part(self.split.true.numbers)
+        if draws and draws.moved():
+            forbid_later_draws(draws)
+        return joined([*paths, active], outer, "state")
+
+    def _go_on(self, active: Path, trace: Trace, narrowing: Narrowing) -> Any:
+        pairs = zip(active.leaves, active.with_rows, strict=True)
+        wrapped = {id(leaf): narrowing.wrap(leaf) for leaf, has_rows in pairs if has_rows}
+        state = active.spec.unflatten([wrapped.get(id(leaf), leaf) for leaf in active.leaves])
+        state = self._while_all_agree(self._step(state), narrowing)
+        if self.split is not None and self.split.true.levels != (narrowing.level,):
+            # Now it also differs along another map, so the rest is a loop within this level.
+            state, self.split = self._diverge(self.split, state, narrowing, trace), None
+        return state

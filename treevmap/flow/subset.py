@@ -1,0 +1,253 @@
+"""Some examples of the running maps, and moving tensors between all examples and those.
+
+A predicate may differ along several vmap levels. The examples of a `Subset` are then combinations,
+and lie along one dim. Moves descend through the transforms one level at a time, so that an inner
+`grad` differentiates them like any other op.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.dispatch import no_function_modes, no_transforms, raw_access
+from treevmap.compat.transforms import (
+    all_rows,
+    current_level,
+    level_of,
+    top_transform,
+    unwrap_at,
+    without_top_level,
+    wrap_at,
+)
+
+Levels = tuple[int, ...]  # outermost first
+OWN = 0  # stands for the level that has one row for each example of a subset
+
+
+class Subset:
+    """`count` of the examples along the levels in `sizes`. `find` gives their flat positions."""
+
+    def __init__(self, sizes: dict[int, int], count: int, find: Callable[[], Tensor]) -> None:
+        self.sizes, self.count, self.find = sizes, count, find
+        self.levels: Levels = tuple(sizes)
+        self.found: Tensor | None = None
+
+    @property
+    def numbers(self) -> Tensor:
+        if self.found is None:
+            with raw_access():
+                self.found = self.find()
+        return self.found
+
+    def is_all(self) -> bool:
+        return self.count == math.prod(self.sizes.values())
+
+    def others(self) -> "Subset":
+        total = math.prod(self.sizes.values())
+
+        def find() -> Tensor:
+            mask = self.numbers.new_ones(total, dtype=torch.bool)
+            return _where(mask.index_fill_(0, self.numbers, False))
+
+        return Subset(self.sizes, total - self.count, find)
+
+    def part(self, positions: Tensor) -> "Subset":
+        with raw_access():
+            numbers = self.numbers.index_select(0, positions)
+        return Subset(self.sizes, numbers.shape[0], lambda: numbers)
+
+    def index(self, level: int, device: torch.device) -> Tensor:
+        """Where each example is along `level`."""
+        if level != OWN and len(self.levels) == 1 and device == self.numbers.device:
+            return self.numbers
+        with raw_access():
+            if level == OWN:
+                return torch.arange(self.count, device=device)
+            step = math.prod(size for other, size in self.sizes.items() if other > level)
+            return (self.numbers // step % self.sizes[level]).to(device)
+
+    @functools.cached_property
+    def inverse(self) -> Tensor:
+        """For a subset of all examples: where it has each."""
+        with raw_access():
+            positions = torch.arange(self.count, device=self.numbers.device)
+            return torch.empty_like(positions).index_copy_(0, self.numbers, positions)
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """The values of our examples along a new dim 0, which our levels do not batch."""
+        return Take(self, self.levels, ())(tensor)
+
+    def put(self, rows: Tensor) -> Tensor:
+        """The reverse. Other examples get zeros."""
+        return Put(self, self.levels, ())(rows)
+
+
+def _where(mask: Tensor) -> Tensor:
+    return mask.reshape(-1).nonzero(as_tuple=True)[0]
+
+
+def union(subsets: list[Subset]) -> Subset:
+    count = sum(subset.count for subset in subsets)
+    return Subset(subsets[0].sizes, count, lambda: torch.cat([s.numbers for s in subsets]))
+
+
+class Split(NamedTuple):
+    """The examples for which `predicate` is true, and the others."""
+
+    predicate: Tensor
+    true: Subset
+    false: Subset
+
+
+def split_by(predicate: Tensor) -> Split | bool:
+    """A bool if all examples agree."""
+    with no_function_modes(), no_transforms():
+        sizes, rows = all_rows(predicate)
+        count, total = int(rows.count_nonzero()), math.prod(sizes.values())
+        if count in (0, total):
+            return count > 0
+        # A copy, as a branch may write to the predicate.
+        mask = rows.reshape(*sizes.values()).to(torch.bool, copy=True)
+    predicate = functools.reduce(lambda tensor, level: wrap_at(tensor, 0, level), sizes, mask)
+    true = Subset(sizes, count, lambda: _where(mask))
+    return Split(predicate, true, Subset(sizes, total - count, lambda: _where(~mask)))
+
+
+class Move:
+    """A linear function of one tensor, which acts at the vmap levels in `remaining`."""
+
+    __slots__ = ()
+    remaining: Levels
+    skips_constants = True  # whether a transform that does not track the tensor can be left out
+
+    def at_vmap(self, level: int, rows: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
+        """The batching rule. `level` is off the stack."""
+        raise NotImplementedError
+
+    def finish(self, tensor: Tensor) -> Tensor:
+        """What is left to do below the last level."""
+        raise NotImplementedError
+
+    def transposed(self, gradient: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def marker(self) -> Tensor:
+        """A tensor that the remaining levels batch, as torch calls a rule only for such."""
+        with raw_access():
+            marker = torch.empty([*map(self.size_of, self.remaining)], device="meta")
+        for level in self.remaining:
+            marker = wrap_at(marker, 0, level)
+        return marker
+
+    def size_of(self, level: int) -> int:
+        raise NotImplementedError
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if not self.remaining:
+            return self.finish(tensor)
+        level, is_vmap = top_transform()
+        if is_vmap:
+            with without_top_level():
+                rows, dim = self.at_vmap(level, *unwrap_at(tensor, level))
+            return rows if dim is None else wrap_at(rows, dim, level)
+        if self.skips_constants and 0 <= level_of(tensor) < level:
+            with without_top_level():
+                return self(tensor)
+        moved: Tensor = _Differentiable.apply(tensor, self.marker(), self)  # type: ignore[no-untyped-call]
+        return moved
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(tensor: Tensor, marker: Tensor, move: Move) -> Tensor:
+        raise RuntimeError("vmap: a branch was differentiated after its map had ended.")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.move = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.move.transposed(gradient), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: object) -> Tensor:
+        moved: Tensor = ctx.move(tangent)
+        return moved
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, rows: Tensor, marker: Tensor, move: Move) -> Any:
+        return move.at_vmap((current_level() or 0) + 1, rows, dims[0])
+
+
+@dataclass(slots=True)
+class _Between(Move):
+    """`passed` are the levels whose rows lead the dims of the side that has all examples."""
+
+    subset: Subset
+    remaining: Levels
+    passed: Levels
+
+    def size_of(self, level: int) -> int:
+        return self.subset.count if level == OWN else self.subset.sizes[level]
+
+    def indices(self, device: torch.device) -> tuple[Tensor, ...]:
+        return tuple(self.subset.index(level, device) for level in self.passed)
+
+
+class Take(_Between):
+    __slots__ = ()
+
+    def at_vmap(self, level: int, rows: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
+        if level != self.remaining[-1]:
+            return (
+                (self(rows), None)
+                if dim is None
+                else (self(rows.movedim(dim, len(self.passed))), 1)
+            )
+        passed = self.passed if dim is None else (level, *self.passed)
+        rows = rows.movedim(dim, 0) if dim else rows
+        return Take(self.subset, self.remaining[:-1], passed)(rows), None
+
+    def finish(self, tensor: Tensor) -> Tensor:
+        if len(self.passed) == 1:
+            return tensor.index_select(0, self.subset.index(self.passed[0], tensor.device))
+        if self.passed:
+            return tensor[self.indices(tensor.device)]
+        return tensor.expand(self.subset.count, *tensor.shape)
+
+    def transposed(self, gradient: Tensor) -> Tensor:
+        return Put(self.subset, self.remaining, self.passed)(gradient)
+
+
+class Put(_Between):
+    __slots__ = ()
+    skips_constants = False  # torch.func refuses writes to a tensor that it does not track
+
+    def at_vmap(self, level: int, rows: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
+        subset = self.subset
+        if level != self.remaining[-1]:
+            return (
+                (self(rows), None)
+                if dim is None
+                else (self(rows.movedim(dim, 1)), len(self.passed))
+            )
+        if dim is not None:  # each example has a value for all rows, of which its own counts
+            rows = Take(subset, (), (level, OWN))(rows.movedim(dim, 0))
+        return Put(subset, self.remaining[:-1], (level, *self.passed))(rows), 0
+
+    def finish(self, tensor: Tensor) -> Tensor:
+        subset, sizes = self.subset, [*map(self.size_of, self.passed)]
+        if self.passed == subset.levels and subset.is_all():
+            rows = tensor.index_select(0, subset.inverse.to(tensor.device))
+            return rows if len(sizes) == 1 else rows.unflatten(0, sizes)
+        zeros = tensor.new_zeros(*sizes, *tensor.shape[1:])
+        return zeros.index_put(self.indices(tensor.device), tensor, accumulate=True)
+
+    def transposed(self, gradient: Tensor) -> Tensor:
+        return Take(self.subset, self.remaining, self.passed)(gradient)
