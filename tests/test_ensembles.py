@@ -1,5 +1,7 @@
 import collections
 import copy
+import functools
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,7 @@ from torch.func import functional_call, stack_module_state
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
-from treevmap import LoopFallbackWarning, unstack, vmap
+from treevmap import LoopFallbackWarning, grad, stack, unstack, vmap
 
 
 class Counter(nn.Module):
@@ -217,3 +219,159 @@ def test_members_with_a_hugging_face_config():
     ids = torch.randint(9, (1, 3))
     got = vmap(lambda m: m(ids).pooler_output)(nn.ModuleList(members))
     assert_close(got, torch.stack([member(ids).pooler_output for member in members]))
+
+
+def test_a_change_to_a_member_between_calls_is_noticed():
+    members, x = nn.ModuleList(NETS["mlp"]() for _ in range(3)), torch.randn(3)
+    mapped = vmap(run, (0, None))
+    mapped(members, x)
+    members[1][0].weight = nn.Parameter(torch.randn(4, 3))
+    members[2][2] = nn.Linear(4, 2)
+    assert_close(mapped(members, x), torch.stack([member(x) for member in members]))
+    members[2][1].negative_slope = 0.5
+    with pytest.raises(ValueError, match="negative_slope"):
+        mapped(members, x)
+
+
+class Adapted(nn.Module):
+    def __init__(self, base, in_place=False):
+        super().__init__()
+        self.base, self.extra, self.in_place = base, nn.Linear(3, 3), in_place
+
+    def forward(self, x):
+        y = self.base(x)
+        return y.add_(self.extra(x)) if self.in_place else y + self.extra(x)
+
+
+@pytest.mark.parametrize("gather", [nn.ModuleList, stack])
+def test_a_backbone_that_members_share_runs_once_and_trains(gather, chunk_size, mode):
+    base, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3).eval()), torch.randn(5, 3)
+    members = [Adapted(base) for _ in range(4)]
+
+    def func(member):
+        assert member.base[0].weight is base[0].weight
+        return member(x)
+
+    got = vmap(func, chunk_size=chunk_size, mode=mode)(gather(members))
+    want = torch.stack([member(x) for member in members])
+    assert_close(*[(y, torch.autograd.grad(y.sin().sum(), base[0].weight)) for y in (got, want)])
+
+
+def test_a_member_may_add_in_place_to_what_a_shared_backbone_gives(mode):
+    base, x = nn.Linear(3, 3), torch.randn(5, 3)
+    members = nn.ModuleList(Adapted(base, in_place=True) for _ in range(4))
+    mapped = vmap(run, (0, None), mode=mode)
+    for _ in range(2):
+        assert_close(mapped(members, x), torch.stack([member(x) for member in members]))
+
+
+@pytest.mark.parametrize("gather", [nn.ModuleList, stack])
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(3), Counter])
+def test_auto_mode_loops_over_writes_to_a_shared_part(gather, make):
+    base, x = make(), torch.randn(5, 3)
+    members = nn.ModuleList(Adapted(base) for _ in range(3))
+    twins = copy.deepcopy(members)
+    with pytest.warns(LoopFallbackWarning):
+        got = vmap(run, (0, None), mode="auto")(gather(members), x)
+    assert_close(got, torch.stack([twin(x) for twin in twins]))
+    assert_close(base.state_dict(), twins[0].base.state_dict())
+
+
+@pytest.mark.parametrize("gather", [nn.ModuleList, stack])
+def test_an_rnn_with_a_stale_cache(gather, mode):
+    nets, x = [nn.LSTM(3, 4) for _ in range(3)], torch.randn(5, 3)
+    state = stack_module_state(nets)[0]
+    vmap(lambda p: functional_call(nets[0], p, x)[0], mode="auto")(state)
+    got = vmap(lambda net: net(x)[0], mode=mode)(gather(nets))
+    assert_close(got, torch.stack([net(x)[0] for net in nets]))
+
+
+@pytest.mark.parametrize("make", [*NETS.values(), Remembering, used_twice])
+def test_a_stack_trains_like_its_members(make, chunk_size, mode):
+    members, x = nn.ModuleList(make() for _ in range(3)), torch.randn(3, 3)
+    x = x[0] if make is Remembering else x
+    ensemble, mapped = stack(members), vmap(run, (0, None), chunk_size=chunk_size, mode=mode)
+    runs = {ensemble: lambda: mapped(ensemble, x), members: lambda: [m(x) for m in members]}
+    for owner, outputs in runs.items():
+        optimizer = torch.optim.SGD([*owner.parameters(), nn.Parameter()], 0.1, momentum=0.9)
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = sum(y.sin().sum() for y in outputs())
+            if loss.requires_grad:
+                loss.backward()
+            optimizer.step()
+    for ours, theirs in zip(unstack(ensemble), members, strict=True):
+        assert type(ours).__name__ == type(theirs).__name__
+        assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-4)
+        assert_close(ours.eval()(x), theirs.eval()(x), atol=1e-4, rtol=1e-4)
+        assert getattr(ours, "state", {}).get("n") == getattr(theirs, "state", {}).get("n")
+
+
+def test_a_stack_follows_train_eval_and_to():
+    members = [nn.Sequential(nn.Dropout(), nn.GRU(3, 2)) for _ in range(2)]
+    parent, x = nn.ModuleDict({"nets": stack(members)}), torch.randn(4, 3).double()
+    mapped = vmap(lambda member: member(x)[0])
+    parent.double().eval()
+    assert_close(mapped(parent.nets), torch.stack([m.double().eval()(x)[0] for m in members]))
+    parent.train()
+    with pytest.raises(RuntimeError, match="randomness"):
+        mapped(parent.nets)
+
+
+def test_a_stack_is_saved_loaded_copied_and_pickled():
+    def make():
+        base = nn.Linear(3, 3)
+        return stack([nn.Sequential(Adapted(base), nn.BatchNorm1d(3)) for _ in range(4)]).eval()
+
+    ensemble, loaded, x = make(), make(), torch.randn(5, 3)
+    state = ensemble.state_dict()
+    assert state.keys() == unstack(ensemble)[0].state_dict().keys()
+    assert (state["0.base.bias"].shape, state["0.extra.bias"].shape) == ((3,), (4, 3))
+    loaded.load_state_dict(state)
+    for other in (loaded, copy.deepcopy(ensemble), pickle.loads(pickle.dumps(ensemble))):
+        assert_close(vmap(run, (0, None))(other, x), vmap(run, (0, None))(ensemble, x))
+        first, *_, last = unstack(other)
+        assert first[0].base is last[0].base and first[0].extra is not last[0].extra
+
+
+def test_gradients_of_a_stack_inside_and_outside_the_map():
+    members, x = [NETS["mlp"]() for _ in range(3)], torch.randn(3)
+    want = stack([grad(lambda member: member(x).sum())(member) for member in members])
+    assert_close(vmap(grad(lambda member: member(x).sum()))(stack(members)), want)
+    assert_close(grad(lambda e: vmap(run, (0, None))(e, x).sum())(stack(members)), want)
+
+
+def test_a_stack_under_a_compiler_and_checkpoint():
+    base, x = nn.Linear(3, 3), torch.randn(5, 3)
+    members = [Adapted(base) for _ in range(4)]
+    ensemble, compiler = stack(members), functools.partial(torch.compile, backend="aot_eager")
+    for mapped in (
+        vmap(run, (0, None), chunk_size=2, compile=compiler),
+        vmap(run, (0, None), chunk_size=3, checkpoint=True),
+        compiler(vmap(run, (0, None))),
+    ):
+        assert_close(got := mapped(ensemble, x), torch.stack([m(x) for m in members]))
+        assert_close(
+            torch.autograd.grad(got.sum(), ensemble.extra.bias)[0], torch.full((4, 3), 5.0)
+        )
+
+
+def test_what_cannot_be_stacked():
+    a, b, c = (nn.Sequential(nn.Linear(3, 3)) for _ in range(3))
+    with pytest.raises(ValueError, match=r"stack: member\.0\.\w+ differs between members"):
+        stack([a, nn.Sequential(nn.Linear(3, 2))])
+    with pytest.raises(ValueError, match=r"member\.0\.weight is shared by some"):
+        stack([a, b, a])
+    with pytest.raises(ValueError, match="one object"):
+        stack([a, a])
+    with pytest.raises(ValueError, match="frozen in some"):
+        stack([a, c.requires_grad_(False)])
+    with pytest.raises(TypeError, match="Map over its members"):
+        stack([a, b])(torch.ones(3))
+
+    def note(member, n):
+        member.note = n.item()
+        return n
+
+    with pytest.raises(RuntimeError, match=r"member\.note cannot stay stacked"):
+        vmap(note, mode="loop")(stack([a, b]), torch.arange(2))

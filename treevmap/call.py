@@ -15,11 +15,13 @@ from treevmap.compat.ambient import ambient_state, restore_ambient_state
 from treevmap.compat.kernels import begin_call, end_call, forget_trace, is_in_call, mark_trace
 from treevmap.compat.modes import stop_observing_draws
 from treevmap.compat.tracing import break_graph, dynamo_is_waiting
+from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import Problem, title_of
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.effects.randomness import RngSnapshot
+from treevmap.effects.writes import WriteTracker
 from treevmap.execute.auto.executor import Auto, AutoHistory
 from treevmap.execute.auto.traced import traced_auto
 from treevmap.execute.checkpoint import Checkpointed
@@ -48,6 +50,7 @@ class History:
         # Dynamo compiles again for sizes 0 and 1, which is not worth it for one leftover row.
         self.compiled = None if compiler is None else Compiled(compiler, 1 if size == 1 else 2)
         self.auto = AutoHistory()
+        self.shares = True  # whether the function can run on members' common tensors, unstacked
 
 
 class MappedFunction:
@@ -104,13 +107,30 @@ class MappedFunction:
     def call(
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
     ) -> object:
-        program = bind(self.func, args, kwargs, self.options.binding, is_traced)
+        program = bind(
+            self.func, args, kwargs, self.options.binding, is_traced, self.history.shares
+        )
+        if not program.has_common or is_traced:
+            return self.complete(program, is_traced)
+        inputs = WriteTracker([t for source in program.sources for t in source.tensors()])
+        try:
+            return self.complete(program)
+        except RuntimeError as error:
+            # What comes from common tensors alone has no rows, so `+=` cannot add a member's to it.
+            if not is_refusal_of_vmap(error) or inputs.written():
+                raise
+        result = self.complete(bind(self.func, args, kwargs, self.options.binding, shares=False))
+        self.history.shares = False
+        return result
+
+    def complete(self, program: Program, is_traced: bool = False) -> object:
         rows = Rows(0, program.size)
         if self.is_plain and program.whole is not None and self._is_one_chunk(program):
             execute = vectorized if is_traced else self.on_whole
             return execute(program, Chunk(rows, program.whole)).unflatten()
         collector = self.collector(program, rows)
         self.run(program, rows, collector.add, is_traced)
+        program.function.finish(program.size)
         return collector.result()
 
     def collector(self, program: Program, rows: Rows) -> Collector | Target:

@@ -8,7 +8,7 @@ from typing import Any, Final
 from torch import Tensor
 
 from treevmap.bind.inputs import InputReader
-from treevmap.bind.members import Stack, Step
+from treevmap.bind.steps import Stack, Step
 from treevmap.containers.protocol import by_key
 from treevmap.containers.registry import container_for
 from treevmap.core.errors import Problem, argument_name, listing, parameters_of

@@ -10,8 +10,10 @@ from torch import Tensor
 from treevmap.bind.arguments import Arguments, InDims, read_arguments
 from treevmap.bind.inputs import InputReader
 from treevmap.bind.outputs import IrregularReader, OutputReader
+from treevmap.bind.restack import restack_assignments
 from treevmap.bind.run import Run
 from treevmap.bind.sizes import measure
+from treevmap.bind.steps import Common
 from treevmap.bind.suspects import warn_of_inputs
 from treevmap.bind.unsplit import MemberAssignment
 from treevmap.chunks.sources import Sources, with_aliases_marked
@@ -46,9 +48,11 @@ def bind(
     kwargs: dict[str, object],
     binding: Binding,
     is_traced: bool = False,
+    shares: bool = True,
 ) -> Program:
-    portable = is_traced or binding.compiles
-    reader = InputReader(portable, merges=binding.mode != "loop")
+    """Without `shares`, even what all members of a stack hold is stacked."""
+    portable = is_traced or binding.compiles  # a trace would miss a write to what they share
+    reader = InputReader(portable, binding.mode != "loop", shares and not portable)
     arguments = read_arguments(reader, func, args, kwargs, binding.in_dims)
     size, dims = measure(reader, arguments, binding.batch_size), reader.dims
     if reader.passed and not is_traced:
@@ -75,7 +79,8 @@ def bind(
         whole,
         is_uneven,
         reader.is_lazy,
-        checks_values=not is_strict and not is_traced,
+        not is_strict and not is_traced,
+        whole is None and any(type(step) is Common for step in arguments.steps),
     )
 
 
@@ -109,22 +114,26 @@ class BoundFunction:
                 return ChunkOutput(rows, FIRST_LEAF, (Stacked(tensor, dim),))
         reader = OutputReader(arguments, run, level, binding.keeps_rows, self.portable)
         spec, found = reader.read(value, binding.out_dims)
-        if run is None:
-            return ChunkOutput(rows, spec, found)
-        assignments = [
-            MemberAssignment(step, reader.unsplit(changed), rows) for step, changed in run.changes()
-        ]
-        return ChunkOutput(rows, spec, found, assignments)
+        return ChunkOutput(
+            rows, spec, found, () if run is None else self._assigned(run, level, rows)
+        )
+
+    def _assigned(self, run: Run, level: Level | None, rows: Rows) -> list[MemberAssignment]:
+        reader = OutputReader(self.arguments, run, level, portable=self.portable)
+        return [MemberAssignment(step, reader.unsplit(new), rows) for step, new in run.changes()]
 
     def on_examples(self, examples: Iterable[Sequence[Tensor]], rows: Rows) -> ChunkOutput:
         arguments, dims = self.arguments, self.binding.out_dims
         collector = Collector(rows, frees_chunks=False)
         alike: list[Tensor] = []  # lone tensors of one kind, which are cheaper to join directly
+        assignments: list[MemberAssignment] = []
         kind, joins_alike = None, dims == 0 and not self.is_irregular
         reader_class = IrregularReader if self.is_irregular else OutputReader
         for row, leaves in enumerate(examples, rows.start):
             run = Run(arguments, leaves, row) if arguments.steps else None
             value = arguments.call(leaves if run is None else run.leaves)
+            if run is not None and run.watched:
+                assignments += self._assigned(run, None, Rows(row, 1))
             if type(value) is Tensor and joins_alike and len(alike) == row - rows.start:
                 kind = kind or (value.shape, value.dtype)
                 if kind == (value.shape, value.dtype):
@@ -134,7 +143,12 @@ class BoundFunction:
                 collector.add(_stacked(alike, rows.start))
             reader = reader_class(arguments, run, None, self.binding.keeps_rows)
             collector.add(ChunkOutput(Rows(row, 1), *reader.read(value, dims)))
-        return _stacked(alike, rows.start) if len(alike) == rows.count else collector.output()
+        output = _stacked(alike, rows.start) if len(alike) == rows.count else collector.output()
+        return ChunkOutput(rows, output.spec, output.leaves, assignments)
+
+    def finish(self, size: int) -> None:
+        if self.arguments.steps:
+            restack_assignments(self.arguments, size)
 
     def title(self) -> str:
         return title_of(self.arguments.func)

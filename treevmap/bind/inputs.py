@@ -5,8 +5,10 @@ from numbers import Number
 
 from torch import Tensor
 
-from treevmap.bind.members import Merger, Stack
+from treevmap.bind.members import Merger
 from treevmap.bind.reader import Reader
+from treevmap.bind.steps import Stack
+from treevmap.containers.ensembles import Ensemble
 from treevmap.containers.protocol import Children, Container
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.core.errors import Problem, argument_name
@@ -18,14 +20,17 @@ from treevmap.tree.spec import Constant, Shared, step
 
 
 class InputReader(Reader):
-    """`merges` is False for a loop, which takes the members of a stack as they are."""
+    """`merges` is False for a loop, which takes the members of a stack as they are.
+
+    With `shares`, what all members hold is not stacked.
+    """
 
     option = "in_dims"
     remedy = "To share it between examples, give it None in in_dims."
 
-    def __init__(self, portable: bool, merges: bool) -> None:
+    def __init__(self, portable: bool, merges: bool, shares: bool = False) -> None:
         self.leaves, self.dims, self.ancestors, self.portable = [], [], [], portable
-        self.merges, self.passed, self.is_lazy = merges, [], False
+        self.merges, self.shares, self.passed, self.is_lazy = merges, shares, [], False
         self.merger: Merger | None = None
         self.stacks: list[Stack] = []
         self.shared: list[object] = []
@@ -102,17 +107,23 @@ class InputReader(Reader):
         if own is not None and own < len(shape):
             self.batched.append((shape[own], own, value))
             self.is_lazy = self.is_lazy or container.is_lazy
+            if type(value) is Ensemble:
+                self.stacks.append(self.need_merger().ensemble(container, value))
+                return self.stacks[-1]
             if container.stack_dim is not None and container.stack_dim(meta) == own:
                 return self._stack(container, list(children))
             meta = container.remove_dim(meta, own)  # type: ignore[misc]
         return meta, dims, None
 
-    def _stack(self, container: Container, members: list[object]) -> Stack:
+    def _stack(self, container: Container | None, members: Sequence[object]) -> Stack:
         if not members:
             raise Problem("has no members, so there is no example to learn the output from.")
-        self.merger = self.merger or Merger(self.leaf)
-        self.stacks.append(self.merger.stack(container, members, self.merges))
+        self.stacks.append(self.need_merger().stack(container, members, self.merges))
         return self.stacks[-1]
+
+    def need_merger(self) -> Merger:
+        self.merger = self.merger or Merger(self.leaf, self.shares)
+        return self.merger
 
 
 def _is_rebuilt_by_field(value: object) -> bool:

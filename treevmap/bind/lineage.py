@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from treevmap.bind.members import Stack
 from treevmap.bind.run import Run
+from treevmap.bind.steps import Stack
 from treevmap.containers.protocol import Container, by_key
 from treevmap.tree.equality import same
 
@@ -14,7 +14,7 @@ def stack_behind(run: Run, value: object, container: Container) -> Stack | None:
     It is one whose example `value` is, or else one whose members have the class of `value` and one
     of its keys, or its whole set of keys, that no dense input has.
     """
-    stacks = [stack for stack in run.arguments.stacks if type(stack.members[0]) is type(value)]
+    stacks = [s for s in run.arguments.stacks if s.container and type(s.members[0]) is type(value)]
     if not stacks:
         return None
     if container.stack is not None and container.stack_dim is None:  # non-tensor data has no keys

@@ -1,111 +1,97 @@
-"""Stacks that hold their members one by one: lazy tensordicts and ModuleLists.
+"""Merges the members of a stack into the spec of one example, whose leaves are `Members` sources.
 
-The members merge into the spec of one example, whose leaves are `Members` sources. A run makes
-some parts of that example ahead of the rest, as `Step`s. Their values follow the run's leaves in
-reverse, so that step k is at index -1 - k whatever the number of leaves.
+Stacks are lazy tensordicts, ModuleLists, ensembles that were stacked ahead, and lists of examples.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import operator
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from treevmap.bind.steps import (
+    NOTHING,
+    Blank,
+    Common,
+    Stack,
+    Stateful,
+    Step,
+    Varying,
+    WeakLink,
+    is_stateful,
+)
 from treevmap.chunks.sources import Members
 from treevmap.compat.tensors import as_plain_tensor
+from treevmap.containers.ensembles import Ensemble, common_parts
 from treevmap.containers.modules import MODULE
 from treevmap.containers.protocol import Container, by_key
-from treevmap.containers.registry import container_for
+from treevmap.containers.registry import ATOMS, container_for
 from treevmap.containers.standins import ABSENT
 from treevmap.containers.subclasses import SUBCLASS
 from treevmap.core.errors import Problem, shorten
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.tree.equality import same
-from treevmap.tree.flatten import flatten
+from treevmap.tree.parents import WEAK, refers_to
 from treevmap.tree.scan import holds_data, is_tensor
 from treevmap.tree.spec import Constant, Node, step
 
-
-class Step(TreeSpec):
-    """Stands for the same place in all `members`. `example` is the spec that they merged into."""
-
-    __slots__ = ("example", "index", "members")
-
-    def __init__(self, index: int, members: Sequence[object], example: TreeSpec) -> None:
-        self.index, self.members, self.example = index, members, example
-
-    def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
-        return leaves[self.index]
-
-    def children(self) -> Iterator[tuple[object, TreeSpec]]:
-        yield ..., self.example
-
-    def step(self, key: object) -> str:
-        return ""
-
-    def is_uneven(self) -> bool:
-        """Whether the members differ in a way that `in`, `is` or isinstance would miss."""
-        return False
-
-
-class Stateful(Step):
-    """An object whose example is watched, because assignments to it must reach the members."""
-
-    __slots__ = ()
-    example: Node
-
-
-class Varying(Step):
-    """Values that differ between members and cannot be stacked. The example gets a stand-in."""
-
-    __slots__ = ()
-
-    def is_entry(self) -> bool:
-        return any(v is ABSENT or is_tensor(v) or _has_batch_shape(v) for v in self.members)
-
-    def is_uneven(self) -> bool:
-        return not (all(type(v) is str for v in self.members) or all(map(is_tensor, self.members)))
-
-
-class Stack(Step):
-    """A stack that is mapped along its members. `problem` says why they do not merge, if so."""
-
-    __slots__ = ("container", "problem")
-    container: Container
-    problem: Problem | None
-
-    def member(self, row: int) -> object:
-        """A stateful member itself. Any other in new containers, so that new keys stay private."""
-        if is_stateful(member := self.members[row]):
-            return member
-        tensors, spec = flatten(member)
-        return spec.unflatten(tensors)
+S = TypeVar("S", bound=Step)
+_PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
+_kind_of = operator.attrgetter("shape", "dtype", "device")
 
 
 class Merger:
-    """Merges the members of a call's stacks. `add_leaf` takes each source and its dim."""
+    """Merges the members of a call's stacks. `add_leaf` takes each source and its dim.
 
-    def __init__(self, add_leaf: Callable[[Members, int], Leaf]) -> None:
-        self.add_leaf = add_leaf
+    With `shares`, a tensor that all members hold is not stacked.
+    """
+
+    def __init__(self, add_leaf: Callable[[object, int], Leaf], shares: bool) -> None:
+        self.add_leaf, self.shares = add_leaf, shares
         self.steps: list[Step] = []
         self.ties: dict[tuple[int, ...], TreeSpec] = {}  # tied tensors and modules stay tied
-        self.is_stateful = False  # of the stack at hand
+        self.ancestors: list[Sequence[object]] = []  # the members' objects that are being opened
+        self.blanks: dict[int, Blank] = {}  # by the depth of the ancestor
+        # Of the stack at hand:
+        self.is_stateful = False
+        self.common: Collection[int] | None = None  # for an ensemble, the ids of its common parts
 
-    def stack(self, container: Container, members: Sequence[object], merges: bool) -> Stack:
-        example: TreeSpec = Constant(None)
-        found, self.is_stateful = None, is_stateful(members[0])
+    def stack(self, container: Container | None, members: Sequence[object], merges: bool) -> Stack:
+        self.is_stateful = container is None or is_stateful(members[0])
+        example: TreeSpec = NOTHING
+        found, self.ancestors = None, []
         try:
             example = self._merge(members, may_differ=False) if merges else example
         except Problem as problem:
             found = Problem(problem.text, path=problem.path)
-        self.steps.append(stack := Stack(-1 - len(self.steps), members, example))
-        stack.container, stack.problem = container, found
+        return self.add(Stack(members, example, container, found))
+
+    def ensemble(self, container: Container, ensemble: Ensemble) -> Stack:
+        self.common = {*map(id, common_parts(ensemble, _container_of))}
+        stack = self.stack(container, [ensemble.viewed], merges=True)
+        self.common = None
         return stack
 
-    def _merge(self, values: Sequence[object], may_differ: bool) -> TreeSpec:
-        first, tie = values[0], tuple(map(id, values))
-        if tie in self.ties:
+    def add(self, new: S, is_common: bool = False) -> S:
+        new.index, new.is_stacked = -1 - len(self.steps), self.common is not None and not is_common
+        self.steps.append(new)
+        return new
+
+    def _is_common(self, values: Sequence[object]) -> bool:
+        if self.common is None:
+            return len(values) > 1 and len({*map(id, values)}) == 1
+        return any(id(own[0]) in self.common for own in (*self.ancestors, values))
+
+    def _merge(self, values: Sequence[Any], may_differ: bool) -> TreeSpec:
+        first, classes = values[0], {*map(type, values)}
+        if len(classes) == 1 and type(first) in ATOMS and values.count(first) == len(values):
+            return Constant(first)
+        if (tie := tuple(map(id, values))) in self.ties:
             return self.ties[tie]
+        if classes <= _PLAIN_TENSORS and len({*map(_kind_of, values)}) == 1:
+            return self.ties.setdefault(tie, self._tensors(values))
         container = _container_of(first)
         if is_tensor(first) and (plain := _without_differing_labels(values)) is not None:
             return self.ties.setdefault(tie, self._merge(plain, may_differ))
@@ -113,49 +99,72 @@ class Merger:
             if any(is_tensor(value) and is_lazy(value) for value in values):
                 raise Problem('is not initialized yet. Call each member once, or use mode="auto".')
             if not (odd := _first_difference([_is_like(first, value) for value in values])):
-                return self.ties.setdefault(tie, self.add_leaf(Members(values), 0))  # type: ignore[arg-type]
+                return self.ties.setdefault(tie, self._tensors(values))
         elif container is not None and _must_open(container, first):
-            flats = [container.flatten(v) for v in values if _container_of(v) is container]
-            odd = _first_difference([_container_of(value) is container for value in values])
-            odd = odd or _first_difference([meta for _, meta in flats])
-            odd = odd or _first_difference([len(c) if type(c) is not dict else 0 for c, _ in flats])
-            if not odd:
-                return self._merge_children(values, container, flats)
+            are_alike = [len(classes) == 1 or _container_of(v) is container for v in values]
+            if not (odd := _first_difference(are_alike)):
+                flats = [*map(container.flatten, values)]
+                lengths = [0 if type(children) is dict else len(children) for children, _ in flats]
+                odd = _first_difference([meta for _, meta in flats]) or _first_difference(lengths)
+                if not odd:
+                    return self._merge_children(values, container, flats)
+        elif type(first) in WEAK and (link := self._link(values)) is not None:
+            return link
         elif not (odd := _first_difference(values)):
-            if container is None or not self.is_stateful or all(v is first for v in values):
+            if container is None or not self.is_stateful or self._is_common(values):
                 return Constant(first)
             # Each member has a settings object of its own, which the function may change.
             return self._merge_children(values, container, [container.flatten(first)] * len(values))
         if not may_differ:
             raise _difference(first, values[odd], odd)
-        self.steps.append(Varying(-1 - len(self.steps), values, Constant(None)))
-        return self.steps[-1]
+        return self.add(Varying(values))
+
+    def _tensors(self, values: Sequence[Tensor]) -> TreeSpec:
+        is_stacked = self.common is not None
+        if (is_stacked or (self.shares and self.is_stateful)) and self._is_common(values):
+            return self.add(Common(values), is_common=True)
+        return self.add_leaf(values[0] if is_stacked else Members(values), 0)
+
+    def _link(self, refs: Sequence[object]) -> WeakLink | None:
+        for depth, parents in enumerate(self.ancestors if self.is_stateful else ()):
+            if all(map(refers_to, refs, parents)):
+                blank = self.blanks.get(depth) or self.add(Blank(parents))
+                return WeakLink(
+                    self.blanks.setdefault(depth, blank), type(refs[0]) is not weakref.ref
+                )
+        return None
 
     def _merge_children(
         self, values: Sequence[object], container: Container, flats: list[tuple[Any, object]]
     ) -> TreeSpec:
         cls, (children, meta) = type(values[0]), flats[0]
         is_keyed = isinstance(children, dict)
-        tables = [by_key(children) for children, _ in flats]
-        keys = list({key: None for table in tables for key in table})
+        keys, columns = _columns([by_key(children) for children, _ in flats])
         # Only entries of a batch can wait, unread, for the rows to come apart again.
         may_differ = is_keyed and container.batch_shape is not None
         parts: list[TreeSpec] = []
+        self.ancestors.append(values)
         try:
-            for key in keys:
-                parts.append(self._merge([table.get(key, ABSENT) for table in tables], may_differ))
+            for column in columns:
+                parts.append(self._merge(column, may_differ))
         except Problem as problem:
             raise problem.inside(step(cls, keys[len(parts)])) from None
+        self.ancestors.pop()
         node = Node(container, cls, meta, keys if is_keyed else None, parts)
         if not self.is_stateful or issubclass(cls, Tensor):
             return node
-        self.steps.append(Stateful(-1 - len(self.steps), values, node))
-        return self.ties.setdefault(tuple(map(id, values)), self.steps[-1])
+        blank, is_common = self.blanks.pop(len(self.ancestors), None), self._is_common(values)
+        stateful = self.add(Stateful(values, node, blank, is_common), is_common)
+        return self.ties.setdefault(tuple(map(id, values)), stateful)
 
 
-def is_stateful(member: object) -> bool:
-    """Whether the function's assignments are meant to reach the member."""
-    return getattr(container_for(type(member)), "update", None) is not None
+def _columns(tables: list[dict[Any, Any]]) -> tuple[list[object], Sequence[Sequence[object]]]:
+    """The keys of all tables, and the values at each."""
+    keys = [*tables[0]]
+    if all([*table] == keys for table in tables):
+        return keys, [*zip(*[table.values() for table in tables], strict=True)]
+    keys = list({key: None for table in tables for key in table})
+    return keys, [[table.get(key, ABSENT) for table in tables] for key in keys]
 
 
 def _difference(first: object, other: object, row: int) -> Problem:
@@ -169,7 +178,7 @@ def _difference(first: object, other: object, row: int) -> Problem:
 
 def _without_differing_labels(values: Sequence[Any]) -> list[Tensor] | None:
     """Tensors that differ in their class or attributes still stack, as they do in torch."""
-    if {*map(type, values)} <= {Tensor, nn.Parameter} or not all(map(is_tensor, values)):
+    if {*map(type, values)} <= _PLAIN_TENSORS or not all(map(is_tensor, values)):
         return None
     labels = [SUBCLASS.flatten(v)[1] if _container_of(v) is SUBCLASS else None for v in values]
     return [*map(as_plain_tensor, values)] if _first_difference(labels) else None
@@ -186,24 +195,18 @@ def _must_open(container: Container, value: object) -> bool:
     return not container.inferred or container is MODULE or holds_data(value)
 
 
-def _has_batch_shape(value: object) -> bool:
-    container = container_for(type(value))
-    return container is not None and container.batch_shape is not None
-
-
 def _is_like(first: Tensor, value: Any) -> bool:
-    return (
-        (type(value) is Tensor or (is_tensor(value) and container_for(type(value)) is None))
-        and value.shape == first.shape
-        and value.dtype == first.dtype
-        and value.device == first.device
-    )
+    is_leaf = is_tensor(value) and container_for(type(value)) is None
+    return is_leaf and _kind_of(value) == _kind_of(first)
 
 
 def _first_difference(values: Sequence[object]) -> int:
     """The first row that differs from row 0, or 0 if there is none."""
     first = values[0]
-    return next((row for row, v in enumerate(values) if not same(first, v, True)), 0)
+    for row, value in enumerate(values):
+        if value is not first and not same(first, value, True):
+            return row
+    return 0
 
 
 def _show(value: object) -> str:

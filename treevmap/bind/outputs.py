@@ -9,9 +9,9 @@ from torch import Tensor
 
 from treevmap.bind.arguments import Arguments
 from treevmap.bind.lineage import stack_behind
-from treevmap.bind.members import is_stateful
 from treevmap.bind.reader import Reader
 from treevmap.bind.run import Run
+from treevmap.bind.steps import is_stateful
 from treevmap.bind.suspects import warn_of_output
 from treevmap.bind.unsplit import Unsplit, UnsplitReader
 from treevmap.collect.numbers import condense_number, is_number

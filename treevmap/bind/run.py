@@ -1,16 +1,25 @@
 """One run of the user's function on stacks: the examples that it gets, and what it does to them."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from treevmap.bind.arguments import Arguments
-from treevmap.bind.members import Stack, Stateful, Step, Varying
+from treevmap.bind.steps import Blank, Common, Stack, Stateful, Step, Varying
+from treevmap.chunks.loans import countable
+from treevmap.chunks.sources import WRITE_TO_COMMON
+from treevmap.compat.tensors import version
 from treevmap.containers.modules import stands_for
+from treevmap.containers.plain import blank, take_over
 from treevmap.containers.protocol import by_key
 from treevmap.containers.standins import StandIn, TensorStandIn, origin_of
 from treevmap.core.errors import PerExampleValueError, Problem
+from treevmap.effects.writes import WriteTracker
 from treevmap.tree.equality import same
+
+_SMALL = 1 << 14  # elements
 
 
 class Refusals:
@@ -39,24 +48,45 @@ class Run:
         self.arguments = arguments
         self.leaves = [*leaves, *[None] * len(arguments.steps)]
         self.watched: list[tuple[Stateful, dict[object, object], object]] = []
+        self.common: list[tuple[Common, WriteTracker]] = []
         self.refusals = Refusals(arguments)
-        for step in arguments.steps if row is None else ():
-            self.leaves[step.index] = self._example(step)
-        for stack in () if row is None else arguments.stacks:
-            self.leaves[stack.index] = stack.member(row)  # type: ignore[arg-type]
+        for step in arguments.steps:
+            is_built = row is None or step.is_stacked
+            self.leaves[step.index] = self._example(step) if is_built else step.in_row(row or 0)
 
     def _example(self, step: Step) -> object:
+        if isinstance(step, Stateful):
+            return self._watched(step)
         if isinstance(step, Varying):
             return (TensorStandIn if step.is_entry() else StandIn)(step.members, self.refusals)
+        if isinstance(step, Common):
+            return self._guarded(step)
+        if isinstance(step, Blank):
+            return blank(type(step.members[0]))
         if isinstance(step, Stack) and step.problem is not None:
             path = self.arguments.path_of(step) + step.problem.path
             raise Problem(step.problem.text, path=path)
+        return step.example.unflatten(self.leaves)
+
+    def _watched(self, step: Stateful) -> object:
         example = step.example.unflatten(self.leaves)
-        if isinstance(step, Stateful):
-            stands_for(example, step.members[0])
-            children, meta = step.example.container.flatten(example)
-            self.watched.append((step, dict(by_key(children)), meta))
+        if step.blank is not None:
+            example = take_over(self.leaves[step.blank.index], example)
+        stands_for(example, step.members[0])
+        children, meta = step.example.container.flatten(example)
+        self.watched.append((step, dict(by_key(children)), meta))
         return example
+
+    def _guarded(self, step: Common) -> object:
+        """A write is refused only after the run. So it meets a copy, where that costs little."""
+        tensor = cast(Tensor, step.members[0])
+        if is_compiling():
+            return tensor
+        is_small = tensor.numel() <= _SMALL and not isinstance(tensor, nn.Parameter)
+        if is_small or version(tensor) is None:
+            tensor = countable(tensor.clone)
+        self.common.append((step, WriteTracker([tensor])))
+        return tensor
 
     def made(self, stand_in: StandIn) -> bool:
         """False for a stand-in of an outer map."""
@@ -67,27 +97,33 @@ class Run:
 
     def changes(self) -> list[tuple[Stateful, dict[object, object]]]:
         """What the function assigned to the examples of members, such as rebound buffers."""
+        for common, tracker in self.common:
+            if tracker.written():
+                raise Problem(WRITE_TO_COMMON, path=self.arguments.path_of(common))
         found = []
         for step, before, meta in self.watched:
             container, name = step.example.container, step.example.cls.__name__
             children, new_meta = container.flatten(self.leaves[step.index])
             after = by_key(children)
+            remedy = "Pass the members in a ModuleList, and use" if step.is_stacked else "Use"
             if any(k not in after for k in before) or not (is_compiling() or same(meta, new_meta)):
                 raise Problem(
                     f"the function removes something from a member's {name}, or registers a "
-                    'buffer, parameter or hook on it. That cannot be written back: use mode="auto".'
+                    f"buffer, parameter or hook on it. That cannot be written back. {remedy} "
+                    'mode="auto".'
                 )
             changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}
-            if changed and container.update is None:
+            if not changed:
+                continue
+            if container.update is None:
                 raise Problem(
                     f"the function changes a member's {name}, which cannot be written back. "
-                    'Use mode="auto".'
+                    f'{remedy} mode="auto".'
                 )
-            if changed and len({id(member) for member in step.members}) < len(step.members):
+            if step.is_common or len({*map(id, step.members)}) < len(step.members):
                 raise Problem(
                     f"one {name} is part of several members, and the function assigns to it. "
                     'Give each member its own, or use mode="loop".'
                 )
-            if changed:
-                found.append((step, changed))
+            found.append((step, changed))
         return found

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from treevmap.bind.members import Stateful
 from treevmap.bind.run import Run
+from treevmap.bind.steps import Stateful
 from treevmap.compat.tensors import requires_grad
 from treevmap.containers.protocol import Children, Container
 from treevmap.containers.standins import StandIn, value_in_row
@@ -89,6 +89,10 @@ class MemberAssignment:
 
     def apply(self) -> None:
         update: Any = self.step.example.container.update
-        values = self.changed.objects(self.rows, copies=True)
+        values: list[Any] = self.changed.objects(self.rows, copies=True)
         for row, changed in zip(self.rows.numbers(), values, strict=True):
-            update(self.step.members[row], changed)
+            if not self.step.is_stacked:
+                update(self.step.members[row], changed)
+                continue
+            for key, value in changed.items():  # they are stacked when all rows have run
+                self.step.assigned.setdefault(key, {})[row] = value

@@ -1,13 +1,14 @@
 """Rows that the function gets as copies. What it writes to them goes back to their source."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.tensors import uncounted_writes, version
+from treevmap.compat.tensors import has_no_views, uncounted_writes, version
 from treevmap.compat.transforms import layers
 from treevmap.core.errors import Problem
 from treevmap.core.program import Program, Source
@@ -74,7 +75,7 @@ class Lender:
         """Put the copies of the next chunk, which has these `rows`, into `tensors`."""
         loans = []
         for tied, copies in self.copies:
-            copy = _countable(copies)
+            copy = countable(functools.partial(next, copies))
             source = self.sources[tied[0]]
             loans.append(Loan(tied[0], source, rows, copy, self.by_value and not source.gathers))
             for index in tied:
@@ -82,12 +83,12 @@ class Lender:
         return loans
 
 
-def _countable(copies: Iterator[Tensor]) -> Tensor:
+def countable(copy: Callable[[], Tensor]) -> Tensor:
     """Inference tensors do not count their writes."""
     if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-        return next(copies)
+        return copy()
     with torch.inference_mode(False), torch.no_grad():
-        return next(copies)
+        return copy()
 
 
 def give_back(program: Program, loans: Sequence[Loan]) -> None:
@@ -95,11 +96,23 @@ def give_back(program: Program, loans: Sequence[Loan]) -> None:
     written = [loan for loan in loans if loan.was_written()]
     if not written:
         return
-    arguments = [tensor for source in program.sources for tensor in source.tensors()]
-    arguments = [*{id(t): t for t in (*arguments, *program.function.shared_tensors())}.values()]
-    aliased = {id(arguments[position]) for pair in overlapping(arguments) for position in pair}
+    aliased = _aliased(program, [program.sources[loan.index] for loan in written])
     for index in {loan.index: None for loan in written}:
         if (text := program.sources[index].refuse_write_back(aliased)) is not None:
             raise Problem(text, path=program.function.path_of(index))
     for loan in written:
         loan.give_back()
+
+
+def _aliased(program: Program, written: Sequence[Source]) -> set[int]:
+    """The ids of the arguments that share memory with another, if any of `written` may."""
+    sources, shared = program.sources, program.function.shared_tensors()
+    # Two sources of members may hold one tensor, in different rows.
+    listed = [t for source in sources if source.gathers for t in source.tensors()]
+    whole = [t for source in sources if not source.gathers for t in source.tensors()]
+    arguments = [*listed, *{id(t): t for t in (*whole, *shared)}.values()]
+    if len({*map(id, arguments)}) == len(arguments) and not torch.compiler.is_compiling():
+        with contextlib.suppress(NotImplementedError):  # one has no plain storage
+            if all(has_no_views(t) for source in written for t in source.tensors()):
+                return set()
+    return {id(arguments[position]) for pair in overlapping(arguments) for position in pair}

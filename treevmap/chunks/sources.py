@@ -9,6 +9,7 @@ from torch import Tensor
 from treevmap.compat.tensors import (
     as_single_view,
     autograd_forbids_writes,
+    copy_all,
     is_dense,
     requires_grad,
     version,
@@ -19,6 +20,14 @@ from treevmap.core.rows import Rows
 from treevmap.effects.overlap import overlapping
 
 _VIEWS_AT_ONCE = 1024  # bounds the memory of the views themselves
+_WRITE_TO_ALIAS = (
+    "shares memory with another argument, and the function writes to it. Here it had to be "
+    "copied, so the other would miss the write. Pass a clone."
+)
+WRITE_TO_COMMON = (
+    "is one tensor in several members, and the function writes to it. Give each member its own, "
+    'or use mode="loop".'
+)
 
 
 def is_differentiated(tensor: Tensor) -> bool:
@@ -97,12 +106,7 @@ class Dense(Source):
             self.tensor.movedim(self.dim, 0)[rows.picked] = value.movedim(self.dim, 0)
 
     def refuse_write_back(self, aliased: set[int]) -> str | None:
-        if not aliased or id(self.tensor) not in aliased:
-            return None
-        return (
-            "shares memory with another argument, and the function writes to it. Here it had "
-            "to be copied, so the other would miss the write. Pass a clone."
-        )
+        return _WRITE_TO_ALIAS if aliased and id(self.tensor) in aliased else None
 
     def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
         if is_differentiated(chunk):
@@ -170,16 +174,16 @@ class Members(Source):
             yield torch.stack([*self.members[start : min(stop, start + size)]])
 
     def write_back(self, rows: Rows, value: Tensor) -> None:
-        for position, row in enumerate(rows.numbers()):
-            self.members[row].copy_(value[position])
+        targets = [self.members[row] for row in rows.numbers()]
+        if is_differentiated(value) or not copy_all(targets, value):
+            for position, target in enumerate(targets):
+                target.copy_(value[position])
 
     def refuse_write_back(self, aliased: set[int]) -> str | None:
-        if len({id(member) for member in self.members}) == len(self.members):
-            return None
-        return (
-            "is one tensor in several members, and the function writes to it. Give each member "
-            'its own, or use mode="loop".'
-        )
+        ids = {*map(id, self.members)}
+        if len(ids) < len(self.members):
+            return WRITE_TO_COMMON
+        return None if ids.isdisjoint(aliased) else _WRITE_TO_ALIAS
 
 
 class Irregular(Dense):

@@ -1,53 +1,97 @@
 """The insides of modules, distributions and torch's pytree registry."""
 
+import functools
 import weakref
 from collections import OrderedDict
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 
 __all__ = ["PYTREE_NODES"]
 
-_MODULE_STORES = ("_parameters", "_buffers", "_modules")
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
 _HOOK_TABLES = sorted(field for field in _MODULE_FIELDS if "_hooks" in field)
 _CALL_HOOKS = [field for field in _HOOK_TABLES if "state_dict" not in field]
-_RNN_CACHE = "_flat_weight_refs"
+_STORES = ("_parameters", "_buffers", "_modules")
+_RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+# The names in each store, the buffers that are not saved, and two fields about the call hooks.
+Books = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...], Any, Any]
 
 
-def open_module(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+def open_module(module: nn.Module) -> tuple[dict[str, Any], Books]:
     """A module's attributes by their public names, and the bookkeeping of nn.Module itself."""
     state = vars(module)
-    attributes = {k: v for k, v in state.items() if k not in _MODULE_FIELDS and k != _RNN_CACHE}
-    books: dict[str, Any] = {"_is_full_backward_hook": state["_is_full_backward_hook"]}
-    for store in _MODULE_STORES:
-        attributes.update(state[store])
-        books[store] = list(state[store])
-    # Hook ids are unique in the process. Renumbered, equal hooks compare equal.
-    ids = sorted({key for field in _CALL_HOOKS for key in state[field]})
-    for field in _CALL_HOOKS:
-        if state[field]:
-            books[field] = {-1 - ids.index(key): hook for key, hook in state[field].items()}
-    books["_non_persistent_buffers_set"] = sorted(state["_non_persistent_buffers_set"])
-    return attributes, books
+    find = _own_names if is_compiling() else _remembered_own_names
+    names = find(tuple(state), isinstance(module, nn.RNNBase))
+    parameters, buffers, modules = state["_parameters"], state["_buffers"], state["_modules"]
+    hooks = None
+    if any(map(state.__getitem__, _CALL_HOOKS)):
+        # Hook ids are unique in the process. Renumbered, equal hooks compare equal.
+        ids = sorted({key for field in _CALL_HOOKS for key in state[field]})
+        hooks = {f: {-1 - ids.index(k): h for k, h in state[f].items()} for f in _CALL_HOOKS}
+    unsaved, kind = sorted(state["_non_persistent_buffers_set"]), state["_is_full_backward_hook"]
+    books = (tuple(parameters), tuple(buffers), tuple(modules), tuple(unsaved), kind, hooks)
+    return {**{name: state[name] for name in names}, **parameters, **buffers, **modules}, books
 
 
-def close_module(cls: type, attributes: dict[str, Any], books: dict[str, Any]) -> nn.Module:
-    state, attributes = {**books}, dict(attributes)
-    for store in _MODULE_STORES:
-        state[store] = {name: attributes.pop(name) for name in books[store]}
-    for field in _HOOK_TABLES:
-        state[field] = OrderedDict(books.get(field, ()))
-    state["_non_persistent_buffers_set"] = set(books["_non_persistent_buffers_set"])
-    state.update(attributes)
+def _own_names(names: tuple[str, ...], is_rnn: bool) -> list[str]:
+    return [n for n in names if n not in _MODULE_FIELDS and not (is_rnn and n in _RNN_CACHES)]
+
+
+_remembered_own_names = functools.lru_cache(maxsize=256)(_own_names)
+
+
+def has_hooks(books: Books) -> bool:
+    return books[-1] is not None
+
+
+def close_module(cls: type, attributes: dict[str, Any], books: Books) -> nn.Module:
+    state: dict[str, Any] = {field: OrderedDict() for field in _HOOK_TABLES}
+    for field, hooks in (books[5] or {}).items():
+        state[field] = OrderedDict(hooks)
+    state["_non_persistent_buffers_set"], state["_is_full_backward_hook"] = set(books[3]), books[4]
     if issubclass(cls, nn.RNNBase):
-        state[_RNN_CACHE] = [w if w is None else weakref.ref(w) for w in state["_flat_weights"]]
+        weights = [attributes.get(name) for name in attributes["_flat_weights_names"]]
+        state["_flat_weights"] = weights
+        state["_flat_weight_refs"] = [_gone if w is None else weakref.ref(w) for w in weights]
+    attributes = dict(attributes)
+    for store, names in zip(_STORES, books[:3], strict=True):
+        state[store] = {name: attributes.pop(name) for name in names}
+    state.update(attributes)
     module: nn.Module = object.__new__(cls)
     for name, value in state.items():
         module.__dict__[name] = value
     return module
+
+
+def _gone() -> None:
+    """In place of a weak reference, it makes an RNN look up a weight that is computed."""
+
+
+class ModuleView(nn.Module):
+    """Has the very attributes of `viewed`, and saves and loads as that does."""
+
+    __slots__ = ("viewed",)
+    viewed: nn.Module
+
+    def __init__(self, viewed: nn.Module) -> None:
+        object.__setattr__(self, "viewed", viewed)
+        object.__setattr__(self, "__dict__", vars(viewed))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """An RNN's own method would hand its stacked weights to cuDNN."""
+        for module in self.viewed.modules() if recurse else [self.viewed]:
+            nn.Module._apply(module, fn, recurse=False)
+        return self
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.viewed._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.viewed._load_from_state_dict(*args, **kwargs)
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:

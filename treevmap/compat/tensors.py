@@ -66,6 +66,16 @@ def is_free_to_reuse(tensor: Tensor) -> bool:
     return not (is_watched or tensor.requires_grad) and is_dense(tensor)
 
 
+def copy_all(targets: list[Tensor], rows: Tensor) -> bool:
+    """Copy a row into each target in one step, unless one of them needs more care."""
+    if is_compiling() or is_wrapped(rows) or forward_ad_is_on() or not is_dense(rows):
+        return False
+    if any(type(t) is not Tensor or t.requires_grad or is_wrapped(t) for t in targets):
+        return False
+    torch._foreach_copy_(targets, rows.unbind())
+    return True
+
+
 def has_values(tensor: Tensor) -> bool:
     return not (is_compiling() or tensor.is_meta)
 

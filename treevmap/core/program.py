@@ -64,6 +64,9 @@ class FlatFunction(Protocol):
     def on_examples(self, examples: Iterable[Sequence[Tensor]], rows: Rows) -> ChunkOutput:
         """Call it once for each of `rows`, with leaves that lack the mapped dim."""
 
+    def finish(self, size: int) -> None:
+        """After all `size` rows have run, and their assignments were applied."""
+
     def title(self) -> str:
         """Its name in messages."""
 
@@ -93,6 +96,7 @@ class Program:
     # Some leaves are yet to be initialized, which takes one vectorized run of all rows.
     is_lazy: Final[bool] = False
     checks_values: Final[bool] = False  # of copies, to notice writes that nobody counts
+    has_common: Final[bool] = False  # tensors that all members of a stack hold, and that lack rows
 
 
 @dataclass(slots=True, eq=False)

@@ -76,10 +76,10 @@ def overlapping(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
         return
     by_storage: dict[int | None, list[int]] = {}
     for position, tensor in enumerate(tensors):
-        if not tensor.is_nested and tensor.numel():
-            by_storage.setdefault(storage_key(tensor), []).append(position)
+        by_storage.setdefault(storage_key(tensor), []).append(position)
     for key, positions in by_storage.items():
         if key is not None and len(positions) > 1:
+            positions = [i for i in positions if not tensors[i].is_nested and tensors[i].numel()]
             regions = {i: _region(physical(tensors[i]), i) for i in positions}
             for a, b in _meetings([*regions.values()]):
                 if any(_meetings([regions[a], regions[b]])):  # alone, they may fold further

@@ -3,6 +3,7 @@
 import functools
 import importlib
 
+from treevmap.compat.recurrent import guard_rnn_caches
 from treevmap.compat.tracing import constant_while_tracing
 from treevmap.compat.transforms import load_decompositions
 
@@ -12,6 +13,7 @@ def install_rules() -> None:
     """At the first call, so that importing treevmap leaves torch's dispatcher as it is."""
     load_decompositions()  # torch adds rules of its own here
     importlib.import_module(f"{__name__}.general")
+    guard_rnn_caches()
 
 
 @constant_while_tracing

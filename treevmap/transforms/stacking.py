@@ -2,27 +2,32 @@
 
 import operator
 from collections.abc import Iterable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
+
+from torch import nn
 
 from treevmap.bind.arguments import read_arguments
 from treevmap.bind.inputs import InputReader
-from treevmap.bind.outputs import OutputReader
+from treevmap.bind.restack import stack_trees
 from treevmap.bind.run import Run
 from treevmap.bind.sizes import measure
-from treevmap.collect.collector import Collector
+from treevmap.containers.ensembles import Ensemble
+from treevmap.containers.protocol import registered
 from treevmap.core.errors import Problem
-from treevmap.core.output import ChunkOutput
-from treevmap.core.rows import Rows
+from treevmap.transforms.ensembles import stack_modules, unstack_modules
+from treevmap.tree.scan import holds_data
 
 T = TypeVar("T")
 
 
-class _ExampleReader(OutputReader):
-    option, root, remedy = "dim", "tree", ""
-
-
 class _BatchReader(InputReader):
     option, remedy = "dim", ""
+
+
+def _is_member(tree: object) -> bool:
+    """A module that was registered as a container, such as TensorDictParams, is not."""
+    is_plain = isinstance(tree, (nn.ModuleList, Ensemble)) or registered(type(tree)) is None
+    return isinstance(tree, nn.Module) and is_plain and holds_data(tree)
 
 
 def stack(trees: Iterable[T], dim: int = 0) -> T:
@@ -31,27 +36,36 @@ def stack(trees: Iterable[T], dim: int = 0) -> T:
     >>> import torch, treevmap
     >>> treevmap.stack([{"x": torch.tensor(1), "unit": "m"}, {"x": torch.tensor(2), "unit": "m"}])
     {'x': tensor([1, 2]), 'unit': 'm'}
+
+    Modules give one module with new, stacked parameters, to be mapped under dim 0. Whatever all
+    members hold, such as one backbone, is neither stacked nor copied.
+
+    >>> ensemble = treevmap.stack([torch.nn.Linear(3, 2) for _ in range(4)])
+    >>> treevmap.vmap(lambda member: member(torch.ones(3)))(ensemble).shape
+    torch.Size([4, 2])
     """
-    trees, dim = list(trees), operator.index(dim)
-    collector = Collector(Rows(0, len(trees)), frees_chunks=False, root=_ExampleReader.root)
+    listed: list[Any] = list(trees)
     try:
-        if not trees:
+        if not listed:
             raise Problem("there is nothing to stack. Pass at least one tree.")
-        for row, tree in enumerate(trees):
-            spec, leaves = _ExampleReader(None, None, None).read(tree, dim)
-            collector.add(ChunkOutput(Rows(row, 1), spec, leaves))
-        return cast(T, collector.result())
+        if not _is_member(listed[0]):
+            return cast(T, stack_trees(listed, operator.index(dim), "tree"))
+        if dim != 0:
+            raise Problem(f"modules stack along dim 0, not {dim}.")
+        return cast(T, stack_modules(listed))
     except Problem as problem:
         raise problem.public("stack") from None
 
 
 def unstack(tree: T, dim: int = 0) -> list[T]:
-    """The examples along `dim`, as views.
+    """The examples along `dim`, as views. A stack of modules gives ordinary modules, as copies.
 
     >>> import torch, treevmap
     >>> treevmap.unstack({"x": torch.tensor([1, 2]), "unit": "m"})
     [{'x': tensor(1), 'unit': 'm'}, {'x': tensor(2), 'unit': 'm'}]
     """
+    if isinstance(tree, Ensemble) and dim == 0:
+        return cast(list[T], unstack_modules(tree))
     reader = _BatchReader(portable=False, merges=False)
     try:
         arguments = read_arguments(reader, lambda tree: tree, [tree], {}, operator.index(dim))

@@ -20,6 +20,7 @@ from treevmap.compat.dispatch import FunctionMode
 from treevmap.compat.generators import default_generator, is_default
 from treevmap.compat.interception import Caller
 from treevmap.compat.modes import observing_draws, with_autocast_first
+from treevmap.compat.recurrent import refresh_rnn_caches
 from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import Level, level_of, peeled, physical
@@ -72,6 +73,7 @@ class Attempt(FunctionMode, Caller):
         finally:
             self.stop_listening()
             context.end()
+            refresh_rnn_caches()
 
     # ------------------------------------------------------------ what no mode sees
 

@@ -221,6 +221,7 @@ class Groups:
         for output in self.outputs:
             for assignment in output.assignments:
                 assignment.apply()
+        applied = len(self.outputs)
         if done < rows.count:
             pairs = zip(self.chunk.tensors, program.dims, strict=True)
             keys = [(id(tensor), dim) for tensor, dim in pairs]  # tied inputs stay tied
@@ -231,7 +232,8 @@ class Groups:
                 loop(program, Chunk(Rows(rows.start + done, rows.count - done), tensors))
             )
         joined = join_groups(self.outputs, rows)
-        return ChunkOutput(rows, joined.spec, joined.leaves, ran_on_members=True)
+        later = [new for output in self.outputs[applied:] for new in output.assignments]
+        return ChunkOutput(rows, joined.spec, joined.leaves, later, ran_on_members=True)
 
 
 def _has_graph(context: Context, output: ChunkOutput) -> bool:
