@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.parameter import is_lazy
 
 from treevmap.bind.steps import (
@@ -23,10 +24,11 @@ from treevmap.bind.steps import (
     is_stateful,
 )
 from treevmap.chunks.sources import Members
+from treevmap.compat.containers import attribute_columns
 from treevmap.compat.tensors import as_plain_tensor
 from treevmap.containers.ensembles import Ensemble, common_parts
 from treevmap.containers.modules import MODULE
-from treevmap.containers.protocol import Container, by_key
+from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.containers.standins import ABSENT
 from treevmap.containers.subclasses import SUBCLASS
@@ -101,27 +103,33 @@ class Merger:
             if not (odd := _first_difference([_is_like(first, value) for value in values])):
                 return self.ties.setdefault(tie, self._tensors(values))
         elif container is not None and _must_open(container, first):
+            is_quick = container is MODULE and len(classes) == 1 and not is_compiling()
+            if is_quick and (columns := attribute_columns(values)) is not None:
+                children, meta = container.flatten(first)
+                return self._node(values, container, meta, {k: columns[k] for k in children}, True)
             are_alike = [len(classes) == 1 or _container_of(v) is container for v in values]
             if not (odd := _first_difference(are_alike)):
                 flats = [*map(container.flatten, values)]
                 lengths = [0 if type(children) is dict else len(children) for children, _ in flats]
                 odd = _first_difference([meta for _, meta in flats]) or _first_difference(lengths)
                 if not odd:
-                    return self._merge_children(values, container, flats)
+                    return self._node(values, container, flats[0][1], *_columns(flats))
         elif type(first) in WEAK and (link := self._link(values)) is not None:
             return link
         elif not (odd := _first_difference(values)):
             if container is None or not self.is_stateful or self._is_common(values):
                 return Constant(first)
             # Each member has a settings object of its own, which the function may change.
-            return self._merge_children(values, container, [container.flatten(first)] * len(values))
+            flat = container.flatten(first)
+            return self._node(values, container, flat[1], *_columns([flat] * len(values)))
         if not may_differ:
             raise _difference(first, values[odd], odd)
         return self.add(Varying(values))
 
     def _tensors(self, values: Sequence[Tensor]) -> TreeSpec:
         is_stacked = self.common is not None
-        if (is_stacked or (self.shares and self.is_stateful)) and self._is_common(values):
+        may_be_common = is_stacked or (self.shares and self.is_stateful and values[0] is values[-1])
+        if may_be_common and self._is_common(values):
             return self.add(Common(values), is_common=True)
         return self.add_leaf(values[0] if is_stacked else Members(values), 0)
 
@@ -134,18 +142,21 @@ class Merger:
                 )
         return None
 
-    def _merge_children(
-        self, values: Sequence[object], container: Container, flats: list[tuple[Any, object]]
+    def _node(
+        self,
+        values: Sequence[object],
+        container: Container,
+        meta: object,
+        columns: dict[Any, Sequence[object]],
+        is_keyed: bool,
     ) -> TreeSpec:
-        cls, (children, meta) = type(values[0]), flats[0]
-        is_keyed = isinstance(children, dict)
-        keys, columns = _columns([by_key(children) for children, _ in flats])
+        cls, keys = type(values[0]), [*columns]
         # Only entries of a batch can wait, unread, for the rows to come apart again.
         may_differ = is_keyed and container.batch_shape is not None
         parts: list[TreeSpec] = []
         self.ancestors.append(values)
         try:
-            for column in columns:
+            for column in columns.values():
                 parts.append(self._merge(column, may_differ))
         except Problem as problem:
             raise problem.inside(step(cls, keys[len(parts)])) from None
@@ -158,13 +169,14 @@ class Merger:
         return self.ties.setdefault(tuple(map(id, values)), stateful)
 
 
-def _columns(tables: list[dict[Any, Any]]) -> tuple[list[object], Sequence[Sequence[object]]]:
-    """The keys of all tables, and the values at each."""
-    keys = [*tables[0]]
-    if all([*table] == keys for table in tables):
-        return keys, [*zip(*[table.values() for table in tables], strict=True)]
-    keys = list({key: None for table in tables for key in table})
-    return keys, [[table.get(key, ABSENT) for table in tables] for key in keys]
+def _columns(flats: list[tuple[Children, Any]]) -> tuple[dict[Any, Sequence[object]], bool]:
+    """The children of all members by key, and whether they have keys rather than positions."""
+    tables, is_keyed = [by_key(children) for children, _ in flats], isinstance(flats[0][0], dict)
+    if (keys := [*map(list, tables)]).count(keys[0]) == len(keys):
+        columns = zip(*[table.values() for table in tables], strict=True)
+        return dict(zip(keys[0], columns, strict=True)), is_keyed
+    every_key = {key: None for table in tables for key in table}
+    return {key: [table.get(key, ABSENT) for table in tables] for key in every_key}, is_keyed
 
 
 def _difference(first: object, other: object, row: int) -> Problem:

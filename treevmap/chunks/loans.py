@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.tensors import has_no_views, uncounted_writes, version
-from treevmap.compat.transforms import layers
+from treevmap.compat.transforms import layers, physical
 from treevmap.core.errors import Problem
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
@@ -31,7 +31,7 @@ class Loan:
         if self.tracker.counts[0] is None:
             return None
         with no_function_modes():
-            return layers(self.tensor)[-1].grad_fn
+            return physical(self.tensor).grad_fn
 
     def was_written(self) -> bool:
         return self.tracker.was_written(0)

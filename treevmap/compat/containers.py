@@ -1,13 +1,13 @@
 """The insides of modules, distributions and torch's pytree registry."""
 
-import functools
+import operator
 import weakref
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 
 __all__ = ["PYTREE_NODES"]
@@ -17,6 +17,10 @@ _HOOK_TABLES = sorted(field for field in _MODULE_FIELDS if "_hooks" in field)
 _CALL_HOOKS = [field for field in _HOOK_TABLES if "state_dict" not in field]
 _STORES = ("_parameters", "_buffers", "_modules")
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+_flags_of = operator.itemgetter(
+    "_non_persistent_buffers_set", "_is_full_backward_hook", *_CALL_HOOKS
+)
+_stores_of = operator.itemgetter(*_STORES)
 # The names in each store, the buffers that are not saved, and two fields about the call hooks.
 Books = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...], Any, Any]
 
@@ -24,8 +28,8 @@ Books = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...]
 def open_module(module: nn.Module) -> tuple[dict[str, Any], Books]:
     """A module's attributes by their public names, and the bookkeeping of nn.Module itself."""
     state = vars(module)
-    find = _own_names if is_compiling() else _remembered_own_names
-    names = find(tuple(state), isinstance(module, nn.RNNBase))
+    caches = _RNN_CACHES if isinstance(module, nn.RNNBase) else ()
+    attributes = {k: v for k, v in state.items() if k not in _MODULE_FIELDS and k not in caches}
     parameters, buffers, modules = state["_parameters"], state["_buffers"], state["_modules"]
     hooks = None
     if any(map(state.__getitem__, _CALL_HOOKS)):
@@ -34,18 +38,23 @@ def open_module(module: nn.Module) -> tuple[dict[str, Any], Books]:
         hooks = {f: {-1 - ids.index(k): h for k, h in state[f].items()} for f in _CALL_HOOKS}
     unsaved, kind = sorted(state["_non_persistent_buffers_set"]), state["_is_full_backward_hook"]
     books = (tuple(parameters), tuple(buffers), tuple(modules), tuple(unsaved), kind, hooks)
-    return {**{name: state[name] for name in names}, **parameters, **buffers, **modules}, books
+    return {**attributes, **parameters, **buffers, **modules}, books
 
 
-def _own_names(names: tuple[str, ...], is_rnn: bool) -> list[str]:
-    return [n for n in names if n not in _MODULE_FIELDS and not (is_rnn and n in _RNN_CACHES)]
-
-
-_remembered_own_names = functools.lru_cache(maxsize=256)(_own_names)
-
-
-def has_hooks(books: Books) -> bool:
-    return books[-1] is not None
+def attribute_columns(modules: Sequence[nn.Module]) -> dict[str, Sequence[Any]] | None:
+    """Each attribute of all `modules` in a few passes, if they plainly have the same books."""
+    states, count = [*map(vars, modules)], len(modules)
+    flags = [*map(_flags_of, states)]
+    if any(flags[0][2:]) or flags.count(flags[0]) < count:
+        return None
+    columns: dict[str, Sequence[Any]] = {}
+    for tables in (states, *zip(*map(_stores_of, states), strict=True)):
+        if not any(tables):
+            continue
+        if (names := [*map(list, tables)]).count(names[0]) < count:
+            return None
+        columns.update(zip(names[0], zip(*[t.values() for t in tables], strict=True), strict=True))
+    return columns
 
 
 def close_module(cls: type, attributes: dict[str, Any], books: Books) -> nn.Module:

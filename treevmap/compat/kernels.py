@@ -83,15 +83,19 @@ def mark_trace(step: int) -> None:
 
 
 Test = Callable[[Any, Any], bool]  # of an op's args and kwargs
+Handler = Callable[[Op, Any, Any], Any]
+_handlers: dict[tuple[Op, str], list[tuple[Handler, Test | None]]] = {}
 
 
-def override(
-    op: Op, key: str, handler: Callable[[Op, Any, Any], Any], when: Test | None = None
-) -> None:
+def override(op: Op, key: str, handler: Handler, when: Test | None = None) -> None:
     """Within treevmap's calls, `handler(op, args, kwargs)` runs first.
 
     If it returns NotImplemented, the kernel that was there runs. `when` lets a common op skip it.
     """
+    if (op, key) in _handlers:  # under a dispatch mode, a second Python kernel would call itself
+        _handlers[op, key].insert(0, (handler, when))
+        return
+    handlers = _handlers[op, key] = [(handler, when)]
     found = torch.library.get_kernel(op, torch._C._dispatch_key_parse(key))
     # A number in the place of a tensor reaches a Python kernel bare, and cannot be handed on so.
     takes_numbers = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
@@ -99,11 +103,12 @@ def override(
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         is_on = has_thread_value(_CALL) or has_thread_value(_TRACE)
-        if is_on and (when is None or when(args, kwargs)):
-            with torch._C.DisableTorchFunction():
-                result = handler(op, args, kwargs)
-            if result is not NotImplemented:
-                return result
+        for handler, when in handlers if is_on else ():
+            if when is None or when(args, kwargs):
+                with torch._C.DisableTorchFunction():
+                    result = handler(op, args, kwargs)
+                if result is not NotImplemented:
+                    return result
         if for_numbers not in (None, op) and not isinstance(args[1], torch.Tensor):
             return for_numbers(*args, **kwargs)
         return found.call_boxed(keys, *args, **kwargs)

@@ -70,7 +70,9 @@ def copy_all(targets: list[Tensor], rows: Tensor) -> bool:
     """Copy a row into each target in one step, unless one of them needs more care."""
     if is_compiling() or is_wrapped(rows) or forward_ad_is_on() or not is_dense(rows):
         return False
-    if any(type(t) is not Tensor or t.requires_grad or is_wrapped(t) for t in targets):
+    if {*map(type, targets)} != {Tensor} or any(map(is_wrapped, targets)):
+        return False
+    if torch.is_grad_enabled() and any(target.requires_grad for target in targets):
         return False
     torch._foreach_copy_(targets, rows.unbind())
     return True
@@ -98,7 +100,7 @@ def storage_key(tensor: Tensor) -> int | None:
 
 
 def has_no_views(tensor: Tensor) -> bool:
-    storage = physical(tensor).untyped_storage()
+    storage = (physical(tensor) if is_wrapped(tensor) else tensor).untyped_storage()
     return bool(_storage_Use_Count(storage._cdata) == 2)  # the tensor and `storage`
 
 

@@ -1,6 +1,5 @@
 """Modules, and `nn.ModuleList` as a batch of them."""
 
-import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,7 +7,7 @@ from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
-from treevmap.compat.containers import close_module, has_hooks, open_module
+from treevmap.compat.containers import close_module, open_module
 from treevmap.compat.tensors import requires_grad
 from treevmap.containers.protocol import Children, Container, as_is, register
 
@@ -30,14 +29,7 @@ def _flatten(module: nn.Module) -> tuple[dict[str, Any], Any]:
     attributes, books = open_module(module)
     cls = type(module)
     is_parametrized = "parametrizations" in attributes and parametrize.is_parametrized(module)
-    meta: Any = (_ParametrizedClass(cls) if is_parametrized else cls, books)
-    return attributes, meta if is_parametrized or has_hooks(books) or is_compiling() else _one(meta)
-
-
-@functools.lru_cache(maxsize=256)
-def _one(meta: Any) -> Any:
-    """One object for all that are equal, so that members compare at a glance."""
-    return meta
+    return attributes, (_ParametrizedClass(cls) if is_parametrized else cls, books)
 
 
 def _unflatten(attributes: dict[str, Any], meta: Any) -> nn.Module:

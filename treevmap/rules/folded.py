@@ -65,3 +65,16 @@ def _renorm(batch: Batch, op: Op, x: Tensor, p: Any, dim: int, largest: Any) -> 
     if x.dim() < 2:
         return NotImplemented
     return batch.unfold(op(batch.fold(x, dim), p, dim, largest), dim).contiguous()
+
+
+@rule("native_batch_norm", replaces=True)
+def _batch_norm(batch: Batch, op: Op, x: Tensor, *args: Any) -> Any:
+    """In an ensemble, each member's channels join the others'. torch scales in two more passes."""
+    vectors = [vector for vector in args[:4] if vector is not None]
+    if x.dim() < 2 or args[0] is None or not all(map(batch.maps, vectors)):
+        return NotImplemented
+    if not all(v.shape == x.shape[1:2] and batch.rows(v).is_contiguous() for v in vectors):
+        return NotImplemented  # the running statistics must stay views
+    own = [vector if vector is None else batch.rows(vector).view(-1) for vector in args[:4]]
+    y, mean, scale = op(batch.fold(x, 1), *own, *args[4:])
+    return batch.unfold(y, 1), batch.unfold(mean), batch.unfold(scale)
