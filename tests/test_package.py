@@ -15,7 +15,8 @@ SOURCES = {
 }
 # From the top down. A module may import from its own layer and from those below.
 LAYERS = [
-    *("patching", "transforms", "flow", "api", "ranks", "call", "options", "execute", "bind"),
+    *("patching", "transforms", "flow", "api", "examples", "ranks", "call", "options"),
+    *("execute", "bind"),
     *("chunks", "collect", "rules", "factored", "effects", "tree", "containers", "core", "compat"),
 ]
 
@@ -51,7 +52,7 @@ def test_the_flat_layers_know_no_trees_and_few_know_the_options():
     assert not layers_that_import("bind", "tree", "containers") & {"chunks", "collect", "core"}
     assert "execute" not in layers_that_import("bind")
     assert "chunks" not in layers_that_import("collect")
-    assert layers_that_import("options") <= {"api", "call", "ranks", "transforms"}
+    assert layers_that_import("options") <= {"api", "call", "examples", "ranks", "transforms"}
 
 
 def test_the_core_types_have_no_field_of_any_type():

@@ -1,6 +1,6 @@
 """A drop-in `torch.vmap` for any container and any chunk size."""
 
-from treevmap.api import vmap
+from treevmap.api import map_over, vmap
 from treevmap.containers.protocol import register
 from treevmap.core.errors import (
     LoopDifferenceWarning,
@@ -28,6 +28,7 @@ __all__ = [
     "jacfwd",
     "jacrev",
     "kernel",
+    "map_over",
     "patch",
     "register",
     "stack",

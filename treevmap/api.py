@@ -1,14 +1,18 @@
-"""`vmap`."""
+"""`vmap` and `map_over`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
+import torch
 from torch.compiler import is_compiling
+from torch.utils.data import Dataset
 
 from treevmap.call import MappedFunction
-from treevmap.core.errors import Problem, title_of
-from treevmap.options import check_options
+from treevmap.core.errors import Problem, listing, title_of
+from treevmap.examples.call import MapOver
+from treevmap.examples.grouping import WithRaggedGroups
+from treevmap.options import check_flag, check_options
 from treevmap.ranks.call import OnRanks
 
 CALL = "_treevmap_call"  # the attribute of a mapped function that holds its MappedFunction
@@ -116,7 +120,8 @@ def vmap(
                 compile=compile,
                 group=group,
             )
-            call = MappedFunction(func, options) if group is None else OnRanks(func, options, group)
+            on_one_rank = WithRaggedGroups if mode == "auto" else MappedFunction
+            call = on_one_rank(func, options) if group is None else OnRanks(func, options, group)
         except Problem as problem:
             raise problem.public(title_of(func)) from None
 
@@ -130,3 +135,69 @@ def vmap(
         return functools.update_wrapper(mapped, func, updated=())
 
     return decorate if func is None else decorate(func)
+
+
+class _MapOverOptions(TypedDict, total=False):
+    chunk_size: int | str | None
+    reduce: Any
+    mode: Mode
+    randomness: Randomness
+    progress: bool | str
+    checkpoint: bool
+    compile: bool | Callable[[Any], Any]
+
+
+_MAP_OVER_DEFAULTS: dict[str, Any] = {"in_dims": 0, "out_dims": 0, "randomness": "error"}
+_MAP_OVER_DEFAULTS |= vmap.__kwdefaults__ or {}
+_INSTEAD = {
+    "in_dims": "Pass what examples share through functools.partial.",
+    "out_dims": "Move the dim in the result.",
+    "batch_size": "Use chunk_size to bound how many examples run together.",
+    "out": "Copy the result, or use vmap.",
+    "group": "Give each rank its own examples, as a DistributedSampler does.",
+}
+
+
+def map_over(
+    func: Callable[..., Any],
+    *iterables: Iterable[Any] | Dataset[Any],
+    batched: bool = False,
+    **options: Unpack[_MapOverOptions],
+) -> Any:
+    """Give `[func(*row) for row in zip(*iterables, strict=True)]`, for lists and streams.
+
+    Examples that agree in structure, shapes, dtypes and non-tensor values run together.
+
+    >>> import torch, treevmap
+    >>> sentences = [torch.ones(2), torch.ones(3), torch.zeros(2)]
+    >>> treevmap.map_over(lambda words: words.cumsum(0), sentences)
+    [tensor([1., 2.]), tensor([1., 2., 3.]), tensor([0., 0.])]
+    >>> treevmap.map_over(torch.sum, sentences, reduce="max")
+    tensor(3.)
+
+    Args:
+        func: A function of one item from each iterable.
+        *iterables: Lists, datasets, generators or any other iterables. Each is read once.
+        batched: Each item is a batch, as from a DataLoader. The results are concatenated.
+        **options: chunk_size, reduce, mode, randomness, progress, checkpoint and compile, as in
+            `vmap`.
+    """
+    if is_compiling():
+        return torch.compiler.disable(map_over)(func, *iterables, batched=batched, **options)
+    try:
+        _check_map_over(iterables, batched, options)
+        checked = check_options(func, **_MAP_OVER_DEFAULTS | options)
+    except Problem as problem:
+        raise problem.public(title_of(func, "map_over")) from None
+    return MapOver(func, checked, batched).enter(iterables, {})
+
+
+def _check_map_over(iterables: tuple[object, ...], batched: object, names: Iterable[str]) -> None:
+    known = _MapOverOptions.__annotations__
+    for name in names:
+        if name not in known:
+            remedy = _INSTEAD.get(name, f"Its options are batched, {listing([*known])}.")
+            raise Problem(f"it has no option {name}. {remedy}", TypeError)
+    check_flag("batched", batched)
+    if not iterables:
+        raise Problem("it needs at least one iterable of examples.", TypeError)

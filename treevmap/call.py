@@ -18,14 +18,14 @@ from treevmap.compat.tracing import break_graph, dynamo_is_waiting
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import Problem, title_of
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Chunk, Executor, Program
+from treevmap.core.program import Chunk, Executor, Program, Together
 from treevmap.core.rows import Rows
 from treevmap.effects.randomness import RngSnapshot
 from treevmap.effects.writes import WriteTracker
 from treevmap.execute.auto.executor import Auto, AutoHistory
 from treevmap.execute.auto.traced import traced_auto
 from treevmap.execute.checkpoint import Checkpointed
-from treevmap.execute.compiled import Compiled
+from treevmap.execute.compiled import Compiled, Compiler
 from treevmap.execute.draws import SameDraws
 from treevmap.execute.empty import on_no_rows
 from treevmap.execute.factoring import Factoring
@@ -36,6 +36,7 @@ from treevmap.options import Options
 from treevmap.rules import install_rules, install_rules_while_tracing
 
 Deliver = Callable[[ChunkOutput], None]
+MakeCompiled = Callable[[Compiler, int], Compiled]
 
 _LOOP_CHUNK = 256  # examples whose outputs a loop holds before they join the result
 
@@ -43,19 +44,22 @@ _LOOP_CHUNK = 256  # examples whose outputs a loop holds before they join the re
 class History:
     """What the calls of one mapped function have learned. It holds none of the user's objects."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, make_compiled: MakeCompiled = Compiled) -> None:
         size, compiler = options.chunk_size, options.compiler
         # Backward needs the recomputed chunk and its gradients at once.
         self.sizer = Sizer(size, 2 if options.checkpoint else 1) if type(size) is Budget else None
         # Dynamo compiles again for sizes 0 and 1, which is not worth it for one leftover row.
-        self.compiled = None if compiler is None else Compiled(compiler, 1 if size == 1 else 2)
+        self.compiled = None if compiler is None else make_compiled(compiler, 1 if size == 1 else 2)
         self.auto = AutoHistory()
+        self.ragged = AutoHistory()  # of the groups that examples of different shapes run in
         self.shares = True  # whether the function can run on members' common tensors, unstacked
 
 
 class MappedFunction:
-    def __init__(self, func: Callable[..., object], options: Options) -> None:
-        self.func, self.options, self.history = func, options, History(options)
+    def __init__(
+        self, func: Callable[..., object], options: Options, history: History | None = None
+    ) -> None:
+        self.func, self.options, self.history = func, options, history or History(options)
         # If so, a batch that fits one chunk has nothing to schedule, wrap or collect.
         has_extras = options.checkpoint or options.out is not None or options.progress is not False
         self.is_plain = (
@@ -95,7 +99,9 @@ class MappedFunction:
                     end_factoring()
                 raise
         except Problem as problem:
-            raise problem.public(title_of(self.func)) from problem.__cause__
+            raise problem.public(
+                title_of(self.func, self.options.binding.name)
+            ) from problem.__cause__
 
     def _traced_call(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         install_rules_while_tracing()
@@ -132,6 +138,10 @@ class MappedFunction:
         self.run(program, rows, collector.add, is_traced)
         program.function.finish(program.size)
         return collector.result()
+
+    def together(self) -> Together | None:
+        """What auto mode does with examples that differ in shape. None loops over them."""
+        return None
 
     def collector(self, program: Program, rows: Rows) -> Collector | Target:
         return Collector(rows) if self.options.out is None else Target(self.options.out, program)
@@ -179,7 +189,7 @@ class MappedFunction:
         if options.binding.mode == "loop":
             eager = loop
         elif options.binding.mode == "auto":
-            eager = traced_auto if is_traced else Auto(self.history.auto)
+            eager = traced_auto if is_traced else Auto(self.history.auto, self.together())
         if self.factors and not is_traced and options.binding.mode != "loop":
             eager = Factoring(eager)
         execute = compiled or eager
@@ -199,13 +209,21 @@ def _progress(
 
 @contextlib.contextmanager
 def _counted(label: bool | str, rows: Rows, deliver: Deliver) -> Iterator[Deliver]:
-    from tqdm.auto import tqdm
-
     def deliver_and_count(output: ChunkOutput) -> None:
         deliver(output)
-        bar.update(output.rows.count)
+        count(output.rows.count)
 
-    with tqdm(
-        total=rows.count, desc=label if isinstance(label, str) else None, unit="example"
-    ) as bar:
+    with progress_bar(label, rows.count) as count:
         yield deliver_and_count
+
+
+@contextlib.contextmanager
+def progress_bar(label: bool | str, total: int | None) -> Iterator[Callable[[int], object]]:
+    """Gives the function to call with each number of finished examples."""
+    if label is False:
+        yield lambda count: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, desc=label if isinstance(label, str) else None, unit="example") as bar:
+        yield bar.update

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final, cast
 
 import torch
@@ -27,6 +27,11 @@ class Options:
     compiler: Final[Compiler | None]
     # Whether the call needs real values or has real side effects, so that a trace must stop at it.
     needs_eager: Final[bool]
+
+
+def changed(options: Options, binding: dict[str, Any], **fields: Any) -> Options:
+    """A copy with other `fields`, and other fields in its `binding`."""
+    return replace(options, binding=replace(options.binding, **binding), **fields)
 
 
 def check_options(
@@ -56,9 +61,9 @@ def check_options(
         compiles=compile is not False,
         keeps_rows=out is None,
     )
-    _flag("checkpoint", checkpoint)
-    _flag("progress", progress, " or a label", isinstance(progress, str))
-    _flag("compile", compile, " or a compiler", callable(compile))
+    check_flag("checkpoint", checkpoint)
+    check_flag("progress", progress, " or a label", isinstance(progress, str))
+    check_flag("compile", compile, " or a compiler", callable(compile))
     size = _chunk_size(chunk_size)
     has_effects = checkpoint or progress is not False or out is not None or group is not None
     options = Options(
@@ -143,6 +148,6 @@ def _in_dims(func: Callable[..., object], dims: Any) -> InDims:
     return cast(InDims, dims)
 
 
-def _flag(name: str, value: Any, also: str = "", allowed: bool = False) -> None:
+def check_flag(name: str, value: Any, also: str = "", allowed: bool = False) -> None:
     if type(value) is not bool and not allowed:
         raise Problem(f"{name} must be True or False{also}, not {value!r}.", TypeError)

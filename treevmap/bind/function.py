@@ -1,6 +1,6 @@
 """Binds the arguments of a call to the user's function, which leaves a flat `Program`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -9,19 +9,21 @@ from torch import Tensor
 
 from treevmap.bind.arguments import Arguments, InDims, read_arguments
 from treevmap.bind.inputs import InputReader
-from treevmap.bind.outputs import IrregularReader, OutputReader
+from treevmap.bind.not_batches import advise
+from treevmap.bind.outputs import OutputReader
 from treevmap.bind.restack import restack_assignments
 from treevmap.bind.run import Run
 from treevmap.bind.sizes import measure
 from treevmap.bind.steps import Common
 from treevmap.bind.suspects import warn_of_inputs
+from treevmap.bind.uneven import IrregularReader
 from treevmap.bind.unsplit import MemberAssignment
 from treevmap.chunks.sources import Sources, with_aliases_marked
 from treevmap.collect.collector import Collector
 from treevmap.compat.transforms import Level
-from treevmap.core.errors import title_of
+from treevmap.core.errors import Problem, name_examples, name_of, title_of
 from treevmap.core.output import ChunkOutput, Stacked
-from treevmap.core.program import Program, Watch
+from treevmap.core.program import Program, Together, Watch
 from treevmap.core.rows import Rows
 from treevmap.core.spec import FIRST_LEAF, Leaf
 from treevmap.tree.dims import Dims
@@ -40,6 +42,8 @@ class Binding:
     mode: Final[str]
     compiles: Final[bool]
     keeps_rows: Final[bool]  # whether the result may hold examples one by one
+    name: Final[str] = "vmap"  # in messages
+    reader: Final[type[OutputReader]] = OutputReader
 
 
 def bind(
@@ -53,8 +57,12 @@ def bind(
     """Without `shares`, even what all members of a stack hold is stacked."""
     portable = is_traced or binding.compiles  # a trace would miss a write to what they share
     reader = InputReader(portable, binding.mode != "loop", shares and not portable)
-    arguments = read_arguments(reader, func, args, kwargs, binding.in_dims)
-    size, dims = measure(reader, arguments, binding.batch_size), reader.dims
+    try:
+        arguments = read_arguments(reader, func, args, kwargs, binding.in_dims)
+        size, dims = measure(reader, arguments, binding.batch_size), reader.dims
+    except Problem as problem:
+        advise(problem, args if binding.name == "vmap" else ())
+        raise
     if reader.passed and not is_traced:
         warn_of_inputs(arguments, dims, size, reader.passed)
     is_strict, leaves = binding.mode == "strict", reader.leaves
@@ -112,7 +120,7 @@ class BoundFunction:
             tensor, dim = level.unwrap(value)
             if dim == binding.out_dims and type(tensor) is Tensor:  # the usual case needs no reader
                 return ChunkOutput(rows, FIRST_LEAF, (Stacked(tensor, dim),))
-        reader = OutputReader(arguments, run, level, binding.keeps_rows, self.portable)
+        reader = binding.reader(arguments, run, level, binding.keeps_rows, self.portable)
         spec, found = reader.read(value, binding.out_dims)
         return ChunkOutput(
             rows, spec, found, () if run is None else self._assigned(run, level, rows)
@@ -120,18 +128,43 @@ class BoundFunction:
 
     def _assigned(self, run: Run, level: Level | None, rows: Rows) -> list[MemberAssignment]:
         reader = OutputReader(self.arguments, run, level, portable=self.portable)
-        return [MemberAssignment(step, reader.unsplit(new), rows) for step, new in run.changes()]
+        return [
+            MemberAssignment(step, reader.unsplit(changed), removed, rows)
+            for step, changed, removed in run.changes()
+        ]
 
-    def on_examples(self, examples: Iterable[Sequence[Tensor]], rows: Rows) -> ChunkOutput:
+    def _values(
+        self, examples: Iterable[Sequence[Tensor]], start: int, together: Together | None
+    ) -> Iterator[tuple[Run | None, object]]:
+        """What the function returns for each example."""
+        arguments = self.arguments
+        if together is not None:
+            runs = [Run(arguments, leaves, row) for row, leaves in enumerate(examples, start)]
+            values = together(_OnLeaves(arguments), [run.leaves for run in runs])
+            yield from zip(runs, values, strict=True)
+            return
+        for row, leaves in enumerate(examples, start):
+            run = Run(arguments, leaves, row) if arguments.steps else None
+            try:
+                value = arguments.call(leaves if run is None else run.leaves)
+            except Exception as error:
+                for stack in arguments.stacks[:1]:
+                    name_examples(error, stack.numbers[row : row + 1])
+                raise
+            yield run, value
+
+    def on_examples(
+        self, examples: Iterable[Sequence[Tensor]], rows: Rows, together: Together | None = None
+    ) -> ChunkOutput:
         arguments, dims = self.arguments, self.binding.out_dims
         collector = Collector(rows, frees_chunks=False)
         alike: list[Tensor] = []  # lone tensors of one kind, which are cheaper to join directly
         assignments: list[MemberAssignment] = []
-        kind, joins_alike = None, dims == 0 and not self.is_irregular
-        reader_class = IrregularReader if self.is_irregular else OutputReader
-        for row, leaves in enumerate(examples, rows.start):
-            run = Run(arguments, leaves, row) if arguments.steps else None
-            value = arguments.call(leaves if run is None else run.leaves)
+        reader_class = IrregularReader if self.is_irregular else self.binding.reader
+        kind, joins_alike = None, dims == 0 and reader_class.stacks_tensors
+        for row, (run, value) in enumerate(
+            self._values(examples, rows.start, together), rows.start
+        ):
             if run is not None and run.watched:
                 assignments += self._assigned(run, None, Rows(row, 1))
             if type(value) is Tensor and joins_alike and len(alike) == row - rows.start:
@@ -151,7 +184,7 @@ class BoundFunction:
             restack_assignments(self.arguments, size)
 
     def title(self) -> str:
-        return title_of(self.arguments.func)
+        return title_of(self.arguments.func, self.binding.name)
 
     def path_of(self, index: int) -> str:
         return self.arguments.path_of(Leaf(index))
@@ -168,6 +201,17 @@ class BoundFunction:
         values = [*arguments.shared, *arguments.keywords.values()]
         values += [spec.value for spec in arguments.positional if isinstance(spec, Constant)]
         return [value for value in values if type(value) in (int, bool, str, torch.Size)]
+
+
+class _OnLeaves:
+    """The user's function, as one of the leaves of an example."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self.call, self.func, self.shared = arguments.call, arguments.func, arguments.shared
+        self.__name__ = name_of(arguments.func)
+
+    def __call__(self, leaves: Sequence[object]) -> object:
+        return self.call(leaves)
 
 
 def _stacked(tensors: list[Tensor], start: int) -> ChunkOutput:

@@ -6,8 +6,9 @@ from numbers import Number
 from torch import Tensor
 
 from treevmap.bind.members import Merger
+from treevmap.bind.not_batches import refuse_loader, without_item_access
 from treevmap.bind.reader import Reader
-from treevmap.bind.steps import Stack
+from treevmap.bind.steps import Examples, Stack
 from treevmap.containers.ensembles import Ensemble
 from treevmap.containers.protocol import Children, Container
 from treevmap.containers.registry import ATOMS, container_for
@@ -83,6 +84,12 @@ class InputReader(Reader):
             )
         return super().opaque(value, dim)
 
+    def node(self, value: object, container: Container, dim: Dims) -> TreeSpec:
+        if not container.inferred or self.portable:
+            return Reader.node(self, value, container, dim)
+        refuse_loader(value)
+        return without_item_access(Reader.node(self, value, container, dim))
+
     def unmapped(self, value: object) -> TreeSpec:
         container = container_for(type(value))
         if container is not None and container.share is None and not container.inferred:
@@ -107,6 +114,10 @@ class InputReader(Reader):
         if own is not None and own < len(shape):
             self.batched.append((shape[own], own, value))
             self.is_lazy = self.is_lazy or container.is_lazy
+            if type(value) is Examples:
+                stack = self._stack(None, value.members)
+                stack.numbers = value.numbers
+                return stack
             if type(value) is Ensemble:
                 self.stacks.append(self.need_merger().ensemble(container, value))
                 return self.stacks[-1]

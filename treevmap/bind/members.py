@@ -57,15 +57,16 @@ class Merger:
         self.ancestors: list[Sequence[object]] = []  # the members' objects that are being opened
         self.blanks: dict[int, Blank] = {}  # by the depth of the ancestor
         # Of the stack at hand:
-        self.is_stateful = False
+        self.is_stateful = self.is_listed = False
         self.common: Collection[int] | None = None  # for an ensemble, the ids of its common parts
 
     def stack(self, container: Container | None, members: Sequence[object], merges: bool) -> Stack:
         self.is_stateful = container is None or is_stateful(members[0])
         example: TreeSpec = NOTHING
-        found, self.ancestors = None, []
+        found, self.ancestors, self.is_listed = None, [], container is None
+        is_column = self.is_listed and type(members[0]) is str
         try:
-            example = self._merge(members, may_differ=False) if merges else example
+            example = self._merge(members, may_differ=is_column) if merges else example
         except Problem as problem:
             found = Problem(problem.text, path=problem.path)
         return self.add(Stack(members, example, container, found))
@@ -152,7 +153,7 @@ class Merger:
     ) -> TreeSpec:
         cls, keys = type(values[0]), [*columns]
         # Only entries of a batch can wait, unread, for the rows to come apart again.
-        may_differ = is_keyed and container.batch_shape is not None
+        may_differ = is_keyed and container.batch_shape is not None and not self.is_listed
         parts: list[TreeSpec] = []
         self.ancestors.append(values)
         try:

@@ -16,14 +16,14 @@ from treevmap.bind.suspects import warn_of_output
 from treevmap.bind.unsplit import Unsplit, UnsplitReader
 from treevmap.collect.numbers import condense_number, is_number
 from treevmap.collect.reductions import condense
-from treevmap.compat.tensors import as_plain_tensor, is_dense, storage_key
+from treevmap.compat.tensors import as_plain_tensor, storage_key
 from treevmap.compat.transforms import Level
 from treevmap.containers.plain import is_record
 from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import container_for
 from treevmap.containers.standins import StandIn
-from treevmap.core.errors import OutputMismatchError, Problem, mismatch
-from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked, describe_tensor
+from treevmap.core.errors import OutputMismatchError, Problem
+from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked
 from treevmap.core.spec import TreeSpec
 from treevmap.factored.tensor import as_dense
 from treevmap.tree.dims import Dims, without_lone_tuple
@@ -41,6 +41,7 @@ class OutputReader(Reader):
 
     option, root = "out_dims", "output"
     adds_dim = True
+    stacks_tensors = True  # whether a lone tensor's rows are simply stacked
     remedy = "If it is the same for all examples, give it None in out_dims."
 
     def __init__(
@@ -149,7 +150,7 @@ class OutputReader(Reader):
             raise Problem("is a callable that holds a mapped tensor. Return the tensor itself.")
         return Reader.opaque(self, value, dim)
 
-    def stand_in(self, value: StandIn) -> TreeSpec:
+    def stand_in(self, value: StandIn, dim: Dims) -> TreeSpec:
         if self.run is None or not self.run.made(value):
             return Constant(value)
         raise Problem(
@@ -210,34 +211,15 @@ class OutputReader(Reader):
         tensors, spec = flatten(value)
         return spec.unflatten([tensor.clone() for tensor in tensors])
 
-    def unsplit(self, value: object, join: Callable[[list[object]], object] = list) -> Unsplit:
+    def unsplit(
+        self, value: object, join: Callable[[list[object]], object] = list, root: str = ""
+    ) -> Unsplit:
         reader = UnsplitReader(self.run, self.has_rows, self.portable)
-        spec = reader.tree(value, 0)
+        spec = reader.tree(value, 0, root)
         leaves: list[Any] = [
             leaf if dim is None else self.tensor(leaf, 0) for leaf, dim in reader.pairs()
         ]
         return Unsplit(join, spec, leaves)
-
-
-class IrregularReader(OutputReader):
-    """For the examples of sparse and nested inputs, whose outputs may be like them."""
-
-    def tensor(self, tensor: Tensor, dim: int | str) -> OutputLeaf:
-        if dim == 0 and self.keeps_rows:
-            return Listed(_stack_or_nest, [tensor.clone()])
-        return super().tensor(tensor if tensor.is_sparse else tensor.to_dense(), dim)
-
-
-def _stack_or_nest(rows: list[Any]) -> Tensor:
-    """Rows that differ in their first size give a jagged tensor."""
-    first = rows[0]
-    for row in rows:
-        if (row.dim(), row.shape[1:], row.dtype) != (first.dim(), first.shape[1:], first.dtype):
-            raise mismatch(*[describe_tensor(t.shape, t.dtype, t.device) for t in (first, row)])
-    if any(row.shape != first.shape for row in rows):
-        return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
-    # Compressed rows can be stacked only if all have the same number of entries.
-    return torch.stack([row if is_dense(row) else row.to_sparse() for row in rows])
 
 
 class _Join:

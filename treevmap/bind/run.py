@@ -1,6 +1,6 @@
 """One run of the user's function on stacks: the examples that it gets, and what it does to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import cast
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from treevmap.chunks.loans import countable
 from treevmap.chunks.sources import WRITE_TO_COMMON
 from treevmap.compat.tensors import version
 from treevmap.containers.modules import stands_for
-from treevmap.containers.plain import blank, take_over
+from treevmap.containers.plain import Attribute, blank, take_over
 from treevmap.containers.protocol import by_key
 from treevmap.containers.standins import StandIn, TensorStandIn, origin_of
 from treevmap.core.errors import PerExampleValueError, Problem
@@ -95,7 +95,7 @@ class Run:
     def examples(self) -> list[object]:
         return [self.leaves[step.index] for step, _, _ in self.watched]
 
-    def changes(self) -> list[tuple[Stateful, dict[object, object]]]:
+    def changes(self) -> list[tuple[Stateful, dict[object, object], list[object]]]:
         """What the function assigned to the examples of members, such as rebound buffers."""
         for common, tracker in self.common:
             if tracker.written():
@@ -106,14 +106,17 @@ class Run:
             children, new_meta = container.flatten(self.leaves[step.index])
             after = by_key(children)
             remedy = "Pass the members in a ModuleList, and use" if step.is_stacked else "Use"
-            if any(k not in after for k in before) or not (is_compiling() or same(meta, new_meta)):
+            removed = [key for key in before if key not in after]
+            is_mapping = issubclass(step.example.cls, MutableMapping) and not step.is_stacked
+            can_remove = is_mapping and Attribute not in map(type, removed)
+            if (removed and not can_remove) or not (is_compiling() or same(meta, new_meta)):
                 raise Problem(
                     f"the function removes something from a member's {name}, or registers a "
                     f"buffer, parameter or hook on it. That cannot be written back. {remedy} "
                     'mode="auto".'
                 )
             changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}
-            if not changed:
+            if not changed and not removed:
                 continue
             if container.update is None:
                 raise Problem(
@@ -125,5 +128,5 @@ class Run:
                     f"one {name} is part of several members, and the function assigns to it. "
                     'Give each member its own, or use mode="loop".'
                 )
-            found.append((step, changed))
+            found.append((step, changed, removed))
         return found

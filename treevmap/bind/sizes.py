@@ -7,6 +7,9 @@ from treevmap.bind.inputs import InputReader
 from treevmap.core.errors import Problem, listing
 from treevmap.core.program import Source
 from treevmap.core.spec import Leaf, TreeSpec
+from treevmap.tree.spec import Nest
+
+_MOST_SIZES = 3
 
 
 def measure(reader: InputReader, arguments: Arguments, batch_size: int | None) -> int:
@@ -60,16 +63,24 @@ def _sizes_differ(reader: InputReader, arguments: Arguments, batch_size: int | N
     if batch_size is not None:
         groups.setdefault(batch_size, []).append("batch_size")
     ranked = sorted(groups, key=lambda size: -len(groups[size]))
-    lines = [f"  {size}: {listing(groups[size])}" for size in ranked]
+    has_list = any(map(_is_long_list, arguments.positional))
+    most = 2 if has_list or len(ranked) > _MOST_SIZES else 12
+    lines = [f"  {size}: {listing(groups[size], most)}" for size in ranked[:_MOST_SIZES]]
+    lines += [f"  and {len(ranked) - _MOST_SIZES} more sizes"] * (len(ranked) > _MOST_SIZES)
     odd = {index for size in ranked[1:] for index in indices.get(size, ())}
     remedy = "Make them agree, or give None in in_dims to what all examples share."
-    if not reader.remedy:
+    if not reader.remedy or has_list:
         remedy = "Make them agree."
     elif 0 < len(odd) <= 4 and not arguments.named:
         dims = tuple(_dims_sharing(spec, reader.dims, odd) for spec in arguments.positional)
         remedy = f"To share the odd ones between examples: in_dims={dims!r}"
     text = "\n".join(["the mapped sizes differ.", *lines, remedy])
     return Problem(text.replace("Ellipsis", "..."))
+
+
+def _is_long_list(spec: TreeSpec) -> bool:
+    """Its items are more likely examples than fields."""
+    return type(spec) is Nest and spec.shape.type is list and spec.shape.num_children > 2
 
 
 def _dims_sharing(spec: TreeSpec, dims: Sequence[int], odd: set[int]) -> object:

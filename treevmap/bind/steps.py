@@ -7,7 +7,7 @@ number of leaves.
 import weakref
 from collections.abc import Iterator, Sequence
 
-from treevmap.containers.protocol import Container
+from treevmap.containers.protocol import Container, register
 from treevmap.containers.registry import container_for
 from treevmap.containers.standins import ABSENT
 from treevmap.core.errors import Problem
@@ -42,8 +42,8 @@ class Step(TreeSpec):
         return ""
 
     def in_row(self, row: int) -> object:
-        """What a loop gets."""
-        return self.members[row if len(self.members) > 1 else 0]
+        """What a loop gets, if it ever asks."""
+        return None
 
     def is_uneven(self) -> bool:
         """Whether the members differ in a way that `in`, `is` or isinstance would miss."""
@@ -54,6 +54,9 @@ class Common(Step):
     """One tensor that all members hold. It is not stacked, and may not be written to."""
 
     __slots__ = ()
+
+    def in_row(self, row: int) -> object:
+        return self.members[0]
 
 
 class Blank(Step):
@@ -86,6 +89,9 @@ class Stateful(Step):
         self.blank, self.is_common = blank, is_common
         self.assigned: dict[object, dict[int, object]] = {}  # if stacked: by key, then by row
 
+    def in_row(self, row: int) -> object:
+        return self.members[0] if self.is_common else None
+
 
 class Varying(Step):
     """Values that differ between members and cannot be stacked. The example gets a stand-in."""
@@ -105,7 +111,7 @@ class Stack(Step):
     Without a `container`, the members are examples that the caller listed.
     """
 
-    __slots__ = ("container", "problem")
+    __slots__ = ("container", "numbers", "problem")
 
     def __init__(
         self,
@@ -116,6 +122,7 @@ class Stack(Step):
     ) -> None:
         super().__init__(members, example)
         self.container, self.problem = container, problem
+        self.numbers: Sequence[int] = ()
 
     def in_row(self, row: int) -> object:
         """A stateful member itself. Any other in new containers, so that new keys stay private."""
@@ -125,10 +132,31 @@ class Stack(Step):
         tensors, spec = flatten(member)
         return spec.unflatten(tensors)
 
+    def is_uneven(self) -> bool:
+        return self.container is None and self.problem is not None
+
+
+class Examples:
+    """An argument that lists its examples. `numbers` are theirs in messages, if they have any."""
+
+    def __init__(self, members: Sequence[object], numbers: Sequence[int] = ()) -> None:
+        self.members, self.numbers = members, numbers
+
+
+register(
+    Examples,
+    lambda examples: ((), (len(examples.members),)),
+    lambda _, meta: None,
+    batch_shape=lambda meta: meta,
+    remove_dim=lambda meta, dim: meta,
+    insert_dim=lambda meta, dim, size: meta,
+)
+
 
 def is_stateful(member: object) -> bool:
     """Whether the function's assignments are meant to reach the member."""
-    return getattr(container_for(type(member)), "update", None) is not None
+    container = container_for(type(member))
+    return container is not None and container.update is not None and not container.is_copied
 
 
 def _has_batch_shape(value: object) -> bool:

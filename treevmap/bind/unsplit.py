@@ -8,13 +8,16 @@ from torch import Tensor
 from treevmap.bind.run import Run
 from treevmap.bind.steps import Stateful
 from treevmap.compat.tensors import requires_grad
+from treevmap.compat.transforms import is_batched
 from treevmap.containers.protocol import Children, Container
 from treevmap.containers.standins import StandIn, value_in_row
+from treevmap.core.errors import Problem
 from treevmap.core.output import PerRow, Stacked
 from treevmap.core.rows import Rows
 from treevmap.core.spec import TreeSpec
 from treevmap.tree.dims import Dims
 from treevmap.tree.flatten import Flattener, Plan
+from treevmap.tree.scan import captured_by, tensors_in
 from treevmap.tree.spec import Constant, Gappy, Node
 
 
@@ -42,7 +45,16 @@ class UnsplitReader(Flattener):
             return Gappy(container, node.cls, node.meta, node.keys, node.parts)
         return node
 
-    def stand_in(self, value: StandIn) -> TreeSpec:
+    def opaque(self, value: object, dim: Dims) -> TreeSpec:
+        held = [] if self.portable else tensors_in([value, captured_by(value)])
+        if any(is_batched(tensor) and self.has_rows(tensor) for tensor in held):
+            raise Problem(
+                f"is a {type(value).__name__} that holds a mapped tensor out of reach. Return the "
+                "tensor itself, or in a list or dict."
+            )
+        return Constant(value)
+
+    def stand_in(self, value: StandIn, dim: Dims) -> TreeSpec:
         is_ours = self.run is not None and self.run.made(value)
         return self.leaf(value, None) if is_ours else Constant(value)
 
@@ -84,15 +96,18 @@ class Unsplit(PerRow):
 class MemberAssignment:
     """`changed` holds the children that the function assigned to the example of `step`."""
 
-    def __init__(self, step: Stateful, changed: Unsplit, rows: Rows) -> None:
-        self.step, self.changed, self.rows = step, changed, rows
+    def __init__(self, step: Stateful, changed: Unsplit, removed: list[object], rows: Rows) -> None:
+        self.step, self.changed, self.removed, self.rows = step, changed, removed, rows
 
     def apply(self) -> None:
         update: Any = self.step.example.container.update
         values: list[Any] = self.changed.objects(self.rows, copies=True)
         for row, changed in zip(self.rows.numbers(), values, strict=True):
             if not self.step.is_stacked:
-                update(self.step.members[row], changed)
+                member: Any = self.step.members[row]
+                update(member, changed)
+                for key in self.removed:
+                    del member[key]
                 continue
             for key, value in changed.items():  # they are stacked when all rows have run
                 self.step.assigned.setdefault(key, {})[row] = value

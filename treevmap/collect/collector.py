@@ -86,10 +86,15 @@ def join_groups(outputs: Sequence[ChunkOutput], rows: Rows) -> ChunkOutput:
         return ChunkOutput(rows, joined.spec, joined.leaves, assignments)
     with raw_access():
         picked = torch.cat([_offsets(output.rows, rows.start) for output in outputs])
-        order = torch.empty_like(picked)
-        order[picked] = torch.arange(len(picked), device="cpu")
-    leaves = [_reordered(leaf, Rows(0, rows.count, order)) for leaf in joined.leaves]
-    return ChunkOutput(rows, joined.spec, leaves, assignments)
+    return ChunkOutput(rows, joined.spec, in_order(joined.leaves, picked), assignments)
+
+
+def in_order(leaves: Sequence[OutputLeaf], numbers: torch.Tensor) -> list[OutputLeaf]:
+    """Sort leaves whose rows have these `numbers`."""
+    with raw_access():
+        order = torch.empty_like(numbers)
+        order[numbers] = torch.arange(len(numbers), device="cpu")
+    return [_reordered(leaf, Rows(0, len(numbers), order)) for leaf in leaves]
 
 
 def _offsets(rows: Rows, origin: int) -> torch.Tensor:

@@ -191,7 +191,30 @@ def _unflatten_collection(children: dict[Any, Any], meta: Any) -> Any:
     return set_attributes(store, attributes)
 
 
-COLLECTION = Container(_flatten_collection, _unflatten_collection, inferred=True)
+def _update_collection(obj: Any, changed: dict[Any, Any]) -> None:
+    """Past the class's own methods, which ran when the function assigned to its example."""
+    meta = _flatten_collection(obj)[1]
+    if len(meta) == 1:
+        set_attributes(obj, changed)
+        return
+    store = obj if meta[2] is None else attributes_of(obj)[meta[2]]
+    for key, value in changed.items():
+        if type(key) is Attribute:
+            set_attributes(obj, {str(key): value})
+        elif not isinstance(store, dict) and key == len(store):
+            _native_base(type(store)).append(store, value)
+        else:
+            _native_base(type(store)).__setitem__(store, key, value)
+    set_attributes(obj, {name: changed[name] for name in meta[4] if name in changed})
+
+
+COLLECTION = Container(
+    _flatten_collection,
+    _unflatten_collection,
+    update=_update_collection,
+    inferred=True,
+    is_copied=True,
+)
 KNOWN_COLLECTION = replace(COLLECTION, inferred=False)
 
 # ---------------------------------------------------------------- exact types
@@ -214,6 +237,8 @@ BUILTIN: dict[type, Container] = {
     defaultdict: Container(
         lambda d: (dict(d), d.default_factory),
         lambda children, factory: defaultdict(factory, children),
+        update=dict.update,
+        is_copied=True,
     ),
     deque: Container(
         lambda items: (list(items), items.maxlen), lambda children, maxlen: deque(children, maxlen)

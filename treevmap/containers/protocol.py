@@ -26,6 +26,8 @@ class Container:
     inferred: bool = False
     # It is an uninitialized parameter, which the function materializes for all examples at once.
     is_lazy: bool = False
+    # As a member of a stack it is handed out as a copy, so `update` serves only when it is within.
+    is_copied: bool = False
 
 
 BY_CLASS: dict[type, Container] = {}
@@ -84,12 +86,16 @@ def register(
         )
     if stack_dim is not None and (batch_shape is None or stack is None):
         raise ValueError(f"register({cls.__name__}): stack_dim needs batch_shape and stack too.")
+    add(cls, Container(flatten, unflatten, *hooks))
+    return cls
+
+
+def add(cls: type, container: Container) -> None:
     global _abstract
-    BY_CLASS[cls] = Container(flatten, unflatten, *hooks)
+    BY_CLASS[cls] = container
     if isinstance(cls, abc.ABCMeta):
         # A new dict, as another thread may be iterating over the old one.
-        _abstract = {**_abstract, cls: BY_CLASS[cls]}
-    return cls
+        _abstract = {**_abstract, cls: container}
 
 
 def registered(cls: type) -> Container | None:

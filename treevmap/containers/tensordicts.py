@@ -21,9 +21,9 @@ from torch.compiler import is_compiling
 
 from treevmap.compat.transforms import current_level
 from treevmap.containers.protocol import (
-    BY_CLASS,
     Children,
     Container,
+    add,
     as_is,
     register,
     with_item,
@@ -189,16 +189,24 @@ _BATCH_HOOKS: dict[str, Any] = {
     "insert_dim": _insert_dim,
 }
 
+
+def _update(value: Any, changed: dict[str, Any]) -> None:
+    for key, child in changed.items():
+        value.set(key, _from_child(child))
+
+
+_TENSORDICT = Container(
+    _flatten,
+    _unflatten,
+    share=lambda value: value.clone(False),
+    stack_dim=lambda meta: meta[2],
+    stack=_stack,
+    update=_update,
+    is_copied=True,
+    **_BATCH_HOOKS,
+)
 for _cls in (TensorDict, TensorDictBase, TensorClass, _AnyTensorclass):
-    register(
-        _cls,
-        _flatten,
-        _unflatten,
-        share=lambda value: value.clone(False),
-        stack_dim=lambda meta: meta[2],
-        stack=_stack,
-        **_BATCH_HOOKS,
-    )
+    add(_cls, _TENSORDICT)
 
 # ---------------------------------------------------------------- non-tensor entries
 
@@ -262,13 +270,14 @@ def _unflatten_lazy(_: object, meta: Any) -> Any:
     return parameter
 
 
+_LAZY = Container(
+    lambda parameter: ((), (parameter, None)),
+    _unflatten_lazy,
+    batch_shape=lambda meta: meta[0].batch_size,
+    remove_dim=lambda meta, dim: (meta[0], dim),
+    insert_dim=lambda meta, dim, size: meta,
+    share=as_is,
+    is_lazy=True,
+)
 for _cls in (_BatchedUninitializedParameter, _BatchedUninitializedBuffer):
-    BY_CLASS[_cls] = Container(
-        lambda parameter: ((), (parameter, None)),
-        _unflatten_lazy,
-        batch_shape=lambda meta: meta[0].batch_size,
-        remove_dim=lambda meta, dim: (meta[0], dim),
-        insert_dim=lambda meta, dim, size: meta,
-        share=as_is,
-        is_lazy=True,
-    )
+    add(_cls, _LAZY)

@@ -7,11 +7,13 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
+
+_RAISED_FOR = "treevmap: raised for example"
 
 
 class OutputMismatchError(RuntimeError, ValueError):
@@ -38,6 +40,10 @@ class Refused(RuntimeError):
     """Something that no mode can map, so that falling back to a loop would only hide it."""
 
 
+class OrderMatters(Exception):
+    """Examples that were to run out of their order change something that they share."""
+
+
 class Problem(Exception):
     """An error on its way out of a tree: each level that it leaves adds its step to the path."""
 
@@ -54,7 +60,10 @@ class Problem(Exception):
         return f"{shorten(self.path)} {self.text}" if self.path else self.text
 
     def public(self, title: str) -> Exception:
-        return self.kind(f"{title}: {self}")
+        error = self.kind(f"{title}: {self}")
+        for note in getattr(self, "__notes__", ()):
+            error.add_note(note)
+        return error
 
 
 def mismatch(first: str, other: str, path: str = "") -> Problem:
@@ -76,10 +85,26 @@ def listing(items: list[str], limit: int = 12) -> str:
     return ", ".join(items[:limit]) + rest
 
 
-def title_of(func: Callable[..., Any], wrapper: str = "vmap") -> str:
+def name_of(func: Callable[..., Any]) -> str:
     while isinstance(func, functools.partial):
         func = func.func
-    return f"{wrapper}({getattr(func, '__name__', type(func).__name__)})"
+    return getattr(func, "__name__", type(func).__name__)
+
+
+def title_of(func: Callable[..., Any], wrapper: str = "vmap") -> str:
+    return f"{wrapper}({name_of(func)})"
+
+
+def name_examples(error: BaseException, numbers: Sequence[int]) -> None:
+    """Note on `error` which examples were running."""
+    if len(numbers) == 1:
+        error.add_note(f"{_RAISED_FOR} {numbers[0]}.")
+    elif numbers:
+        error.add_note(f"{_RAISED_FOR}s {listing([*map(str, numbers)], 6)}, which ran together.")
+
+
+def names_examples(error: BaseException) -> bool:
+    return any(note.startswith(_RAISED_FOR) for note in getattr(error, "__notes__", ()))
 
 
 def parameters_of(func: Callable[..., Any]) -> list[inspect.Parameter] | None:

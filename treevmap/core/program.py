@@ -53,6 +53,16 @@ class Source:
 Watch = Callable[[Level, Sequence[Tensor], Sequence[object]], AbstractContextManager[Any]]
 
 
+class Together(Protocol):
+    """Gives `[func(example) for example in examples]`, and runs those that agree as one."""
+
+    has_grouped: bool  # whether any ever did
+
+    def __call__(
+        self, func: Callable[..., object], examples: list[list[object]]
+    ) -> list[object]: ...
+
+
 class FlatFunction(Protocol):
     """The user's function, from one tensor for each source to a flat output."""
 
@@ -61,7 +71,9 @@ class FlatFunction(Protocol):
     ) -> ChunkOutput:
         """Call it once for all `rows`. `level` batches the leaves."""
 
-    def on_examples(self, examples: Iterable[Sequence[Tensor]], rows: Rows) -> ChunkOutput:
+    def on_examples(
+        self, examples: Iterable[Sequence[Tensor]], rows: Rows, together: Together | None = None
+    ) -> ChunkOutput:
         """Call it once for each of `rows`, with leaves that lack the mapped dim."""
 
     def finish(self, size: int) -> None:
@@ -97,6 +109,7 @@ class Program:
     is_lazy: Final[bool] = False
     checks_values: Final[bool] = False  # of copies, to notice writes that nobody counts
     has_common: Final[bool] = False  # tensors that all members of a stack hold, and that lack rows
+    is_in_order: Final[bool] = True  # False if other examples lie between its rows
 
 
 @dataclass(slots=True, eq=False)

@@ -8,17 +8,18 @@ from torch import Tensor
 from treevmap.chunks.loans import Lender, Loan, give_back
 from treevmap.chunks.sources import Aliased, source_of
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Chunk, Program
+from treevmap.core.program import Chunk, Program, Together
 from treevmap.core.rows import Rows
 from treevmap.effects.randomness import RngSnapshot
 
 
-def loop(program: Program, chunk: Chunk) -> ChunkOutput:
+def loop(program: Program, chunk: Chunk, together: Together | None = None) -> ChunkOutput:
+    """With `together`, examples that agree in their shapes still run as one."""
     loans: list[Loan] = []
     rows, run = chunk.rows, program.function.on_examples
     examples, start = _examples(program, chunk, loans), RngSnapshot()
-    if program.randomness == "different":
-        output = run(examples, rows)
+    if program.randomness == "different" or together is not None:
+        output = run(examples, rows, together)
     else:
         with start:
             output = run(

@@ -84,7 +84,7 @@ class Flattener:
                 "Give it one value."
             )
         if issubclass(cls, StandIn):
-            return self.stand_in(value)  # type: ignore[arg-type]
+            return self.stand_in(value, dim)  # type: ignore[arg-type]
         if issubclass(cls, Tensor):
             return self.leaf(value, dim)
         if cls in WEAK and (depth := self._parent_of(value)) is not None:
@@ -177,7 +177,7 @@ class Flattener:
     def unmapped(self, value: object) -> TreeSpec:
         return Constant(value)
 
-    def stand_in(self, value: StandIn) -> TreeSpec:
+    def stand_in(self, value: StandIn, dim: Dims) -> TreeSpec:
         return Constant(value)
 
 

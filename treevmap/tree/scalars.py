@@ -38,5 +38,5 @@ class _ScalarReader(Flattener):
             return self.leaf(value, dim)
         return Constant(value)
 
-    def stand_in(self, value: StandIn) -> TreeSpec:
-        return self.constant(value, 0)
+    def stand_in(self, value: StandIn, dim: Dims) -> TreeSpec:
+        return self.constant(value, dim)

@@ -116,7 +116,7 @@ class Context:
 
     def first_row_for(self, reason: str) -> int:
         """Go on alone, and tell the number of the row."""
-        self.go_alone(Stop(user_line(), reason))
+        self.go_alone(Stop(user_line(), reason, is_ragged=True))
         return self.chunk.rows.first().start
 
     def is_careful(self) -> bool:

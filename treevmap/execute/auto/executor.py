@@ -1,8 +1,8 @@
 """`mode="auto"`: stay vectorized, else split the rows into groups that agree, else loop."""
 
-from treevmap.core.errors import LoopDifferenceWarning, LoopFallbackWarning, warn_user
+from treevmap.core.errors import LoopDifferenceWarning, LoopFallbackWarning, OrderMatters, warn_user
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Chunk, Program
+from treevmap.core.program import Chunk, Program, Together
 from treevmap.execute.auto.groups import Groups
 from treevmap.execute.auto.stops import Stop
 from treevmap.execute.auto.values import TOO_FEW
@@ -37,25 +37,31 @@ class AutoHistory:
 class Auto:
     """The executor of one call. Its choices depend only on the rows, so a chunk can be replayed."""
 
-    def __init__(self, history: AutoHistory) -> None:
-        self.history = history
+    def __init__(self, history: AutoHistory, together: Together | None) -> None:
+        self.history, self.together = history, together
         self.loops_after: int | None = None  # the first row of the chunk that fell back
-        self.is_first = True
+        self.is_first, self.is_ragged = True, False
 
     def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
-        history, start = self.history, chunk.rows.start
+        history, start, together = self.history, chunk.rows.start, self.together
         if self.is_first and history.pauses:
             self.loops_after = -1 if history.skips_trying(_settings(program)) else None
         self.is_first = False
         if program.is_uneven or (self.loops_after is not None and start > self.loops_after):
-            return loop(program, chunk)
-        groups = Groups(program, chunk, history.kept)
-        output = groups.run()
+            return loop(program, chunk, together if program.is_uneven or self.is_ragged else None)
+        groups = Groups(program, chunk, history.kept, together)
+        try:
+            output = groups.run()
+        except OrderMatters as order:
+            self._fell_back(program, order.args[0], is_replay=False)
+            raise
         for line in groups.kept - history.kept:
             history.kept.add(line)
             warn_user(_kept(program, line))
         if groups.stop is not None:
-            self._fell_back(program, groups.stop, is_replay=self.loops_after == start)
+            self.is_ragged = groups.is_ragged()
+            if not (self.is_ragged and together is not None and together.has_grouped):
+                self._fell_back(program, groups.stop, is_replay=self.loops_after == start)
             self.loops_after = start
         return output
 

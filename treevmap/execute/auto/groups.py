@@ -16,9 +16,9 @@ from treevmap.chunks.sources import source_of
 from treevmap.collect.collector import join_groups
 from treevmap.compat.dispatch import function_modes, raw_access
 from treevmap.compat.tensors import requires_grad
-from treevmap.core.errors import Problem, is_user_file
+from treevmap.core.errors import OrderMatters, Problem, is_user_file
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Chunk, Program
+from treevmap.core.program import Chunk, Program, Together
 from treevmap.core.rows import Rows
 from treevmap.effects.journal import UndoLog
 from treevmap.effects.randomness import RngSnapshot
@@ -54,8 +54,12 @@ class _Result(NamedTuple):
 class Groups:
     """After `run`, `stop` says why rows were looped, and `kept` has the lines of kept tensors."""
 
-    def __init__(self, program: Program, chunk: Chunk, known_lines: set[str]) -> None:
+    def __init__(
+        self, program: Program, chunk: Chunk, known_lines: set[str], together: Together | None
+    ) -> None:
         self.program, self.chunk, self.known_lines = program, chunk, known_lines
+        self.together = together
+        self.is_ordered = False  # whether a run has shown that the order of the rows matters
         self.stop: Stop | None = None
         self.kept: set[str] = set()
         self.memory = ChunkMemory(program, chunk)
@@ -87,7 +91,8 @@ class Groups:
     def _run(self, group: _Group, on_trial: UndoLog | None = None) -> None:
         chunk, loans = self._take(group)
         memory = Memory(self.memory, chunk.tensors, is_copy=chunk is not self.chunk)
-        is_in_order = not self.waiting and group.first == self.committed
+        is_next = not self.waiting and group.first == self.committed
+        is_in_order = is_next and self.program.is_in_order
         context = Context(self.program, chunk, memory, group.careful, self.trusted, is_in_order)
         output = self._attempt(context)
         stop = context.reason
@@ -97,6 +102,7 @@ class Groups:
             self.waiting.append(_Result(group, output, loans, context))
             return
         assert stop is not None
+        self.is_ordered = is_ordered or context.has_drawn
         counts = (is_in_order or not is_ordered) and (is_ordered or not context.is_redrawn)
         if output is not None and not (is_ordered or stop.may_pass or context.has_drawn):
             # Its graph holds the other rows too, and their zero gradients may turn into NaN.
@@ -209,10 +215,17 @@ class Groups:
         if self.program.randomness != "same":
             self.rng = RngSnapshot()
 
+    def is_ragged(self) -> bool:
+        """Whether rows that agree in their shapes and strings could still run together."""
+        return self.stop is not None and self.stop.is_ragged and not self.is_ordered
+
     def _loop_over_the_rest(self) -> ChunkOutput:
         program, rows, done = self.program, self.chunk.rows, self.committed
         self.waiting.clear()
         self.rng.rewind()
+        assert self.stop is not None
+        if self.is_ordered and not program.is_in_order:
+            raise OrderMatters(self.stop)
         # A loop works on the members themselves, so their stacked copies must not go back later.
         for index in self.memory.written if done else ():
             if (source := program.sources[index]).gathers:
@@ -228,8 +241,9 @@ class Groups:
             tied = dict(zip(keys, self.chunk.tensors, strict=True))
             rest = {key: t.narrow(key[1], done, rows.count - done) for key, t in tied.items()}
             tensors = [rest[key] for key in keys]
+            later_rows = Chunk(Rows(rows.start + done, rows.count - done), tensors)
             self.outputs.append(
-                loop(program, Chunk(Rows(rows.start + done, rows.count - done), tensors))
+                loop(program, later_rows, self.together if self.is_ragged() else None)
             )
         joined = join_groups(self.outputs, rows)
         later = [new for output in self.outputs[applied:] for new in output.assignments]
