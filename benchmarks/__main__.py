@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import treevmap
-from benchmarks import control_flow, gradients, memory, ranks, speed
+from benchmarks import control_flow, gradients, jobs, memory, ranks, speed
 from benchmarks.timing import Timing, Workload, race, seconds
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -57,6 +57,11 @@ def against_torch(device):
     return races(speed.against_torch(), device, header)
 
 
+def whole_jobs(device):
+    header = ["Workload", "treevmap", "Loop", "Ratio", "Other peers"]
+    return races(jobs.against_loop(), device, header)
+
+
 def against_loop(device):
     header = ["Workload", 'mode="auto"', "Loop", "Ratio"]
     return races(control_flow.against_loop(), device, header)
@@ -84,13 +89,13 @@ def peak_memory(device):
 def automatic_size(device):
     _, clipped, examples = speed.clipping_job()
     gaussian, points, _ = speed.gaussian_job()
-    jobs = [
+    cases = [
         ("clipped gradient sum", clipped, examples, "sum", (64, 256, 512, 1024)),
         ("Gaussian kernel sums", gaussian, points, None, (16, 32, 64, 128, 256, 512)),
         ("`sin` on 64x16", torch.sin, torch.randn(64, 16), None, (None,)),
     ]
     rows = []
-    for title, func, x, reduce, sizes in jobs:
+    for title, func, x, reduce, sizes in cases:
         mapped = {
             size: treevmap.vmap(func, chunk_size=size, reduce=reduce) for size in (*sizes, "auto")
         }
@@ -104,7 +109,7 @@ def automatic_size(device):
 
 
 def scaling(device):
-    jobs = {
+    cases = {
         "leaves": lambda n: functools.partial(treevmap.vmap(lambda t: t), [torch.ones(2)] * n),
         "chunks": lambda n: functools.partial(
             treevmap.vmap(torch.sin, chunk_size=1), torch.ones(n)
@@ -112,7 +117,7 @@ def scaling(device):
     }
     rows = []
     for name, size in (("leaves", 100_000), ("chunks", 10_000)):
-        runs = [jobs[name](size // 10), jobs[name](size)]
+        runs = [cases[name](size // 10), cases[name](size)]
         gc.disable()  # as in timeit: a full collection depends on all that the process holds
         samples = [[seconds(run, 1, device) for run in runs] for _ in range(7)]
         gc.enable()
@@ -160,6 +165,7 @@ def plot(device):
 
 SECTIONS = [
     machine,
+    whole_jobs,
     against_torch,
     against_loop,
     per_example_gradients,

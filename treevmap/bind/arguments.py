@@ -141,6 +141,7 @@ def read_arguments(
             "arguments. Give one entry for each (self counts), or a dict of dims by name."
         )
     steps = () if reader.merger is None else reader.merger.steps
+    reader.merger = None  # the two refer to each other, which would keep the members alive
     return Arguments(
         func, positional, named, kwargs, reader.shared, reader.batched, reader.stacks, steps, set()
     )

@@ -43,7 +43,7 @@ class Binding:
     compiles: Final[bool]
     keeps_rows: Final[bool]  # whether the result may hold examples one by one
     name: Final[str] = "vmap"  # in messages
-    reader: Final[type[OutputReader]] = OutputReader
+    reader: Final[type[OutputReader] | None] = None  # in place of the usual one
 
 
 def bind(
@@ -120,7 +120,8 @@ class BoundFunction:
             tensor, dim = level.unwrap(value)
             if dim == binding.out_dims and type(tensor) is Tensor:  # the usual case needs no reader
                 return ChunkOutput(rows, FIRST_LEAF, (Stacked(tensor, dim),))
-        reader = binding.reader(arguments, run, level, binding.keeps_rows, self.portable)
+        reader_class = OutputReader if binding.reader is None else binding.reader
+        reader = reader_class(arguments, run, level, binding.keeps_rows, self.portable)
         spec, found = reader.read(value, binding.out_dims)
         return ChunkOutput(
             rows, spec, found, () if run is None else self._assigned(run, level, rows)
@@ -160,7 +161,7 @@ class BoundFunction:
         collector = Collector(rows, frees_chunks=False)
         alike: list[Tensor] = []  # lone tensors of one kind, which are cheaper to join directly
         assignments: list[MemberAssignment] = []
-        reader_class = IrregularReader if self.is_irregular else self.binding.reader
+        reader_class = IrregularReader if self.is_irregular else self.binding.reader or OutputReader
         kind, joins_alike = None, dims == 0 and reader_class.stacks_tensors
         for row, (run, value) in enumerate(
             self._values(examples, rows.start, together), rows.start
