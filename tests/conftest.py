@@ -1,4 +1,7 @@
+import os
+
 import pytest
+import simulated
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -12,6 +15,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+if DEVICE == "sim":
+    simulated.install()
+if DEVICE != "cpu":
+    torch.set_default_device(DEVICE)
 
 
 @pytest.fixture(autouse=True)

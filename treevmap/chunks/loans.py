@@ -14,7 +14,7 @@ from treevmap.core.errors import Problem
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
 from treevmap.effects.overlap import overlapping
-from treevmap.effects.writes import WriteTracker, count_write
+from treevmap.effects.writes import WriteTracker, count_write, were_written
 
 
 class Loan:
@@ -32,9 +32,6 @@ class Loan:
             return None
         with no_function_modes():
             return physical(self.tensor).grad_fn
-
-    def was_written(self) -> bool:
-        return self.tracker.was_written(0)
 
     def give_back(self) -> None:
         """Autograd records and counts this if it did so for the function's write."""
@@ -93,7 +90,8 @@ def countable(copy: Callable[[], Tensor]) -> Tensor:
 
 def give_back(program: Program, loans: Sequence[Loan]) -> None:
     """Write back all that was changed, or else nothing."""
-    written = [loan for loan in loans if loan.was_written()]
+    answers = were_written([loan.tracker for loan in loans])
+    written = [loan for loan, was_written in zip(loans, answers, strict=True) if was_written]
     if not written:
         return
     aliased = _aliased(program, [program.sources[loan.index] for loan in written])

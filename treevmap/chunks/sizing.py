@@ -10,7 +10,7 @@ import torch
 from treevmap.chunks.job import Job
 from treevmap.chunks.machine import free_memory
 from treevmap.chunks.meter import Cost, Meter
-from treevmap.compat.ambient import autocast_is_on
+from treevmap.compat.devices import autocast_is_on
 from treevmap.compat.transforms import physical
 from treevmap.compat.wording import is_out_of_memory
 from treevmap.core.errors import MemoryBudgetWarning, Problem, warn_user
@@ -27,6 +27,7 @@ _BYTES_PER_OP = 36 << 10
 _ALWAYS_FREE = 64 * _MIB  # below this, asking the system costs more than it is worth
 _SMALL = _MIB
 _SECOND_PROBE = 4
+_LONGEST_CEILING = 64  # calls
 _REMEMBERED_SIGNATURES = 64
 
 
@@ -45,6 +46,14 @@ def parse_budget(text: str) -> int:
 
 class Budget(NamedTuple):
     limit: int | None  # in bytes, or None for "auto"
+
+
+class _Ceiling(NamedTuple):
+    """A size that was learned by running out of memory. The shortage may pass, so it expires."""
+
+    size: int
+    calls_left: int
+    calls: int  # twice as many each time that the larger size fails again
 
 
 Signature = tuple[object, ...]
@@ -74,7 +83,7 @@ class Sizer:
         self.budget = budget.limit
         self.scale = scale  # for work that comes later and cannot be measured now
         self.costs: dict[Signature, Cost] = {}
-        self.ceilings: dict[Signature, int] = {}  # sizes learned by running out of memory
+        self.ceilings: dict[Signature, _Ceiling] = {}
         self.small: dict[Signature, int] = {}
         self.warned = False
 
@@ -87,11 +96,16 @@ class Sizer:
         program = job.program
         signature = _signature(program)
         cost = self.costs.get(signature) or self._learn(job, eager, signature)
-        size = min(self._size(cost, program), self.ceilings.get(signature, job.rows.count))
+        size, ceiling = min(self._size(cost, program), job.rows.count), self.ceilings.get(signature)
+        if ceiling is not None and ceiling.calls_left:
+            size = min(size, ceiling.size)
+            self.ceilings[signature] = ceiling._replace(calls_left=ceiling.calls_left - 1)
         title = program.function.title()
         log.debug("%s: chunks of %d examples, %.1f MiB each", title, size, cost.of(size) / _MIB)
         while job.left:
             size = self._advance(job, execute, size, job.left, signature)
+        if ceiling is not None and self.ceilings.get(signature) is ceiling:  # the shortage is over
+            self.ceilings.pop(signature, None)
         if signature in self.costs and signature not in self.ceilings:
             small = cost.largest_size(min(_SMALL, self.budget or _SMALL))
             self._remember(self.small, signature, small)
@@ -156,17 +170,19 @@ class Sizer:
     ) -> int:
         """Run `count` more rows. On running out of memory, stop and return half the size."""
         shared = job.program.function.shared_tensors()
-        failed: list[int] = []
+        stop = job.left - count
+        spoiled: int | None = None  # the value of job.left at which a chunk cannot be run again
 
         def guarded(program: Program, chunk: Chunk) -> ChunkOutput:
-            tracker = WriteTracker([*chunk.tensors, *shared])
+            nonlocal spoiled
+            tracker, spoiled = WriteTracker([*chunk.tensors, *shared]), job.left
             try:
                 return execute(program, chunk)
             except Exception as error:
                 if is_out_of_memory(error) and chunk.rows.count > 1:
                     writes = signature in self.costs and self.costs[signature].writes
                     if not writes and not tracker.written():
-                        failed.append(chunk.rows.count)
+                        spoiled = None
                     else:
                         error.add_note(
                             "treevmap did not retry with a smaller chunk, as the function had "
@@ -176,13 +192,20 @@ class Sizer:
 
         try:
             job.advance(guarded, size, count, copies=_hides_writes)
-        except Exception:
-            if not failed:
+        except Exception as error:  # from the function, or from stacking a chunk for it
+            size = min(size, job.left - stop) // 2
+            if spoiled == job.left or not size or not is_out_of_memory(error):
                 raise
-            size = failed[0] // 2
-            self._remember(self.ceilings, signature, size)
+            self._lower_ceiling(signature, size)
             log.debug("%s: out of memory, now chunks of %d", job.program.function.title(), size)
         return size
+
+    def _lower_ceiling(self, signature: Signature, size: int) -> None:
+        old = self.ceilings.get(signature)
+        calls = (
+            1 if old is None else min(_LONGEST_CEILING, old.calls * (1 if old.calls_left else 2))
+        )
+        self._remember(self.ceilings, signature, _Ceiling(size, calls, calls))
 
 
 def _hides_writes(source: Source) -> bool:

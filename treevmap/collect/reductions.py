@@ -7,6 +7,7 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch import Tensor
 
+from treevmap.compat.devices import widest_float
 from treevmap.compat.tensors import has_tangent, is_free_to_reuse, requires_grad
 from treevmap.core.errors import Problem, mismatch
 from treevmap.core.output import Reduced, describe_tensor
@@ -46,7 +47,7 @@ def _start_mean(rows: Tensor) -> State:
     """A sum of ints could overflow."""
     if rows.is_floating_point() or rows.is_complex():
         return _start_sum(rows)
-    return rows.sum(0, dtype=torch.float32 if rows.is_mps else torch.float64), None
+    return rows.sum(0, dtype=widest_float(rows.device)), None
 
 
 def _mean(rows: Tensor, dim: int) -> Tensor:

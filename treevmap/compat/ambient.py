@@ -15,7 +15,6 @@ from torch._C import (
     _pop_torch_function_stack,
     _set_grad_enabled,
 )
-from torch._C import _is_any_autocast_enabled as autocast_is_on
 from torch._C._autograd import _pop_saved_tensors_default_hooks, _top_saved_tensors_default_hooks
 from torch._C._functorch import (
     TransformType,
@@ -26,8 +25,6 @@ from torch._C._functorch import (
     get_dynamic_layer_stack_depth,
     peek_interpreter_stack,
 )
-
-__all__ = ["autocast_is_on"]
 
 saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while Dynamo traces
 

@@ -1,11 +1,12 @@
-"""Spares `torch.func.grad` the graph of its backward pass, where nothing could ever use it.
+"""Backward passes.
 
+`torch.func.grad` is spared the graph of its own, where nothing could ever use it.
 That graph keeps every activation and every gradient of one alive, which doubles the peak memory.
 """
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -49,3 +50,8 @@ def without_needless_graphs() -> Iterator[None]:
             _users.discard(user)
             if not _users:
                 eager_transforms._autograd_grad = _ORIGINAL
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,7 +1,29 @@
 """The default random generators of devices."""
 
+import functools
+from typing import Any, cast
+
 import torch
-from torch import Generator
+from torch import Generator, Tensor
+
+
+class _BehindModule:
+    """A default generator that its backend shows only through the functions that all must have."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.module, self._cdata = device, torch.get_device_module(device), id(self)
+
+    def get_state(self) -> Tensor:
+        return cast(Tensor, self.module.get_rng_state(self.device))
+
+    def set_state(self, state: Tensor) -> None:
+        self.module.set_rng_state(state, self.device)
+
+    def manual_seed(self, seed: int) -> None:
+        self.set_state(Generator(self.device).manual_seed(seed).get_state())
+
+
+_behind_module: Any = functools.cache(_BehindModule)
 
 
 def identity_of(generator: Generator) -> int:
@@ -10,22 +32,31 @@ def identity_of(generator: Generator) -> int:
 
 
 def default_generator(device: torch.device) -> Generator | None:
+    """This starts the device's backend."""
     if device.type in ("cpu", "meta"):
         return torch.default_generator if device.type == "cpu" else None
     module = torch.get_device_module(device)
+    getattr(module, "_lazy_init", bool)()
     if hasattr(module, "_get_default_mps_generator"):
-        return module._get_default_mps_generator()  # type: ignore[no-any-return]
-    index = module.current_device() if device.index is None else device.index  # this starts it
-    generators = getattr(module, "default_generators", ())
-    return generators[index] if generators else None
+        return cast(Generator, module._get_default_mps_generator())
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    if generators := getattr(module, "default_generators", ()):
+        return cast(Generator, generators[index])
+    has_state = hasattr(module, "get_rng_state")
+    return _behind_module(torch.device(device.type, index)) if has_state else None
 
 
-def accelerator_generators() -> list[Generator]:
-    """That of the current device, if an accelerator has been started."""
-    device = torch.accelerator.current_accelerator()
-    if device is None or not getattr(torch.get_device_module(device), "is_initialized", bool)():
-        return []
-    generator = default_generator(device)
+def started_accelerator() -> torch.device | None:
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return None
+    module = torch.get_device_module(device)
+    return device if getattr(module, "is_initialized", module.is_available)() else None
+
+
+def accelerator_generators(device: torch.device | None = None) -> list[Generator]:
+    """That of `device`, or else that of the current one if an accelerator has been started."""
+    device = device or started_accelerator()
+    generator = None if device is None else default_generator(device)
     return [] if generator is None else [generator]
 
 

@@ -17,6 +17,7 @@ from torch._C import (
     _IncludeDispatchKeyGuard,
 )
 
+from treevmap.compat.devices import device_types
 from treevmap.compat.kernels import Op, aten_op
 from treevmap.compat.threads import (
     drop_thread_value,
@@ -93,6 +94,17 @@ def _watch_random_ops() -> None:
                 watch(op, refuses)
 
 
+def while_observing_draws(op: Op, handler: Callable[..., Any]) -> None:
+    """`handler(op, *args)` then runs in place of `op`, which must be a composite."""
+    below = DispatchKeySet(_key(_DRAWS))
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        result = handler(op, *args) if has_thread_value(_OBSERVERS) else NotImplemented
+        return op.redispatch(keys - below, *args) if result is NotImplemented else result
+
+    _register(op, kernel, _DRAWS)
+
+
 class observing_draws:
     """`observer` is told of each random op of this thread, before it runs."""
 
@@ -126,9 +138,7 @@ _ABOVE_TRANSFORMS = "TESTING_ONLY_GenericMode"  # the only free key that comes b
 
 def _autocast_keys() -> dict[str, str]:
     """By device type."""
-    accelerator = torch.accelerator.current_accelerator()
-    devices = {"cpu", *([accelerator.type] if accelerator else [])}
-    return {d: f"Autocast{torch._C._dispatch_key_for_device(d)}" for d in devices}
+    return {d: f"Autocast{torch._C._dispatch_key_for_device(d)}" for d in device_types()}
 
 
 @functools.cache

@@ -7,6 +7,12 @@ _REFUSALS = (
     *("vmap", "functorch", "batched tensor", "BatchedTensor"),
     "doesn't match the broadcast shape",
 )
+_SHORTAGES = (
+    *("can't allocate memory", "DefaultCPUAllocator: not enough memory", "bad_alloc"),  # hosts
+    *("CUDA error: out of memory", "HIP error: out of memory", "driver error: out of memory"),
+    *("_ALLOC_FAILED", "_ALLOCATION_FAILED"),  # cuBLAS, cuDNN, cuFFT and their kin
+    *("MPS backend out of memory", "Invalid buffer size", "OUT_OF_DEVICE_MEMORY"),
+)
 
 
 def forbids_draws(error: BaseException) -> bool:
@@ -34,4 +40,4 @@ def is_refusal_of_vmap(error: BaseException) -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _SHORTAGES)

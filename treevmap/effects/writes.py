@@ -10,9 +10,9 @@ from torch import Tensor, UntypedStorage
 
 from treevmap.compat.dispatch import raw_access, written_by
 from treevmap.compat.kernels import BATCHED, override
-from treevmap.compat.tensors import requires_grad, storage_key, version
+from treevmap.compat.tensors import is_dense, requires_grad, storage_key, version
 from treevmap.compat.transforms import physical
-from treevmap.tree.equality import same_values
+from treevmap.tree.equality import any_differs, same_values
 
 # Norm layers update their running statistics without torch counting the write, so we count it.
 _NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
@@ -64,20 +64,38 @@ class WriteTracker:
             with raw_access():
                 self.values = [physical(tensor).clone() for tensor in tensors]
 
-    def was_written(self, index: int) -> bool:
+    def _is_counted_as_written(self, index: int) -> bool:
         """Without a count, as in a trace, any tensor but a trainable one may have been."""
         tensor, count = self.tensors[index], self.counts[index]
         if count is None and not self.values:
             return not requires_grad(tensor)
-        return _write_count(tensor) != count or self._differs(index)
+        return _write_count(tensor) != count
 
-    def _differs(self, index: int) -> bool:
+    def _differs(self, index: int) -> bool | Tensor:
         if not self.values:
             return False
         with raw_access():
-            return not same_values(self.values[index], physical(self.tensors[index]))
+            before, now = self.values[index], physical(self.tensors[index])
+            is_far = not (now.is_cpu or now.is_meta) and is_dense(now) and before.shape == now.shape
+            return any_differs(before, now) if is_far else not same_values(before, now)
+
+    def was_written(self, index: int) -> bool:
+        return self._is_counted_as_written(index) or bool(self._differs(index))
 
     def written(self) -> list[Tensor]:
         """The tensors that are known to have been written to."""
         known = [i for i, count in enumerate(self.counts) if count is not None or self.values]
         return [self.tensors[index] for index in known if self.was_written(index)]
+
+
+def were_written(trackers: Sequence[WriteTracker]) -> list[bool]:
+    """`was_written(0)` of each, for which the host waits only once on each device."""
+    answers = [t._is_counted_as_written(0) or t._differs(0) for t in trackers]
+    far = {index: answer for index, answer in enumerate(answers) if isinstance(answer, Tensor)}
+    for device in {answer.device for answer in far.values()}:
+        indices = [index for index, answer in far.items() if answer.device == device]
+        with raw_access():
+            values = torch.stack([far[index] for index in indices]).tolist()
+        for index, value in zip(indices, values, strict=True):
+            answers[index] = value
+    return [*map(bool, answers)]

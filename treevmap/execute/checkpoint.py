@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from treevmap.chunks.machine import release_freed_memory
+from treevmap.compat.backward import after_backward
+from treevmap.compat.devices import device_types
 from treevmap.compat.generators import is_default
 from treevmap.compat.kernels import within_call
 from treevmap.compat.tensors import (
@@ -36,6 +38,11 @@ _RELEASE_EVERY = 32 << 20  # bytes of activations
 _UNSUPPORTED = (
     "checkpoint=True cannot run under torch.func.grad, another transform or an outer vmap. Put it "
     "on the outermost map and call .backward(), or leave it out."
+)
+_RAN_DIFFERENTLY = (
+    "vmap: with checkpoint=True the function ran differently in backward than in forward. What it "
+    "reads must not change in between, as a loop variable or parameters under functional_call do. "
+    "Run backward sooner, or pass such values as positional arguments."
 )
 
 
@@ -86,12 +93,23 @@ def _norms(output: ChunkOutput) -> list[Tensor]:
     ]
 
 
-def _are_close(ours: list[Tensor], theirs: list[Tensor]) -> bool:
-    """Some kernels round differently from run to run."""
-    return len(ours) == len(theirs) and all(
-        torch.allclose(a, b, rtol=1e-4 if a.element_size() > 2 else 3e-2, atol=1e-6, equal_nan=True)
-        for a, b in zip(ours, theirs, strict=True)
-    )
+class _Comparisons:
+    """Checks that second runs gave what the first did, and waits for the device only once."""
+
+    def __init__(self) -> None:
+        self.are_close: list[Tensor] = []
+
+    def add(self, ours: list[Tensor], theirs: list[Tensor]) -> None:
+        after_backward(self.check)
+        for a, b in zip(ours, theirs, strict=True):
+            rtol = 1e-4 if a.element_size() > 2 else 3e-2  # kernels may round differently
+            self.are_close.append(torch.isclose(a, b, rtol, atol=1e-6, equal_nan=True))
+
+    def check(self) -> None:
+        flags, self.are_close = self.are_close, []
+        for device in {flag.device for flag in flags}:
+            if not torch.stack([flag for flag in flags if flag.device == device]).all():
+                raise RuntimeError(_RAN_DIFFERENTLY)
 
 
 class _Trial:
@@ -125,9 +143,8 @@ class _Replay:
     ) -> None:
         self.owner, self.execute, self.program, self.chunk = owner, execute, program, chunk
         self.draws, self.journal, self.trial = RngSnapshot(), _Recorder(), trial
-        devices = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
         self.autocasts = [
-            (d, torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in devices
+            (d, torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in device_types()
         ]
         self.device = torch.get_default_device()
 
@@ -142,6 +159,7 @@ class _Replay:
         if is_rewritten or forward_ad_is_on() or not any(t.requires_grad for t in tensors):
             return output
         self.norms = _norms(output)
+        self.is_first, self.owner.has_replays = not self.owner.has_replays, True
         self.kinds = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors]
         self.reads = WriteTracker([*recorder.reads.values()])
         self.journal.fresh.clear()
@@ -199,17 +217,11 @@ class _Replay:
         trial, tensors = self.trial, _tensors_of(output)
         first, second = (trial.journal, trial.again().journal) if trial else (self.journal, journal)
         kinds = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors]
-        if (
-            first.was_swapped(second)
-            or kinds != self.kinds
-            or not _are_close(self.norms, _norms(output))
-        ):
-            raise RuntimeError(
-                "vmap: with checkpoint=True the function ran differently in backward than in "
-                "forward. What it reads must not change in between, as a loop variable or "
-                "parameters under functional_call do. Run backward sooner, or pass such values "
-                "as positional arguments."
-            )
+        if first.was_swapped(second) or kinds != self.kinds:
+            raise RuntimeError(_RAN_DIFFERENTLY)
+        self.owner.comparisons.add(self.norms, _norms(output))
+        if self.is_first:  # backward reaches it last, and has yet to touch any shared `.grad`
+            self.owner.comparisons.check()
         return tensors
 
     @contextlib.contextmanager
@@ -264,6 +276,7 @@ class Checkpointed:
         self.execute, self.compiled = execute, compiled
         self.trial: _Trial | None = None
         self.written: set[object] = set()
+        self.comparisons, self.has_replays = _Comparisons(), False
         self.allocated = 0  # bytes, since the heap was last trimmed
 
     def release(self, coming: int) -> None:

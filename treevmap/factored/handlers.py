@@ -138,7 +138,11 @@ def _in_base_order(x: Factored, dim: int, other: Any) -> Tensor | None:
 
 
 def _scaled(x: Factored, scale: Tensor) -> Any:
-    if not scale.is_meta and not scale.isfinite().all():  # factors would misplace the NaNs
+    # Factors would misplace the NaNs of an infinite scale. Rather than wait for a device to tell,
+    # that example becomes all NaN there.
+    if not scale.is_cpu:
+        scale = scale + scale * 0
+    elif not scale.isfinite().all():
         return NotImplemented
     return _like(x, [block.scaled(scale) for block in x.product.blocks])
 

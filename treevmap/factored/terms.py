@@ -182,7 +182,14 @@ class Block(NamedTuple):
         dense = like.new_empty(len(like), *self.shape)
         for index, term in enumerate(self.scaled_terms()):
             term.add_to(dense, is_first=index == 0)
-        return dense
+        return dense if (zeros := self._zeros_or_nans()) is None else dense.add_(zeros)
+
+    def _zeros_or_nans(self) -> Tensor | None:
+        """To add to each example, if a scale that is NaN would not reach all entries."""
+        if self.scale is None or self.scale.is_cpu:  # there it is known to be finite
+            return None
+        is_sparse = not any(isinstance(term, (Outer, Full)) for term in self.terms)
+        return self.scale[:, None, None] * 0 if is_sparse else None
 
     def picked(self, rows: Tensor) -> Tensor:
         scale = None if self.scale is None else self.scale[rows]
@@ -193,7 +200,7 @@ class Block(NamedTuple):
         total = self._empty()
         for index, term in enumerate(self.scaled_terms()):
             term.add_sum_to(total, is_first=index == 0)
-        return total
+        return total if (zeros := self._zeros_or_nans()) is None else total.add_(zeros.sum())
 
     def sum_of_squares(self) -> Tensor:
         """Over the examples, entry by entry."""

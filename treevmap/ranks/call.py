@@ -11,11 +11,13 @@ from treevmap.core.errors import OutputMismatchError, Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
+from treevmap.effects.randomness import state_of
 from treevmap.options import Options
 from treevmap.ranks.collectives import Ranks, process_group
 from treevmap.ranks.exchange import exchange, summary
 from treevmap.ranks.guard import check_output, read_only
 from treevmap.ranks.seeds import own_defaults, seeded
+from treevmap.tree.scan import tensors_in
 
 
 class OnRanks(MappedFunction):
@@ -31,14 +33,16 @@ class OnRanks(MappedFunction):
     ) -> object:
         if (group := self.group()) is None:
             raise Problem("its process group was destroyed. Call vmap again with a live one.")
-        ranks, randomness = Ranks(group), self.options.binding.randomness
+        devices = (tensor.device for tensor in tensors_in((args, kwargs)))
+        device = next((d for d in devices if d.type not in ("cpu", "meta")), None)
+        ranks, randomness = Ranks(group, device), self.options.binding.randomness
         with ranks.together() as start:
             if current_level() is not None:
                 raise Problem("group= cannot be used inside another vmap or torch.func transform.")
             program = bind(self.func, args, kwargs, self.options.binding)
             collector = self.collector(program, Rows(0, program.size))
             is_source = randomness == "same" and ranks.rank == 0
-            start.send((program.size, [g.get_state() for g in own_defaults() if is_source]))
+            start.send((program.size, [*map(state_of, own_defaults(ranks))] if is_source else []))
         if len(set(sizes := [size for size, _ in start.received])) > 1:
             raise Problem(
                 f"the ranks disagree on the batch size: {sizes}, in rank order. Every rank must "

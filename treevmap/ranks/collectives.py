@@ -12,6 +12,8 @@ from treevmap.compat.transforms import outside_transforms
 from treevmap.core.errors import Problem
 from treevmap.core.rows import Rows
 
+_HOST = torch.device("cpu")
+
 
 def process_group(group: Any) -> Any:
     if dist.is_available():
@@ -36,12 +38,19 @@ class Round:
 
 
 class Ranks:
-    """The collectives of one call."""
+    """The collectives of one call. `device` is the accelerator that holds its data, if any does."""
 
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    def __init__(self, group: Any, device: torch.device | None) -> None:
+        self.group, self.device = group, device or group.bound_device_id
         self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
-        self.only_cuda = dist.get_backend(group) == "nccl"
+        # The device types that the backend can send from. It reads like "cpu:gloo,cuda:nccl".
+        self.carriers = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+
+    def carrier(self, device: torch.device) -> torch.device:
+        """Where a tensor of `device` has to be, to be sent."""
+        if device.type in self.carriers:
+            return device
+        return _HOST if "cpu" in self.carriers else self.device or torch.device(self.carriers[0])
 
     def shares(self, size: int) -> list[Rows]:
         each, extra = divmod(size, self.count)
@@ -60,7 +69,8 @@ class Ranks:
             known = next(base for base in kind.__mro__ if base.__module__ == "builtins")
             report = ((known, f"{kind.__name__}: {error}"), None)  # type: ignore[assignment]
         reports: list[Any] = [None] * self.count
-        with outside_transforms():
+        # Objects go through the current device, which is the same on all ranks unless it was set.
+        with outside_transforms(), torch.accelerator.device_index(self.carrier(_HOST).index), _HOST:
             dist.all_gather_object(reports, report, self.group)
         if isinstance(failure, Problem):
             failure.text += f" (on rank {self.rank})"
@@ -74,7 +84,7 @@ class Ranks:
         turn.received = [sent for _, sent in reports]
 
     def _sendable(self, tensor: Tensor) -> Tensor:
-        return (tensor.cuda() if self.only_cuda else tensor).contiguous()
+        return tensor.to(self.carrier(tensor.device)).contiguous()
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """As bytes, since backends lack some dtypes."""

@@ -2,9 +2,10 @@
 
 import copy
 import functools
+import io
 import pickle
 from numbers import Number
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -49,7 +50,20 @@ def _pickled(leaf: OutputLeaf, rows: Rows) -> bytes:
         return pickle.dumps(leaf) if isinstance(leaf, ReducedNumber) else b""
     flats = map(flatten, leaf.objects(Rows(0, 1) if isinstance(leaf, Repeated) else rows))
     # Tensors are cloned, or pickle would send their bases.
-    return pickle.dumps([spec.unflatten([t.clone() for t in tensors]) for tensors, spec in flats])
+    objects = [spec.unflatten([t.clone() for t in tensors]) for tensors, spec in flats]
+    torch.save(objects, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _rows_from(entry: Entry, ranks: Ranks) -> list[object]:
+    """Tensors of the sender's accelerator come to ours, so that no rank touches another's."""
+
+    def place(storage: Any, location: str) -> Any:
+        device = ranks.device or torch.device(location.partition(":")[0])
+        return storage if location == "cpu" else storage.to(device=device)
+
+    rows: list[object] = torch.load(io.BytesIO(entry.objects), place, weights_only=False)
+    return rows
 
 
 def _fingerprint(value: object) -> str:
@@ -79,13 +93,12 @@ def exchange(
             leaves[index] = _gathered(ranks, shares, leaf)
         elif isinstance(leaf, ReducedTensor):
             leaves[index] = _reduced(ranks, shares, leaf)
+        elif isinstance(leaf, PerRow):
+            leaves[index] = _listed(shares, leaf, [_rows_from(t[path], ranks) for t in summaries])
         else:
-            sent = [pickle.loads(table[path].objects) for table in summaries]
-            if isinstance(leaf, PerRow):
-                leaves[index] = _listed(shares, leaf, sent)
-            else:
-                own_rows = [part for part, share in zip(sent, shares, strict=True) if share.count]
-                leaves[index] = functools.reduce(ReducedNumber.merged, own_rows)
+            pairs = zip(summaries, shares, strict=True)
+            sent = [pickle.loads(table[path].objects) for table, share in pairs if share.count]
+            leaves[index] = functools.reduce(ReducedNumber.merged, sent)
     return ChunkOutput(Rows(0, sum(share.count for share in shares)), own.spec, leaves)
 
 

@@ -22,18 +22,27 @@ def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterato
         return
     after: list[tuple[Generator, Tensor]] = []
 
-    def reseed(generator: Generator) -> None:
+    def set_apart(generator: Generator) -> None:
         with raw_access():
-            seed = int(torch.randint(2**31, (), generator=generator, device=generator.device))
+            if generator.device.type == "cpu":
+                seed = int(torch.randint(2**31, (), generator=generator, device="cpu"))
+            else:  # a draw would open a context on a device that this rank may never use
+                generator.manual_seed(_seed_from(generator.get_state()))
+                seed = _seed_from(generator.get_state())
             after.append((generator, generator.get_state()))
         # The CPU generator uses only 32 bits of its seed.
         generator.manual_seed((seed + 0x9E3779B1 * ranks.rank) % 2**32)
 
-    if randomness == "same":
-        for generator, state in zip(own_defaults(), first_states, strict=False):
-            generator.set_state(state)
-    draws = RngSnapshot(reseed if randomness == "different" else None)
-    for generator in own_defaults():  # a rank that draws nothing must stay in step
+    def set_alike(generator: Generator) -> None:
+        if not is_default(generator):
+            return
+        if generator.device.type == "cpu" or len(first_states) > 1:
+            generator.set_state(first_states[generator.device.type != "cpu"])
+        else:  # the function is starting the accelerator
+            generator.manual_seed(_seed_from(first_states[0]))
+
+    draws = RngSnapshot(set_apart if randomness == "different" else set_alike)
+    for generator in own_defaults(ranks):  # a rank that draws nothing must stay in step
         draws.note(generator)
     try:
         with draws:
@@ -42,9 +51,16 @@ def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterato
         for generator, state in after:  # ranks that were seeded alike stay alike
             generator.set_state(state)
     if randomness == "same":
-        own = [state for generator, state in draws.states.values() if not is_default(generator)]
-        digests += [hashlib.sha256(bytes(state.tolist())).digest() for state in own]
+        digests += [_digest(state) for own, state in draws.states.values() if not is_default(own)]
 
 
-def own_defaults() -> list[Generator]:
-    return [torch.default_generator, *accelerator_generators()]
+def _digest(state: Tensor) -> bytes:
+    return hashlib.sha256(bytes(state.tolist())).digest()
+
+
+def _seed_from(state: Tensor) -> int:
+    return int.from_bytes(_digest(state)[:4])
+
+
+def own_defaults(ranks: Ranks) -> list[Generator]:
+    return [torch.default_generator, *accelerator_generators(ranks.device)]

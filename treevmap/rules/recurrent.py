@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, linear
 
-from treevmap.compat.kernels import Op, innermost_vmap
+from treevmap.compat.kernels import Op, aten_op, innermost_vmap
+from treevmap.compat.modes import while_observing_draws
 from treevmap.rules.registry import Batch, before_transforms, decomposition, is_any_batched, rule
 
 # One step: the projected input, the projected hidden state and the old state give the new state.
@@ -127,8 +128,27 @@ def _fused(
     return tuple(result.contiguous() for result in results)
 
 
+def _with_dropout_apart(op: Op, x: Tensor, *args: Any) -> Any:
+    """cuDNN keeps the state of its dropout outside the generator, where nothing can rewind it."""
+    sizes = args[:1] if op.name().endswith(".data") else ()
+    state, weights, has_bias, depth, rate, is_training, *rest = args[len(sizes) :]
+    if x.is_cpu or not (depth > 1 and rate > 0 and is_training):
+        return NotImplemented
+    each, finals = len(weights) // depth, []
+    starts = zip(*[part.chunk(depth) for part in _as_list(state)], strict=True)
+    for layer, start in enumerate(starts):
+        own = [*start] if len(start) > 1 else start[0], weights[layer * each : (layer + 1) * each]
+        x, *final = op(
+            dropout(x, rate) if layer else x, *sizes, *own, has_bias, 1, 0.0, True, *rest
+        )
+        finals.append(final)
+    return x, *[torch.cat(parts) for parts in zip(*finals, strict=True)]
+
+
 _STEPS = {"lstm": lstm_step, "gru": gru_step, "rnn_tanh": tanh_step, "rnn_relu": relu_step}
 for _name, _step in _STEPS.items():
     before_transforms(f"{_name}.input")(functools.partial(_before_transforms, _step))
     rule(f"{_name}.input")(functools.partial(_fused, _step))
     decomposition(f"{_name}_cell")(functools.partial(_cell, _step))
+    for _op in filter(None, map(aten_op, (f"{_name}.input", f"{_name}.data"))):
+        while_observing_draws(_op, _with_dropout_apart)

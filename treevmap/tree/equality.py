@@ -30,9 +30,14 @@ def same_values(a: Tensor, b: Tensor) -> bool:
         return True
     if not (is_wrapped(a) or is_wrapped(b)) and a.equal(b):
         return True
-    differs = physical((a != b) & ((a == a) | (b == b)))  # NaN equals NaN
+    return not any_differs(a, b)
+
+
+def any_differs(a: Tensor, b: Tensor) -> Tensor:
+    """As a tensor, so that the host need not wait for it. NaN equals NaN."""
+    differs = physical((a != b) & ((a == a) | (b == b)))
     with raw_access():
-        return not differs.any()
+        return differs.any()
 
 
 def _defines_equality(cls: Any) -> bool:

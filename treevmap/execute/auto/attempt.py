@@ -15,7 +15,8 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from treevmap.compat.ambient import autocast_is_on, saved_tensor_hooks
+from treevmap.compat.ambient import saved_tensor_hooks
+from treevmap.compat.devices import autocast_is_on
 from treevmap.compat.dispatch import FunctionMode
 from treevmap.compat.generators import default_generator, is_default
 from treevmap.compat.interception import Caller
@@ -30,10 +31,11 @@ from treevmap.effects.storages import tensors_among
 from treevmap.execute.auto import autograd, values
 from treevmap.execute.auto.context import Context
 from treevmap.execute.auto.draws import Draws
+from treevmap.execute.auto.indexing import answer_int_arguments
 from treevmap.execute.auto.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.execute.auto.level import map_tensors
 from treevmap.execute.auto.per_row import call_per_row
-from treevmap.execute.auto.rules import RULES, answer_int_arguments, with_out_copied
+from treevmap.execute.auto.rules import RULES, with_out_copied
 from treevmap.execute.auto.stops import Stop, Stopped, first_sentence, user_line
 from treevmap.execute.auto.writes import OpaqueWrites
 from treevmap.rules.watched import SCALING

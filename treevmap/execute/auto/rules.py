@@ -5,8 +5,7 @@ to torch.
 """
 
 import functools
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,9 +18,9 @@ from treevmap.core.errors import Refused
 from treevmap.effects.storages import tensors_among
 from treevmap.execute.auto.autograd import VECTORIZED
 from treevmap.execute.auto.context import Context
+from treevmap.execute.auto.indexing import INDEXING
 from treevmap.execute.auto.kinds import writes_first_argument
-from treevmap.execute.auto.level import map_tensors
-from treevmap.execute.auto.shapes import DYNAMIC, indices_of, is_mask
+from treevmap.execute.auto.shapes import DYNAMIC
 from treevmap.execute.auto.stops import KERNEL
 from treevmap.execute.auto.values import answer
 from treevmap.execute.auto.writes import Frozen
@@ -117,65 +116,6 @@ def _assign_data(context: Context, func: Any, tensor: Tensor, value: Tensor) -> 
     context.cannot("it assigns to .data")
 
 
-def _would_transpose(context: Context, index: Any) -> bool:
-    """vmap treats a mapped integer as an array index, and separated array indices move first."""
-    if type(index) is not tuple or not any(_is_mapped_int(context, item) for item in index):
-        return False
-    places = [i for i, item in enumerate(index) if isinstance(item, (Tensor, Sequence))]
-    has_array = any(getattr(index[i], "ndim", 1) > 0 for i in places)
-    return has_array and places[-1] - places[0] >= len(places)
-
-
-def _without_masks(context: Context, tensor: Tensor, index: Any) -> Any:
-    """`index`, with the places of each mapped mask instead of the mask."""
-    items = index if type(index) is tuple else (index,)
-    if not any(is_mask(context, item) for item in items):
-        return index
-    blanks = map_tensors(
-        lambda t: torch.zeros(t.shape, dtype=t.dtype) if context.level.maps(t) else t, items
-    )
-    torch.empty((), device="meta").expand(tensor.shape)[
-        map_tensors(Tensor.cpu, blanks)
-    ]  # checks the shapes
-    return tuple(
-        i
-        for item in items
-        for i in (indices_of(context, item) if is_mask(context, item) else [item])
-    )
-
-
-def _index(context: Context, func: Any, tensor: Tensor, index: Any) -> Any:
-    """A mapped integer index gives a copy where the loop has a view, so writes would be lost."""
-    if type(index) in (int, slice) or not any(map(context.level.maps, tensors_among([index]))):
-        return NotImplemented
-    index = _without_masks(context, tensor, index)
-    if not any(_is_mapped_int(context, item) for item in tensors_among([index])):
-        return func(tensor, index)
-    if context.is_careful() or _would_transpose(context, index):
-        return func(tensor, _answered(context, index, []))
-    index = _unsaved(context, index)
-    result = func(tensor, index)
-    if not any(item.dim() for item in tensors_among([index])):
-        mend = functools.partial(
-            _mend_view, context.level, weakref.ref(result), weakref.ref(tensor), index
-        )
-        context.memory.freeze([tensor, result], Frozen(context.position, mend))
-    return result
-
-
-def _unsaved(context: Context, index: Any) -> Any:
-    """Autograd saves a mapped integer, where the loop has a Python int that may go on changing."""
-    return map_tensors(lambda t: t.clone() if _is_mapped_int(context, t) else t, index)
-
-
-def _mend_view(level: Any, result: Any, base: Any, index: Any) -> None:
-    if result() is not None and base() is not None:
-        with level.lifted():
-            level.set_first_row(
-                result(), level.first_row(base())[map_tensors(level.first_row, index)]
-            )
-
-
 def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Strides decide which it is, and those of a batch can differ from a strided example's."""
     result = in_format(func, *args, **kwargs) if func in FORMATTING else NotImplemented
@@ -186,17 +126,6 @@ def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any
     result = func(*args, **kwargs) if result is NotImplemented else result
     context.memory.freeze([args[0], result], Frozen(context.position, lambda: None))
     return result
-
-
-def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value: Any) -> Any:
-    if not any(map(context.level.maps, given := tensors_among([index]))):
-        return NotImplemented
-    # `y[y < 0] = 0` has no dynamic shape, and a batching rule of its own.
-    is_one_value = isinstance(index, Tensor) and (not isinstance(value, Tensor) or not value.dim())
-    index = index if is_one_value else _without_masks(context, tensor, index)
-    index = _answered(context, index, []) if _would_transpose(context, index) else index
-    context.before_write(tensor, [tensor, *given, *tensors_among([value])])
-    return func(tensor, _unsaved(context, index), value)
 
 
 def _full(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -267,8 +196,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
     **VECTORIZED,
     **DYNAMIC,
-    Tensor.__getitem__: _index,
-    Tensor.__setitem__: _assign_item,
+    **INDEXING,
     **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
     **dict.fromkeys(SCALING, _scaled),
     **dict.fromkeys(FORMATTING, lambda _, *args, **kwargs: in_format(*args, **kwargs)),
@@ -281,29 +209,3 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((*_EXPORTS, Tensor.resize_, Tensor.resize_as_, Tensor.set_), _raw_memory),
     **dict.fromkeys([getattr(Tensor, name) for name in _RESHAPES], _reshape_in_place),
 }
-
-
-def _is_mapped_int(context: Context, value: Any) -> bool:
-    if not context.level.maps(value) or value.dim():
-        return False
-    return not (value.is_floating_point() or value.is_complex() or value.dtype is torch.bool)
-
-
-def _answered(context: Context, value: Any, found: list[Tensor]) -> Any:
-    if type(value) is slice:
-        return slice(*_answered(context, (value.start, value.stop, value.step), found))
-    if type(value) in (list, tuple):
-        return type(value)(_answered(context, item, found) for item in value)
-    if not _is_mapped_int(context, value):
-        return value
-    found.append(value)
-    return answer(context, value)
-
-
-def answer_int_arguments(
-    context: Context, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Sequence[Any], dict[str, Any]] | None:
-    """Turn mapped integers into Python's, for calls such as `x[:n]` and `torch.zeros(n)`."""
-    found: list[Tensor] = []
-    args, values = _answered(context, (tuple(args), list(kwargs.values())), found)
-    return (args, dict(zip(kwargs, values, strict=True))) if found else None

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from treevmap.compat.devices import device_types
 from treevmap.compat.tracing import break_graph
 from treevmap.compat.transforms import is_batchedtensor
 from treevmap.core.output import ChunkOutput
@@ -26,7 +27,7 @@ class _Cautious(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         writes_shared = writes_first_argument(func) and not is_batchedtensor(args[0])
-        autocasts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        autocasts = any(torch.is_autocast_enabled(device) for device in device_types())
         if writes_shared or autocasts or func in _NEED_RULES:
             break_graph()
         return func(*args, **(kwargs or {}))
