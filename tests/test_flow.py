@@ -488,3 +488,45 @@ def test_the_advice_names_them():
         treevmap.vmap(lambda n: python_while(lambda n: n > 0, lambda n: n - 1, n), mode="auto")(
             torch.arange(60)
         )
+
+
+@pytest.mark.parametrize("make", [dict, lambda **fields: TensorDict(fields)])
+@pytest.mark.parametrize("pick", [lambda result, given: result, lambda result, given: given])
+def test_an_assignment_to_an_operand_reaches_only_the_rows_of_its_branch(make, pick, mode):
+    def reject(state):
+        state["step"] = torch.zeros(())
+        state["scaled"] = state["scaled"] * 10
+        return state
+
+    def count(state):
+        state["count"] = state["count"] + 1
+        return state
+
+    def f(cond, x):
+        state = make(step=x * 1, scaled=x * 2, count=0)
+        found = pick(cond(x > 0, reject, count, state), state)
+        return found["step"] + found["scaled"] + 100 * found["count"]
+
+    x = torch.tensor([1.0, -2.0, 3.0, -4.0])
+    want = loop(lambda x: f(lambda p, a, b, s: a(s) if p else b(s), x), x)
+    assert_close(vmap(lambda x: f(treevmap.cond, x), mode=mode)(x), want)
+
+
+def test_a_number_in_the_state_can_be_incremented(mode, chunk_size):
+    def body(state):
+        x, steps, limit = state
+        steps += 1
+        return x * 2, steps, limit
+
+    def f(x):
+        _, steps, limit = treevmap.while_loop(lambda s: s[0] < s[2], body, (x, 0, 3))
+        return steps * int(limit)
+
+    got = vmap(f, mode=mode, chunk_size=chunk_size)(torch.tensor([1, 2, 3, 0.5]))
+    assert got.tolist() == [6, 3, 0, 9]
+
+
+def test_a_number_that_does_not_fit_the_other_branch():
+    x = torch.tensor([0, 1], dtype=torch.uint8)
+    with pytest.raises(treevmap.OutputMismatchError, match="uint8"):
+        vmap(lambda x: treevmap.cond(x > 0, lambda: x, lambda: -1))(x)

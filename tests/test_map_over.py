@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader as GraphLoader
 
 import treevmap
 from treevmap import LoopDifferenceWarning, LoopFallbackWarning, map_over, vmap
@@ -106,6 +107,33 @@ def test_a_write_to_a_tensor_that_several_examples_hold():
     with pytest.warns(LoopFallbackWarning):
         got = map_over(f, rows, [total] * 6, mode="auto")
     assert_close(got, [*itertools.accumulate(x.sum() for x in rows)])
+
+
+def test_a_write_to_memory_that_two_groups_hold_warns():
+    a, b, c = (torch.zeros(2) for _ in range(3))
+    with pytest.warns(LoopDifferenceWarning, match="several examples hold"):
+        map_over(lambda total, _: total.add_(1), [b, a, c, a], [1, 2, 2, 1])
+
+
+def test_auto_loops_over_writes_to_examples_that_overlap():
+    series = torch.zeros(4)
+    map_over(lambda part: part.add_(1), [series[i : i + 2] for i in range(3)], mode="auto")
+    assert series.tolist() == [1, 2, 2, 1]
+
+
+def test_a_generator_that_the_examples_hold_draws_for_each():
+    rng = np.random.default_rng(0)
+    rows = [{"x": torch.ones(()), "rng": rng} for _ in range(3)]
+    with pytest.warns(LoopFallbackWarning):
+        got = map_over(
+            lambda row: row["x"] * row["rng"].random(), rows, mode="auto", randomness="different"
+        )
+    assert len({*map(float, got)}) == 3
+
+
+def test_each_example_gets_its_own_array():
+    first, second = map_over(lambda x: np.zeros(1), [torch.ones(1), torch.ones(1)])
+    assert first is not second
 
 
 def test_auto_keeps_the_order_of_writes_to_a_captured_tensor():
@@ -208,15 +236,60 @@ def refilled_dict(values):
     return (row.update(x=value) or row for value in values)
 
 
-@pytest.mark.parametrize("stream", [refilled, refilled_array, refilled_dict])
-def test_a_stream_that_reuses_its_memory(stream):
-    def f(row):
-        return (row["x"] if isinstance(row, dict) else row) * 2
+def after_a_copy(values):
+    return itertools.chain([torch.ones(2)], refilled(values))
 
-    for values in ([1], [1, 2, 3, 1]):
-        assert_same(map_over(f, stream(values)), [*map(f, stream(values))])
-    with pytest.raises(ValueError, match="yield a copy"):
-        map_over(f, stream([1, 1, 2, 1]))
+
+def through_data(values):
+    buffer = torch.zeros(2)
+    return ([buffer.data.fill_(value), buffer][1] for value in values)
+
+
+def checkpoints(values):
+    net = nn.Linear(1, 1, bias=False)
+    return ([nn.init.constant_(net.weight, value), net][1] for value in values)
+
+
+class Cursor:
+    pass
+
+
+def moved_cursor(values):
+    cursor = Cursor()
+    return (setattr(cursor, "x", value) or cursor for value in values)
+
+
+def growing_set(values):
+    seen = set()
+    return (seen.add(value) or seen for value in values)
+
+
+@pytest.mark.parametrize("values", [[1], [1, 2, 3, 1], [1, 1, 2, 1]])
+@pytest.mark.parametrize(
+    ("stream", "f"),
+    [
+        *[(stream, torch.sum) for stream in (refilled, refilled_array, after_a_copy, through_data)],
+        (refilled_dict, lambda row: row["x"]),
+        (checkpoints, lambda net: net(torch.ones(1))),
+        (moved_cursor, lambda cursor: cursor.x),
+        (growing_set, len),
+        (itertools.groupby, lambda pair: sum(pair[1])),
+    ],
+)
+def test_a_stream_that_changes_what_it_has_yielded(stream, f, values, mode):
+    assert_same(map_over(f, stream(values), mode=mode), [*map(f, stream(values))])
+
+
+def test_writes_reach_what_a_stream_does_not_reuse():
+    totals = [torch.zeros(2) for _ in range(3)]
+    map_over(lambda pair: pair[0].add_(pair[1]), zip(totals, refilled([1, 2, 3]), strict=True))
+    assert [total[0] for total in totals] == [1, 2, 3]
+
+
+def test_loop_mode_does_not_read_ahead():
+    read = []
+    stream = (read.append(number) or torch.ones(1) for number in range(3))
+    assert map_over(lambda x: len(read), stream, mode="loop") == [1, 2, 3]
 
 
 def test_a_repeated_argument_stays_one_object():
@@ -272,6 +345,26 @@ def test_strings_in_a_batch_are_per_example(batch_size, mode):
 
     got = map_over(f, DataLoader(rows, batch_size=batch_size), batched=True, mode=mode)
     assert_same(got, (torch.stack([f(row)[0] for row in rows]), names))
+
+
+@pytest.mark.parametrize("labels", [np.array(["a", "b"]), [b"a", b"b"], [None, "a"]])
+def test_other_kinds_of_string(labels):
+    batch = {"x": torch.ones(8), "label": [*labels] * 4}
+    got = map_over(lambda row: row["x"] * (row["label"] == labels[0]), [batch], batched=True)
+    assert got.tolist() == [1, 0] * 4
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        DataLoader(torch.ones(3, 3), 3, collate_fn=list),
+        DataLoader(torch.ones(4, 3), 2, collate_fn=identity),
+        GraphLoader([Data(x=x) for x in ragged()], 2),
+    ],
+)
+def test_batches_without_a_dim_of_examples_are_refused(loader):
+    with pytest.raises(ValueError, match="Pass its dataset"):
+        map_over(sum, loader, batched=True)
 
 
 def test_other_lists_of_strings_are_shared():

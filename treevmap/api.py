@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from treevmap.call import MappedFunction
 from treevmap.core.errors import Problem, listing, title_of
 from treevmap.examples.call import MapOver
-from treevmap.examples.grouping import WithRaggedGroups
+from treevmap.examples.ragged import WithRaggedGroups
 from treevmap.options import check_flag, check_options
 from treevmap.ranks.call import OnRanks
 

@@ -57,6 +57,8 @@ def bind(
     """Without `shares`, even what all members of a stack hold is stacked."""
     portable = is_traced or binding.compiles  # a trace would miss a write to what they share
     reader = InputReader(portable, binding.mode != "loop", shares and not portable)
+    if binding.name != "vmap":
+        reader.remedy = ""  # it has no in_dims
     try:
         arguments = read_arguments(reader, func, args, kwargs, binding.in_dims)
         size, dims = measure(reader, arguments, binding.batch_size), reader.dims
@@ -64,7 +66,7 @@ def bind(
         advise(problem, args if binding.name == "vmap" else ())
         raise
     if reader.passed and not is_traced:
-        warn_of_inputs(arguments, dims, size, reader.passed)
+        warn_of_inputs(arguments, binding.name, dims, size, reader.passed)
     is_strict, leaves = binding.mode == "strict", reader.leaves
     marked = (
         leaves
@@ -195,7 +197,9 @@ class BoundFunction:
 
     def captured(self) -> list[object]:
         arguments = self.arguments
-        return nearby([arguments.func, *arguments.shared, *arguments.keywords.values()])
+        listed = [spec for s in arguments.stacks if s.container is None for _, spec in s.walk()]
+        common = [spec.value for spec in listed if isinstance(spec, Constant)]
+        return nearby([arguments.func, *arguments.shared, *arguments.keywords.values(), *common])
 
     def settings(self) -> list[object]:
         arguments = self.arguments

@@ -6,6 +6,7 @@ Stacks are lazy tensordicts, ModuleLists, ensembles that were stacked ahead, and
 import operator
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from types import NoneType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -40,6 +41,7 @@ from treevmap.tree.scan import holds_data, is_tensor
 from treevmap.tree.spec import Constant, Node, step
 
 S = TypeVar("S", bound=Step)
+OR_AUTO = ', or use mode="auto"'  # the remedy that only a map has
 _PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
 _kind_of = operator.attrgetter("shape", "dtype", "device")
 
@@ -64,7 +66,7 @@ class Merger:
         self.is_stateful = container is None or is_stateful(members[0])
         example: TreeSpec = NOTHING
         found, self.ancestors, self.is_listed = None, [], container is None
-        is_column = self.is_listed and type(members[0]) is str
+        is_column = self.is_listed and isinstance(members[0], (str, bytes, NoneType))
         try:
             example = self._merge(members, may_differ=is_column) if merges else example
         except Problem as problem:
@@ -100,7 +102,7 @@ class Merger:
             return self.ties.setdefault(tie, self._merge(plain, may_differ))
         if container is None and is_tensor(first):
             if any(is_tensor(value) and is_lazy(value) for value in values):
-                raise Problem('is not initialized yet. Call each member once, or use mode="auto".')
+                raise Problem(f"is not initialized yet. Call each member once{OR_AUTO}.")
             if not (odd := _first_difference([_is_like(first, value) for value in values])):
                 return self.ties.setdefault(tie, self._tensors(values))
         elif container is not None and _must_open(container, first):
@@ -185,7 +187,7 @@ def _difference(first: object, other: object, row: int) -> Problem:
     theirs = "one with other hooks, metadata or captured values" if ours == theirs else theirs
     return Problem(
         f"differs between members: {ours} in member 0, but {theirs} in member {row}. Members run "
-        'as one, so they must agree in structure and settings. Make them agree, or use mode="auto".'
+        f"as one, so they must agree in structure and settings. Make them agree{OR_AUTO}."
     )
 
 

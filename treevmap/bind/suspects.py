@@ -15,18 +15,21 @@ from treevmap.tree.spec import Nest, Node, Passed
 _REGISTER = "Teach treevmap the class with treevmap.register, or keep the shape in a property."
 
 
-def warn_of_inputs(arguments: Arguments, dims: list[int], size: int, passed: list[object]) -> None:
+def warn_of_inputs(
+    arguments: Arguments, name: str, dims: list[int], size: int, passed: list[object]
+) -> None:
     """`dims` are those of the leaves. `passed` rules most calls out without a search."""
     if len(passed) < size and not any(map(_may_hold_shape, passed)):
         return
-    title = title_of(arguments.func)
+    title = title_of(arguments.func, name)
     for path, spec in arguments.walk():
         if _is_column(spec, size):
             text = (
                 "holds as many values as the batch has examples, but not in a tensor, so every "
                 "example sees all of them. To map them, make them a tensor, or a NonTensorStack in "
-                'a TensorDict with mode="auto". To share them, give them None in in_dims.'
+                'a TensorDict with mode="auto".'
             )
+            text += " To share them, give them None in in_dims." if name == "vmap" else ""
             warn_user(LoopDifferenceWarning(f"{title}: {path} {text}"))
         used = {dims[index] for index in _leaves_of_object(spec)}
         for place, shape in _shapes_in(spec, path) if used else ():

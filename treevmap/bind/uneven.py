@@ -69,7 +69,7 @@ class CollatingReader(OutputReader):
     """For batches that hold lists of strings: a string comes back as such a list too."""
 
     def constant(self, value: object, dim: Dims) -> TreeSpec:
-        if type(value) is not str or type(dim) is not int or self._is_in_batch():
+        if not isinstance(value, (str, bytes)) or type(dim) is not int or self._is_in_batch():
             return super().constant(value, dim)
         return self.leaf(Unsplit(list, Constant(value), ()), None)
 

@@ -1,5 +1,6 @@
 """Vectorized values that have yet to come apart into one object for each row."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,8 +18,8 @@ from treevmap.core.rows import Rows
 from treevmap.core.spec import TreeSpec
 from treevmap.tree.dims import Dims
 from treevmap.tree.flatten import Flattener, Plan
-from treevmap.tree.scan import captured_by, tensors_in
-from treevmap.tree.spec import Constant, Gappy, Node
+from treevmap.tree.scan import captured_by, is_array, tensors_in
+from treevmap.tree.spec import Constant, Gappy, Node, Shared
 
 
 class UnsplitReader(Flattener):
@@ -52,7 +53,8 @@ class UnsplitReader(Flattener):
                 f"is a {type(value).__name__} that holds a mapped tensor out of reach. Return the "
                 "tensor itself, or in a list or dict."
             )
-        return Constant(value)
+        is_mutable = not self.portable and (is_array(value) or isinstance(value, (set, bytearray)))
+        return Shared(value, copy.copy) if is_mutable else Constant(value)
 
     def stand_in(self, value: StandIn, dim: Dims) -> TreeSpec:
         is_ours = self.run is not None and self.run.made(value)

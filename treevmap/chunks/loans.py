@@ -10,7 +10,7 @@ from torch import Tensor
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.tensors import has_no_views, uncounted_writes, version
 from treevmap.compat.transforms import layers, physical
-from treevmap.core.errors import Problem
+from treevmap.core.errors import WriteToAlias
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
 from treevmap.effects.overlap import overlapping
@@ -97,7 +97,7 @@ def give_back(program: Program, loans: Sequence[Loan]) -> None:
     aliased = _aliased(program, [program.sources[loan.index] for loan in written])
     for index in {loan.index: None for loan in written}:
         if (text := program.sources[index].refuse_write_back(aliased)) is not None:
-            raise Problem(text, path=program.function.path_of(index))
+            raise WriteToAlias(text, path=program.function.path_of(index))
     for loan in written:
         loan.give_back()
 

@@ -21,8 +21,8 @@ from treevmap.effects.overlap import overlapping
 
 _VIEWS_AT_ONCE = 1024  # bounds the memory of the views themselves
 _WRITE_TO_ALIAS = (
-    "shares memory with another argument, and the function writes to it. Here it had to be "
-    "copied, so the other would miss the write. Pass a clone."
+    "shares memory with another argument or example, and the function writes to it. Here it had "
+    "to be copied, so the other would miss the write. Pass a clone."
 )
 WRITE_TO_COMMON = (
     "is one tensor in several members, and the function writes to it. Give each member its own, "

@@ -104,13 +104,6 @@ def address_of(tensor: Tensor) -> int:
     return id(tensor) if storage_key(tensor) is None else physical(tensor).data_ptr() or id(tensor)
 
 
-def is_written_unseen(tensor: Tensor) -> bool:
-    """Whether its `version` may miss writes, as those to the NumPy array that it borrows."""
-    if version(tensor) is None or storage_key(tensor) is None:
-        return True
-    return not physical(tensor).untyped_storage().resizable()
-
-
 def has_no_views(tensor: Tensor) -> bool:
     storage = (physical(tensor) if is_wrapped(tensor) else tensor).untyped_storage()
     return bool(_storage_Use_Count(storage._cdata) == 2)  # the tensor and `storage`

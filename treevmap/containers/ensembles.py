@@ -16,23 +16,26 @@ class Ensemble(ModuleView):
     Whatever is at the paths in `common` belongs to all members at once, and is not stacked.
     """
 
-    __slots__ = ("common", "size")
-    common: tuple[Path, ...]
-    size: int
+    __slots__ = ("_common_paths", "_member_count")
+    _common_paths: tuple[Path, ...]
+    _member_count: int
 
     def __init__(self, stacked: nn.Module, size: int, common: tuple[Path, ...]) -> None:
         super().__init__(stacked)
-        object.__setattr__(self, "size", size)
-        object.__setattr__(self, "common", common)
+        object.__setattr__(self, "_member_count", size)
+        object.__setattr__(self, "_common_paths", common)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ensemble, (self.viewed, self.size, self.common)
+        return Ensemble, (self.viewed, self._member_count, self._common_paths)
 
     def __len__(self) -> int:
-        return self.size
+        return self._member_count
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError("A stack of modules has no items. treevmap.unstack gives its members.")
 
     def extra_repr(self) -> str:
-        return f"{self.size} x {type(self.viewed).__name__}({self.viewed.extra_repr()})"
+        return f"{self._member_count} x {type(self.viewed).__name__}({self.viewed.extra_repr()})"
 
     def train(self, mode: bool = True) -> Self:
         self.viewed.train(mode)
@@ -48,7 +51,7 @@ class Ensemble(ModuleView):
 def common_parts(ensemble: Ensemble, container_of: Any) -> list[object]:
     """What is now at the common paths."""
     found = []
-    for path in ensemble.common:
+    for path in ensemble._common_paths:
         part: object = ensemble.viewed
         for key in path:
             container: Container | None = container_of(part)
@@ -59,7 +62,7 @@ def common_parts(ensemble: Ensemble, container_of: Any) -> list[object]:
 
 register(
     Ensemble,
-    lambda ensemble: ({"": ensemble.viewed}, (ensemble.size, ensemble.common)),
+    lambda ensemble: ({"": ensemble.viewed}, (len(ensemble), ensemble._common_paths)),
     lambda children, meta: Ensemble(children[""], *meta),
     batch_shape=lambda meta: meta[:1],
     remove_dim=lambda meta, dim: meta,

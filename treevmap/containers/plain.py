@@ -4,6 +4,7 @@ Objects are rebuilt field by field, so `__init__` and `__post_init__` never run 
 """
 
 import functools
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
@@ -23,19 +24,22 @@ from treevmap.containers.protocol import Children, Container
 
 _NO_INSTANCES, _HEAP_TYPE = 1 << 7, 1 << 9  # CPython's type flags
 _RECORD_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__")
+_SLOT_NAMES: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 # ---------------------------------------------------------------- attributes
 
 
 @constant_while_tracing
 def _slot_names(cls: type) -> tuple[str, ...]:
-    return tuple(
-        name
-        for base in cls.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if type(member) is MemberDescriptorType
-    )
+    if (names := _SLOT_NAMES.get(cls)) is None:
+        names = _SLOT_NAMES[cls] = tuple(
+            name
+            for base in cls.__mro__
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if type(member) is MemberDescriptorType
+        )
+    return names
 
 
 @constant_while_tracing

@@ -66,6 +66,10 @@ class Problem(Exception):
         return error
 
 
+class WriteToAlias(Problem):
+    """The function wrote to a copy that cannot go back. Nothing of its chunk was written."""
+
+
 def mismatch(first: str, other: str, path: str = "") -> Problem:
     return Problem(
         f"differs between examples: {shorten(first)} for one, {shorten(other)} for another. "
@@ -100,7 +104,7 @@ def name_examples(error: BaseException, numbers: Sequence[int]) -> None:
     if len(numbers) == 1:
         error.add_note(f"{_RAISED_FOR} {numbers[0]}.")
     elif numbers:
-        error.add_note(f"{_RAISED_FOR}s {listing([*map(str, numbers)], 6)}, which ran together.")
+        error.add_note(f"{_RAISED_FOR}s {listing([*map(str, numbers)], 6)}.")
 
 
 def names_examples(error: BaseException) -> bool:

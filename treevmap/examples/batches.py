@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
 
 from treevmap.bind.function import bind
 from treevmap.bind.steps import Examples
 from treevmap.bind.uneven import CollatingReader
-from treevmap.call import History
+from treevmap.call import History, MappedFunction
 from treevmap.chunks.job import Job
 from treevmap.containers.plain import is_record
 from treevmap.containers.registry import container_for
@@ -18,19 +19,27 @@ from treevmap.core.program import Program
 from treevmap.core.rows import Rows
 from treevmap.core.spec import TreeSpec
 from treevmap.examples.blame import blame
-from treevmap.examples.grouping import Deliver, SameStart, WithRaggedGroups
-from treevmap.examples.reuse import Row
+from treevmap.examples.grouping import Deliver, SameStart
+from treevmap.examples.ragged import WithRaggedGroups
+from treevmap.examples.windows import Row
 from treevmap.execute.loop import loop
 from treevmap.options import Options, changed
 from treevmap.tree.dims import Dims
 from treevmap.tree.flatten import Flattener
+from treevmap.tree.scan import tensors_in
+
+
+def _are_strings(values: Sequence[object]) -> bool:
+    """Some may be missing."""
+    given = [value for value in values if value is not None]
+    return bool(given) and all(isinstance(value, (str, bytes)) for value in given)
 
 
 class _Columns(Flattener):
     """Its leaves are the tensors, and the lists and tuples of strings."""
 
     def part(self, value: Any, dim: Dims) -> TreeSpec:
-        if type(value) in (list, tuple) and {*map(type, value)} == {str}:
+        if type(value) in (list, tuple) and _are_strings(value):
             return self.leaf(value, dim)
         return super().part(value, dim)
 
@@ -57,19 +66,36 @@ def _with_columns(batch: Row, start: int) -> tuple[Row, list[Sequence[object]]]:
     return rebuilt[:-1], [column.members for column in marked.values()]
 
 
+def refuse_uncollated(loader: object, batch: object) -> None:
+    """Mapping a list of examples would map within each of them."""
+    is_list = False
+    if isinstance(loader, DataLoader) and type(batch) in (list, tuple):
+        is_own = loader.collate_fn is not default_collate and type(batch) is list
+        is_full = len(batch) == loader.batch_size  # type: ignore[arg-type]
+        is_list = loader.collate_fn in (list, tuple) or (
+            is_own and is_full and any(t.shape[:1] != (len(batch),) for t in tensors_in(batch))  # type: ignore[arg-type]
+        )
+    if is_list or hasattr(type(batch), "to_data_list"):  # torch_geometric joins graphs into one
+        raise Problem(
+            f"a {type(batch).__name__} from this loader has no dim of examples. Pass its dataset "
+            "instead, without batched=True."
+        )
+
+
 class Batches:
     """Serves one call. `options` are those of a batch's run."""
 
     def __init__(self, func: Callable[..., object], options: Options, history: History) -> None:
-        self.func, self.count = func, 0
+        self.func, self.options, self.history, self.count = func, options, history, 0
         self.draws = SameStart(options.binding.randomness)
-        collating = changed(options, {"reader": CollatingReader})
-        # Only auto mode can read a string that differs between examples.
-        may_watch = options.binding.mode == "strict" and options.compiler is None
-        watching = changed(collating, {"mode": "auto"}) if may_watch else collating
-        self.plain, self.collating, self.watching = (
-            WithRaggedGroups(func, own, history) for own in (options, collating, watching)
-        )
+
+    def _mapped(self, columns: list[Sequence[object]]) -> MappedFunction:
+        """For a batch that has these columns of strings."""
+        options = changed(self.options, {"reader": CollatingReader}) if columns else self.options
+        may_switch = options.binding.mode == "strict" and options.compiler is None
+        if may_switch and any(len({*column}) > 1 for column in columns):
+            options = changed(options, {"mode": "auto"})  # only it can read strings that differ
+        return WithRaggedGroups(self.func, options, self.history)
 
     def run(self, batch: Row, deliver: Deliver) -> None:
         start = self.count
@@ -79,8 +105,7 @@ class Batches:
             self.count += output.rows.count
 
         args, columns = _with_columns(batch, start)
-        differ = any(len({*column}) > 1 for column in columns)
-        mapped = self.watching if differ else self.collating if columns else self.plain
+        mapped = self._mapped(columns)
         try:
             program = bind(self.func, args, {}, mapped.options.binding)
         except Problem as problem:

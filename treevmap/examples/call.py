@@ -12,7 +12,7 @@ from treevmap.collect.collector import Collector, in_order
 from treevmap.core.errors import Problem, name_examples
 from treevmap.core.output import ChunkOutput, Reduced
 from treevmap.core.rows import Rows
-from treevmap.examples.batches import Batches
+from treevmap.examples.batches import Batches, refuse_uncollated
 from treevmap.examples.grouping import Deliver, Grouping, listed
 from treevmap.examples.windows import length_of, windows, zipped
 from treevmap.execute.compiled import Compiled, Compiler
@@ -88,10 +88,12 @@ class MapOver(MappedFunction):
         if self.batched:
             batches = Batches(self.func, options, self.history)
             for batch in zipped(iterables):
+                for loader, item in zip(iterables, batch, strict=True):
+                    refuse_uncollated(loader, item)
                 batches.run(batch, deliver)
             return
         grouping, size = Grouping(self.func, options, self.history), options.chunk_size
-        for window in windows(iterables, size if isinstance(size, int) else 1):
+        for window in windows(iterables, size if isinstance(size, int) else 1, not grouping.loops):
             grouping.run(window, deliver)
 
 

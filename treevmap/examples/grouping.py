@@ -5,19 +5,29 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from treevmap.bind.function import bind
 from treevmap.bind.steps import Examples
-from treevmap.bind.uneven import ListReader
 from treevmap.call import History, MappedFunction
-from treevmap.core.errors import LoopDifferenceWarning, OrderMatters, title_of, warn_user
+from treevmap.compat.tensors import storage_key
+from treevmap.core.errors import (
+    LoopDifferenceWarning,
+    OrderMatters,
+    WriteToAlias,
+    title_of,
+    warn_user,
+)
 from treevmap.core.output import ChunkOutput, PerRow
 from treevmap.core.rows import Rows
+from treevmap.effects.overlap import overlapping
 from treevmap.effects.randomness import RngSnapshot
+from treevmap.effects.writes import WriteTracker
 from treevmap.examples.blame import blame
-from treevmap.examples.reuse import Row
-from treevmap.examples.windows import Window
+from treevmap.examples.windows import Row, Window
 from treevmap.options import Options, changed
 from treevmap.tree.flatten import flatten
+from treevmap.tree.scan import tensors_in
 
 Deliver = Callable[[Sequence[int], ChunkOutput], None]  # with the numbers of the examples
 
@@ -46,8 +56,7 @@ class Grouping:
     def __init__(self, func: Callable[..., object], options: Options, history: History) -> None:
         self.func, self.mode = func, options.binding.mode
         self.as_one = MappedFunction(func, options, history)
-        # One at a time, a reduction folds each output at once, and a checkpoint sees it.
-        size = 1 if options.reduces or options.checkpoint else _PLAIN_CHUNK
+        size = 1 if options.checkpoint else _PLAIN_CHUNK
         plain = changed(
             options, {"mode": "loop", "compiles": False}, compiler=None, chunk_size=size
         )
@@ -61,17 +70,23 @@ class Grouping:
         if self.mode == "auto" and 2 * sum(map(len, groups)) < len(window.rows):
             groups = []
         left = dict.fromkeys(range(len(window.rows)))
+        inputs = WriteTracker(window.signatures.tensors() if groups and not self.loops else ())
         for group in groups:
             if self.loops:
                 break
             try:
                 self._run(self.as_one, window, group, left, deliver, is_numbered)
-            except OrderMatters:
+            except (OrderMatters, WriteToAlias):
+                if self.mode != "auto":
+                    raise
                 self.loops = True
                 if len(left) < len(window.rows):
                     warn_user(LoopDifferenceWarning(f"{self._title()}: {_OUT_OF_ORDER}"))
+        is_reordered = len(left) < len(window.rows) and len(window.groups) > 1
         if left:
             self._run(self.one_by_one, window, [*left], left, deliver, is_numbered)
+        if is_reordered and (written := inputs.written()) and _are_shared(written, window):
+            warn_user(LoopDifferenceWarning(f"{self._title()}: {_SHARED_WRITE}"))
 
     def _title(self) -> str:
         return title_of(self.func, self.as_one.options.binding.name)
@@ -106,11 +121,23 @@ class Grouping:
         except OrderMatters:
             raise
         except Exception as error:
-            if is_numbered:
+            if is_numbered and not isinstance(error, WriteToAlias):
                 rest = [window.start + position for position in positions if position in left]
                 blame(error, rest, lambda n: self.func(*_in_new_containers(window.row(n))))
             raise
         self.has_grouped = self.has_grouped or mapped is self.as_one
+
+
+def _are_shared(written: list[Tensor], window: Window) -> bool:
+    """Whether examples of different groups hold the memory of one of these tensors."""
+    keys = {*map(storage_key, written)}
+    held = [
+        (tensor, group[0])
+        for group in window.groups.values()
+        for tensor in tensors_in([window.rows[position] for position in group])
+        if storage_key(tensor) in keys
+    ]
+    return any(held[a][1] != held[b][1] for a, b in overlapping([tensor for tensor, _ in held]))
 
 
 def _in_new_containers(row: Row) -> Any:
@@ -123,6 +150,10 @@ _OUT_OF_ORDER = (
     "some examples change something that all share, and others had already run out of their turn. "
     'Use mode="loop" if those read it.'
 )
+_SHARED_WRITE = (
+    "it writes to memory that several examples hold, and those ran out of their turn. Give each "
+    'example its own, or use mode="loop".'
+)
 
 
 def listed(output: ChunkOutput) -> list[object]:
@@ -130,41 +161,3 @@ def listed(output: ChunkOutput) -> list[object]:
     leaf = output.leaves[0]
     assert isinstance(leaf, PerRow)
     return leaf.objects(output.rows)
-
-
-class _Together:
-    """The `Together` of one call."""
-
-    def __init__(self, options: Options, history: History) -> None:
-        binding = {"in_dims": 0, "out_dims": 0, "batch_size": None, "reader": ListReader}
-        self.options = changed(
-            options,
-            binding,
-            chunk_size=None,
-            reduces=False,
-            checkpoint=False,
-            out=None,
-            progress=False,
-        )
-        self.history, self.has_grouped = History(self.options), False
-        self.history.auto = history.ragged
-
-    def __call__(self, func: Callable[..., object], examples: list[list[object]]) -> list[object]:
-        window, grouping = Window(0), Grouping(func, self.options, self.history)
-        for example in examples:
-            window.add((example,))
-        values: dict[int, object] = {}
-        grouping.run(
-            window,
-            lambda numbers, output: values.update(zip(numbers, listed(output), strict=True)),
-            is_numbered=False,
-        )
-        self.has_grouped = self.has_grouped or grouping.has_grouped
-        return [values[number] for number in range(len(examples))]
-
-
-class WithRaggedGroups(MappedFunction):
-    """`vmap` in auto mode: the rows of a ragged batch run in groups."""
-
-    def together(self) -> _Together:
-        return _Together(self.options, self.history)

@@ -1,6 +1,7 @@
 """Tells which examples can run together: those of one structure, shapes, dtypes and values."""
 
 from collections.abc import Hashable
+from numbers import Number
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,10 +23,13 @@ class Signatures:
 
     def __init__(self) -> None:
         self.bytes = 0  # of the tensors and arrays so far
-        self.counted: set[int] = set()
+        self.counted: dict[int, Tensor] = {}
         self.containers: dict[type, Container | None] = {}
         self.known: dict[int, tuple[object, Hashable]] = {}  # for objects that many examples hold
         self.codes: dict[Hashable, int] = {}
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.counted.values()]
 
     def of(self, value: Any, depth: int = 0) -> Hashable:
         cls: Any = type(value)
@@ -38,7 +42,12 @@ class Signatures:
         if cls is tuple or cls is list:
             return cls, *[self.of(item, depth + 1) for item in value]
         if cls is dict:
-            return cls, *value, *[self.of(item, depth + 1) for item in value.values()]
+            return (
+                cls,
+                *value,
+                *map(type, value),
+                *[self.of(item, depth + 1) for item in value.values()],
+            )
         if (known := self.known.get(id(value))) is None:
             self.known[id(value)] = value, id(value)  # for a cycle
             code = self.codes.setdefault(self._of_object(value, depth + 1), len(self.codes))
@@ -49,7 +58,7 @@ class Signatures:
         if not is_dense(tensor):
             return id(tensor)
         if id(tensor) not in self.counted:
-            self.counted.add(id(tensor))
+            self.counted[id(tensor)] = tensor
             self.bytes += tensor.nbytes
         return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
 
@@ -64,6 +73,8 @@ class Signatures:
             return cls, self.of(container.flatten(value), depth)
         if isinstance(value, Tensor):
             return id(value) if is_lazy(value) else (cls, self._of_tensor(value))
+        if isinstance(value, Number):  # 0.0 equals -0.0
+            return cls, repr(value)
         self.bytes += getattr(value, "nbytes", 0) if is_array(value) else 0
         try:
             return cls, hash(value)

@@ -1,16 +1,19 @@
 """Reads iterables once, a bounded number of examples at a time."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from treevmap.examples.reuse import ReuseGuard, Row
 from treevmap.examples.signatures import Signatures
+from treevmap.examples.snapshots import Snapshots
 
 _BYTES = 64 << 20
 _OF_STREAMS, _OF_LISTS = 1024, 16384  # examples
+
+Row = Sequence[object]  # an example's item of each iterable
 
 
 @dataclass(slots=True, eq=False)
@@ -55,22 +58,30 @@ def length_of(iterables: Sequence[Any], batched: bool) -> int | None:
         return None
 
 
-def windows(iterables: Sequence[Any], least: int) -> Iterator[Window]:
+def _is_stream(iterable: object) -> bool:
+    """Whether it makes each item when asked, and so might refill the last one."""
+    is_indexed = isinstance(iterable, Dataset) and not hasattr(iterable, "__iter__")
+    return not (is_indexed or isinstance(iterable, (Collection, itertools.repeat)))
+
+
+def windows(iterables: Sequence[Any], least: int, reads_ahead: bool) -> Iterator[Window]:
     """`least`: how many examples a window should be able to hold. Each is emptied after use."""
     are_lists = all(type(iterable) in (list, tuple) for iterable in iterables)
-    most, window = max(least, _OF_LISTS if are_lists else _OF_STREAMS), Window(0)
-    guard = None if are_lists else ReuseGuard()
-    for row in zipped(iterables):
-        for kept in (row,) if guard is None else guard.admit(row, window.start):
-            window.add(kept)
-        count = len(window.rows)
-        if count >= most or (count >= least and window.signatures.bytes >= _BYTES):
-            if guard is not None:
-                guard.end_window(window.start)
-            yield window
-            window.clear()
-            window.start += count
-    for kept in () if guard is None else guard.end_window(window.start):
-        window.add(kept)
-    if window.rows:
+    most = max(least, _OF_LISTS if are_lists else _OF_STREAMS) if reads_ahead or are_lists else 1
+    streams = [column for column, source in enumerate(iterables) if most > 1 and _is_stream(source)]
+    rows, window = zipped(iterables), Window(0)
+    while True:
+        snapshots = Snapshots()
+        for row in map(list, itertools.islice(rows, most)):
+            window.add(row)
+            if streams and not all(snapshots.take(row, column) for column in streams):
+                break
+            if window.signatures.bytes >= _BYTES and len(window.rows) >= least:
+                break
+        if not window.rows:
+            return
+        snapshots.restore()
+        del snapshots, row
         yield window
+        window.start += len(window.rows)
+        window.clear()

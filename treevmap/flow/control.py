@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 
 from treevmap.compat.dispatch import no_function_modes, without_function_modes
 from treevmap.compat.kernels import is_in_call
+from treevmap.compat.tensors import version
 from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.compat.transforms import (
     is_batched,
@@ -23,8 +24,9 @@ from treevmap.core.spec import FIRST_LEAF
 from treevmap.effects.randomness import RngSnapshot, forbid_later_draws
 from treevmap.execute.empty import is_made_up
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
+from treevmap.flow.operands import OwnOperands, Place
 from treevmap.flow.subset import Split, Subset, split_by
-from treevmap.flow.values import Path, joined, with_tensors_for_numbers
+from treevmap.flow.values import Path, copy_of_number, joined, was_number, with_tensors_for_numbers
 from treevmap.flow.watched import FAILED, Trace, Watchers
 from treevmap.tree.flatten import flatten
 
@@ -137,25 +139,49 @@ def _shared_draws(subset: Subset) -> RngSnapshot | None:
 
 
 def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) -> Any:
-    def branch(function: Callable[..., Any], *_: Narrowing) -> Any:
-        return with_tensors_for_numbers(function(*operands), beside)
+    def branch(function: Any, trace: Trace, assigned: dict[str, Path], narrowing: Narrowing) -> Any:
+        with without_function_modes():
+            own = OwnOperands(operands)
+        result = with_tensors_for_numbers(function(*own.values), beside)
+        for name, place, value in own.assignments():
+            places[name] = place
+            assigned[name] = _as_path(narrowing, with_tensors_for_numbers(value, beside), trace)
+        return result
 
-    def both(split: Split, trace: Trace) -> Any:
-        draws = _shared_draws(split.true)
+    def both(split: Split, trace: Trace) -> tuple[Any, dict[str, object]]:
+        """The result, and the new values of `places`."""
+        draws, assigned = _shared_draws(split.true), ({}, {})  # type: ignore[var-annotated]
+        run_true = functools.partial(branch, true_fn, trace, assigned[0])
+        run_false = functools.partial(branch, false_fn, trace, assigned[1])
         with draws or contextlib.nullcontext():
-            first = _narrowed(split.true, outer, trace, functools.partial(branch, true_fn))
+            first = _narrowed(split.true, outer, trace, run_true)
             reached = draws and draws.fork()
-            second = _narrowed(split.false, outer, trace, functools.partial(branch, false_fn))
+            second = _narrowed(split.false, outer, trace, run_false)
         if draws and reached and not draws.has_rejoined(reached):
             forbid_later_draws(draws)
-        return joined([first, second], outer, "the result", split.predicate)
+        values: dict[str, object] = {}
+        for name, place in places.items():
+            old = with_tensors_for_numbers(place.value(), beside)
+            true, false = (own.get(name) for own in assigned)
+            paths = true or _unchanged(split.true, old), false or _unchanged(split.false, old)
+            values[name] = joined(paths, outer, name)
+        return joined([first, second], outer, "the result", split.predicate), values
 
     watchers, outer = Watchers(), innermost_narrowing()
     beside = [*[operand for operand in operands if isinstance(operand, Tensor)], pred]
+    places: dict[str, Place] = {}  # within the operands, that a branch assigned to
     while isinstance(taken := _decide(pred, watchers, outer), Split):
-        if (result := watchers.diverging(taken.true, functools.partial(both, taken))) is not FAILED:
-            return result
-    return branch(true_fn if taken else false_fn)
+        if (found := watchers.diverging(taken.true, functools.partial(both, taken))) is not FAILED:
+            for name, value in found[1].items():
+                places[name].assign(value)
+            return found[0]
+    return with_tensors_for_numbers((true_fn if taken else false_fn)(*operands), beside)
+
+
+def _unchanged(subset: Subset, tree: object) -> Path:
+    with without_function_modes():
+        leaves, spec = flatten(tree)
+    return Path(subset, spec, leaves, [False] * len(leaves))
 
 
 class _Loop:
@@ -191,9 +217,7 @@ class _Loop:
 
     def _diverge(self, split: Split, state: Any, outer: Narrowing | None, trace: Trace) -> Any:
         """Narrow the level each time that examples finish."""
-        with without_function_modes():
-            leaves, spec = flatten(state)
-        active = Path(split.true, spec, leaves, [False] * len(leaves))
+        active = _unchanged(split.true, state)
         paths, draws = [active._replace(subset=split.false)], _shared_draws(split.true)
         with draws or contextlib.nullcontext():
             while True:
@@ -210,9 +234,17 @@ class _Loop:
     def _go_on(self, active: Path, trace: Trace, narrowing: Narrowing) -> Any:
         pairs = zip(active.leaves, active.with_rows, strict=True)
         wrapped = {id(leaf): narrowing.wrap(leaf) for leaf, has_rows in pairs if has_rows}
+        # `n += 1` must work on what was a Python number, so these examples get their own.
+        numbers = {
+            id(leaf): (leaf, copy_of_number(leaf)) for leaf in active.leaves if was_number(leaf)
+        }
+        wrapped |= {key: copy for key, (_, copy) in numbers.items()}
         state = active.spec.unflatten([wrapped.get(id(leaf), leaf) for leaf in active.leaves])
         state = self._while_all_agree(self._step(state), narrowing)
         if self.split is not None and self.split.true.levels != (narrowing.level,):
             # Now it also differs along another map, so the rest is a loop within this level.
             state, self.split = self._diverge(self.split, state, narrowing, trace), None
+        if idle := {id(copy): leaf for leaf, copy in numbers.values() if version(copy) == 0}:
+            leaves, spec = flatten(state)
+            state = spec.unflatten([idle.get(id(leaf), leaf) for leaf in leaves])
         return state

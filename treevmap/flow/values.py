@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from treevmap.compat.dispatch import without_function_modes
+from treevmap.compat.transforms import is_wrapped
 from treevmap.core.errors import mismatch
 from treevmap.core.output import describe_tensor
 from treevmap.core.spec import TreeSpec
 from treevmap.flow.narrowing import Narrowing
 from treevmap.flow.subset import Subset, union
+from treevmap.tree.equality import same_values
 from treevmap.tree.scalars import flatten_with_scalars
 
 _NUMBERS = frozenset({bool, int, float, complex})
@@ -39,6 +41,15 @@ def with_tensors_for_numbers(tree: Any, beside: Sequence[Tensor] = ()) -> Any:
             leaves[index] = torch.tensor(leaf, dtype=dtypes.get(type(leaf)), device=device)
             _were_numbers[leaves[index]] = True
     return spec.unflatten(leaves)
+
+
+def was_number(tensor: Tensor) -> bool:
+    return tensor in _were_numbers and not is_wrapped(tensor)
+
+
+def copy_of_number(tensor: Tensor) -> Tensor:
+    _were_numbers[copy := tensor.clone()] = True
+    return copy
 
 
 class Path(NamedTuple):
@@ -101,12 +112,18 @@ def _can_select(mask: Tensor, a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype is b.dtype and a.device == b.device == mask.device
 
 
+def _fits(number: Tensor, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point or dtype.is_complex or not torch.can_cast(number.dtype, dtype):
+        return torch.can_cast(number.dtype, dtype)
+    return same_values(number.to(dtype).to(number.dtype), number)
+
+
 def _made_alike(parts: list[Tensor], are_numbers: list[bool], path: str) -> list[Tensor]:
     pairs = [*zip(parts, are_numbers, strict=True)]
     widest = functools.reduce(torch.promote_types, [part.dtype for part in parts])
     model = next((part for part, is_number in pairs if not is_number), parts[0].to(widest))
     parts = [
-        part.to(model) if is_number and torch.can_cast(part.dtype, model.dtype) else part
+        part.to(model) if is_number and _fits(part, model.dtype) else part
         for part, is_number in pairs
     ]
     kinds = [describe_tensor(part.shape[1:], part.dtype, part.device) for part in parts]

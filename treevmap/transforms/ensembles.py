@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from treevmap.bind.inputs import InputReader
+from treevmap.bind.members import OR_AUTO
 from treevmap.bind.steps import Common, Stateful, Step
 from treevmap.containers.ensembles import Ensemble, Path
 from treevmap.containers.registry import ATOMS
@@ -19,7 +20,7 @@ def stack_modules(members: Sequence[nn.Module]) -> Ensemble:
     reader = InputReader(portable=False, merges=True, shares=True)
     stack = reader.need_merger().stack(None, members, merges=True)
     if stack.problem is not None:
-        text = stack.problem.text.replace(', or use mode="auto"', "")
+        text = stack.problem.text.replace(OR_AUTO, "")
         raise Problem(text, path="member" + stack.problem.path)
     if isinstance(stack.example, Stateful) and stack.example.is_common:
         raise Problem("all members are one object, so they could not train apart. Pass copies.")
