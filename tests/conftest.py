@@ -1,9 +1,8 @@
-import os
-
 import pytest
 import simulated
 import torch
 from hypothesis import HealthCheck, settings
+from oracle import DEVICE
 
 settings.register_profile(
     "seeded",
@@ -16,7 +15,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 if DEVICE == "sim":
     simulated.install()
 if DEVICE != "cpu":
@@ -28,6 +26,7 @@ def seeded_and_no_level_left():
     torch.manual_seed(0)
     yield
     assert torch._C._functorch.maybe_current_level() is None
+    assert torch.get_default_device().type == DEVICE
 
 
 @pytest.fixture(params=[None, 1, 2, 100], ids="chunk={}".format)

@@ -1,5 +1,7 @@
 """The plain loop that the tests compare against. It shares no code with treevmap."""
 
+import os
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -73,3 +75,11 @@ def identity(value):
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
 )
+
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # the default device of the whole suite
+host_only = pytest.mark.skipif(DEVICE != "cpu", reason="it is about tensors on the host")
+not_simulated = pytest.mark.skipif(DEVICE == "sim", reason="the simulated device lacks this")
+
+
+def new_generator():
+    return torch.Generator(DEVICE)

@@ -12,6 +12,7 @@ import traceback
 import warnings
 
 import torch
+from oracle import new_generator
 from torch.testing import assert_close
 
 import treevmap
@@ -102,7 +103,7 @@ class State(dict):
 
 def outcome(seed, run):
     """Values, gradients, the inputs afterwards, and the Python state."""
-    rng, generator = random.Random(-seed), torch.Generator().manual_seed(seed)
+    rng, generator = random.Random(-seed), new_generator().manual_seed(seed)
     leaves = [torch.randn(n, 3, generator=generator).double().squeeze(0) for n in (ROWS, ROWS, 1)]
     if rng.random() < 0.3:  # rows that agree for longer
         leaves[0] = leaves[0].abs()

@@ -8,7 +8,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import counted, loop
+from oracle import counted, loop, new_generator
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev
 from torch.testing import assert_close
@@ -355,7 +355,7 @@ def test_aliased_and_differentiable_writes():
 @may_loop
 @pytest.mark.parametrize("own_generator", [False, True])
 def test_an_abandoned_attempt_leaves_no_trace_in_the_rng(own_generator):
-    generator = torch.Generator() if own_generator else torch.default_generator
+    generator = new_generator() if own_generator else torch.default_generator
 
     def func(x):
         draw = torch.rand((), generator=generator)
@@ -450,7 +450,7 @@ def test_generated_programs(program, seed, chunk):
         interpret(program, state)
         return state["y"] + state["fresh"]
 
-    x = torch.randint(-3, 4, (7, 3), generator=torch.Generator().manual_seed(seed))
+    x = torch.randint(-3, 4, (7, 3), generator=new_generator().manual_seed(seed))
     ours, theirs = [(x.clone(), torch.zeros(3, dtype=x.dtype)) for _ in range(2)]
     got = auto(func, (0, None), chunk_size=chunk)(*ours)
     assert_close((got, ours), (loop(func, *theirs, in_dims=(0, None)), theirs))

@@ -10,7 +10,7 @@ import numpy as np
 import programs
 import pytest
 import torch
-from oracle import counted, loop
+from oracle import counted, loop, new_generator
 from tensordict import NonTensorStack, TensorDict
 from torch import nn
 from torch.func import grad
@@ -191,8 +191,8 @@ def test_python_and_numpy_draws_differ(draw):
 @pytest.mark.parametrize(
     "func",
     [
-        lambda seed: torch.randn(3, generator=torch.Generator().manual_seed(int(seed))),
-        lambda seed: torch.randn(3, generator=torch.Generator().manual_seed(5)) + seed,
+        lambda seed: torch.randn(3, generator=new_generator().manual_seed(int(seed))),
+        lambda seed: torch.randn(3, generator=new_generator().manual_seed(5)) + seed,
         lambda seed: (torch.manual_seed(0), torch.randn(3) + seed)[1],
     ],
 )

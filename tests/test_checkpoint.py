@@ -3,7 +3,7 @@ import functools
 
 import pytest
 import torch
-from oracle import counted
+from oracle import counted, new_generator
 from torch import nn
 from torch.func import grad
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -23,7 +23,7 @@ def gradients(func, inputs, *args, **options):
 @pytest.mark.parametrize("reduce", [None, "logsumexp"])
 def test_same_gradients_with_dropout_and_captured_parameters(randomness, reduce, chunk_size, mode):
     net = nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 2))
-    x, generator = torch.randn(5, 3, requires_grad=True), torch.Generator()
+    x, generator = torch.randn(5, 3, requires_grad=True), new_generator()
 
     def func(r):
         return net(r * torch.rand(3, generator=generator))

@@ -2,7 +2,7 @@ import concurrent.futures
 
 import pytest
 import torch
-from oracle import assert_same, counted, identity, loop
+from oracle import assert_same, counted, identity, loop, new_generator
 from torch import nn
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp
@@ -157,7 +157,7 @@ def test_threads(options):
 
 @pytest.mark.parametrize("own_generator", [False, True])
 def test_randomness(chunk_size, mode, own_generator):
-    generator = torch.Generator().manual_seed(1) if own_generator else None
+    generator = new_generator().manual_seed(1) if own_generator else None
 
     def draw(x):
         return x + torch.rand(3, generator=generator)
@@ -165,7 +165,7 @@ def test_randomness(chunk_size, mode, own_generator):
     x, options = torch.zeros(5, 3), {"chunk_size": chunk_size, "mode": mode}
     same = vmap(draw, randomness="same", **options)
     first, second = same(x), same(x)
-    reference = torch.Generator().manual_seed(1 if own_generator else 0)
+    reference = new_generator().manual_seed(1 if own_generator else 0)
     assert_close(first, torch.rand(3, generator=reference).expand(5, 3))
     assert_close(second, torch.rand(3, generator=reference).expand(5, 3))
     assert len(vmap(draw, randomness="different", **options)(x).unique(dim=0)) == 5

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from oracle import DEVICE
 
 from treevmap import vmap
 
@@ -75,3 +76,9 @@ def test_every_moment(func, options, stride):
         gc.enable()
     assert moment > 50
     torch.testing.assert_close(vmap(func, **options)(x), want)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_default_device_survives():
+    with torch.device(DEVICE):
+        test_every_moment(torch.sin, {"chunk_size": 2, "checkpoint": True}, 3)

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from oracle import not_simulated
 from torch.testing import assert_close
 
 from treevmap import vmap
 
-pytestmark = pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
+pytestmark = [not_simulated, pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")]
 DENSE, W = torch.eye(3) * torch.arange(1.0, 5.0)[:, None, None], torch.arange(6.0).view(3, 2)
 ROWS = [torch.arange(n * 3.0).view(n, 3) for n in (2, 4, 2, 1)]
 KINDS = {

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import sweep
 import torch
-from oracle import counted, loop
+from oracle import counted, loop, new_generator
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd
 from torch.nn import functional as F
@@ -292,7 +292,7 @@ def test_an_empty_batch(mode, chunk):
 
 
 def test_an_empty_batch_has_no_side_effects(mode):
-    count, own, before = torch.zeros(()), torch.Generator(), torch.get_rng_state()
+    count, own, before = torch.zeros(()), new_generator(), torch.get_rng_state()
     own_before = own.get_state()
     func = counted(lambda r: r + count.add_(1) + torch.rand(()) + torch.rand((), generator=own))
     assert vmap(func, randomness="different", mode=mode)(torch.ones(0)).shape == (0,)

@@ -86,7 +86,8 @@ def _recurrent(op):
             torch.set_rng_state(hidden.get_state())
             results = op(*map(on_cpu, args))
             hidden.set_state(torch.get_rng_state())
-        return tuple(result.to("sim") for result in results)
+        is_single = isinstance(results, torch.Tensor)
+        return results.to("sim") if is_single else tuple(part.to("sim") for part in results)
 
     return kernel
 
@@ -100,8 +101,9 @@ def install():
     torch.utils.generate_methods_for_privateuse1_backend()
     backend = ctypes.CDLL(path)
     backend.kernels = kernels = torch.library.Library("aten", "IMPL")
-    for packet in (torch.ops.aten.lstm, torch.ops.aten.gru):
-        for op in (packet.input, packet.data):
-            for key in ("PrivateUse1", "AutogradPrivateUse1"):
-                kernels.impl(op, _recurrent(op), key)
+    aten = torch.ops.aten
+    layers = aten.lstm.input, aten.lstm.data, aten.gru.input, aten.gru.data
+    for op in (*layers, aten.lstm_cell.default, aten.gru_cell.default):
+        for key in ("PrivateUse1", "AutogradPrivateUse1"):
+            kernels.impl(op, _recurrent(op), key)
     return backend

@@ -152,6 +152,7 @@ struct Call {
 
   Tensor on_device(const Tensor& tensor) {
     if (!tensor.defined()) return tensor;
+    if (tensor._is_zerotensor()) return on_device(tensor.new_zeros(tensor.sizes()));  // it has no memory
     for (auto& [own, twin] : twins)
       if (twin.is_same(tensor)) return own;
     Tensor own = empty_strided({0}, {1}, tensor.scalar_type());

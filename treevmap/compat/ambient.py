@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import traceback
+from collections.abc import Sequence
 
 import torch
 from torch._C import (
@@ -25,12 +26,14 @@ from torch._C._functorch import (
     get_dynamic_layer_stack_depth,
     peek_interpreter_stack,
 )
+from torch.overrides import _get_current_function_mode_stack
 
 saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while Dynamo traces
 
-# The grad mode, the depths of the transform stack and of both mode stacks, the saved tensor hooks,
-# whether overrides of torch's functions are off, and the dispatch keys that are.
-AmbientState = tuple[bool, int, int, int, object, bool, torch.DispatchKeySet]
+# The grad mode, the depth of the transform stack, the function modes, the depth of the dispatch
+# modes, the saved tensor hooks, whether overrides of torch's functions are off, and the dispatch
+# keys that are.
+AmbientState = tuple[bool, int, Sequence[object], int, object, bool, torch.DispatchKeySet]
 
 _LEAVE = {  # torch has a function for all of them, which in 2.11 leaves two at a time
     TransformType.Vmap: _vmap_decrement_nesting,
@@ -50,7 +53,7 @@ def ambient_state() -> AmbientState:
     return (
         torch.is_grad_enabled(),
         get_dynamic_layer_stack_depth(),
-        _len_torch_function_stack(),
+        _get_current_function_mode_stack() if _len_torch_function_stack() else (),
         _len_torch_dispatch_stack(),
         saved_tensor_hooks(True),
         _is_torch_function_all_disabled(),
@@ -73,8 +76,10 @@ def restore_ambient_state(state: AmbientState, interrupt: BaseException) -> None
         _LEAVE[peek_interpreter_stack().key()]()
     for key in _TRANSFORM_KEYS:  # a guard that was freed just now may have brought them back
         torch._C._dispatch_tls_set_dispatch_key_included(key, transforms > 0)
-    while _len_torch_function_stack() > function_modes:
+    while _len_torch_function_stack():
         _pop_torch_function_stack()
+    for mode in function_modes:  # torch takes one off while it runs, as that of the default device
+        torch._C._push_on_torch_function_stack(mode)
     while _len_torch_dispatch_stack() > dispatch_modes:
         _pop_torch_dispatch_stack(None)
     while saved_tensor_hooks(True) not in (hooks, None):
