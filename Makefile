@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Development is pinned to one torch. The package itself admits more: see test-matrix.
 TORCH := torch==2.13.0
 
-.PHONY: demo test bench sweep programs test-matrix
+.PHONY: demo test test-gpu bench sweep programs test-matrix
 
 demo: .venv/demo.ready
 	$(BIN)/python docs/examples/quickstart.py
@@ -14,6 +14,13 @@ test: .venv/test.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
+
+# The whole suite with the accelerator as torch's default device, then the benchmarks there.
+GPU ?= $(shell $(BIN)/python -c "import torch; print(torch.accelerator.current_accelerator(True) or '')")
+test-gpu: .venv/test.ready .venv/bench.ready
+	@test -n "$(GPU)" || { echo "The torch in .venv finds no accelerator. Install a build for yours."; exit 1; }
+	TEST_DEVICE=$(GPU) $(BIN)/pytest -q
+	$(BIN)/python -m benchmarks --device $(GPU)
 
 # Runs all of PyTorch's op samples against a loop, and rewrites the list in docs/operators.md.
 sweep: .venv/test.ready

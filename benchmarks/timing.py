@@ -52,7 +52,7 @@ def comparable(value: Any) -> Any:
 
 
 def seconds(run: Callable[[], Any], repeats: int, device: str) -> float:
-    synchronize = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
+    synchronize = (lambda: None) if device == "cpu" else torch.accelerator.synchronize
     synchronize()
     start = time.perf_counter()
     for _ in range(repeats):

@@ -1,8 +1,7 @@
 import pytest
-import simulated
 import torch
 from hypothesis import HealthCheck, settings
-from oracle import DEVICE
+from oracle import DEVICE, use_test_device
 
 settings.register_profile(
     "seeded",
@@ -13,12 +12,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-torch.set_num_threads(1)
-
-if DEVICE == "sim":
-    simulated.install()
-if DEVICE != "cpu":
-    torch.set_default_device(DEVICE)
+use_test_device()
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import simulated
 import torch
 from torch.testing import assert_close
 
@@ -67,6 +68,16 @@ def chunk_length(tensor):
     return functorch.get_unwrapped(tensor).shape[functorch.maybe_get_bdim(tensor)]
 
 
+def recording(sizes, func):
+    """`func`, which appends the number of examples in each run to `sizes`."""
+
+    def wrapper(x, *args):
+        sizes.append(chunk_length(x))
+        return func(x, *args)
+
+    return wrapper
+
+
 def identity(value):
     return value
 
@@ -79,6 +90,14 @@ needs_torchscript = pytest.mark.skipif(
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # the default device of the whole suite
 host_only = pytest.mark.skipif(DEVICE != "cpu", reason="it is about tensors on the host")
 not_simulated = pytest.mark.skipif(DEVICE == "sim", reason="the simulated device lacks this")
+
+
+def use_test_device():
+    torch.set_num_threads(1)
+    if DEVICE == "sim":
+        simulated.install()
+    if DEVICE != "cpu":
+        torch.set_default_device(DEVICE)
 
 
 def new_generator():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import assert_same, chunk_length, identity, loop
+from oracle import assert_same, chunk_length, identity, loop, new_generator, use_test_device
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -34,7 +34,8 @@ def vmap(*args, **options):
 
 def same_on_all_ranks(value):
     values = [None] * 3
-    dist.all_gather_object(values, value.tolist())
+    with torch.device("cpu"):
+        dist.all_gather_object(values, value.tolist())
     return values[0] == values[1] == values[2]
 
 
@@ -72,9 +73,10 @@ def each_rank_sees_only_its_share():
     vmap(lambda r: seen.append(r.item()) or r, mode="loop")(x)
     assert seen == [[0, 1, 2], [3, 4], [5, 6]][dist.get_rank()]
     path = Path(sys.argv[1]) / f"memmap{dist.get_rank()}"
-    source = TensorDict(a=x, batch_size=[7]).memmap(path)
-    source["a"][[i for i in range(7) if i not in seen]] = -1
-    assert_close(vmap(identity, chunk_size=2)(source)["a"], x)
+    with torch.device("cpu"):
+        source = TensorDict(a=x.cpu(), batch_size=[7]).memmap(path)
+        source["a"][[i for i in range(7) if i not in seen]] = -1
+    assert_close(vmap(identity, chunk_size=2)(source)["a"], x.cpu())
 
 
 @scenario
@@ -129,7 +131,7 @@ def per_sample_gradients():
 
 @scenario
 def randomness():
-    x, own = torch.zeros(6), torch.Generator().manual_seed(5)
+    x, own = torch.zeros(6), new_generator().manual_seed(5)
     for generator in (None, own):
         for chunk in (None, 1):
 
@@ -220,7 +222,7 @@ def factored_gradients():
 
 def main():
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
-    torch.set_num_threads(1)
+    use_test_device()
     dist.init_process_group(
         "gloo", f"file://{folder}/store", datetime.timedelta(seconds=60), world_size=3, rank=rank
     )

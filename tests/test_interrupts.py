@@ -3,6 +3,7 @@
 import gc
 import itertools
 import sys
+import threading
 
 import pytest
 import torch
@@ -75,7 +76,11 @@ def test_every_moment(func, options, stride):
     finally:
         gc.enable()
     assert moment > 50
-    torch.testing.assert_close(vmap(func, **options)(x), want)
+    results = []  # from another thread, which a lock that was left held would stop
+    thread = threading.Thread(target=lambda: results.append(vmap(func, **options)(x)), daemon=True)
+    thread.start()
+    thread.join(60)
+    torch.testing.assert_close(results, [want])
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

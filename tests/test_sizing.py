@@ -2,9 +2,10 @@ import logging
 import pickle
 
 import cloudpickle
+import psutil
 import pytest
 import torch
-from oracle import chunk_length
+from oracle import DEVICE, chunk_length, host_only, recording
 from torch import nn
 from torch.testing import assert_close
 
@@ -13,14 +14,6 @@ from treevmap.chunks import sizing
 from treevmap.chunks.machine import free_memory
 
 KIB = 256  # float32 elements
-
-
-def recording(sizes, func):
-    def wrapper(x, *args):
-        sizes.append(chunk_length(x))
-        return func(x, *args)
-
-    return wrapper
 
 
 def needs(kib):
@@ -94,7 +87,8 @@ def test_one_example_over_budget_warns_once():
     assert sizes == [1] * 8 and len(caught) == 1 and caught[0].filename == __file__
 
 
-def test_auto_keeps_small_work_whole_and_splits_large_work(monkeypatch):
+@host_only
+def test_auto_keeps_small_work_whole_and_splits_large_work():
     sizes = []
     small = vmap(recording(sizes, torch.sin), chunk_size="auto")
     small(torch.ones(500))
@@ -136,6 +130,66 @@ def test_container_limits(tmp_path, line, folder, files):
     assert free_memory(torch.device("cpu"), tmp_path) == 2500
 
 
+@pytest.mark.parametrize(
+    ("files", "free"),
+    [
+        ({"memory.max": "max", "memory.high": "4000"}, 1000),
+        ({"memory.max": "3500", "memory.high": "4000"}, 500),
+        ({"memory.max": "5000", "memory.stat": "active_file 70\nslab_reclaimable 5\nanon 9"}, 2075),
+    ],
+)
+def test_soft_limits_and_reclaimable_cache(tmp_path, files, free):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/")
+    (group := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    for name, text in (files | {"memory.current": "3000"}).items():
+        (group / name).write_text(text)
+    assert free_memory(torch.device("cpu"), tmp_path) == free
+
+
+def test_free_memory_without_proc(tmp_path):
+    want = psutil.virtual_memory().available
+    assert free_memory(torch.device("cpu"), tmp_path) == pytest.approx(want, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes."),
+        RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("CUDA error: out of memory"),
+    ],
+    ids=str,
+)
+def test_every_wording_of_a_shortage(error):
+    def func(x):
+        if chunk_length(x) > 4:
+            raise error
+        return x * 2
+
+    assert vmap(func, chunk_size="1GB")(torch.ones(20)).tolist() == [2] * 20
+
+
+def test_a_ceiling_lifts_once_the_shortage_has_passed():
+    sizes, limit, x = [], 10, torch.ones(45)
+
+    def func(x):
+        if sizes[-1] > limit:
+            raise torch.OutOfMemoryError
+        return x
+
+    mapped = vmap(recording(sizes, func), chunk_size="1GB")
+    for _ in range(20):
+        mapped(x)
+    assert 2 <= sizes.count(45) <= 4  # while it lasts, ever fewer calls try the whole batch
+    limit = 45
+    for _ in range(20):
+        mapped(x)
+    assert sizes[-2:] == [45, 45]
+
+
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("chunk", ["auto", "1GB"])
 @pytest.mark.parametrize("mode", ["strict", "auto"])
@@ -167,7 +221,7 @@ def test_out_of_memory_after_a_write_is_not_retried(grad_mode):
 
 
 def test_out_of_memory_on_one_example_raises():
-    with pytest.raises(RuntimeError, match="allocate memory"):
+    with pytest.raises(RuntimeError, match="allocate memory" if DEVICE == "cpu" else None):
         vmap(lambda x: x + torch.empty(1 << 50), chunk_size="auto")(torch.ones(3))
 
 

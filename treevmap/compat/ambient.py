@@ -28,6 +28,8 @@ from torch._C._functorch import (
 )
 from torch.overrides import _get_current_function_mode_stack
 
+from treevmap.compat.threads import release_locks
+
 saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while Dynamo traces
 
 # The grad mode, the depth of the transform stack, the function modes, the depth of the dispatch
@@ -67,6 +69,7 @@ def restore_ambient_state(state: AmbientState, interrupt: BaseException) -> None
         if frame.f_globals.get("__name__", "").split(".")[0] in ("contextlib", "torch", "treevmap"):
             with contextlib.suppress(RuntimeError):  # it is still running
                 frame.clear()
+    release_locks()
     is_grad_enabled, transforms, function_modes, dispatch_modes, hooks, overrides_off, excluded = (
         state
     )

@@ -5,7 +5,6 @@ That graph keeps every activation and every gradient of one alive, which doubles
 """
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,10 +13,10 @@ from torch._C._functorch import CGradInterpreterPtr, TransformType, get_interpre
 from torch._functorch import eager_transforms
 
 from treevmap.compat.kernels import is_in_call
+from treevmap.compat.threads import replacing_names
 
 _ORIGINAL = eager_transforms._autograd_grad
 _users: set[object] = set()
-_lock = threading.RLock()
 
 
 def _is_last_derivative() -> bool:
@@ -41,12 +40,12 @@ def _autograd_grad(outputs: Any, inputs: Any, *args: Any, **options: Any) -> Any
 def without_needless_graphs() -> Iterator[None]:
     user = object()
     try:
-        with _lock:
+        with replacing_names:
             _users.add(user)
             eager_transforms._autograd_grad = _autograd_grad
         yield
     finally:
-        with _lock:
+        with replacing_names:
             _users.discard(user)
             if not _users:
                 eager_transforms._autograd_grad = _ORIGINAL

@@ -1,7 +1,6 @@
 """Sees the calls that no mode sees, by replacing names in torch for as long as someone listens."""
 
 import inspect
-import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,9 @@ from torch.nn.modules import module as nn_module
 from torch.overrides import _get_current_function_mode_stack as function_modes
 
 from treevmap.compat.dispatch import dispatch_modes
+from treevmap.compat.threads import replacing_names
 
 _listeners: set[int] = set()
-_lock = threading.RLock()
 _APPLY = vars(autograd_function.Function)["apply"]
 _NO_SETUP_CONTEXT = inspect.getattr_static(autograd_function.Function, "setup_context")
 
@@ -30,14 +29,14 @@ class Listener:
         """Before torch.manual_seed."""
 
     def listen(self) -> None:
-        with _lock:
+        with replacing_names:
             if not _listeners:
                 for owner, name, replacement in _REPLACEMENTS:
                     setattr(owner, name, replacement)
             _listeners.add(id(self))
 
     def stop_listening(self) -> None:
-        with _lock:
+        with replacing_names:
             _listeners.discard(id(self))
             if not _listeners:
                 for (owner, name, _), original in zip(_REPLACEMENTS, _ORIGINALS, strict=True):

@@ -54,6 +54,7 @@ _RANDOM_WORDS = (
     *("rand", "normal", "uniform", "bernoulli", "dropout", "multinomial", "poisson", "binomial"),
     *("cauchy", "exponential", "geometric", "gamma", "dirichlet", "rrelu", "attention", "rnn"),
 )
+_handled: set[str] = set()  # ops whose kernel for that key is one of ours
 DrawObserver = Callable[[torch.Generator | torch.device], None]
 
 
@@ -87,7 +88,7 @@ def _watch_random_ops() -> None:
         _register(op, kernel, _DRAWS)
 
     for name in _aten_names():
-        refuses = _dispatch_has_kernel_for_dispatch_key(name, _DRAWS)
+        refuses = name not in _handled and _dispatch_has_kernel_for_dispatch_key(name, _DRAWS)
         if (refuses or any(word in name for word in _RANDOM_WORDS)) and (op := aten_op(name)):
             is_composite = _dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
             if refuses or (torch.Tag.nondeterministic_seeded in op.tags and not is_composite):
@@ -97,6 +98,7 @@ def _watch_random_ops() -> None:
 def while_observing_draws(op: Op, handler: Callable[..., Any]) -> None:
     """`handler(op, *args)` then runs in place of `op`, which must be a composite."""
     below = DispatchKeySet(_key(_DRAWS))
+    _handled.add(op.name())
 
     def kernel(keys: Any, *args: Any) -> Any:
         result = handler(op, *args) if has_thread_value(_OBSERVERS) else NotImplemented

@@ -1,8 +1,10 @@
-"""Values in torch's thread state, which follows a backward pass onto a device's thread."""
+"""Threads, and torch's state for each, which follows a backward pass onto a device's thread."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Callable
 
 import torch
@@ -10,6 +12,15 @@ from torch._C import _get_obj_in_tls as thread_value
 from torch._C import _is_key_in_tls, _stash_obj_in_tls
 
 __all__ = ["thread_value"]
+
+replacing_names = threading.RLock()  # held while one of torch's names is replaced or restored
+
+
+def release_locks() -> None:
+    """After Ctrl-C. A backward pass on a device's thread would otherwise wait for ever."""
+    with contextlib.suppress(RuntimeError):  # this thread holds it no more
+        while True:
+            replacing_names.release()
 
 
 def _set_with_a_reference(name: str, value: object) -> None:
