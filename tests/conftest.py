@@ -1,7 +1,7 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from oracle import DEVICE, use_test_device
+from oracle import DEVICE, host_only, use_test_device
 
 settings.register_profile(
     "seeded",
@@ -13,6 +13,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 use_test_device()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.DoctestItem):  # they print tensors, and so their device
+            item.add_marker(host_only)
 
 
 @pytest.fixture(autouse=True)

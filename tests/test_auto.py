@@ -8,13 +8,14 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import counted, loop, new_generator
+from oracle import DEVICE, counted, loop, new_generator
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from treevmap import LoopFallbackWarning, OutputMismatchError, vmap
+from treevmap.compat.generators import default_generator
 
 auto = functools.partial(vmap, mode="auto")
 BIAS = torch.tensor([1.0, 2.0, 3.0])
@@ -249,7 +250,7 @@ def under_autocast(x):
 
 LOOPS = {
     "item": lambda x: x - x.min().item(),
-    "numpy": lambda x: x * torch.from_numpy(np.sort(x.detach().numpy())),
+    "numpy": lambda x: x * torch.as_tensor(np.sort(x.detach().cpu().numpy())),
     "tensor hook": tensor_hook,
     "module hook": hooked_module,
     "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
@@ -355,10 +356,12 @@ def test_aliased_and_differentiable_writes():
 @may_loop
 @pytest.mark.parametrize("own_generator", [False, True])
 def test_an_abandoned_attempt_leaves_no_trace_in_the_rng(own_generator):
-    generator = new_generator() if own_generator else torch.default_generator
+    generator = new_generator() if own_generator else default_generator(torch.device(DEVICE))
 
     def func(x):
-        draw = torch.rand((), generator=generator)
+        draw = torch.rand(
+            (), generator=generator if isinstance(generator, torch.Generator) else None
+        )
         return x + draw if draw > 0.5 else x
 
     results = []
@@ -388,9 +391,9 @@ def test_errors_are_not_hidden():
     with pytest.raises(KeyError, match="mine"):
         auto(checked)(x)
     with pytest.raises(RuntimeError, match="randomness"):
-        auto(lambda v: torch.as_tensor(v.numpy()) + torch.rand(()))(x)
+        auto(lambda v: torch.as_tensor(v.cpu().numpy()) + torch.rand(()))(x)
     with pytest.raises(RuntimeError, match="randomness"):
-        auto(lambda v: torch.as_tensor(v.numpy()) + (torch.rand(()) if v == 2 else 0))(x)
+        auto(lambda v: torch.as_tensor(v.cpu().numpy()) + (torch.rand(()) if v == 2 else 0))(x)
 
 
 @pytest.mark.parametrize("mode", ["auto", "loop"])
@@ -558,7 +561,7 @@ def test_embeddings_and_bounds_checks():
     assert [t.weight.grad.flatten().tolist() for t in tables] == [[0, 1, 0], [0, 0, 1]]
     with pytest.raises(IndexError):
         mapped(tables, torch.tensor([[3], [0]]))
-    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+    with pytest.raises(RuntimeError, match="smaller than num_classes" if DEVICE == "cpu" else None):
         auto(lambda i: nn.functional.one_hot(i, 3))(torch.tensor([1, 3]))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import programs
 import pytest
 import torch
-from oracle import counted, loop, new_generator
+from oracle import counted, loop, new_generator, not_simulated
 from tensordict import NonTensorStack, TensorDict
 from torch import nn
 from torch.func import grad
@@ -24,7 +24,7 @@ may_loop = pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
 SIGNS = torch.tensor([[1.0], [-1.0], [2.0], [-2.0], [3.0], [-3.0]])
 STOPS = {
     "branch": lambda x: x if x > 0 else -x,
-    "numpy": lambda x: torch.from_numpy(np.abs(x.numpy())),
+    "numpy": lambda x: torch.as_tensor(np.abs(x.cpu().numpy())),
     "view": lambda x: (m := torch.zeros(2, 1), m[0], m.add_(x))[1].abs(),
     "under grad": lambda x: grad(lambda v: (v * v if v > 0 else -v * v).sum() / 2)(x),
 }
@@ -258,6 +258,7 @@ def test_no_silent_difference(func, chunk_size):
 
 
 @may_loop
+@not_simulated
 def test_a_write_to_a_shared_sparse_tensor():
     shared = torch.eye(2).to_sparse()
     got = auto(lambda x: x + shared.mul_(2).to_dense()[0, 0])(torch.zeros(3))

@@ -92,7 +92,7 @@ class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale=1):
         ctx.save_for_backward(x)
-        return torch.from_numpy(x.detach().numpy() ** 3 * scale)
+        return torch.as_tensor(x.detach().cpu().numpy() ** 3 * scale)
 
     @staticmethod
     def backward(ctx, g):
@@ -157,7 +157,7 @@ def test_autocast(name, where):
 
 def test_the_warning_names_the_remedy():
     with pytest.warns(LoopFallbackWarning, match=r"treevmap\.kernel"):
-        auto(lambda x: torch.from_numpy(np.sort(x.numpy())))(torch.randn(4, 3))
+        auto(lambda x: torch.as_tensor(np.sort(x.cpu().numpy())))(torch.randn(4, 3))
 
 
 @pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from oracle import loop
+from oracle import loop, not_simulated
 from tensordict import TensorDict, lazy_stack, tensorclass
 from torch import nn
 from torch.autograd import forward_ad
@@ -211,6 +211,7 @@ def test_a_graph_break_in_the_body_runs_eagerly():
     assert mapped(td)["a"].tolist() == [0, 2, 4, 6]
 
 
+@not_simulated
 def test_default_compiler_with_expanded_input():
     x, w = torch.randn(3).expand(8, 3), torch.randn(3)
     got = vmap(lambda r, w: (r * w).exp(), (0, None), chunk_size=4, reduce="sum", compile=True)(

@@ -305,7 +305,9 @@ def test_batch_hooks_get_the_full_size_once():
 
 
 def test_shared_packed_sequence(chunk_size):
-    packed, x = pack_sequence([torch.ones(3), torch.ones(2)]), torch.randn(4)
+    rows, x = [torch.ones(3), torch.ones(2)], torch.randn(4)
+    with torch.device("cpu"):  # for its lengths
+        packed = pack_sequence(rows)
     got = vmap(lambda r, p: r * p.data.sum() + p.batch_sizes[0], (0, None), chunk_size=chunk_size)
     assert_close(got(x, packed), x * 5 + 2)
 

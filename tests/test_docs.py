@@ -1,5 +1,6 @@
 """Every example in the README and the docs runs, and every link leads somewhere."""
 
+import contextlib
 import os
 import re
 import runpy
@@ -9,10 +10,18 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from oracle import DEVICE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(set(ROOT.glob("docs/examples/*.py")) - {ROOT / "docs/examples/ranks.py"})
+
+
+@pytest.fixture(autouse=True)
+def as_a_reader_runs_them():
+    with torch.device("cpu") if DEVICE != "cpu" else contextlib.nullcontext():
+        yield
 
 
 def code_of(page):

@@ -207,7 +207,7 @@ def test_next_call_works_after_an_exception(kind, chunk_size, mode):
         (lambda x: x if x.sum() > 0 else -x, 'mode="auto"'),
         (lambda x: torch.zeros(3).copy_(x), 'mode="auto"'),
         (lambda x: x.sum().item(), 'mode="auto"'),
-        (lambda x: x.numpy(), "treevmap.kernel"),
+        (lambda x: x.cpu().numpy(), "treevmap.kernel"),
         (lambda x: torch.rand(1), 'randomness="different"'),
     ],
 )

@@ -1,5 +1,6 @@
 """Ctrl-C at any moment leaves torch as the call found it."""
 
+import functools
 import gc
 import itertools
 import sys
@@ -31,6 +32,8 @@ def interrupted_at(moment, run):
     lines = itertools.count()
 
     def trace(frame, event, argument):
+        if frame.f_globals is vars(functools):  # cached_property has a lock that we cannot reach
+            return None
         if event == "line" and next(lines) == moment:
             raise KeyboardInterrupt
         return trace

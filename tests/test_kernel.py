@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from oracle import assert_same, loop
+from oracle import assert_same, host_only, loop
 from torch.func import grad, jacrev
 from torch.testing import assert_close
 
@@ -126,7 +126,7 @@ def test_nesting_and_expanded_inputs(scale):
 
 def test_several_outputs_and_non_tensor_arguments():
     def top(x, k, *, label):
-        order = torch.from_numpy(np.argsort(x.detach().numpy())[:, -k:].copy())
+        order = torch.as_tensor(np.argsort(x.detach().cpu().numpy())[:, -k:].copy())
         return {"order": order, "values": x.gather(1, order), "label": label}
 
     x = torch.randn(3, 2, 5)
@@ -165,6 +165,7 @@ def test_misuse_is_an_error():
         vmap(grad(lambda r: kernel(torch.Tensor.detach)(r).sum()))(x)
 
 
+@host_only
 def test_output_buffers_and_unmapped_draws():
     @kernel
     def double(x, out):

@@ -171,4 +171,4 @@ def test_an_arguments_settings_are_not_reduced():
 
 def test_the_mean_of_large_ints_and_numpy_bools():
     assert vmap(identity, reduce="mean")(torch.full((8,), 2**62)) == 2.0**62
-    assert vmap(lambda r: r.numpy().sum() > 0, reduce="sum", mode="loop")(torch.ones(4)) == 4
+    assert vmap(lambda r: r.cpu().numpy().sum() > 0, reduce="sum", mode="loop")(torch.ones(4)) == 4

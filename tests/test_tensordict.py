@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from oracle import identity
+from oracle import DEVICE, identity
 from tensordict import (
     LazyStackedTensorDict,
     MetaData,
@@ -80,7 +80,7 @@ KINDS = {
     "dense": dense,
     "no entries": lambda s: TensorDict({}, s),
     "named": lambda s: dense(s, e=dense(s)).refine_names("x", "y"),
-    "device": lambda s: dense(s).to("cpu"),
+    "device": lambda s: dense(s).to(DEVICE),
     "locked": lambda s: dense(s, e=dense(s)).lock_(),
     "deeper child": lambda s: dense(s, e=dense((*s, 4))),
     "subclass": lambda s: Subclass({"a": torch.randn(*s, 2)}, s),

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch._C import _is_any_autocast_enabled
@@ -37,3 +38,8 @@ def _has_double(device: torch.device) -> bool:
 @constant_while_tracing
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if device.type == "cpu" or _has_double(device) else torch.float32
+
+
+def back_on(default: torch.device) -> AbstractContextManager[object]:
+    """Brings back a default device. torch sets it aside in backward, and in a mapped Function."""
+    return nullcontext() if default.type == torch.get_default_device().type == "cpu" else default

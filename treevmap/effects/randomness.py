@@ -53,11 +53,11 @@ class RngSnapshot:
             self.note(generator)
 
     def note(self, generator: Generator) -> None:
-        self.used.add(key := identity_of(generator))
-        if key not in self.states:
+        if (key := identity_of(generator)) not in self.states:
             if self.prepare is not None:
                 self.prepare(generator)
             self.states[key] = generator, state_of(generator)
+        self.used.add(key)
 
     def now(self) -> "RngSnapshot":
         """The present state of the same generators."""

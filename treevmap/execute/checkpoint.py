@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treevmap.chunks.machine import release_freed_memory
 from treevmap.compat.backward import after_backward
-from treevmap.compat.devices import device_types
+from treevmap.compat.devices import back_on, device_types
 from treevmap.compat.generators import is_default
 from treevmap.compat.kernels import within_call
 from treevmap.compat.tensors import (
@@ -210,9 +210,7 @@ class _Replay:
         with contextlib.ExitStack() as stack:
             for device, dtype, enabled in self.autocasts:
                 stack.enter_context(torch.autocast(device, dtype, enabled))
-            if self.device != torch.get_default_device():
-                stack.enter_context(self.device)
-            with torch.enable_grad(), within_call():
+            with back_on(self.device), torch.enable_grad(), within_call():
                 output = self._run(chunk, journal)
         trial, tensors = self.trial, _tensors_of(output)
         first, second = (trial.journal, trial.again().journal) if trial else (self.journal, journal)

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast, overload
 import torch
 from torch import Tensor
 
+from treevmap.compat.devices import back_on
 from treevmap.compat.transforms import (
     current_level,
     draws_are_shared,
@@ -201,11 +202,13 @@ def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[s
     folds = [position in fold for position, (tensors, _) in enumerate(flats) for _ in tensors]
     layout = [(len(tensors), spec) for tensors, spec in flats]  # autograd keeps `run` alive
     specs: list[TreeSpec] = []  # of the outputs of the first launch
+    device = torch.get_default_device()
 
     def run(*tensors: Tensor) -> Sequence[Tensor]:
         given = iter(tensors)
         *values, keywords = [spec.unflatten([next(given) for _ in range(n)]) for n, spec in layout]
-        outputs, spec = flatten(fn(*values, **cast(dict[str, Any], keywords)))
+        with back_on(device):
+            outputs, spec = flatten(fn(*values, **cast(dict[str, Any], keywords)))
         if not outputs:
             raise Problem("returned no tensor. It must return its results, not write to arguments.")
         specs[:] = specs or [spec]
