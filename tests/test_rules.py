@@ -7,7 +7,7 @@ import warnings
 import pytest
 import sweep
 import torch
-from oracle import counted, loop, new_generator
+from oracle import counted, host_only, loop, new_generator
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd
 from torch.nn import functional as F
@@ -391,3 +391,41 @@ def test_the_gradients_of_an_empty_batch_are_zero(mode):
     total = vmap(lambda a: ((a - a) * w).square().sum().sqrt(), mode=mode)(empty).sum()
     assert torch.autograd.grad(total, w)[0].tolist() == [0] * 4
     assert vmap(torch.clone, mode=mode)(empty.to(torch.uint16)).dtype is torch.uint16
+
+
+@pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
+@pytest.mark.parametrize(
+    ("func", "bad"),
+    [
+        (lambda v: torch.stack([v, v + 1]).histc(2), torch.nan),
+        (lambda v: torch.stack([v, v + 1]).histc(2), -torch.inf),
+        (lambda v: torch.ones(2).half().masked_fill(torch.arange(2) > 0, v), 1e9),
+        (lambda v: torch.ones(2).int().masked_fill(torch.arange(2) > 0, v), torch.nan),
+    ],
+)
+def test_a_value_that_the_loop_refuses(func, bad, mode):
+    good = torch.tensor([1.0, 2.0])
+    assert_close(vmap(func, mode=mode)(good), loop(func, good))
+    for run in (vmap(func, mode=mode), lambda x: loop(func, x)):
+        with pytest.raises(RuntimeError, match=r"not finite|overflow"):
+            run(torch.tensor([1.0, bad]))
+
+
+def test_filling_half_precision_with_infinity():
+    def func(v):
+        return torch.ones(2).half().masked_fill(torch.arange(2) > 0, v)
+
+    assert_close(vmap(func)(x := torch.tensor([-torch.inf, 2.0])), loop(func, x))
+
+
+@host_only
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_attention_with_a_row_that_is_all_masked(needs_grad):
+    layer = nn.MultiheadAttention(4, 2, batch_first=True).eval().requires_grad_(False)
+    x = torch.randn(2, 1, 3, 4, requires_grad=needs_grad)
+    masks = torch.tensor([[[True, True, True]], [[False, True, True]]])
+
+    def func(r, mask):
+        return layer(r, r, r, key_padding_mask=mask, need_weights=False)[0]
+
+    assert_close(vmap(func)(x, masks), loop(func, x, masks), equal_nan=True)

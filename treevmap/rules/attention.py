@@ -81,8 +81,9 @@ def _multi_head(
     q, k, v = (
         functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts
     )
+    loop_is_fast = not (torch.is_grad_enabled() and requires_grad(q))  # it takes this path too
     if mask is not None:
-        is_additive = mask.is_floating_point() and torch.is_grad_enabled() and requires_grad(q)
+        is_additive = mask.is_floating_point() and not loop_is_fast
         mask = mask if is_additive else torch.where(mask.bool(), -math.inf, 0.0).to(q.dtype)
         mask = mask[:, None, None] if mask_type == 1 and mask.dim() == 2 else mask  # padding
     weights = None
@@ -92,6 +93,8 @@ def _multi_head(
         mixed, weights = weights @ v, weights.mean(1) if averages_weights else weights
     else:
         mixed = functional.scaled_dot_product_attention(q, k, v, mask)
+        if mask is not None and loop_is_fast:  # a row that is all masked has no zeros there
+            mixed = mixed.masked_fill(mask.isneginf().all(-1, keepdim=True), math.nan)
     return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.kernels import Op
-from treevmap.rules.registry import Batch, is_any_batched, raise_as_one_example, rewrite, rule
+from treevmap.rules.registry import (
+    Batch,
+    is_any_batched,
+    raise_as_one_example,
+    raise_for_any_example,
+    rewrite,
+    rule,
+)
 
 
 def _spread(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
@@ -68,6 +75,19 @@ def _index_fill(batch: Batch, op: Op, target: Tensor, dim: int, index: Tensor, v
 
 
 @rewrite("masked_fill.Tensor")
+def _masked_fill_without_overflow(target: Tensor, mask: Tensor, value: Tensor) -> Any:
+    def fill_with_extremes(values: Tensor) -> None:
+        one = torch.zeros((), dtype=target.dtype, device="cpu")
+        is_whole = not one.is_floating_point()  # then it cannot hold NaN or inf either
+        for end in (values if is_whole else values.nan_to_num(0, 0, 0)).aminmax():
+            one.masked_fill(one == 0, end.item())
+
+    may_overflow = torch.promote_types(value.dtype, target.dtype) != target.dtype
+    if may_overflow and not (value.dim() or value.is_complex()):
+        raise_for_any_example(fill_with_extremes, value)
+    return _masked_fill(target, mask, value)
+
+
 def _masked_fill(target: Tensor, mask: Tensor, value: Tensor) -> Any:
     if value.dim() or mask.dtype is not torch.bool:
         return NotImplemented

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from treevmap.compat.dispatch import raw_access
 from treevmap.compat.kernels import (
     ABOVE_TRANSFORMS,
     AT_EACH_VMAP,
@@ -23,7 +24,8 @@ from treevmap.compat.kernels import (
     override,
     past_this_level,
 )
-from treevmap.compat.transforms import is_batched, level_of, unwrap_at, wrap_at
+from treevmap.compat.tensors import has_values
+from treevmap.compat.transforms import is_batched, level_of, physical, unwrap_at, wrap_at
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
 from treevmap.core.errors import Refused
 from treevmap.effects.storages import tensors_among
@@ -70,6 +72,13 @@ def raise_as_one_example(op: Op, *args: Any) -> Any:
     """Let `op` refuse shapes that its batching rule would take. NotImplemented if it accepts."""
     op(*[_zeros_like(arg) if isinstance(arg, Tensor) else arg for arg in args])
     return NotImplemented
+
+
+def raise_for_any_example(check: Callable[[Tensor], object], values: Tensor) -> None:
+    """`check` gets the values of all examples, to raise as the op would. A trace has none."""
+    if type(rows := physical(values)) is Tensor and has_values(rows) and rows.numel():
+        with raw_access():
+            check(rows.detach())
 
 
 def _zeros_like(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.kernels import Op, decomposed
-from treevmap.rules.registry import Batch, rewrite, rule
+from treevmap.rules.registry import Batch, raise_for_any_example, rewrite, rule
 
 _MOST_COMPARISONS = 32  # for each element. Beyond that, sorting is cheaper.
 
@@ -67,6 +67,7 @@ def _histc(x: Tensor, bins: int = 100, least: Any = 0, most: Any = 0) -> Any:
         return NotImplemented
     flat = x.detach().reshape(-1)
     if least == most:
+        raise_for_any_example(lambda rows: torch.stack(rows.aminmax()).histc(1), flat)  # NaN, inf
         least, most = flat.amin(), flat.amax()
         margin = (least == most) * (least.abs() * torch.finfo(x.dtype).eps).clamp(min=1)
         least, most = least - margin, most + margin
