@@ -30,7 +30,6 @@ sweep: .venv/test.ready
 programs: .venv/test.ready
 	$(BIN)/python tests/programs.py
 
-# JAX and equinox join the comparison if they are installed in .venv.
 bench: .venv/bench.ready
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(ONLY)
 

@@ -1,4 +1,4 @@
-"""Runs the sections, and writes each table between its markers in docs/performance.md."""
+"""Runs the sections, and writes each table between its markers in the docs."""
 
 import argparse
 import functools
@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import treevmap
-from benchmarks import control_flow, gradients, jobs, memory, ranks, speed
+from benchmarks import control_flow, gradients, headline, jobs, memory, ranks, speed
 from benchmarks.timing import Timing, Workload, race, seconds
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -163,6 +163,16 @@ def plot(device):
     return "![Time and peak memory against chunk size](chunk-size.png)"
 
 
+def readme(device):
+    rows = [*headline.speedups((DOCS / "performance.md").read_text())]
+    headline.plot(rows, DOCS / "speed.png")
+    cells = [
+        [title, headline.factor(loop), name, headline.factor(best) + " (a loss)" * (best < 1)]
+        for title, loop, name, best in rows
+    ]
+    return table(["Job", "Against a loop", "Fastest alternative", "Against that"], cells)
+
+
 SECTIONS = [
     machine,
     whole_jobs,
@@ -175,6 +185,7 @@ SECTIONS = [
     scaling,
     two_ranks,
     plot,
+    readme,
 ]
 
 
@@ -187,14 +198,15 @@ def main():
     warnings.simplefilter("ignore")
     if arguments.device != "cpu":  # a default device slows every torch call a little
         torch.set_default_device(arguments.device)
-    page, start = DOCS / "performance.md", time.perf_counter()
+    start = time.perf_counter()
     for name in arguments.only or sections:
         torch.manual_seed(0)
         text = sections[name](arguments.device)
         print(f"\n{text}\n", flush=True)
+        page = DOCS.parent / "README.md" if name == "readme" else DOCS / "performance.md"
         before, rest = page.read_text().split(opening := f"<!-- {name} -->\n")
         page.write_text(f"{before}{opening}{text}\n{rest[rest.index('<!-- end -->') :]}")
-    print(f"Wrote {page.name} in {time.perf_counter() - start:.0f} s.")
+    print(f"Done in {time.perf_counter() - start:.0f} s.")
 
 
 if __name__ == "__main__":

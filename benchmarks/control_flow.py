@@ -37,8 +37,12 @@ def against_loop() -> Iterator[Workload]:
         ("Newton `while`, 3,000", newton, torch.rand(3000) * 100 + 1),
         ("filling a rotation matrix, 5,000", rotation, (5000,)),
         ("GRU, 512 sequences of 20", lambda x: gru(x)[0], (512, 20, 16)),
-        ("worst case: 200 trip counts in a `while`", countdown, torch.arange(200.0)),
-        ("worst case: `r - r.min().item()`, 2,000", lambda r: r - r.min().item(), (2000, 8)),
+        ("200 different trip counts in a `while`", countdown, torch.arange(200.0)),
+        (
+            "`r - r.min().item()`, another value in each of 2,000",
+            lambda r: r - r.min().item(),
+            (2000, 8),
+        ),
     ]
     for title, func, x in jobs:
         x = torch.randn(x) if isinstance(x, tuple) else x

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
+from torch.func import functional_call, stack_module_state
+from torch.nn.utils.rnn import pad_sequence
 
 import treevmap
 from benchmarks.timing import Workload
@@ -111,6 +113,15 @@ def ragged() -> Iterator[Workload]:
     def forces(molecule):
         return torch.func.grad(energy)(molecule["pos"], molecule["q"])
 
+    def padded_forces(rows):
+        sizes = [len(row["q"]) for row in rows]
+        pos, charges = (pad_sequence([row[key] for row in rows], True) for key in ("pos", "q"))
+        is_real = torch.arange(pos.shape[1]) < torch.tensor(sizes)[:, None]
+        offsets = pos.requires_grad_()[:, :, None] - pos[:, None]
+        pairs = net(offsets.square().sum(-1, True).add(1).rsqrt())[..., 0]
+        total = (pairs * charges[:, :, None] * is_real[:, None]).sum()
+        return torch.autograd.grad(total, pos)[0][is_real].split(sizes)
+
     sizes = torch.randint(3, 15, (1500,)).tolist()
     alike = [{"pos": torch.randn(n, 3), "q": torch.randn(n)} for n in sizes]
     named = [molecule | {"name": str(number)} for number, molecule in enumerate(alike)]
@@ -121,6 +132,7 @@ def ragged() -> Iterator[Workload]:
         contenders = {
             "treevmap": functools.partial(treevmap.map_over, forces, rows),
             "loop": lambda rows=rows: [*map(forces, rows)],
+            "by hand": lambda rows=rows: padded_forces(rows),
         }
         yield Workload(title, contenders, baseline="loop", tolerance=1e-3)
 
@@ -136,11 +148,22 @@ def training(title, members, as_ensemble):
         (found := losses(owner)).sum().backward()
         return found.detach()
 
+    params, buffers = stack_module_state(members)
+    skeleton = copy.deepcopy(members[0]).to("meta")
+
+    def functional_step():
+        for parameter in params.values():
+            parameter.grad = None
+        each = torch.vmap(lambda state: loss(functools.partial(functional_call, skeleton, state)))
+        (found := each(params | buffers)).sum().backward()
+        return found.detach()
+
     contenders = {
         "treevmap": functools.partial(step, as_ensemble(copy.deepcopy(members)), vmap(loss)),
         "loop": functools.partial(
             step, nn.ModuleList(members), lambda m: torch.stack([*map(loss, m)])
         ),
+        "torch.vmap": functional_step,
     }
     return Workload(title, contenders, baseline="loop", tolerance=1e-3)
 

@@ -1,7 +1,6 @@
 """Workloads against torch.vmap. Tensors are made on the default device."""
 
 import functools
-import importlib.util
 from collections.abc import Iterator
 
 import torch
@@ -88,8 +87,7 @@ def gaussian_job():
 
 
 def jax_peers(x, y):
-    if importlib.util.find_spec("jax") is None:
-        return {}
+    import equinox
     import jax
 
     xs, ys = jax.numpy.asarray(x.cpu().numpy()), jax.numpy.asarray(y.cpu().numpy())
@@ -104,11 +102,8 @@ def jax_peers(x, y):
         "jax.vmap": jax.jit(jax.vmap(one, (0, None))),
         "jax.lax.map": jax.jit(mapped),
         "jax.lax.map, 128 a batch": jax.jit(functools.partial(mapped, batch_size=128)),
+        "equinox": equinox.filter_jit(equinox.filter_vmap(one, in_axes=(0, None))),
     }
-    if importlib.util.find_spec("equinox") is not None:
-        import equinox
-
-        peers["equinox"] = equinox.filter_jit(equinox.filter_vmap(one, in_axes=(0, None)))
     return {name: lambda f=f: f(xs, ys).block_until_ready() for name, f in peers.items()}
 
 
@@ -157,7 +152,7 @@ def heavy() -> Iterator[Workload]:
         "treevmap": lambda: compiled(points),
         "torch.vmap": contenders["torch.vmap"],
         "compiled torch.vmap": lambda: whole(points),
-        **jax_peers(points, others),
+        **(jax_peers(points, others) if points.is_cpu else {}),  # its own default build
     }
     yield Workload("the same with `compile=True`", contenders)
 
