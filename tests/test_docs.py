@@ -14,7 +14,7 @@ import torch
 from oracle import DEVICE
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(set(ROOT.glob("docs/examples/*.py")) - {ROOT / "docs/examples/ranks.py"})
 
 
@@ -43,6 +43,15 @@ def test_example(path, capsys):
     assert capsys.readouterr().out
 
 
+def test_the_readme_counts_its_runs_rightly():
+    runs, code = [], code_of(ROOT / "README.md")
+    exec(
+        code.replace("    speed = ", "    runs.append(1); speed = "),
+        {"runs": runs, "__name__": __name__},
+    )
+    assert "three runs" in code and len(runs) == 3
+
+
 def test_torchrun_example():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -66,4 +75,4 @@ def test_links(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

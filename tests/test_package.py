@@ -74,6 +74,11 @@ def test_the_api_page_lists_every_public_name():
     assert [name for name in treevmap.__all__ if name not in page] == []
 
 
+def test_every_public_function_has_an_example():
+    functions = [getattr(treevmap, name) for name in treevmap.__all__ if name.islower()]
+    assert functions and [f.__name__ for f in functions if ">>> " not in f.__doc__] == []
+
+
 def test_a_missing_private_name_says_which_versions_work():
     program = "import torch; del torch._C._functorch._unwrap_batched; import treevmap"
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr

@@ -74,7 +74,7 @@ def vmap(
     compile: bool | Callable[[Any], Any] = False,
     group: Any = None,
 ) -> Any:
-    """Map `func` over a batch: the answer of a Python loop, stacked, for any container.
+    """Map `func` over a batch in any container, and stack the results as a loop would.
 
     >>> import torch, treevmap
     >>> batch = {"x": torch.ones(4, 3), "scale": torch.arange(4.0)}
@@ -98,7 +98,8 @@ def vmap(
         checkpoint: Recompute each chunk in backward, instead of keeping its activations.
         out: A tensor or container to write the result into. It is returned.
         progress: Show a bar that counts examples. A string labels it.
-        mode: "strict" keeps torch's rules, "auto" runs whatever a loop runs, and "loop" loops.
+        mode: "strict" keeps torch's rules. "auto" also runs branches and in-place code, in groups
+            or as a loop. "loop" calls `func` for each example.
         compile: Compile the body of one chunk: True, or a function such as torch.compile.
         group: A process group or one-dimensional DeviceMesh whose ranks share the batch.
     """
