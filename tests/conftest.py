@@ -1,7 +1,7 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from oracle import DEVICE, host_only, use_test_device
+from support import DEVICE, host_only, use_test_device
 
 settings.register_profile(
     "seeded",

@@ -12,7 +12,7 @@ import traceback
 import warnings
 
 import torch
-from oracle import new_generator
+from support import new_generator
 from torch.testing import assert_close
 
 import treevmap

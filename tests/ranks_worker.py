@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import assert_same, chunk_length, identity, loop, new_generator, use_test_device
+from oracle import assert_same, loop
+from support import chunk_length, identity, new_generator, use_test_device
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh

@@ -6,7 +6,8 @@ import warnings
 import pytest
 import simulated
 import torch
-from oracle import DEVICE, counted, loop, new_generator, recording
+from oracle import loop
+from support import DEVICE, counted, new_generator, recording
 from torch import nn
 from torch.testing import assert_close
 

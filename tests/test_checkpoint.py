@@ -3,7 +3,7 @@ import functools
 
 import pytest
 import torch
-from oracle import counted, new_generator
+from support import counted, new_generator
 from torch import nn
 from torch.func import grad
 from torch.multiprocessing.reductions import StorageWeakRef

@@ -2,7 +2,8 @@ import concurrent.futures
 
 import pytest
 import torch
-from oracle import assert_same, counted, identity, loop, new_generator
+from oracle import assert_same, loop
+from support import counted, identity, new_generator
 from torch import nn
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp

@@ -4,7 +4,8 @@ import functools
 
 import pytest
 import torch
-from oracle import loop, not_simulated
+from oracle import loop
+from support import not_simulated
 from tensordict import TensorDict, lazy_stack, tensorclass
 from torch import nn
 from torch.autograd import forward_ad

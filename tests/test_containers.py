@@ -13,7 +13,8 @@ import pydantic
 import pytest
 import torch
 import transformers
-from oracle import identity, loop, needs_torchscript
+from oracle import loop
+from support import identity, needs_torchscript
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree

@@ -8,7 +8,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import assert_same, identity, loop
+from oracle import assert_same, loop
+from support import identity
 from torch.testing import assert_close
 
 from treevmap import vmap

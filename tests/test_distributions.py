@@ -1,6 +1,7 @@
 import pytest
 import torch
-from oracle import identity, loop
+from oracle import loop
+from support import identity
 from torch import distributions as d
 from torch.testing import assert_close
 from torchrl.modules import TanhNormal

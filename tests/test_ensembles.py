@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from oracle import chunk_length, identity
+from support import chunk_length, identity
 from torch import nn
 from torch.func import functional_call, stack_module_state
 from torch.nn.utils import parametrizations

@@ -6,7 +6,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from oracle import identity
+from support import identity
 from torch import nn
 
 from treevmap import OutputMismatchError, register, vmap

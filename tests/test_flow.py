@@ -8,7 +8,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import assert_same, chunk_length, counted, loop
+from oracle import assert_same, loop
+from support import chunk_length, counted
 from tensordict import TensorDict
 from torch import nn
 from torch.func import grad, hessian, jacrev, jvp

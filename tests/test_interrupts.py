@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from oracle import DEVICE
+from support import DEVICE
 
 from treevmap import vmap
 

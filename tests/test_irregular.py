@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import not_simulated
+from support import not_simulated
 from torch.testing import assert_close
 
 from treevmap import vmap

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from oracle import host_only
+from support import host_only
 
 import treevmap
 from treevmap import vmap

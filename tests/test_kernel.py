@@ -6,7 +6,8 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from oracle import assert_same, host_only, loop
+from oracle import assert_same, loop
+from support import host_only
 from torch.func import grad, jacrev
 from torch.testing import assert_close
 

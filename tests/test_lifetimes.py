@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from oracle import identity
+from support import identity
 from tensordict import TensorDict, lazy_stack
 from torch import nn
 

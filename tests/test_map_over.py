@@ -8,7 +8,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import assert_same, counted, identity
+from oracle import assert_same
+from support import counted, identity
 from tensordict import TensorDict, lazy_stack
 from torch import nn
 from torch.testing import assert_close

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import tqdm.auto
-from oracle import identity
+from support import identity
 from tensordict import TensorDict
 from torch.testing import assert_close
 

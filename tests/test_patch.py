@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from oracle import chunk_length
+from support import chunk_length
 from tensordict import TensorDict
 from tensordict.nn import (
     EnsembleModule,

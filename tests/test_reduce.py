@@ -7,7 +7,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import assert_same, identity
+from oracle import assert_same
+from support import identity
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch.func import grad, jacfwd
 from torch.testing import assert_close

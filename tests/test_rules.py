@@ -7,7 +7,8 @@ import warnings
 import pytest
 import sweep
 import torch
-from oracle import counted, host_only, loop, new_generator
+from oracle import loop
+from support import counted, host_only, new_generator
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd
 from torch.nn import functional as F

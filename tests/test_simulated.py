@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from oracle import host_only
+from support import host_only
 
 NAMES = (
     "accelerator",

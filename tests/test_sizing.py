@@ -5,7 +5,7 @@ import cloudpickle
 import psutil
 import pytest
 import torch
-from oracle import DEVICE, chunk_length, host_only, recording
+from support import DEVICE, chunk_length, host_only, recording
 from torch import nn
 from torch.testing import assert_close
 

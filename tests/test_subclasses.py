@@ -4,7 +4,8 @@ import contextlib
 
 import pytest
 import torch
-from oracle import counted, loop, needs_torchscript
+from oracle import loop
+from support import counted, needs_torchscript
 from tensordict import TensorDict, lazy_stack
 from torch.testing import assert_close
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import needs_torchscript
+from support import needs_torchscript
 from torch.utils.data import default_collate
 
 from treevmap import LoopDifferenceWarning, vmap

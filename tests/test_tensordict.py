@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from oracle import DEVICE, identity
+from support import DEVICE, identity
 from tensordict import (
     LazyStackedTensorDict,
     MetaData,
