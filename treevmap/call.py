@@ -12,8 +12,8 @@ from treevmap.chunks.job import Job
 from treevmap.chunks.sizing import Budget, Sizer
 from treevmap.collect.collector import Collector
 from treevmap.compat.ambient import ambient_state, restore_ambient_state
+from treevmap.compat.draws import stop_observing_draws
 from treevmap.compat.kernels import begin_call, end_call, forget_trace, is_in_call, mark_trace
-from treevmap.compat.modes import stop_observing_draws
 from treevmap.compat.tracing import break_graph, dynamo_is_waiting
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import Problem, title_of

@@ -3,7 +3,17 @@
 import torch
 
 try:
-    from treevmap.compat import ambient, dispatch, kernels, modes, tensors, tracing, transforms  # noqa: F401
+    from treevmap.compat import (  # noqa: F401
+        ambient,
+        autocast,
+        dispatch,
+        draws,
+        graph,
+        kernels,
+        tensors,
+        tracing,
+        transforms,
+    )
 except ImportError as error:
     raise ImportError(
         f"treevmap needs a private name that torch {torch.__version__} lacks ({error}). "

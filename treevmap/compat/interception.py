@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.autograd import function as autograd_function
 from torch.nn.modules import module as nn_module
-from torch.overrides import _get_current_function_mode_stack as function_modes
 
-from treevmap.compat.dispatch import dispatch_modes
+from treevmap.compat.dispatch import dispatch_modes, function_modes
 from treevmap.compat.threads import replacing_names
 
 _listeners: set[int] = set()

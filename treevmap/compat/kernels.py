@@ -5,6 +5,7 @@ treevmap call each hands straight over to the kernel that it replaced.
 """
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -82,6 +83,15 @@ def mark_trace(step: int) -> None:
         torch.ops.treevmap.mark_trace.default(step)
 
 
+key_named: Callable[[str], Any] = functools.cache(torch._C._dispatch_key_parse)
+
+
+def register_kernel(op: Op, kernel: Callable[..., Any], key: str) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it overrides a kernel
+        _aten.impl(op, never_compiled(kernel), key, with_keyset=True, allow_override=True)
+
+
 Test = Callable[[Any, Any], bool]  # of an op's args and kwargs
 Handler = Callable[[Op, Any, Any], Any]
 _handlers: dict[tuple[Op, str], list[tuple[Handler, Test | None]]] = {}
@@ -96,7 +106,7 @@ def override(op: Op, key: str, handler: Handler, when: Test | None = None) -> No
         _handlers[op, key].insert(0, (handler, when))
         return
     handlers = _handlers[op, key] = [(handler, when)]
-    found = torch.library.get_kernel(op, torch._C._dispatch_key_parse(key))
+    found = torch.library.get_kernel(op, key_named(key))
     # A number in the place of a tensor reaches a Python kernel bare, and cannot be handed on so.
     takes_numbers = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
     for_numbers = getattr(op.overloadpacket, "Scalar", None) if takes_numbers else None
@@ -113,9 +123,7 @@ def override(op: Op, key: str, handler: Handler, when: Test | None = None) -> No
             return for_numbers(*args, **kwargs)
         return found.call_boxed(keys, *args, **kwargs)
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it overrides a kernel
-        _aten.impl(op, never_compiled(kernel), key, with_keyset=True, allow_override=True)
+    register_kernel(op, kernel, key)
 
 
 def has_batching_rule(name: str) -> bool:
@@ -132,10 +140,14 @@ def aten_op(name: str) -> Op | None:
     return op
 
 
+def aten_names() -> list[str]:
+    return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+
+
 def ops_without_rule() -> Iterator[Op]:
     """Those that torch runs in a hidden loop, or refuses."""
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("aten::") and not name.endswith("out") and not has_batching_rule(name):
+    for name in aten_names():
+        if not name.endswith("out") and not has_batching_rule(name):
             op = aten_op(name)
             if op is not None and not any(argument.is_out for argument in op._schema.arguments):
                 yield op

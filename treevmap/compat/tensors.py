@@ -1,7 +1,6 @@
-"""What torch knows of a tensor beyond its values: its memory, its writes and its history."""
+"""What torch knows of a tensor beyond its values: its memory, its views and its writes."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -151,28 +150,6 @@ def is_held_only_by_python(tensor: Tensor) -> bool:
     return has_no_views(tensor) and not is_held_by_graph(tensor)
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
-def next_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr()
-
-
-def nodes_behind(tensors: Iterable[Tensor], since: int | None = None) -> list[Any]:
-    """The nodes of autograd's graph that lead to `tensors`, or only those made `since`."""
-    with DisableTorchFunction():
-        pending, found = [tensor.grad_fn for tensor in tensors], {}
-    while pending:
-        node: Any = pending.pop()
-        if node is None or node in found:
-            continue
-        if since is None or (node._sequence_nr() >= since and not hasattr(node, "variable")):
-            found[node] = True
-            pending += [following for following, _ in node.next_functions]
-    return [*found]
-
-
 def is_held_by_graph(tensor: Tensor) -> bool:
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
@@ -181,19 +158,3 @@ def uncounted_writes(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
     """Autograd misses the writes to `tensors` in this context, as it does those through .data."""
     counted = tuple(real for real in map(physical, tensors) if not real.is_inference())
     return torch.autograd._unsafe_preserve_version_counter(counted)  # type: ignore[attr-defined]
-
-
-def is_older_than(tensor: Tensor, node_number: int) -> bool:
-    """Whether `tensor` is a leaf, or got its history before the node of that number was made."""
-    return tensor.grad_fn is None or tensor.grad_fn._sequence_nr() < node_number
-
-
-@contextlib.contextmanager
-def hooks_paused(tensor: Tensor) -> Iterator[None]:
-    table = tensor._backward_hooks or {}
-    hooks = dict(table)
-    table.clear()
-    try:
-        yield
-    finally:
-        table.update(hooks)

@@ -9,8 +9,8 @@ import torch
 from torch import Generator, Tensor
 
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
+from treevmap.compat.draws import observing_draws
 from treevmap.compat.generators import accelerator_generators, default_generator, identity_of
-from treevmap.compat.modes import observing_draws
 from treevmap.core.errors import Problem
 
 

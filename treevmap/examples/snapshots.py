@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from treevmap.compat.tensors import address_of, version
-from treevmap.containers.plain import OBJECT, attributes_of, is_record
+from treevmap.containers.attributes import attributes_of
+from treevmap.containers.plain import OBJECT, is_record
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.core.errors import Problem
 from treevmap.core.spec import TreeSpec

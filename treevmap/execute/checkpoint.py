@@ -16,14 +16,9 @@ from treevmap.chunks.machine import release_freed_memory
 from treevmap.compat.backward import after_backward
 from treevmap.compat.devices import back_on, device_types
 from treevmap.compat.generators import is_default
+from treevmap.compat.graph import hooks_paused, is_older_than, next_node_number
 from treevmap.compat.kernels import within_call
-from treevmap.compat.tensors import (
-    hooks_paused,
-    is_dense,
-    is_older_than,
-    next_node_number,
-    storage_key,
-)
+from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput

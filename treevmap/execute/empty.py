@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import raw_access
-from treevmap.compat.tensors import next_node_number, nodes_behind
+from treevmap.compat.graph import next_node_number, nodes_behind
 from treevmap.compat.threads import thread_flag
 from treevmap.compat.transforms import layers
 from treevmap.core.errors import Problem

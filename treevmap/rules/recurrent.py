@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, linear
 
+from treevmap.compat.draws import while_observing_draws
 from treevmap.compat.kernels import Op, aten_op, innermost_vmap
-from treevmap.compat.modes import while_observing_draws
 from treevmap.rules.registry import Batch, before_transforms, decomposition, is_any_batched, rule
 
 # One step: the projected input, the projected hidden state and the old state give the new state.

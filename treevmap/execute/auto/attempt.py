@@ -16,11 +16,12 @@ from torch import Generator, Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from treevmap.compat.ambient import saved_tensor_hooks
+from treevmap.compat.autocast import with_autocast_first
 from treevmap.compat.devices import autocast_is_on
 from treevmap.compat.dispatch import FunctionMode
+from treevmap.compat.draws import observing_draws
 from treevmap.compat.generators import default_generator, is_default
 from treevmap.compat.interception import Caller
-from treevmap.compat.modes import observing_draws, with_autocast_first
 from treevmap.compat.recurrent import refresh_rnn_caches
 from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.tracing import never_compiled

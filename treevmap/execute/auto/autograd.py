@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treevmap.compat.graph import has_hooks, nodes_behind
 from treevmap.compat.tensors import (
-    has_hooks,
-    nodes_behind,
     requires_grad,
     requires_grad_here,
     storage_key,

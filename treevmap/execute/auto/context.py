@@ -7,8 +7,8 @@ import torch
 from torch import Generator, Tensor
 
 from treevmap.compat.dispatch import no_function_modes, raw_access
+from treevmap.compat.graph import has_hooks
 from treevmap.compat.tensors import (
-    has_hooks,
     is_dense,
     is_held_only_by_python,
     requires_grad,
