@@ -69,7 +69,7 @@ def against_loop(device):
 
 def per_example_gradients(device):
     header = ["Job", "Batch gradient", "treevmap", "Loop", "Opacus, hooks", "Opacus, ghost"]
-    return table(header, [gradients.row(title) for title in gradients.JOBS])
+    return table([*header, "By hand"], [gradients.row(title) for title in gradients.JOBS])
 
 
 def gradient_memory(device):

@@ -143,6 +143,21 @@ class Job:
         run = treevmap.vmap(one, chunk_size=chunk_size, reduce="sum", mode=mode)
         return lambda: torch.no_grad()(run)(self.inputs, self.labels)
 
+    def by_hand(self):
+        """Each weight's norm from its layer's input and output gradient. Only for the MLP."""
+        x, inputs, outputs = self.inputs[0], [], []
+        for layer in self.net:
+            given, x = x, layer(x)
+            if isinstance(layer, nn.Linear):
+                inputs.append(given.detach())
+                outputs.append(x)
+        pairs = [
+            *zip(inputs, torch.autograd.grad(losses(x, self.labels).sum(), outputs), strict=True)
+        ]
+        norms = sum(g.square().sum(1) * (a.square().sum(1) + 1) for a, g in pairs).sqrt()
+        scales = (CLIP / norms).clamp(max=1)
+        return [part for a, g in pairs for part in ((g.T * scales) @ a, scales @ g)]
+
     def opacus_hooks(self):
         from opacus import GradSampleModule
 
@@ -206,9 +221,12 @@ def row(title):
             runs[name] = run
         except NotImplementedError:
             remarks[name] = "refuses"
+    if (job.model, job.statistic) == (mlp, clipped):
+        runs["hand"] = job.by_hand
+        assert agree(job.by_hand(), want)
     best = best_times(runs)
     cells = {name: f"{seconds / best['batch']:.1f}" for name, seconds in best.items()}
-    others = [cells.get(name, "") + remarks.get(name, "") for name in ("loop", *peers)]
+    others = [cells.get(name, "") + remarks.get(name, "") for name in ("loop", *peers, "hand")]
     return [title, f"{best['batch'] * 1e3:.0f} ms", f"**{cells['treevmap']}**", *others]
 
 

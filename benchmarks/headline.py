@@ -11,7 +11,7 @@ JOBS = {
     "Training step of 16 MLPs": "A training step of 16 MLPs",
     "Forces on ragged molecules": "Forces on 1,500 molecules",
     "Metropolis chains": "512 Metropolis chains",
-    "Gaussian kernel sums": "Gaussian kernel sums, 4096",
+    "Gaussian kernel sums, compiled": "the same sums with `compile=True`",
     "`x + 1` on a tiny tensor": "`x + 1` on one",
     "Another `.item()` in every example": "`r - r.min().item()`",
 }
@@ -35,7 +35,8 @@ def _times(row):
     row |= dict(peer.split(": ") for peer in others.split("; ") if peer)
     found = {name: re.fullmatch(r"([\d.]+)(?: (.s) ±\d+%)?", cell) for name, cell in row.items()}
     return {
-        name.replace("Loop", "loop"): float(match[1]) / (1000 if match[2] == "µs" else 1)
+        {"Loop": "loop", "By hand": "by hand"}.get(name, name): float(match[1])
+        / (1000 if match[2] == "µs" else 1)
         for name, match in found.items()
         if match and name not in _NOT_CONTENDERS
     }

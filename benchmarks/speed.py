@@ -151,10 +151,11 @@ def heavy() -> Iterator[Workload]:
     contenders = {
         "treevmap": lambda: compiled(points),
         "torch.vmap": contenders["torch.vmap"],
+        "loop": contenders["loop"],
         "compiled torch.vmap": lambda: whole(points),
         **(jax_peers(points, others) if points.is_cpu else {}),  # its own default build
     }
-    yield Workload("the same with `compile=True`", contenders)
+    yield Workload("the same sums with `compile=True`", contenders)
 
 
 def ensemble(title, members, call, x, lock=False):
