@@ -1,6 +1,7 @@
 """What only an accelerator shows. These run when TEST_DEVICE names one, real or simulated."""
 
 import contextlib
+import threading
 import warnings
 
 import pytest
@@ -72,6 +73,76 @@ def test_work_on_the_host_does_not_start_the_device(monkeypatch, mode):
     assert not torch.sim.has_started
 
 
+def test_another_threads_draws_are_left_alone(mode):
+    draws = []
+
+    def func(r):
+        thread = threading.Thread(target=lambda: draws.append(torch.rand((), device=DEVICE).item()))
+        thread.start()
+        thread.join()
+        return r if mode == "strict" or r > 0 else -r
+
+    vmap(func, mode=mode)(torch.tensor([1.0, -1.0, 2.0, -2.0]))
+    draws.append(torch.rand(()).item())
+    assert len(set(draws)) == len(draws) > 1
+
+
+# Scalars on the host
+
+
+def test_a_mapped_scalar_on_the_host():
+    x, scales = torch.randn(40, 3), torch.rand(40, device="cpu")
+    with pytest.raises(RuntimeError) as error:
+        vmap(lambda r, c: r * c)(x, scales)
+    assert "Move it to the device" in error.value.__notes__[0]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        got = vmap(lambda r, c: r * c, mode="auto")(x, scales)
+    assert_close(got, x * scales.to(DEVICE)[:, None])
+    assert 0 < sum(event.name == "aten::mul" for event in profile.events()) < 20
+
+
+def test_a_state_of_numbers_joins_the_device(mode):
+    def func(r):
+        return treevmap.while_loop(lambda n: r.sum() / 2**n > 1, lambda n: n + 1, 0) * r
+
+    x = torch.tensor([[8.0], [2.0], [1.0]])
+    with torch.device("cpu"):
+        assert vmap(func, mode=mode)(x).tolist() == [[24], [2], [0]]
+
+
+def test_a_mask_on_the_host():
+    def func(r, mask):
+        (r := r.clone())[mask] = 0
+        return r
+
+    x, masks = torch.randn(3, 3), torch.eye(3, dtype=torch.bool, device="cpu")
+    assert_close(vmap(func)(x, masks), loop(func, x, masks))
+
+
+# Gradients
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.3}, {"attn_mask": True}])
+def test_attention_under_grad(options):
+    if "attn_mask" in options:
+        options = {"attn_mask": torch.ones(8, 8, dtype=torch.bool).triu()}
+    slope = torch.func.grad(
+        lambda q: nn.functional.scaled_dot_product_attention(q, q, q, **options).sin().sum()
+    )
+    x = torch.randn(3, 1, 2, 8, 16)
+    assert_close(vmap(slope)(x), loop(slope, x), rtol=1e-3, atol=1e-3)
+
+
+def test_an_infinite_scale_of_a_factored_gradient():
+    net, x, scales = nn.Linear(64, 64), torch.randn(3, 64), torch.tensor([1, torch.inf, 2])
+
+    def func(r, c):
+        return (treevmap.grad(lambda net: net(r).tanh().sum())(net)["weight"] * c).clamp(-1, 1)
+
+    assert_close(vmap(func, reduce="sum")(x, scales), loop(func, x, scales).sum(0))
+
+
 # Recurrent layers
 
 
@@ -116,6 +187,13 @@ def test_a_bad_index_never_reaches_a_kernel(bad, writes):
     x, indices = torch.randn(4, 3), torch.tensor([0, 2, bad, -3])
     before = simulated.variable("asserts").value if DEVICE == "sim" else None
     assert_close(vmap(func, mode="auto")(x, indices), loop(func, x, indices))
+    assert before is None or simulated.variable("asserts").value == before
+
+
+def test_an_empty_batch_makes_up_no_bad_index(mode):
+    table, indices = torch.arange(4.0), torch.ones(0, dtype=torch.long)
+    before = simulated.variable("asserts").value if DEVICE == "sim" else None
+    assert vmap(lambda j: table.gather(0, j[None] - 1), mode=mode)(indices).shape == (0, 1)
     assert before is None or simulated.variable("asserts").value == before
 
 

@@ -96,3 +96,9 @@ def test_python_and_numpy_draws_differ(draw):
 def test_seeds_set_inside(func):
     seeds = torch.tensor([7, 7, 7, 8, 8, 8])
     assert_close(auto(func, randomness="different")(seeds), loop(func, seeds))
+
+
+@may_loop
+def test_the_systems_generator():
+    source = random.SystemRandom()
+    assert len(auto(lambda r: r + source.random())(torch.zeros(4).double()).unique()) == 4

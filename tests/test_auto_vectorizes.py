@@ -349,3 +349,11 @@ def test_autocast(name, where):
 
     with torch.autocast("cpu", torch.bfloat16, enabled=where == "outside"):
         check(run if where == "outside" else func, x, rtol=0.05, atol=0.05)
+
+
+def test_half_precision_scaled_by_keyword():
+    def func(r, c):
+        return torch.mul(r, other=c)
+
+    x, scales = torch.full((2, 3), 0.01).half(), torch.tensor([1e5, 2e5])
+    assert_close(auto(func)(x, scales), loop(func, x, scales))

@@ -5,7 +5,7 @@ from support import identity
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from treevmap import vmap
+from treevmap import LoopDifferenceWarning, vmap
 
 
 def test_writes_into_the_callers_tensors(chunk_size, mode):
@@ -105,3 +105,12 @@ def test_progress_is_closed_on_error(bars, kind):
     with pytest.raises(kind):
         vmap(func, chunk_size=2, progress=True)(torch.ones(7))
     assert bars[0].n == 2 and bars[0].disable
+
+
+def test_a_number_in_out_is_left_with_a_warning(chunk_size, mode):
+    out, options = {"n": 1, "x": torch.zeros(())}, {"chunk_size": chunk_size, "mode": mode}
+    with pytest.warns(LoopDifferenceWarning, match=r"out\['n'\] holds a Python number"):
+        vmap(lambda r: {"n": 1, "x": r}, reduce="sum", out=out, **options)(torch.ones(5))
+    assert out == {"n": 1, "x": 5}
+    with pytest.raises(ValueError, match="a tensor for each number"):
+        vmap(lambda r: {"n": 2, "x": r}, reduce="sum", out=out, **options)(torch.ones(5))

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from treevmap.collect.collector import Collector
+from treevmap.collect.numbers import ReducedNumber, condense_number, is_number
 from treevmap.collect.sinks import Gather, Sink
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import current_level
-from treevmap.core.errors import Problem
+from treevmap.core.errors import LoopDifferenceWarning, Problem, warn_user
 from treevmap.core.output import ChunkOutput, Stacked
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
@@ -26,6 +27,17 @@ def _ends(spec: TreeSpec, root: str = "out") -> dict[str, TreeSpec]:
         for path, part in spec.walk(root)
         if isinstance(part, Leaf) or (isinstance(part, Constant) and part.value is not None)
     }
+
+
+def _is_left_as_it_is(first: ChunkOutput, end: TreeSpec | None, target: TreeSpec | None) -> bool:
+    """Whether `out` holds the very number that each example returns, as for one not reduced."""
+    if type(end) is not Leaf or not isinstance(target, Constant) or not is_number(target.value):
+        return False
+    leaf, count = first.leaves[end.index], first.rows.count
+    return (
+        isinstance(leaf, ReducedNumber)
+        and condense_number(leaf.name, target.value, count).value == leaf.value
+    )
 
 
 class Target:
@@ -89,6 +101,13 @@ class Target:
             end, target = ends.get(path), self.ends.get(path)
             if path in self.unmapped and path in self.tensors:
                 self._check(path, self.unmapped[path].shape, self.unmapped[path].dtype)
+            elif _is_left_as_it_is(first, end, target):
+                warn_user(
+                    LoopDifferenceWarning(
+                        f"{path} holds a Python number, so it is left as it is and not reduced. "
+                        "Put a tensor there, or give it None in reduce."
+                    )
+                )
             elif type(end) is not Leaf or path not in self.tensors:
                 if type(end) is Leaf or end is None or end != target:
                     raise Problem(

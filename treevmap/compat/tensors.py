@@ -10,6 +10,7 @@ from torch._C import DisableTorchFunction, _disabled_torch_function_impl, _stora
 from torch._C._autograd import CreationMeta, _set_creation_meta
 from torch.compiler import is_compiling
 
+from treevmap.compat.dispatch import raw_access
 from treevmap.compat.transforms import (
     forward_ad_is_on,
     is_batchedtensor,
@@ -87,6 +88,17 @@ def version(tensor: Tensor) -> int | None:
         return None
     tensor = physical(tensor)
     return None if tensor.is_inference() else tensor._version
+
+
+def write_counter(rows: Tensor) -> Tensor:
+    """A tensor without memory, whose `version` is that of `rows`. It works inside a kernel too."""
+    with (
+        raw_access(),
+        torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False),
+    ):
+        counter = rows.detach()
+        counter.data = rows.new_empty(0)
+    return counter
 
 
 def storage_key(tensor: Tensor) -> int | None:

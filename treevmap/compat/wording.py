@@ -37,6 +37,10 @@ def is_refusal_of_vmap(error: BaseException) -> bool:
     return any(phrase in str(error) for phrase in _REFUSALS)
 
 
+def mixes_devices(error: BaseException) -> bool:
+    return "Expected all tensors to be on the same device" in str(error)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True

@@ -104,7 +104,7 @@ class Journal(StorageWatcher, Listener):
 @contextlib.contextmanager
 def undone() -> Iterator[None]:
     """The writes and the random draws in this context are taken back."""
-    start, journal = RngSnapshot(), Journal()
+    start, journal = RngSnapshot(must_repeat=False), Journal()
     try:
         with start, journal:
             yield

@@ -28,9 +28,14 @@ class RngSnapshot:
     """While it is entered, it notes the state of each generator before the first draw from it.
 
     Draws of other threads go unseen, so code that draws nothing never has a generator rewound.
+    But so do those of a custom kernel. Where these `must_repeat`, an accelerator's generator is
+    noted whoever draws from it.
     """
 
-    def __init__(self, prepare: Callable[[Generator], None] | None = None) -> None:
+    def __init__(
+        self, prepare: Callable[[Generator], None] | None = None, must_repeat: bool = True
+    ) -> None:
+        self.always = accelerator_generators if must_repeat else list
         self.prepare = prepare  # runs on each generator, before its state is noted
         self.states: dict[int, tuple[Generator, Tensor]] = {}
         # The function may make a generator on every run, so only those used since are rewound.
@@ -38,7 +43,7 @@ class RngSnapshot:
         self.entered: list[observing_draws] = []
 
     def __enter__(self) -> Self:
-        for generator in accelerator_generators():  # a custom kernel draws from these unseen
+        for generator in self.always():
             self.note(generator)
         self.entered.append(observing_draws(self._before_draw))
         self.entered[-1].__enter__()
@@ -75,7 +80,7 @@ class RngSnapshot:
         for generator, state in self.moved():
             with raw_access():
                 generator.set_state(state)
-        self.used = {*map(identity_of, accelerator_generators())} & self.used
+        self.used = {*map(identity_of, self.always())} & self.used
 
     def fork(self) -> "RngSnapshot":
         """Rewind, and give the state that is left behind."""

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import raw_access
+from treevmap.compat.dispatch import DispatchMode, raw_access
+from treevmap.compat.generators import started_accelerator
 from treevmap.compat.graph import next_node_number, nodes_behind
 from treevmap.compat.threads import thread_flag
 from treevmap.compat.transforms import layers
@@ -16,8 +18,12 @@ from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.effects.journal import undone
+from treevmap.effects.storages import tensors_among
 from treevmap.execute.loop import loop
 from treevmap.execute.vectorized import vectorized
+
+_CHECKS_INDICES = ("::index", "gather", "scatter", "embedding", "nll_loss", "::take", "::put")
+_CHECKS_FLOATS = ("multinomial", "binary_cross_entropy")
 
 
 def _fractions(position: int, shape: torch.Size) -> Tensor:
@@ -55,7 +61,7 @@ def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
             _stand_in(t, dim, functools.partial(floats, i), integers) for i, (t, dim) in pairs
         ]
         try:
-            with undone(), _making_up():
+            with undone(), _making_up(), _checked():
                 output = on_one_row(program, Chunk(Rows(0, 1), example))
         except Exception as error:
             failures.append(error)
@@ -69,6 +75,33 @@ def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
         return vectorized(program, chunk)
     failures[0].add_note("treevmap: the batch is empty, so this ran on a made-up example.")
     raise failures[0]
+
+
+class _TriedOnHost(DispatchMode):
+    """A made-up index may be bad. The host's kernel raises, where a GPU's ends the process."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, op.name()
+        reads_floats = any(word in name for word in _CHECKS_FLOATS)
+
+        def on_host(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return [*map(on_host, value)]
+            if not isinstance(value, Tensor):
+                return None if isinstance(value, torch.Generator) else value
+            if value.is_floating_point() and not reads_floats:  # no need to copy a large table
+                return torch.empty(value.shape, dtype=value.dtype, device="cpu")
+            return value.to("cpu", copy=True)
+
+        is_far = any(t.device.type not in ("cpu", "meta") for t in tensors_among(args))
+        if is_far and (reads_floats or any(word in name for word in _CHECKS_INDICES)):
+            with contextlib.suppress(NotImplementedError), torch.random.fork_rng([]):
+                op(*on_host(args), **{key: on_host(value) for key, value in kwargs.items()})
+        return op(*args, **kwargs)
+
+
+def _checked() -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if started_accelerator() is None else _TriedOnHost()  # type: ignore[no-untyped-call]
 
 
 def _zero_gradients(gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:

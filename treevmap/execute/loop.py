@@ -17,7 +17,8 @@ def loop(program: Program, chunk: Chunk, together: Together | None = None) -> Ch
     """With `together`, examples that agree in their shapes still run as one."""
     loans: list[Loan] = []
     rows, run = chunk.rows, program.function.on_examples
-    examples, start = _examples(program, chunk, loans), RngSnapshot()
+    examples = _examples(program, chunk, loans)
+    start = RngSnapshot(must_repeat=program.randomness == "same")
     if program.randomness == "different" or together is not None:
         output = run(examples, rows, together)
     else:

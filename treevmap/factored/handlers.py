@@ -138,11 +138,8 @@ def _in_base_order(x: Factored, dim: int, other: Any) -> Tensor | None:
 
 
 def _scaled(x: Factored, scale: Tensor) -> Any:
-    # Factors would misplace the NaNs of an infinite scale. Rather than wait for a device to tell,
-    # that example becomes all NaN there.
-    if not scale.is_cpu:
-        scale = scale + scale * 0
-    elif not scale.isfinite().all():
+    # Factors would misplace the NaNs of an infinite scale. On a device, asking would mean waiting.
+    if scale.is_cpu and not scale.isfinite().all():
         return NotImplemented
     return _like(x, [block.scaled(scale) for block in x.product.blocks])
 

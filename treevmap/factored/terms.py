@@ -169,7 +169,9 @@ class Block(NamedTuple):
         return values if self.scale is None else values * self.scale
 
     def scaled_terms(self) -> Iterator[Term]:
-        return (term if self.scale is None else term.scaled(self.scale) for term in self.terms)
+        if (scale := self.scale) is not None and not scale.is_cpu:  # there it is known to be finite
+            scale = scale + scale * 0  # infinity becomes NaN, which no later op hides
+        return (term if scale is None else term.scaled(scale) for term in self.terms)
 
     def transposed(self) -> "Block | None":
         if not all(isinstance(term, Outer) for term in self.terms):
@@ -178,15 +180,17 @@ class Block(NamedTuple):
         return Block(self.shape[::-1], terms, self.scale, origin=self)
 
     def dense(self) -> Tensor:
+        if self.scale is not None and not self.scale.is_cpu:  # exact even if it is infinite
+            return self._replace(scale=None).dense().mul_(self.scale[:, None, None])
         like = self.terms[0][1]
         dense = like.new_empty(len(like), *self.shape)
         for index, term in enumerate(self.scaled_terms()):
             term.add_to(dense, is_first=index == 0)
-        return dense if (zeros := self._zeros_or_nans()) is None else dense.add_(zeros)
+        return dense
 
     def _zeros_or_nans(self) -> Tensor | None:
         """To add to each example, if a scale that is NaN would not reach all entries."""
-        if self.scale is None or self.scale.is_cpu:  # there it is known to be finite
+        if self.scale is None or self.scale.is_cpu:
             return None
         is_sparse = not any(isinstance(term, (Outer, Full)) for term in self.terms)
         return self.scale[:, None, None] * 0 if is_sparse else None

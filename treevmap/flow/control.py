@@ -26,7 +26,14 @@ from treevmap.execute.empty import is_made_up
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.operands import OwnOperands, Place
 from treevmap.flow.subset import Split, Subset, split_by
-from treevmap.flow.values import Path, copy_of_number, joined, was_number, with_tensors_for_numbers
+from treevmap.flow.values import (
+    Path,
+    copy_of_number,
+    joined,
+    was_number,
+    with_numbers_beside,
+    with_tensors_for_numbers,
+)
 from treevmap.flow.watched import FAILED, Trace, Watchers
 from treevmap.tree.flatten import flatten
 
@@ -188,6 +195,7 @@ class _Loop:
     def __init__(self, cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any]) -> None:
         self.cond_fn, self.body_fn, self.watchers = cond_fn, body_fn, Watchers()
         self.split: Split | None = None  # of the examples that took the last step, if some go on
+        self.has_begun = False
 
     def run(self, state: Any) -> Any:
         outer = innermost_narrowing()
@@ -208,6 +216,8 @@ class _Loop:
             predicate = self.cond_fn(state)
             with no_function_modes():
                 _check(predicate, "the result of cond_fn")
+            if not self.has_begun:
+                state, self.has_begun = with_numbers_beside(state, predicate), True
             if (going := _decide(predicate, self.watchers, within)) is not True:
                 self.split = going or None
                 return state

@@ -16,6 +16,7 @@ from treevmap.core.spec import TreeSpec
 from treevmap.flow.narrowing import Narrowing
 from treevmap.flow.subset import Subset, union
 from treevmap.tree.equality import same_values
+from treevmap.tree.flatten import flatten
 from treevmap.tree.scalars import flatten_with_scalars
 
 _NUMBERS = frozenset({bool, int, float, complex})
@@ -32,6 +33,7 @@ def with_tensors_for_numbers(tree: Any, beside: Sequence[Tensor] = ()) -> Any:
     if len(tensors) == len(leaves):
         return tree
     tensors += beside
+    tensors = [tensor for tensor in tensors if not tensor.is_cpu] or tensors
     reals = [t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex()]
     real = functools.reduce(torch.promote_types, reals, torch.get_default_dtype())
     dtypes = {float: real, complex: real.to_complex()}
@@ -41,6 +43,17 @@ def with_tensors_for_numbers(tree: Any, beside: Sequence[Tensor] = ()) -> Any:
             leaves[index] = torch.tensor(leaf, dtype=dtypes.get(type(leaf)), device=device)
             _were_numbers[leaves[index]] = True
     return spec.unflatten(leaves)
+
+
+def with_numbers_beside(tree: Any, predicate: object) -> Any:
+    """For a state of numbers alone, only the predicate tells the device."""
+    with without_function_modes():
+        if not isinstance(predicate, Tensor) or predicate.is_cpu:
+            return tree
+        leaves, spec = flatten(tree)
+        if not all(leaf.is_cpu and was_number(leaf) for leaf in leaves):
+            return tree
+    return spec.unflatten([copy_of_number(leaf.to(predicate.device)) for leaf in leaves])
 
 
 def was_number(tensor: Tensor) -> bool:

@@ -7,10 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from treevmap.compat.kernels import Op
+from treevmap.compat.devices import autocast_is_on
+from treevmap.compat.kernels import Op, aten_op, innermost_vmap
 from treevmap.compat.tensors import requires_grad
-from treevmap.rules.registry import Batch, decomposition, early_rule, rule
+from treevmap.rules.registry import (
+    Batch,
+    before_transforms,
+    decomposition,
+    early_rule,
+    is_any_batched,
+    rule,
+)
 
+_IN_PLAIN_OPS: Any = aten_op("_scaled_dot_product_attention_math")
 _CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
 
 
@@ -45,6 +54,26 @@ def _attention(
         return batch.unfold(op(batch.fold(query, -2), key, value, **options), -2).contiguous()
     folded = batch.fold(query), batch.fold(key), batch.fold(value)
     return batch.unfold(op(*folded, _folded_mask(batch, mask, query), 0.0, is_causal, **options))
+
+
+@before_transforms("scaled_dot_product_attention")
+def _unfused(
+    op: Op, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, *args: Any, **options: Any
+) -> Any:
+    """`grad` would pick an accelerator's fused kernel, whose backward has no batching rule."""
+    if (
+        query.is_cpu
+        or innermost_vmap() is not None
+        or not is_any_batched([query, key, value, mask])
+    ):
+        return NotImplemented
+    device = query.device.type
+    is_cast = autocast_is_on() and query.dtype != torch.get_autocast_dtype(device)
+    if is_cast or not query.dtype == key.dtype == value.dtype:
+        return NotImplemented
+    if mask is not None and mask.dtype is torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
+    return _IN_PLAIN_OPS(query, key, value, mask, *args, **options)[0]
 
 
 @rule(_CPU_KERNEL, f"{_CPU_KERNEL}_backward")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.kernels import Op
+from treevmap.effects.lookups import are_lookups_watched, note_lookup
 from treevmap.rules.registry import (
     Batch,
     is_any_batched,
@@ -118,11 +119,35 @@ def _put_under_mask(
     if target.shape[len(skipped) : end] != mask.shape or not is_one_value:
         return NotImplemented
     value = (value.reshape(()) if value.numel() == 1 else value).to(target.device, target.dtype)
-    mask = mask.reshape(*mask.shape, *[1] * rest)
+    mask = mask.to(target.device).reshape(*mask.shape, *[1] * rest)
     result = torch.where(mask, target + value if flags and flags[0] else value, target)
     if result.shape != target.shape:
         return NotImplemented
     return target.copy_(result) if op.name().endswith("_") else result
+
+
+def _has_scalar_or_bytes(args: Any, _: Any) -> bool:
+    return any(i is not None and (not i.dim() or i.dtype is torch.uint8) for i in args[1])
+
+
+@rule("index.Tensor", replaces=True, when=_has_scalar_or_bytes)
+def _look_up(batch: Batch, op: Op, x: Tensor, indices: Sequence[Any]) -> Any:
+    """With a scalar for every index, the loop gets a view, and a batch can only get a copy."""
+    given = [index for index in indices if index is not None]
+    if any(batch.maps(index) and index.dtype is torch.uint8 for index in given):
+        raise RuntimeError(
+            "vmap cannot index by a mapped uint8 tensor, which torch reads as a mask."
+        )
+    if any(index.dim() or index.dtype is torch.bool for index in given):
+        return NotImplemented
+    if not any(map(batch.maps, given)) or not are_lookups_watched():
+        return NotImplemented
+    places = [place for place, index in enumerate(indices) if index is not None]
+    is_run = places[-1] - places[0] < len(places)  # else torch puts the index's dim first
+    rows = op(x, [None if index is None else index[None] for index in indices])
+    result = rows.squeeze(places[0] if is_run else 0)
+    note_lookup(batch.level, result)
+    return result
 
 
 @rule("constant_pad_nd", replaces=True)

@@ -63,8 +63,10 @@ def _quantile(
 
 @rewrite("histc")
 def _histc(x: Tensor, bins: int = 100, least: Any = 0, most: Any = 0) -> Any:
-    if x.dtype not in (torch.float, torch.double) or not x.numel() or bins < 1 or least > most:
+    if x.dtype not in (torch.float, torch.double) or bins < 1 or least > most:
         return NotImplemented
+    if not x.numel():
+        return torch.zeros(bins, dtype=x.dtype, device=x.device)
     flat = x.detach().reshape(-1)
     if least == most:
         raise_for_any_example(lambda rows: torch.stack(rows.aminmax()).histc(1), flat)  # NaN, inf

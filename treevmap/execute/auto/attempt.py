@@ -36,7 +36,7 @@ from treevmap.execute.auto.indexing import answer_int_arguments
 from treevmap.execute.auto.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.execute.auto.level import map_tensors
 from treevmap.execute.auto.per_row import call_per_row
-from treevmap.execute.auto.rules import RULES, with_out_copied
+from treevmap.execute.auto.rules import RULES, scalars_on_device, with_out_copied
 from treevmap.execute.auto.stops import Stop, Stopped, first_sentence, user_line
 from treevmap.execute.auto.writes import OpaqueWrites
 from treevmap.rules.watched import SCALING
@@ -194,6 +194,10 @@ class Attempt(FunctionMode, Caller):
                 for target in narrow:  # a random fill, which differs by row without a mapped input
                     context.widen(target)
                 return self.__torch_function__(func, (), args, kwargs)
+            if kind is not Kind.OPAQUE and (
+                moved := scalars_on_device(self.level, args, kwargs, targets)
+            ):
+                return self.__torch_function__(func, (), *moved)
             if kind is not Kind.OPAQUE and (
                 answered := answer_int_arguments(context, args, kwargs)
             ):

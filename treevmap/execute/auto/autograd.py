@@ -25,7 +25,7 @@ from treevmap.execute.auto.stops import Stop, Stopped, user_line
 _DIRECTLY = "it uses autograd's hooks or graph directly"
 
 
-def _getter(name: str) -> Any:
+def getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
 
@@ -98,16 +98,16 @@ def _graph_attribute(context: Context, func: Any, tensor: Tensor, *value: Any) -
     if not requires_grad(tensor) or not _is_classic(context, [tensor]):
         return NotImplemented
     if not context.level.maps(tensor):
-        if func == _getter("is_leaf"):
+        if func == getter("is_leaf"):
             return NotImplemented
         _needs_own_rows(context, tensor, _DIRECTLY)
     if not _is_own_leaf(context, tensor):
-        return False if func == _getter("is_leaf") else context.cannot(_DIRECTLY)
+        return False if func == getter("is_leaf") else context.cannot(_DIRECTLY)
     real, dim = peeled(tensor)
     if value:
         rows = None if value[0] is None else context.level.rows(value[0]).movedim(0, dim or 0)
         return func(real, None if rows is None else rows.contiguous())
-    return _like(context, tensor, real.grad) if func == _getter("grad") else func(real)
+    return _like(context, tensor, real.grad) if func == getter("grad") else func(real)
 
 
 def _needs_own_rows(context: Context, tensor: Tensor, reason: str) -> None:
@@ -218,11 +218,11 @@ class SharedGradients:
         _accumulate(self.sums)
 
 
-_ATTRIBUTES = [*map(_getter, ("grad", "grad_fn", "is_leaf")), Tensor.grad.__set__]  # type: ignore[union-attr]
+_ATTRIBUTES = [*map(getter, ("grad", "grad_fn", "is_leaf")), Tensor.grad.__set__]  # type: ignore[union-attr]
 _FLAGS = [Tensor.requires_grad_, Tensor.requires_grad.__set__]  # type: ignore[attr-defined]
 VECTORIZED: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_FLAGS, _set_requires_grad),
-    _getter("requires_grad"): _requires_grad,
+    getter("requires_grad"): _requires_grad,
     **dict.fromkeys(_ATTRIBUTES, _graph_attribute),
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _hook),
     torch.autograd.grad: _grad,
@@ -248,7 +248,7 @@ def _attribute_alone(context: Context, func: Any, tensor: Tensor, *value: Any) -
     if value:
         rows = None if value[0] is None else context.level.first_row(value[0]).unsqueeze(dim or 0)
         return func(real, None if rows is None else rows.expand(real.shape).contiguous())
-    return _like(context, tensor, real.grad) if func == _getter("grad") else func(real)
+    return _like(context, tensor, real.grad) if func == getter("grad") else func(real)
 
 
 def _settle_gradients(context: Context, leaves: Sequence[Tensor]) -> None:
@@ -307,7 +307,7 @@ def _backward_alone(
 
 ALONE: dict[Any, Any] = {
     **dict.fromkeys(_FLAGS, _flag_alone),
-    **dict.fromkeys([*_ATTRIBUTES, _getter("requires_grad")], _attribute_alone),
+    **dict.fromkeys([*_ATTRIBUTES, getter("requires_grad")], _attribute_alone),
     torch.autograd.grad: _grad_alone,
     **dict.fromkeys((Tensor.backward, torch.autograd.backward), _backward_alone),
 }

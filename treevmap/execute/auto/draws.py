@@ -20,7 +20,9 @@ def foreign_states(held: Iterable[object]) -> Callable[[], list[object]]:
     if numpy is not None:
         readers.append(lambda: _comparable(numpy.get_state(legacy=False)))
     for value in held:
-        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        if isinstance(value, random.SystemRandom):
+            readers.append(object)  # it has no state to compare, so it always counts as used
+        elif isinstance(value, random.Random):
             readers.append(value.getstate)
         elif numpy is not None and isinstance(value, numpy.RandomState):
             readers.append(lambda own=value: _comparable(own.get_state(legacy=False)))  # type: ignore[misc]

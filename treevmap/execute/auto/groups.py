@@ -71,7 +71,7 @@ class Groups:
         self.passed: set[str] = set()  # the places of stops that later rows were let to try again
         self.keeps: bool | None = False  # whether Python keeps tensors. None after the reruns
         self.trusted: dict[int, Generator] = {}
-        self.rng = RngSnapshot()  # as of the last commit
+        self.rng = RngSnapshot(must_repeat=program.randomness == "same")  # as of the last commit
 
     def run(self) -> ChunkOutput:
         count = self.chunk.rows.count
@@ -213,7 +213,7 @@ class Groups:
             self.committed += output.rows.count
         self.waiting.clear()
         if self.program.randomness != "same":
-            self.rng = RngSnapshot()
+            self.rng = RngSnapshot(must_repeat=False)
 
     def is_ragged(self) -> bool:
         """Whether rows that agree in their shapes and strings could still run together."""

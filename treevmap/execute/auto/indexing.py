@@ -114,7 +114,8 @@ def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value:
 def _is_mapped_int(context: Context, value: Any) -> bool:
     if not context.level.maps(value) or value.dim():
         return False
-    return not (value.is_floating_point() or value.is_complex() or value.dtype is torch.bool)
+    is_flag = value.dtype in (torch.bool, torch.uint8)  # as an index, uint8 is a mask
+    return not (value.is_floating_point() or value.is_complex() or is_flag)
 
 
 def _answered(context: Context, value: Any, found: list[Tensor]) -> Any:

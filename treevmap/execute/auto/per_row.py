@@ -79,7 +79,7 @@ def _results(
             return error.with_traceback(None)
 
     # A call that writes to anything but its own results has to keep its place in the loop's order.
-    with RngSnapshot() as start:
+    with RngSnapshot(must_repeat=randomness == "same" or not columns) as start:
         with OpaqueWrites(lambda tensor: None) as writes:
             results.append(call(0))
         if writes.log:

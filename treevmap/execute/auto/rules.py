@@ -16,10 +16,11 @@ from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.transforms import is_batchedtensor, is_wrapped, level_of, peeled
 from treevmap.core.errors import Refused
 from treevmap.effects.storages import tensors_among
-from treevmap.execute.auto.autograd import VECTORIZED
+from treevmap.execute.auto.autograd import VECTORIZED, getter
 from treevmap.execute.auto.context import Context
 from treevmap.execute.auto.indexing import INDEXING
 from treevmap.execute.auto.kinds import writes_first_argument
+from treevmap.execute.auto.level import NarrowingLevel, map_tensors
 from treevmap.execute.auto.shapes import DYNAMIC
 from treevmap.execute.auto.stops import KERNEL
 from treevmap.execute.auto.values import answer
@@ -142,6 +143,7 @@ def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1
 
 
 def _scaled(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    args += tuple(kwargs.pop(name) for name in ("input", "other") if name in kwargs)
     if len(args) != 2 or getattr(args[0], "dtype", 0) not in HALVES:
         return NotImplemented
     if writes_first_argument(func):
@@ -166,6 +168,17 @@ def _reshape_in_place(
     return context.cannot(f"it calls {func.__name__} on an input") if is_input else NotImplemented
 
 
+def scalars_on_device(level: NarrowingLevel, args: Any, kwargs: Any, targets: Any) -> Any:
+    """The arguments, if any had to move: torch takes a host scalar anywhere, but not a batch."""
+    tensors = tensors_among((*args, *kwargs.values()))
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+    scalars = {id(t) for t in tensors if t.is_cpu and not t.dim() and level.maps(t)}
+    scalars -= {*map(id, targets)}
+    if device is None or not scalars:
+        return None
+    return map_tensors(lambda t: t.to(device) if id(t) in scalars else t, (args, kwargs))
+
+
 def with_out_copied(context: Context, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """vmap refuses `out=`."""
     out, kwargs = kwargs["out"], {name: v for name, v in kwargs.items() if name != "out"}
@@ -173,10 +186,6 @@ def with_out_copied(context: Context, func: Any, args: Any, kwargs: dict[str, An
     if (result.shape, result.dtype) != (out.shape, out.dtype) or requires_grad(result):
         context.cannot("it passes out=")
     return out.copy_(result)
-
-
-def _getter(name: str) -> Any:
-    return getattr(Tensor, name).__get__
 
 
 _CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
@@ -192,7 +201,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     Tensor.__contains__: _contains,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_scalars),
     Tensor.new_tensor: _new_from_scalars,
-    _getter("data"): _read_data,
+    getter("data"): _read_data,
     Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
     **VECTORIZED,
     **DYNAMIC,
