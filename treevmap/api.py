@@ -9,7 +9,8 @@ from torch.compiler import is_compiling
 from torch.utils.data import Dataset
 
 from treevmap.call import MappedFunction
-from treevmap.core.errors import Problem, listing, title_of
+from treevmap.core.errors import Problem, listing
+from treevmap.core.names import title_of
 from treevmap.examples.call import MapOver
 from treevmap.examples.ragged import WithRaggedGroups
 from treevmap.options import check_flag, check_options

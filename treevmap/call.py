@@ -1,7 +1,6 @@
 """One call, from top to bottom: bind, schedule, execute, collect, rebuild."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.compiler import is_compiling
@@ -11,13 +10,14 @@ from treevmap.bind.target import Target
 from treevmap.chunks.job import Job
 from treevmap.chunks.sizing import Budget, Sizer
 from treevmap.collect.collector import Collector
+from treevmap.collect.progress import Deliver, counting_rows
 from treevmap.compat.ambient import ambient_state, restore_ambient_state
 from treevmap.compat.draws import stop_observing_draws
 from treevmap.compat.kernels import begin_call, end_call, forget_trace, is_in_call, mark_trace
 from treevmap.compat.tracing import break_graph, dynamo_is_waiting
 from treevmap.compat.wording import is_refusal_of_vmap
-from treevmap.core.errors import Problem, title_of
-from treevmap.core.output import ChunkOutput
+from treevmap.core.errors import Problem
+from treevmap.core.names import title_of
 from treevmap.core.program import Chunk, Executor, Program, Together
 from treevmap.core.rows import Rows
 from treevmap.effects.randomness import RngSnapshot
@@ -35,7 +35,6 @@ from treevmap.factored.catching import end_factoring
 from treevmap.options import Options
 from treevmap.rules import install_rules, install_rules_while_tracing
 
-Deliver = Callable[[ChunkOutput], None]
 MakeCompiled = Callable[[Compiler, int], Compiled]
 
 _LOOP_CHUNK = 256  # examples whose outputs a loop holds before they join the result
@@ -158,7 +157,7 @@ class MappedFunction:
         execute, eager = self._executors(
             self.history.sizer is not None or size < rows.count, is_traced
         )
-        with _progress(self.options.progress, rows, deliver) as deliver:
+        with counting_rows(self.options.progress, rows, deliver) as deliver:
             job = Job(program, rows, deliver)
             if self.history.sizer is None:
                 job.advance(execute, size)
@@ -199,31 +198,3 @@ class MappedFunction:
             start = RngSnapshot()
             execute, eager = SameDraws(execute, start), SameDraws(eager, start)
         return execute, eager
-
-
-def _progress(
-    label: bool | str, rows: Rows, deliver: Deliver
-) -> contextlib.AbstractContextManager[Deliver]:
-    return contextlib.nullcontext(deliver) if label is False else _counted(label, rows, deliver)
-
-
-@contextlib.contextmanager
-def _counted(label: bool | str, rows: Rows, deliver: Deliver) -> Iterator[Deliver]:
-    def deliver_and_count(output: ChunkOutput) -> None:
-        deliver(output)
-        count(output.rows.count)
-
-    with progress_bar(label, rows.count) as count:
-        yield deliver_and_count
-
-
-@contextlib.contextmanager
-def progress_bar(label: bool | str, total: int | None) -> Iterator[Callable[[int], object]]:
-    """Gives the function to call with each number of finished examples."""
-    if label is False:
-        yield lambda count: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=total, desc=label if isinstance(label, str) else None, unit="example") as bar:
-        yield bar.update

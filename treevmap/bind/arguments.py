@@ -11,7 +11,8 @@ from treevmap.bind.inputs import InputReader
 from treevmap.bind.steps import Stack, Step
 from treevmap.containers.protocol import by_key
 from treevmap.containers.registry import container_for
-from treevmap.core.errors import Problem, argument_name, listing, parameters_of
+from treevmap.core.errors import Problem, listing
+from treevmap.core.names import argument_name, parameters_of
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.tree.dims import Dims
 from treevmap.tree.equality import same

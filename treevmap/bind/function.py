@@ -21,7 +21,8 @@ from treevmap.bind.unsplit import MemberAssignment
 from treevmap.chunks.sources import Sources, with_aliases_marked
 from treevmap.collect.collector import Collector
 from treevmap.compat.transforms import Level
-from treevmap.core.errors import Problem, name_examples, name_of, title_of
+from treevmap.core.errors import Problem, name_examples
+from treevmap.core.names import name_of, title_of
 from treevmap.core.output import ChunkOutput, Stacked
 from treevmap.core.program import Program, Together, Watch
 from treevmap.core.rows import Rows

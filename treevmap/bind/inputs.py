@@ -12,7 +12,8 @@ from treevmap.bind.steps import Examples, Stack
 from treevmap.containers.ensembles import Ensemble
 from treevmap.containers.protocol import Children, Container
 from treevmap.containers.registry import ATOMS, container_for
-from treevmap.core.errors import Problem, argument_name
+from treevmap.core.errors import Problem
+from treevmap.core.names import argument_name
 from treevmap.core.spec import TreeSpec
 from treevmap.tree.dims import Dims
 from treevmap.tree.flatten import Plan

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from treevmap.bind.arguments import Arguments
 from treevmap.containers.registry import ATOMS
-from treevmap.core.errors import LoopDifferenceWarning, title_of, warn_user
+from treevmap.core.errors import LoopDifferenceWarning
+from treevmap.core.frames import warn_user
+from treevmap.core.names import title_of
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.tree.scan import reachable
 from treevmap.tree.spec import Nest, Node, Passed

@@ -10,7 +10,8 @@ from treevmap.collect.numbers import ReducedNumber, condense_number, is_number
 from treevmap.collect.sinks import Gather, Sink
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import current_level
-from treevmap.core.errors import LoopDifferenceWarning, Problem, warn_user
+from treevmap.core.errors import LoopDifferenceWarning, Problem
+from treevmap.core.frames import warn_user
 from treevmap.core.output import ChunkOutput, Stacked
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows

@@ -13,7 +13,8 @@ from treevmap.chunks.meter import Cost, Meter
 from treevmap.compat.devices import autocast_is_on
 from treevmap.compat.transforms import physical
 from treevmap.compat.wording import is_out_of_memory
-from treevmap.core.errors import MemoryBudgetWarning, Problem, warn_user
+from treevmap.core.errors import MemoryBudgetWarning, Problem
+from treevmap.core.frames import warn_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program, Source
 from treevmap.effects.writes import WriteTracker

@@ -1,17 +1,6 @@
 """Exceptions and warnings. Paths and names are worked out only on failure."""
 
-import contextlib
-import dis
-import functools
-import inspect
-import os
-import sys
-import warnings
-from collections.abc import Callable, Sequence
-from types import FrameType
-from typing import Any
-
-import torch
+from collections.abc import Sequence
 
 _RAISED_FOR = "treevmap: raised for example"
 
@@ -89,16 +78,6 @@ def listing(items: list[str], limit: int = 12) -> str:
     return ", ".join(items[:limit]) + rest
 
 
-def name_of(func: Callable[..., Any]) -> str:
-    while isinstance(func, functools.partial):
-        func = func.func
-    return getattr(func, "__name__", type(func).__name__)
-
-
-def title_of(func: Callable[..., Any], wrapper: str = "vmap") -> str:
-    return f"{wrapper}({name_of(func)})"
-
-
 def name_examples(error: BaseException, numbers: Sequence[int]) -> None:
     """Note on `error` which examples were running."""
     if len(numbers) == 1:
@@ -109,53 +88,3 @@ def name_examples(error: BaseException, numbers: Sequence[int]) -> None:
 
 def names_examples(error: BaseException) -> bool:
     return any(note.startswith(_RAISED_FOR) for note in getattr(error, "__notes__", ()))
-
-
-def parameters_of(func: Callable[..., Any]) -> list[inspect.Parameter] | None:
-    """The parameters of `func`, or None if it has no signature to read."""
-    try:
-        target = func.forward if isinstance(func, torch.nn.Module) else func
-        return list(inspect.signature(target).parameters.values())
-    except (TypeError, ValueError):
-        return None
-
-
-def argument_name(func: Callable[..., Any], key: int | str) -> str:
-    if isinstance(key, str):
-        return key
-    for position, parameter in enumerate(parameters_of(func) or ()):
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            return f"{parameter.name}[{key - position}]"
-        if position == key:
-            return parameter.name
-    return f"args[{key}]"
-
-
-_RAISE = dis.opmap["RAISE_VARARGS"]
-_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH_CODE = os.path.dirname(torch.__file__) + os.sep
-
-
-@functools.cache
-def is_user_file(filename: str) -> bool:
-    return not filename.startswith((_OWN_CODE, _TORCH_CODE, contextlib.__file__))
-
-
-def is_raised_by_user(error: BaseException) -> bool:
-    """Whether `error` comes from a `raise` in the user's code, and not from an op that it calls."""
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None:
-        return False
-    code = last.tb_frame.f_code
-    return is_user_file(code.co_filename) and code.co_code[last.tb_lasti] == _RAISE
-
-
-def warn_user(warning: Warning) -> None:
-    """Warn at the line that called the mapped function."""
-    level = 1
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not is_user_file(frame.f_code.co_filename):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(warning, stacklevel=level)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from treevmap.bind.uneven import ListReader
-from treevmap.call import History, MappedFunction, progress_bar
+from treevmap.call import History, MappedFunction
 from treevmap.collect.collector import Collector, in_order
+from treevmap.collect.progress import progress_bar
 from treevmap.core.errors import Problem, name_examples
 from treevmap.core.output import ChunkOutput, Reduced
 from treevmap.core.rows import Rows

@@ -11,13 +11,9 @@ from treevmap.bind.function import bind
 from treevmap.bind.steps import Examples
 from treevmap.call import History, MappedFunction
 from treevmap.compat.tensors import storage_key
-from treevmap.core.errors import (
-    LoopDifferenceWarning,
-    OrderMatters,
-    WriteToAlias,
-    title_of,
-    warn_user,
-)
+from treevmap.core.errors import LoopDifferenceWarning, OrderMatters, WriteToAlias
+from treevmap.core.frames import warn_user
+from treevmap.core.names import title_of
 from treevmap.core.output import ChunkOutput, PerRow
 from treevmap.core.rows import Rows
 from treevmap.effects.overlap import overlapping

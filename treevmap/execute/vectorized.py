@@ -4,7 +4,8 @@ import torch
 
 from treevmap.compat import wording
 from treevmap.compat.transforms import Level, new_level
-from treevmap.core.errors import LoopDifferenceWarning, is_raised_by_user, warn_user
+from treevmap.core.errors import LoopDifferenceWarning
+from treevmap.core.frames import is_raised_by_user, warn_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program, Watch
 from treevmap.effects.lookups import lookups, was_any_written

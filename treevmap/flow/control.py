@@ -27,14 +27,14 @@ from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.operands import OwnOperands, Place
 from treevmap.flow.subset import Split, Subset, split_by
 from treevmap.flow.values import (
-    Path,
+    Outcome,
     copy_of_number,
     joined,
     was_number,
     with_numbers_beside,
     with_tensors_for_numbers,
 )
-from treevmap.flow.watched import FAILED, Trace, Watchers
+from treevmap.flow.watched import FAILED, BranchRecord, Watchers
 from treevmap.tree.flatten import flatten
 
 T = TypeVar("T")
@@ -112,32 +112,32 @@ def _decide(predicate: Tensor | bool, watchers: Watchers, outer: Narrowing | Non
 
 
 def _narrowed(
-    subset: Subset, outer: Narrowing | None, trace: Trace, run: Callable[[Narrowing], Any]
-) -> Path:
+    subset: Subset, outer: Narrowing | None, record: BranchRecord, run: Callable[[Narrowing], Any]
+) -> Outcome:
     """What `run` returns for the examples of `subset`."""
     narrowing = Narrowing(subset, outer)
     try:
-        path = narrowing.run(lambda _: _as_path(narrowing, run(narrowing), trace))
+        path = narrowing.run(lambda _: _as_outcome(narrowing, run(narrowing), record))
     finally:
         if narrowing.made:
-            trace.kept += map(weakref.ref, narrowing.kept())
+            record.kept += map(weakref.ref, narrowing.kept())
             narrowing.disable_kept()
     narrowing.write_back()
     return path
 
 
-def _as_path(narrowing: Narrowing, tree: Any, trace: Trace) -> Path:
-    if type(tree) is Tensor and level_of(tree) != narrowing.level and not trace.is_wanted:
-        return Path(narrowing.subset, FIRST_LEAF, [tree], [False])
+def _as_outcome(narrowing: Narrowing, tree: Any, record: BranchRecord) -> Outcome:
+    if type(tree) is Tensor and level_of(tree) != narrowing.level and not record.is_wanted:
+        return Outcome(narrowing.subset, FIRST_LEAF, [tree], [False])
     with without_function_modes():
         leaves, spec = flatten(tree)
         own = {id(leaf): narrowing.rows(leaf) for leaf in leaves}
-        for leaf in leaves if trace.is_wanted else ():
+        for leaf in leaves if record.is_wanted else ():
             original = leaf if own[id(leaf)] is None else narrowing.original_of(leaf)
-            trace.handed_back += [] if original is None else [original]
+            record.handed_back += [] if original is None else [original]
     rows = [own[id(leaf)] for leaf in leaves]
     leaves = [leaf if part is None else part for leaf, part in zip(leaves, rows, strict=True)]
-    return Path(narrowing.subset, spec, leaves, [part is not None for part in rows])
+    return Outcome(narrowing.subset, spec, leaves, [part is not None for part in rows])
 
 
 def _shared_draws(subset: Subset) -> RngSnapshot | None:
@@ -146,24 +146,26 @@ def _shared_draws(subset: Subset) -> RngSnapshot | None:
 
 
 def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) -> Any:
-    def branch(function: Any, trace: Trace, assigned: dict[str, Path], narrowing: Narrowing) -> Any:
+    def branch(
+        function: Any, record: BranchRecord, assigned: dict[str, Outcome], narrowing: Narrowing
+    ) -> Any:
         with without_function_modes():
             own = OwnOperands(operands)
         result = with_tensors_for_numbers(function(*own.values), beside)
         for name, place, value in own.assignments():
             places[name] = place
-            assigned[name] = _as_path(narrowing, with_tensors_for_numbers(value, beside), trace)
+            assigned[name] = _as_outcome(narrowing, with_tensors_for_numbers(value, beside), record)
         return result
 
-    def both(split: Split, trace: Trace) -> tuple[Any, dict[str, object]]:
+    def both(split: Split, record: BranchRecord) -> tuple[Any, dict[str, object]]:
         """The result, and the new values of `places`."""
         draws, assigned = _shared_draws(split.true), ({}, {})  # type: ignore[var-annotated]
-        run_true = functools.partial(branch, true_fn, trace, assigned[0])
-        run_false = functools.partial(branch, false_fn, trace, assigned[1])
+        run_true = functools.partial(branch, true_fn, record, assigned[0])
+        run_false = functools.partial(branch, false_fn, record, assigned[1])
         with draws or contextlib.nullcontext():
-            first = _narrowed(split.true, outer, trace, run_true)
+            first = _narrowed(split.true, outer, record, run_true)
             reached = draws and draws.fork()
-            second = _narrowed(split.false, outer, trace, run_false)
+            second = _narrowed(split.false, outer, record, run_false)
         if draws and reached and not draws.has_rejoined(reached):
             forbid_later_draws(draws)
         values: dict[str, object] = {}
@@ -185,10 +187,10 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
     return with_tensors_for_numbers((true_fn if taken else false_fn)(*operands), beside)
 
 
-def _unchanged(subset: Subset, tree: object) -> Path:
+def _unchanged(subset: Subset, tree: object) -> Outcome:
     with without_function_modes():
         leaves, spec = flatten(tree)
-    return Path(subset, spec, leaves, [False] * len(leaves))
+    return Outcome(subset, spec, leaves, [False] * len(leaves))
 
 
 class _Loop:
@@ -225,14 +227,16 @@ class _Loop:
             if is_made_up():  # for such values the loop may never end
                 return state
 
-    def _diverge(self, split: Split, state: Any, outer: Narrowing | None, trace: Trace) -> Any:
+    def _diverge(
+        self, split: Split, state: Any, outer: Narrowing | None, record: BranchRecord
+    ) -> Any:
         """Narrow the level each time that examples finish."""
         active = _unchanged(split.true, state)
         paths, draws = [active._replace(subset=split.false)], _shared_draws(split.true)
         with draws or contextlib.nullcontext():
             while True:
-                go_on = functools.partial(self._go_on, active, trace)
-                active = _narrowed(active.subset, outer, trace, go_on)
+                go_on = functools.partial(self._go_on, active, record)
+                active = _narrowed(active.subset, outer, record, go_on)
                 if self.split is None:
                     break
                 paths.append(active.part(self.split.false.numbers))
@@ -241,7 +245,7 @@ class _Loop:
             forbid_later_draws(draws)
         return joined([*paths, active], outer, "state")
 
-    def _go_on(self, active: Path, trace: Trace, narrowing: Narrowing) -> Any:
+    def _go_on(self, active: Outcome, record: BranchRecord, narrowing: Narrowing) -> Any:
         pairs = zip(active.leaves, active.with_rows, strict=True)
         wrapped = {id(leaf): narrowing.wrap(leaf) for leaf, has_rows in pairs if has_rows}
         # `n += 1` must work on what was a Python number, so these examples get their own.
@@ -253,7 +257,7 @@ class _Loop:
         state = self._while_all_agree(self._step(state), narrowing)
         if self.split is not None and self.split.true.levels != (narrowing.level,):
             # Now it also differs along another map, so the rest is a loop within this level.
-            state, self.split = self._diverge(self.split, state, narrowing, trace), None
+            state, self.split = self._diverge(self.split, state, narrowing, record), None
         if idle := {id(copy): leaf for leaf, copy in numbers.values() if version(copy) == 0}:
             leaves, spec = flatten(state)
             state = spec.unflatten([idle.get(id(leaf), leaf) for leaf in leaves])

@@ -65,7 +65,7 @@ def copy_of_number(tensor: Tensor) -> Tensor:
     return copy
 
 
-class Path(NamedTuple):
+class Outcome(NamedTuple):
     """What the examples of `subset` ended with. A leaf in `with_rows` has theirs along dim 0."""
 
     subset: Subset
@@ -73,7 +73,7 @@ class Path(NamedTuple):
     leaves: list[Tensor]
     with_rows: list[bool]
 
-    def part(self, positions: Tensor) -> "Path":
+    def part(self, positions: Tensor) -> "Outcome":
         with without_function_modes():
             taken = {
                 id(leaf): leaf.index_select(0, positions.to(leaf.device))
@@ -81,7 +81,7 @@ class Path(NamedTuple):
                 if has_rows
             }
         leaves = [taken.get(id(leaf), leaf) for leaf in self.leaves]
-        return Path(self.subset.part(positions), self.spec, leaves, self.with_rows)
+        return Outcome(self.subset.part(positions), self.spec, leaves, self.with_rows)
 
     def rows(self, index: int, outer: Narrowing | None) -> Tensor:
         leaf = self.leaves[index]
@@ -91,7 +91,7 @@ class Path(NamedTuple):
 
 
 def joined(
-    paths: Sequence[Path], outer: Narrowing | None, root: str, in_first: Tensor | None = None
+    paths: Sequence[Outcome], outer: Narrowing | None, root: str, in_first: Tensor | None = None
 ) -> Any:
     """The tree in which each example has the values of its own path.
 

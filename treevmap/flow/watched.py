@@ -42,19 +42,19 @@ class Watchers:
                 predicate = context.level.first_row(predicate)
         return predicate
 
-    def diverging(self, subset: Subset, run: Callable[["Trace"], Any]) -> Any:
+    def diverging(self, subset: Subset, run: Callable[["BranchRecord"], Any]) -> Any:
         """What `run` gives, or FAILED if the caller has to go on with one example."""
         runs = [pair for pair in self.runs if pair[0].level.number in subset.levels]
-        trace, reason = Trace(is_wanted=bool(runs)), ""
+        record, reason = BranchRecord(is_wanted=bool(runs)), ""
         if not runs:
-            return run(trace)
+            return run(record)
         try:
-            result = run(trace)
+            result = run(record)
         except Exception as error:
             if is_final(error):
                 raise
             result, reason = FAILED, first_sentence(error)
-        if _unbatch(trace):
+        if _unbatch(record):
             reason = reason or "Python keeps a tensor that only some examples make"
         for context, position in runs:
             if reason or context.level.is_alone:
@@ -64,13 +64,13 @@ class Watchers:
             tensors = [] if result is FAILED else [*filter(context.level.maps, flatten(result)[0])]
             for tensor in tensors:
                 context.leftovers.add(tensor)
-            if aliases := [*filter(context.level.maps, trace.handed_back)]:
+            if aliases := [*filter(context.level.maps, record.handed_back)]:
                 with without_function_modes():
-                    context.memory.freeze([*aliases, *tensors], Frozen(position, bool))
+                    context.memory.freeze([*aliases, *tensors], Frozen(position))
         return result
 
 
-class Trace:
+class BranchRecord:
     """What the narrowed code did that auto mode has to know."""
 
     def __init__(self, is_wanted: bool) -> None:
@@ -79,11 +79,11 @@ class Trace:
         self.handed_back: list[Tensor] = []  # a loop's result would alias these, and ours is a copy
 
 
-def _unbatch(trace: Trace) -> bool:
+def _unbatch(record: BranchRecord) -> bool:
     """Turn the tensors that Python kept into their last rows, and tell whether there were any."""
-    if any(ref() is not None for ref in trace.kept):
+    if any(ref() is not None for ref in record.kept):
         gc.collect()  # what only garbage holds was not kept
-    kept = [tensor for ref in trace.kept if (tensor := ref()) is not None]
+    kept = [tensor for ref in record.kept if (tensor := ref()) is not None]
     with without_function_modes():
         for tensor in kept:
             rows, dim = peeled(tensor)

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.api import Randomness, vmap
-from treevmap.core.errors import Problem, title_of
+from treevmap.core.errors import Problem
+from treevmap.core.names import title_of
 from treevmap.transforms.lifting import Argnums, Lifted, Tree
 
 Function = Callable[..., Any]

@@ -14,7 +14,8 @@ from treevmap.compat.transforms import (
     is_wrapped,
     outside_transforms,
 )
-from treevmap.core.errors import Problem, title_of
+from treevmap.core.errors import Problem
+from treevmap.core.names import title_of
 from treevmap.core.spec import TreeSpec
 from treevmap.effects.overlap import shares_memory
 from treevmap.effects.randomness import RngSnapshot

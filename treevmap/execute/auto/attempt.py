@@ -27,7 +27,8 @@ from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import Level, level_of, peeled, physical
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
-from treevmap.core.errors import Refused, is_user_file
+from treevmap.core.errors import Refused
+from treevmap.core.frames import is_user_file
 from treevmap.effects.storages import tensors_among
 from treevmap.execute.auto import autograd, values
 from treevmap.execute.auto.context import Context

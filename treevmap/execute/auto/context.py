@@ -26,9 +26,9 @@ from treevmap.core.program import Chunk, Program
 from treevmap.effects.storages import tensors_among
 from treevmap.execute.auto.draws import Draws, foreign_states
 from treevmap.execute.auto.leftovers import Leftovers
-from treevmap.execute.auto.level import NarrowingLevel
+from treevmap.execute.auto.level import FirstRowLevel
 from treevmap.execute.auto.stops import Stop, Stopped, user_line
-from treevmap.execute.auto.writes import Memory
+from treevmap.execute.auto.writes import RunAliases
 
 _SHARED_WRITE = "it writes in place to a tensor that examples share"
 
@@ -55,14 +55,14 @@ class Context:
         self,
         program: Program,
         chunk: Chunk,
-        memory: Memory,
+        memory: RunAliases,
         careful: Collection[int],
         trusted: dict[int, Generator],
         is_in_order: bool,
     ) -> None:
         self.program, self.chunk, self.memory, self.careful = program, chunk, memory, careful
         self.trusted, self.is_in_order = trusted, is_in_order
-        self.level = NarrowingLevel(chunk.rows.count, program.randomness)
+        self.level = FirstRowLevel(chunk.rows.count, program.randomness)
         self.leftovers = Leftovers(self.level)
         self.position = 0  # how many torch calls the function has made
         self.reason: Stop | None = None

@@ -1,6 +1,7 @@
 """`mode="auto"`: stay vectorized, else split the rows into groups that agree, else loop."""
 
-from treevmap.core.errors import LoopDifferenceWarning, LoopFallbackWarning, OrderMatters, warn_user
+from treevmap.core.errors import LoopDifferenceWarning, LoopFallbackWarning, OrderMatters
+from treevmap.core.frames import warn_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program, Together
 from treevmap.execute.auto.groups import Groups

@@ -16,7 +16,8 @@ from treevmap.chunks.sources import source_of
 from treevmap.collect.collector import join_groups
 from treevmap.compat.dispatch import function_modes, raw_access
 from treevmap.compat.tensors import requires_grad
-from treevmap.core.errors import OrderMatters, Problem, is_user_file
+from treevmap.core.errors import OrderMatters, Problem
+from treevmap.core.frames import is_user_file
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program, Together
 from treevmap.core.rows import Rows
@@ -25,7 +26,7 @@ from treevmap.effects.randomness import RngSnapshot
 from treevmap.execute.auto.attempt import Attempt, is_final
 from treevmap.execute.auto.context import Context
 from treevmap.execute.auto.stops import Stop, first_sentence, user_line
-from treevmap.execute.auto.writes import ChunkMemory, Memory
+from treevmap.execute.auto.writes import ChunkAliases, RunAliases
 from treevmap.execute.loop import loop
 from treevmap.execute.vectorized import vectorized
 
@@ -62,7 +63,7 @@ class Groups:
         self.is_ordered = False  # whether a run has shown that the order of the rows matters
         self.stop: Stop | None = None
         self.kept: set[str] = set()
-        self.memory = ChunkMemory(program, chunk)
+        self.memory = ChunkAliases(program, chunk)
         self.outputs: list[ChunkOutput] = []  # of the first `committed` rows
         self.committed = 0
         self.waiting: list[_Result] = []
@@ -90,7 +91,7 @@ class Groups:
 
     def _run(self, group: _Group, on_trial: UndoLog | None = None) -> None:
         chunk, loans = self._take(group)
-        memory = Memory(self.memory, chunk.tensors, is_copy=chunk is not self.chunk)
+        memory = RunAliases(self.memory, chunk.tensors, is_copy=chunk is not self.chunk)
         is_next = not self.waiting and group.first == self.committed
         is_in_order = is_next and self.program.is_in_order
         context = Context(self.program, chunk, memory, group.careful, self.trusted, is_in_order)
@@ -255,7 +256,7 @@ def _has_graph(context: Context, output: ChunkOutput) -> bool:
     return bool(context.gradients) or any(map(requires_grad, tensors))
 
 
-def _cause(stop: Stop, memory: Memory) -> Stop:
+def _cause(stop: Stop, memory: RunAliases) -> Stop:
     """After a split or a redo, a shared write still means that the order of the rows matters."""
     if memory.is_tangled or (memory.shared and (stop.labels is not None or stop.redo)):
         return Stop(stop.place, _SHARED, may_pass=not memory.is_tangled)

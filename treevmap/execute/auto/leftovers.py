@@ -13,13 +13,13 @@ from torch import Tensor
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.tensors import has_values, is_held_by_graph, storage_key, take_place
 from treevmap.compat.transforms import DEAD_LEVEL, batched_at, layers, level_of, peeled
-from treevmap.core.errors import is_user_file
-from treevmap.execute.auto.level import NarrowingLevel
+from treevmap.core.frames import is_user_file
+from treevmap.execute.auto.level import FirstRowLevel
 from treevmap.tree.equality import same_values
 
 
 class Leftovers:
-    def __init__(self, level: NarrowingLevel) -> None:
+    def __init__(self, level: FirstRowLevel) -> None:
         self.level = level
         self.plain: list[weakref.ref[Tensor]] = []
         self.made: list[tuple[weakref.ref[Tensor], CodeType | None, int]] = []

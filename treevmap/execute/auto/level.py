@@ -55,7 +55,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return getattr(type(value), "_make", type(value))(items)
 
 
-class NarrowingLevel(Level):
+class FirstRowLevel(Level):
     __slots__ = ("first_rows", "is_alone", "narrowed", "own_views")
 
     def __init__(self, size: int, randomness: str) -> None:

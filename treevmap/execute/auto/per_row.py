@@ -49,7 +49,7 @@ def call_per_row(
     for tensor, first in zip(tensors_among([result]), tensors_among(results[:1]), strict=True):
         if storage_key(first) in given:  # the loop has a view here
             level.set_first_row(tensor, first)  # should the run go on alone
-            context.memory.freeze([tensor, first], Frozen(context.position, bool))
+            context.memory.freeze([tensor, first], Frozen(context.position))
         if context.draws is not None and (
             drew or any(is_random(context, t) for t in mapped.values())
         ):

@@ -20,7 +20,7 @@ from treevmap.execute.auto.autograd import VECTORIZED, getter
 from treevmap.execute.auto.context import Context
 from treevmap.execute.auto.indexing import INDEXING
 from treevmap.execute.auto.kinds import writes_first_argument
-from treevmap.execute.auto.level import NarrowingLevel, map_tensors
+from treevmap.execute.auto.level import FirstRowLevel, map_tensors
 from treevmap.execute.auto.shapes import DYNAMIC
 from treevmap.execute.auto.stops import KERNEL
 from treevmap.execute.auto.values import answer
@@ -168,7 +168,7 @@ def _reshape_in_place(
     return context.cannot(f"it calls {func.__name__} on an input") if is_input else NotImplemented
 
 
-def scalars_on_device(level: NarrowingLevel, args: Any, kwargs: Any, targets: Any) -> Any:
+def scalars_on_device(level: FirstRowLevel, args: Any, kwargs: Any, targets: Any) -> Any:
     """The arguments, if any had to move: torch takes a host scalar anywhere, but not a batch."""
     tensors = tensors_among((*args, *kwargs.values()))
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)

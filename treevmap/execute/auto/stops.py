@@ -7,7 +7,7 @@ from typing import Final
 
 from torch import Tensor
 
-from treevmap.core.errors import is_user_file
+from treevmap.core.frames import is_user_file
 
 KERNEL = "Wrap that code in treevmap.kernel(...) to loop over it alone."
 FLOW = "An if or a while stays vectorized as treevmap.cond or treevmap.while_loop."

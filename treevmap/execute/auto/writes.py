@@ -23,10 +23,10 @@ class Frozen(NamedTuple):
     """A copy that the loop would have as a view. A write to either would part the two."""
 
     position: int  # of the call that made it
-    mend: Callable[[], object]  # makes it a view for the first row
+    mend: Callable[[], object] = lambda: None  # makes it a view for the first row
 
 
-class ChunkMemory:
+class ChunkAliases:
     """What the runs of one chunk know about its inputs, each by its index."""
 
     def __init__(self, program: Program, chunk: Chunk) -> None:
@@ -60,10 +60,10 @@ class ChunkMemory:
         }
 
 
-class Memory:
+class RunAliases:
     """What one run knows about storages, each by its key. `is_copy`: the inputs are copies."""
 
-    def __init__(self, chunk: ChunkMemory, inputs: Sequence[Tensor], is_copy: bool) -> None:
+    def __init__(self, chunk: ChunkAliases, inputs: Sequence[Tensor], is_copy: bool) -> None:
         self.chunk, self.inputs, self.is_copy = chunk, inputs, is_copy
         self.index_of = {storage_key(tensor): index for index, tensor in enumerate(inputs)}
         self.fresh: dict[int | None, int] = {}  # made unbatched in this run, with the position
@@ -108,7 +108,7 @@ class Memory:
                 weakref.finalize(storage, _thaw, weakref.ref(self), key).atexit = False
 
 
-def _thaw(memory: "weakref.ref[Memory]", key: int) -> None:
+def _thaw(memory: "weakref.ref[RunAliases]", key: int) -> None:
     if (alive := memory()) is not None:
         alive.frozen.pop(key, None)
 

@@ -1,0 +1,40 @@
+"""Tells the user's lines from ours and torch's."""
+
+import contextlib
+import dis
+import functools
+import os
+import sys
+import warnings
+from types import FrameType
+
+import torch
+
+_RAISE = dis.opmap["RAISE_VARARGS"]
+_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH_CODE = os.path.dirname(torch.__file__) + os.sep
+
+
+@functools.cache
+def is_user_file(filename: str) -> bool:
+    return not filename.startswith((_OWN_CODE, _TORCH_CODE, contextlib.__file__))
+
+
+def is_raised_by_user(error: BaseException) -> bool:
+    """Whether `error` comes from a `raise` in the user's code, and not from an op that it calls."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None:
+        return False
+    code = last.tb_frame.f_code
+    return is_user_file(code.co_filename) and code.co_code[last.tb_lasti] == _RAISE
+
+
+def warn_user(warning: Warning) -> None:
+    """Warn at the line that called the mapped function."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(warning, stacklevel=level)
