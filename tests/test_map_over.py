@@ -9,13 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_same
-from support import counted, identity
+from support import counted, identity, needs_torchscript
 from tensordict import TensorDict, lazy_stack
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
-from torch_geometric.data import Data
-from torch_geometric.loader import DataLoader as GraphLoader
 
 import treevmap
 from treevmap import LoopDifferenceWarning, LoopFallbackWarning, map_over, vmap
@@ -66,7 +64,10 @@ def test_values_that_only_look_equal_do_not_run_together(values):
     assert got == [*map(repr, values)]
 
 
+@needs_torchscript
 def test_graphs(mode):
+    from torch_geometric.data import Data
+
     net = nn.Linear(3, 2)
 
     def f(graph):
@@ -360,12 +361,20 @@ def test_other_kinds_of_string(labels):
     [
         DataLoader(torch.ones(3, 3), 3, collate_fn=list),
         DataLoader(torch.ones(4, 3), 2, collate_fn=identity),
-        GraphLoader([Data(x=x) for x in ragged()], 2),
     ],
 )
 def test_batches_without_a_dim_of_examples_are_refused(loader):
     with pytest.raises(ValueError, match="Pass its dataset"):
         map_over(sum, loader, batched=True)
+
+
+@needs_torchscript
+def test_concatenated_graphs_are_refused():
+    from torch_geometric.data import Data
+    from torch_geometric.loader import DataLoader as GraphLoader
+
+    with pytest.raises(ValueError, match="Pass its dataset"):
+        map_over(sum, GraphLoader([Data(x=x) for x in ragged()], 2), batched=True)
 
 
 def test_other_lists_of_strings_are_shared():

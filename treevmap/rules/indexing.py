@@ -75,7 +75,7 @@ def _index_fill(batch: Batch, op: Op, target: Tensor, dim: int, index: Tensor, v
     return fill(mask, value)
 
 
-@rewrite("masked_fill.Tensor")
+@rewrite("masked_fill.Tensor", replaces=True)
 def _masked_fill_without_overflow(target: Tensor, mask: Tensor, value: Tensor) -> Any:
     def fill_with_extremes(values: Tensor) -> None:
         one = torch.zeros((), dtype=target.dtype, device="cpu")
