@@ -50,6 +50,7 @@ class Level:
 
     __slots__ = ("number", "randomness", "size")
     number: int
+    is_traced = False
 
     def __init__(self, size: int, randomness: str) -> None:
         self.size, self.randomness = size, randomness
@@ -86,6 +87,7 @@ class _TracedLevel(Level):
     """
 
     __slots__ = ()
+    is_traced = True
 
     def opened(self) -> AbstractContextManager[int]:
         predispatch.lazy_load_decompositions()

@@ -50,7 +50,7 @@ def vectorized(
     program: Program, chunk: Chunk, watch: Watch | None = None, level: Level | None = None
 ) -> ChunkOutput:
     level = level or new_level(chunk.rows.count, program.randomness)
-    if not (is_traced := torch.compiler.is_compiling()):
+    if not (is_traced := level.is_traced):
         outer, lookups.copies = lookups.copies, []
     try:
         with level.opened() as level.number:
