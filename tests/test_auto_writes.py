@@ -213,3 +213,14 @@ def test_arguments_that_share_memory_are_looped(chunk_size):
     y = torch.zeros(4, 3, requires_grad=True) * 1
     got = auto(lambda a, b: (a.add_(1), b * 2)[1], chunk_size=chunk_size)(y, y[:, :2])
     assert got.eq(2).all() and y.eq(1).all()
+
+
+@may_loop
+def test_contiguous_hands_back_what_was_computed_from_a_strided_example(chunk_size):
+    def func(r):
+        same = (shifted := r + 1).contiguous()
+        shifted.clamp_(-1, 1)
+        return same
+
+    x = torch.randn(3, 7).T + 3
+    assert_close(auto(func, chunk_size=chunk_size)(x), loop(func, x))

@@ -37,7 +37,7 @@ from treevmap.execute.auto.indexing import answer_int_arguments
 from treevmap.execute.auto.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.execute.auto.level import map_tensors
 from treevmap.execute.auto.per_row import call_per_row
-from treevmap.execute.auto.rules import RULES, scalars_on_device, with_out_copied
+from treevmap.execute.auto.rules import RULES, VIEWS_OR_COPIES, scalars_on_device, with_out_copied
 from treevmap.execute.auto.stops import Stop, Stopped, first_sentence, user_line
 from treevmap.execute.auto.writes import OpaqueWrites
 from treevmap.rules.watched import SCALING
@@ -239,6 +239,9 @@ class Attempt(FunctionMode, Caller):
         own, keywords = map_tensors(level.first_row, args), map_tensors(level.first_row, kwargs)
         if kind is Kind.METADATA:
             return func(*own, **keywords)
+        if func in VIEWS_OR_COPIES and args and context.memory.chunk.has_strided_rows:
+            # A row of what ran for all rows can be strided, where the loop's own tensor is dense.
+            context.is_void |= level.maps(args[0]) and not own[0].is_contiguous()
         given = tensors_among((*own, *keywords.values()))
         watcher: contextlib.AbstractContextManager[object] = (
             OpaqueWrites(context.before_write_alone)

@@ -125,7 +125,7 @@ def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any
     if context.is_careful():
         context.cannot("it writes to a reshaped tensor, and an input is not contiguous")
     result = func(*args, **kwargs) if result is NotImplemented else result
-    context.memory.freeze([args[0], result], Frozen(context.position, lambda: None))
+    context.memory.freeze([args[0], result], Frozen(context.position))
     return result
 
 
@@ -188,6 +188,10 @@ def with_out_copied(context: Context, func: Any, args: Any, kwargs: dict[str, An
     return out.copy_(result)
 
 
+VIEWS_OR_COPIES = frozenset(
+    {torch.reshape, torch.flatten, torch.ravel, Tensor.reshape_as}
+    | {Tensor.reshape, Tensor.flatten, Tensor.ravel, Tensor.contiguous}
+)
 _CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _RESHAPES = ("squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_", "detach_")
@@ -209,10 +213,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
     **dict.fromkeys(SCALING, _scaled),
     **dict.fromkeys(FORMATTING, lambda _, *args, **kwargs: in_format(*args, **kwargs)),
-    **dict.fromkeys((torch.reshape, torch.flatten, torch.ravel, Tensor.reshape_as), _view_or_copy),
-    **dict.fromkeys(
-        (Tensor.reshape, Tensor.flatten, Tensor.ravel, Tensor.contiguous), _view_or_copy
-    ),
+    **dict.fromkeys(VIEWS_OR_COPIES, _view_or_copy),
     torch.nn.functional.one_hot: _one_hot,
     **dict.fromkeys((torch.as_strided, Tensor.as_strided), _as_strided),
     **dict.fromkeys((*_EXPORTS, Tensor.resize_, Tensor.resize_as_, Tensor.set_), _raw_memory),
