@@ -430,3 +430,10 @@ def test_attention_with_a_row_that_is_all_masked(needs_grad):
         return layer(r, r, r, key_padding_mask=mask, need_weights=False)[0]
 
     assert_close(vmap(func)(x, masks), loop(func, x, masks), equal_nan=True)
+
+
+def test_the_pseudoinverse_of_no_matrices():
+    def func(rtol):
+        return torch.linalg.pinv(torch.ones(0, 5, 4), rtol=rtol)
+
+    assert vmap(func)(torch.ones(2, 0)).shape == (2, 0, 4, 5)

@@ -111,6 +111,12 @@ def _needs_a_matrix(batch: Batch, op: Op, matrix: Tensor, *args: Any, **kwargs: 
     return raise_as_one_example(op, matrix) if matrix.dim() < 2 else NotImplemented
 
 
+@rewrite("linalg_pinv.atol_rtol_tensor", replaces=True)
+def _pinv(matrix: Tensor, **tolerances: Any) -> Any:
+    """For no elements and a mapped tolerance, torch's rule drops the dim of the examples."""
+    return NotImplemented if matrix.numel() else matrix.mT.clone()
+
+
 @rewrite("block_diag", replaces=True)
 def _block_diag(blocks: Sequence[Tensor]) -> Any:
     if any(block.dim() > 2 for block in blocks):
