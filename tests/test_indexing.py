@@ -35,7 +35,8 @@ def scale(m, j):
     ],
 )
 def test_reading(func, mode):
-    assert_close(vmap(func, mode=mode)(X, J), loop(func, X, J))
+    for options in ({}, {"chunk_size": "auto"}, {"checkpoint": True}):  # two have a dispatch mode
+        assert_close(vmap(func, mode=mode, **options)(X, J), loop(func, X, J))
     assert_close(vmap(func, (None, 0), mode=mode)(X[0], J), loop(func, X[0], J, in_dims=(None, 0)))
 
 
@@ -45,6 +46,8 @@ def test_a_write_that_would_be_lost_warns_or_is_mended(func):
     with pytest.warns(LoopDifferenceWarning, match=r"x\[i\] is a copy") as caught:
         vmap(func)(X, J)
     assert caught[0].filename == __file__
+    with pytest.warns(LoopDifferenceWarning, match="is a copy"):
+        vmap(func, chunk_size="auto")(X, J)
     with pytest.warns(LoopDifferenceWarning, match="is a copy"):
         map_over(func, X, J)
     with pytest.warns(LoopDifferenceWarning, match="is a copy"):

@@ -10,7 +10,7 @@ from torch._C import DisableTorchFunction, _disabled_torch_function_impl, _stora
 from torch._C._autograd import CreationMeta, _set_creation_meta
 from torch.compiler import is_compiling
 
-from treevmap.compat.dispatch import raw_access
+from treevmap.compat.dispatch import no_dispatch_modes, raw_access
 from treevmap.compat.transforms import (
     forward_ad_is_on,
     is_batchedtensor,
@@ -94,6 +94,7 @@ def write_counter(rows: Tensor) -> Tensor:
     """A tensor without memory, whose `version` is that of `rows`. It works inside a kernel too."""
     with (
         raw_access(),
+        no_dispatch_modes(),
         torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False),
     ):
         counter = rows.detach()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import raw_access
+from treevmap.compat.dispatch import no_dispatch_modes, raw_access
 from treevmap.compat.kernels import (
     ABOVE_TRANSFORMS,
     AT_EACH_VMAP,
@@ -77,7 +77,7 @@ def raise_as_one_example(op: Op, *args: Any) -> Any:
 def raise_for_any_example(check: Callable[[Tensor], object], values: Tensor) -> None:
     """`check` gets the values of all examples, to raise as the op would. A trace has none."""
     if type(rows := physical(values)) is Tensor and has_values(rows) and rows.numel():
-        with raw_access():
+        with raw_access(), no_dispatch_modes():
             check(rows.detach())
 
 
