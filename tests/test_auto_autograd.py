@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from auto_helpers import check
 from oracle import loop
 from support import auto, counted, may_loop
 from torch import nn
@@ -30,16 +31,6 @@ def test_members_report_their_own_autograd_state():
     assert got.flatten().tolist() == [0, 5, 0]
     members[0].requires_grad_(False)
     assert flags(members).tolist() == [False, True, True]
-
-
-def check(func, *batches, most=1, weights=(), **tolerances):
-    func = counted(func)
-    got = auto(func)(*batches)
-    assert func.calls <= most
-    want = loop(func, *batches)
-    assert_close(got, want, **tolerances)
-    if weights:
-        assert_close(*[torch.autograd.grad(y.square().sum(), weights) for y in (got, want)])
 
 
 def network():

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 import torch
+from auto_helpers import check
 from oracle import loop
 from support import auto, counted, may_loop
 from torch import nn
@@ -98,13 +99,6 @@ def tensor_hook(x):
     return y
 
 
-def caught(x):
-    try:
-        return torch.linalg.cholesky(x[:1, None]).sum()
-    except RuntimeError:
-        return x.sum()
-
-
 def hooked_module(x):
     net = nn.Tanh()
     net.register_full_backward_hook(lambda module, grad_in, grad_out: (grad_in[0] / 2,))
@@ -126,12 +120,12 @@ LOOPS = {
 def test_loops_warns_once_and_remembers(name):
     func, x = counted(LOOPS[name]), torch.randn(24, 3, requires_grad=True)
     mapped = auto(func, chunk_size=8)
-    with pytest.warns(LoopFallbackWarning, match=r"test_auto_groups\.py:\d+: \w+") as caught:
+    with pytest.warns(LoopFallbackWarning, match=r"test_auto_groups\.py:\d+: \w+") as warned:
         got = mapped(x)
         # The run that gave up does not count, as its graph holds the other rows too.
         assert func.calls == 25
         mapped(x)
-    assert sum(w.category is LoopFallbackWarning for w in caught) == 1
+    assert sum(w.category is LoopFallbackWarning for w in warned) == 1
     want = loop(func, x)
     assert_close(got, want)
     assert_close(*[torch.autograd.grad(y.sum(), x) for y in (got, want)])
@@ -162,16 +156,6 @@ def test_outputs_that_differ_name_the_path_and_both_shapes(mode):
         vmap(lambda r: r.sum().item(), mode=mode)(x)
     with pytest.raises(ValueError, match="output d"):
         vmap(torch.sum, out_dims=None, mode=mode)(x)
-
-
-def check(func, *batches, most=1, weights=(), **tolerances):
-    func = counted(func)
-    got = auto(func)(*batches)
-    assert func.calls <= most
-    want = loop(func, *batches)
-    assert_close(got, want, **tolerances)
-    if weights:
-        assert_close(*[torch.autograd.grad(y.square().sum(), weights) for y in (got, want)])
 
 
 @pytest.mark.parametrize(

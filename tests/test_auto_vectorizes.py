@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import transformers
+from auto_helpers import caught, check, through_views
 from oracle import loop
 from support import DEVICE, auto, counted, may_loop
 from torch import nn
@@ -40,14 +41,6 @@ def guard(x):
     if x.isnan().any() or not torch.allclose(x, x) or 99 in x:
         raise ValueError
     return x**3
-
-
-def through_views(x):
-    m = torch.zeros(2, 3)
-    row = m[0]
-    m[0] += x
-    m[1][2] = x[0] ** 2
-    return m + row
 
 
 ONE_RUN = {
@@ -129,13 +122,6 @@ class OldCube(torch.autograd.Function):
     @staticmethod
     def backward(ctx, g):
         return 3 * ctx.saved_tensors[0] ** 2 * g
-
-
-def caught(x):
-    try:
-        return torch.linalg.cholesky(x[:1, None]).sum()
-    except RuntimeError:
-        return x.sum()
 
 
 def write_through_index(x):
@@ -276,16 +262,6 @@ def test_a_cache_that_only_some_distributions_fill():
 
     x = torch.randn(9, 3)
     assert_close(auto(func)(x)[0].probs, x.softmax(1))
-
-
-def check(func, *batches, most=1, weights=(), **tolerances):
-    func = counted(func)
-    got = auto(func)(*batches)
-    assert func.calls <= most
-    want = loop(func, *batches)
-    assert_close(got, want, **tolerances)
-    if weights:
-        assert_close(*[torch.autograd.grad(y.square().sum(), weights) for y in (got, want)])
 
 
 def test_whatever_strict_mode_runs():

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from auto_helpers import through_views
 from oracle import loop
 from support import auto, may_loop, not_simulated
 from torch import nn
@@ -14,14 +15,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 from treevmap import vmap
 
 BIAS = torch.tensor([1.0, 2.0, 3.0])
-
-
-def through_views(x):
-    m = torch.zeros(2, 3)
-    row = m[0]
-    m[0] += x
-    m[1][2] = x[0] ** 2
-    return m + row
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])
