@@ -1,4 +1,4 @@
-"""A check and two programs that the tests of mode="auto" share."""
+"""A check and a program that the tests of mode="auto" share."""
 
 import torch
 from oracle import loop
@@ -9,18 +9,11 @@ from torch.testing import assert_close
 def check(func, *batches, most=1, weights=(), **tolerances):
     func = counted(func)
     got = auto(func)(*batches)
-    assert func.calls <= most
+    assert func.calls <= most, f"{func.calls} runs, but at most {most} are allowed"
     want = loop(func, *batches)
     assert_close(got, want, **tolerances)
     if weights:
         assert_close(*[torch.autograd.grad(y.square().sum(), weights) for y in (got, want)])
-
-
-def caught(x):
-    try:
-        return torch.linalg.cholesky(x[:1, None]).sum()
-    except RuntimeError:
-        return x.sum()
 
 
 def through_views(x):

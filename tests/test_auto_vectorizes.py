@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import transformers
-from auto_helpers import caught, check, through_views
+from auto_helpers import check, through_views
 from oracle import loop
 from support import DEVICE, auto, counted, may_loop
 from torch import nn
@@ -122,6 +122,13 @@ class OldCube(torch.autograd.Function):
     @staticmethod
     def backward(ctx, g):
         return 3 * ctx.saved_tensors[0] ** 2 * g
+
+
+def caught(x):
+    try:
+        return torch.linalg.cholesky(x[:1, None]).sum()
+    except RuntimeError:
+        return x.sum()
 
 
 def write_through_index(x):
