@@ -24,7 +24,7 @@ NAMES = (
 @host_only
 @pytest.mark.skipif(shutil.which("c++") is None, reason="the device needs a C++ compiler")
 def test_on_the_simulated_device():
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in NAMES]
+    files = [next(Path(__file__).parent.rglob(f"test_{name}.py")) for name in NAMES]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files],
         env=os.environ | {"TEST_DEVICE": "sim", "CUDA_VISIBLE_DEVICES": ""},

@@ -10,9 +10,9 @@ from treevmap.core.errors import (
     PerExampleValueError,
 )
 from treevmap.flow.control import cond, while_loop
-from treevmap.patching import patch
 from treevmap.transforms.gradients import grad, grad_and_value, hessian, jacfwd, jacrev
 from treevmap.transforms.kernel import kernel
+from treevmap.transforms.patching import patch
 from treevmap.transforms.stacking import stack, unstack
 
 __all__ = [

@@ -11,10 +11,10 @@ from torch.utils.data import Dataset
 from treevmap.call import MappedFunction
 from treevmap.core.errors import Problem, listing
 from treevmap.core.names import title_of
-from treevmap.examples.call import MapOver
-from treevmap.examples.ragged import WithRaggedGroups
 from treevmap.options import check_flag, check_options
-from treevmap.ranks.call import OnRanks
+from treevmap.ranks.shares import OnRanks
+from treevmap.streams.map_over import MapOver
+from treevmap.streams.ragged import WithRaggedGroups
 
 CALL = "_treevmap_call"  # the attribute of a mapped function that holds its MappedFunction
 P = ParamSpec("P")

@@ -5,12 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.compiler import is_compiling
 
-from treevmap.bind.function import bind
-from treevmap.bind.target import Target
-from treevmap.chunks.job import Job
-from treevmap.chunks.sizing import Budget, Sizer
-from treevmap.collect.collector import Collector
-from treevmap.collect.progress import Deliver, counting_rows
+from treevmap.auto.executor import Auto, AutoHistory
+from treevmap.auto.traced import traced_auto
 from treevmap.compat.ambient import ambient_state, restore_ambient_state
 from treevmap.compat.draws import stop_observing_draws
 from treevmap.compat.kernels import begin_call, end_call, forget_trace, is_in_call, mark_trace
@@ -20,20 +16,24 @@ from treevmap.core.errors import Problem
 from treevmap.core.names import title_of
 from treevmap.core.program import Chunk, Executor, Program, Together
 from treevmap.core.rows import Rows
-from treevmap.effects.randomness import RngSnapshot
-from treevmap.effects.writes import WriteTracker
-from treevmap.execute.auto.executor import Auto, AutoHistory
-from treevmap.execute.auto.traced import traced_auto
-from treevmap.execute.checkpoint import Checkpointed
-from treevmap.execute.compiled import Compiled, Compiler
-from treevmap.execute.draws import SameDraws
-from treevmap.execute.empty import on_no_rows
-from treevmap.execute.factoring import Factoring
-from treevmap.execute.loop import loop
-from treevmap.execute.vectorized import vectorized
-from treevmap.factored.catching import end_factoring
 from treevmap.options import Options
+from treevmap.pipeline.bind.function import bind
+from treevmap.pipeline.chunks.job import Job
+from treevmap.pipeline.chunks.sizing import Budget, Sizer
+from treevmap.pipeline.collect.collector import Collector
+from treevmap.pipeline.collect.progress import Deliver, counting_rows
+from treevmap.pipeline.execute.checkpoint import Checkpointed
+from treevmap.pipeline.execute.compiled import Compiled, Compiler
+from treevmap.pipeline.execute.draws import SameDraws
+from treevmap.pipeline.execute.empty import on_no_rows
+from treevmap.pipeline.execute.factoring import Factoring
+from treevmap.pipeline.execute.loop import loop
+from treevmap.pipeline.execute.vectorized import vectorized
+from treevmap.pipeline.out import Target
 from treevmap.rules import install_rules, install_rules_while_tracing
+from treevmap.rules.factored.catching import end_factoring
+from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.writes import WriteTracker
 
 MakeCompiled = Callable[[Compiler, int], Compiled]
 
@@ -51,7 +51,9 @@ class History:
         self.compiled = None if compiler is None else make_compiled(compiler, 1 if size == 1 else 2)
         self.auto = AutoHistory()
         self.ragged = AutoHistory()  # of the groups that examples of different shapes run in
-        self.shares = True  # whether the function can run on members' common tensors, unstacked
+        self.keeps_common = (
+            True  # whether the function can run on members' common tensors, unstacked
+        )
 
 
 class MappedFunction:
@@ -113,7 +115,7 @@ class MappedFunction:
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
     ) -> object:
         program = bind(
-            self.func, args, kwargs, self.options.binding, is_traced, self.history.shares
+            self.func, args, kwargs, self.options.binding, is_traced, self.history.keeps_common
         )
         if not program.has_common or is_traced:
             return self.complete(program, is_traced)
@@ -124,8 +126,10 @@ class MappedFunction:
             # What comes from common tensors alone has no rows, so `+=` cannot add a member's to it.
             if not is_refusal_of_vmap(error) or inputs.written():
                 raise
-        result = self.complete(bind(self.func, args, kwargs, self.options.binding, shares=False))
-        self.history.shares = False
+        result = self.complete(
+            bind(self.func, args, kwargs, self.options.binding, keeps_common=False)
+        )
+        self.history.keeps_common = False
         return result
 
     def complete(self, program: Program, is_traced: bool = False) -> object:

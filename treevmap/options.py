@@ -7,12 +7,12 @@ from typing import Any, Final, cast
 
 import torch
 
-from treevmap.bind.arguments import ByName, InDims
-from treevmap.bind.function import Binding
-from treevmap.chunks.sizing import Budget, parse_budget
-from treevmap.collect.reductions import REDUCTIONS
 from treevmap.core.errors import Problem, listing
-from treevmap.execute.compiled import Compiler
+from treevmap.pipeline.bind.arguments import ByName, InDims
+from treevmap.pipeline.bind.function import Binding
+from treevmap.pipeline.chunks.sizing import Budget, parse_budget
+from treevmap.pipeline.collect.reductions import REDUCTIONS
+from treevmap.pipeline.execute.compiled import Compiler
 from treevmap.tree.dims import leaves_of, with_reduce
 
 

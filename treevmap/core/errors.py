@@ -34,15 +34,15 @@ class OrderMatters(Exception):
 
 
 class Problem(Exception):
-    """An error on its way out of a tree: each level that it leaves adds its step to the path."""
+    """An error on its way out of a tree: each level that it leaves adds its accessor to the path."""
 
     def __init__(self, text: str, kind: type[Exception] = ValueError, path: str = "") -> None:
         self.text = text
         self.kind = kind
         self.path = path
 
-    def inside(self, step: str) -> "Problem":
-        self.path = step + self.path
+    def inside(self, accessor: str) -> "Problem":
+        self.path = accessor + self.path
         return self
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ class TreeSpec:
         """The specs right below this one, each with its key."""
         return iter(())
 
-    def step(self, key: object) -> str:
+    def accessor(self, key: object) -> str:
         """How a path goes on from here to the child at `key`."""
         return f"[{key!r}]"
 
@@ -39,7 +39,7 @@ class TreeSpec:
         while pending:
             path, spec = pending.pop()
             yield path, spec
-            pending += [(path + spec.step(key), child) for key, child in spec.children()][::-1]
+            pending += [(path + spec.accessor(key), child) for key, child in spec.children()][::-1]
 
     def path_of(self, index: int, root: str = "") -> str:
         leaf = Leaf(index)
@@ -58,7 +58,7 @@ class TreeSpec:
             if isinstance(ours, Leaf) and isinstance(theirs, Leaf):
                 positions[ours.index] = theirs.index
             a, b = dict(ours.children()), dict(theirs.children())
-            pending += [(path + ours.step(key), a.get(key), b.get(key)) for key in a | b][::-1]
+            pending += [(path + ours.accessor(key), a.get(key), b.get(key)) for key in a | b][::-1]
         return positions
 
 

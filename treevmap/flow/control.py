@@ -21,10 +21,8 @@ from treevmap.compat.transforms import (
 )
 from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF
-from treevmap.effects.randomness import RngSnapshot, forbid_later_draws
-from treevmap.execute.empty import is_made_up
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
-from treevmap.flow.operands import OwnOperands, Place
+from treevmap.flow.operands import OperandCopies, Place
 from treevmap.flow.subset import Split, Subset, split_by
 from treevmap.flow.values import (
     Outcome,
@@ -35,7 +33,9 @@ from treevmap.flow.values import (
     with_tensors_for_numbers,
 )
 from treevmap.flow.watched import FAILED, BranchRecord, Watchers
+from treevmap.pipeline.execute.empty import is_made_up
 from treevmap.tree.flatten import flatten
+from treevmap.watch.draws import RngSnapshot, forbid_later_draws
 
 T = TypeVar("T")
 
@@ -131,11 +131,11 @@ def _as_outcome(narrowing: Narrowing, tree: Any, record: BranchRecord) -> Outcom
         return Outcome(narrowing.subset, FIRST_LEAF, [tree], [False])
     with without_function_modes():
         leaves, spec = flatten(tree)
-        own = {id(leaf): narrowing.rows(leaf) for leaf in leaves}
+        by_id = {id(leaf): narrowing.rows(leaf) for leaf in leaves}
         for leaf in leaves if record.is_wanted else ():
-            original = leaf if own[id(leaf)] is None else narrowing.original_of(leaf)
+            original = leaf if by_id[id(leaf)] is None else narrowing.original_of(leaf)
             record.handed_back += [] if original is None else [original]
-    rows = [own[id(leaf)] for leaf in leaves]
+    rows = [by_id[id(leaf)] for leaf in leaves]
     leaves = [leaf if part is None else part for leaf, part in zip(leaves, rows, strict=True)]
     return Outcome(narrowing.subset, spec, leaves, [part is not None for part in rows])
 
@@ -150,9 +150,9 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
         function: Any, record: BranchRecord, assigned: dict[str, Outcome], narrowing: Narrowing
     ) -> Any:
         with without_function_modes():
-            own = OwnOperands(operands)
-        result = with_tensors_for_numbers(function(*own.values), beside)
-        for name, place, value in own.assignments():
+            copies = OperandCopies(operands)
+        result = with_tensors_for_numbers(function(*copies.values), beside)
+        for name, place, value in copies.assignments():
             places[name] = place
             assigned[name] = _as_outcome(narrowing, with_tensors_for_numbers(value, beside), record)
         return result
@@ -171,7 +171,7 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
         values: dict[str, object] = {}
         for name, place in places.items():
             old = with_tensors_for_numbers(place.value(), beside)
-            true, false = (own.get(name) for own in assigned)
+            true, false = (outcomes.get(name) for outcomes in assigned)
             paths = true or _unchanged(split.true, old), false or _unchanged(split.false, old)
             values[name] = joined(paths, outer, name)
         return joined([first, second], outer, "the result", split.predicate), values

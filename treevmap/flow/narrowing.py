@@ -11,6 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from treevmap.auto.aliases import OpaqueWrites
+from treevmap.auto.attempt import Attempt
+from treevmap.auto.level import map_tensors
+from treevmap.auto.stops import user_line
 from treevmap.compat.dispatch import (
     FunctionMode,
     function_modes,
@@ -34,15 +38,11 @@ from treevmap.compat.transforms import (
     wrap_at,
 )
 from treevmap.core.errors import Problem
-from treevmap.effects.overlap import overlapping
-from treevmap.effects.storages import tensors_among
-from treevmap.execute.auto.attempt import Attempt
-from treevmap.execute.auto.kinds import KINDS, Kind, kind_of, targets_of
-from treevmap.execute.auto.level import map_tensors
-from treevmap.execute.auto.stops import user_line
-from treevmap.execute.auto.writes import OpaqueWrites
-from treevmap.flow.subset import OWN, Move, Subset, Take, union
+from treevmap.flow.subset import SUBSET_LEVEL, Move, Subset, Take, union
 from treevmap.tree.flatten import flatten
+from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
+from treevmap.watch.overlap import overlapping
+from treevmap.watch.storages import tensors_among
 
 T = TypeVar("T")
 # These concern a tensor's place in the graph, which a narrowed copy does not have.
@@ -72,7 +72,9 @@ class _Descend(Move):
             return self(rows), dim
         if dim is None:
             return narrowing.copy_of(rows), 0
-        return Take(narrowing.subset, narrowing.subset.levels, (OWN,))(rows.movedim(dim, 0)), 0
+        return Take(narrowing.subset, narrowing.subset.levels, (SUBSET_LEVEL,))(
+            rows.movedim(dim, 0)
+        ), 0
 
     def transposed(self, gradient: Tensor) -> Tensor:
         return gradient
@@ -153,7 +155,7 @@ class Narrowing(FunctionMode, Caller):
         """The captured tensor whose copy `tensor` is, or is a view of."""
         with no_function_modes():
             key, pairs = storage_key(tensor), self.copies.values()
-            return next((own for own, rows in pairs if storage_key(rows) == key), None)
+            return next((captured for captured, rows in pairs if storage_key(rows) == key), None)
 
     # ------------------------------------------------------------ every torch call
 
@@ -167,27 +169,33 @@ class Narrowing(FunctionMode, Caller):
         kind = KINDS.get(func) or kind_of(func)
         if kind is _METADATA or func in _AS_GIVEN:
             return func(*args, **kwargs or {})
-        narrowed, own, ready = self.narrowed, [*args], (-1, self.level)
+        narrowed, narrowed_args, ready = self.narrowed, [*args], (-1, self.level)
         for index, arg in enumerate(args):
             if (
                 only_level_of(arg) not in ready
                 if type(arg) is Tensor
                 else type(arg) not in _NO_TENSORS
             ):
-                own[index] = map_tensors(narrowed, arg)
+                narrowed_args[index] = map_tensors(narrowed, arg)
         if kind is _PURE and not kwargs:
-            result = func(*own)
+            result = func(*narrowed_args)
         else:
-            result = self._with_writes(func, kind, own, map_tensors(narrowed, kwargs or {}))
+            result = self._with_writes(
+                func, kind, narrowed_args, map_tensors(narrowed, kwargs or {})
+            )
         if type(result) is Tensor and level_of(result) == self.level:
-            if own and result is own[0]:
+            if narrowed_args and result is narrowed_args[0]:
                 return args[0]
             self.made.append(weakref.ref(result))
             return result
         for tensor in () if type(result) in _NO_TENSORS else tensors_among((result,)):
             if level_of(tensor) == self.level:
                 self.made.append(weakref.ref(tensor))
-            elif is_dense(tensor) and has_no_views(tensor) and id(tensor) not in map(id, own):
+            elif (
+                is_dense(tensor)
+                and has_no_views(tensor)
+                and id(tensor) not in map(id, narrowed_args)
+            ):
                 self.fresh.add(storage_key(tensor))
         return result
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from treevmap.containers.protocol import Container, by_key
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.tree.scalars import flatten_with_scalars
-from treevmap.tree.spec import step
+from treevmap.tree.spec import accessor
 
 
 class Place(NamedTuple):
@@ -26,7 +26,7 @@ class Place(NamedTuple):
         self.container.update(self.owner, {self.key: value})
 
 
-class OwnOperands:
+class OperandCopies:
     """`values` are the operands in new containers, around the same tensors."""
 
     def __init__(self, operands: tuple[Any, ...]) -> None:
@@ -41,11 +41,11 @@ class OwnOperands:
         container = None if theirs is ours else container_for(type(ours))
         if container is None or isinstance(ours, Tensor) or type(theirs) is not type(ours):
             return
-        given, own = _children(container, theirs), _children(container, ours)
+        given, copied = _children(container, theirs), _children(container, ours)
         if container.update is not None:
-            self.pairs.append((path, theirs, ours, container, own))
-        for key in given.keys() & own.keys():
-            self._pair(path + step(type(ours), key), given[key], own[key])
+            self.pairs.append((path, theirs, ours, container, copied))
+        for key in given.keys() & copied.keys():
+            self._pair(path + accessor(type(ours), key), given[key], copied[key])
 
     def assignments(self) -> Iterator[tuple[str, Place, object]]:
         """The path, the place and the new value of each child that was replaced."""
@@ -53,7 +53,7 @@ class OwnOperands:
             for key, value in _children(container, ours).items():
                 old = before.get(key, value)
                 if old is not value and not (type(old) is type(value) in ATOMS and old == value):
-                    yield path + step(type(ours), key), Place(theirs, container, key), value
+                    yield path + accessor(type(ours), key), Place(theirs, container, key), value
 
 
 def _children(container: Container, value: object) -> dict[object, object]:

@@ -26,7 +26,7 @@ from treevmap.compat.transforms import (
 )
 
 Levels = tuple[int, ...]  # outermost first
-OWN = 0  # stands for the level that has one row for each example of a subset
+SUBSET_LEVEL = 0  # stands for the level that has one row for each example of a subset
 
 
 class Subset:
@@ -63,10 +63,10 @@ class Subset:
 
     def index(self, level: int, device: torch.device) -> Tensor:
         """Where each example is along `level`."""
-        if level != OWN and len(self.levels) == 1 and device == self.numbers.device:
+        if level != SUBSET_LEVEL and len(self.levels) == 1 and device == self.numbers.device:
             return self.numbers
         with raw_access():
-            if level == OWN:
+            if level == SUBSET_LEVEL:
                 return torch.arange(self.count, device=device)
             step = math.prod(size for other, size in self.sizes.items() if other > level)
             return (self.numbers // step % self.sizes[level]).to(device)
@@ -194,7 +194,7 @@ class _Between(Move):
     passed: Levels
 
     def size_of(self, level: int) -> int:
-        return self.subset.count if level == OWN else self.subset.sizes[level]
+        return self.subset.count if level == SUBSET_LEVEL else self.subset.sizes[level]
 
     def indices(self, device: torch.device) -> tuple[Tensor, ...]:
         return tuple(self.subset.index(level, device) for level in self.passed)
@@ -238,7 +238,7 @@ class Put(_Between):
                 else (self(rows.movedim(dim, 1)), len(self.passed))
             )
         if dim is not None:  # each example has a value for all rows, of which its own counts
-            rows = Take(subset, (), (level, OWN))(rows.movedim(dim, 0))
+            rows = Take(subset, (), (level, SUBSET_LEVEL))(rows.movedim(dim, 0))
         return Put(subset, self.remaining[:-1], (level, *self.passed))(rows), 0
 
     def finish(self, tensor: Tensor) -> Tensor:

@@ -104,18 +104,18 @@ def joined(
     ]
     with without_function_modes():
         for index, first in enumerate(paths[0].leaves):
-            own = [(path, place[index]) for path, place in zip(paths, places, strict=True)]
-            whole = [path.leaves[i] for path, i in own if not path.with_rows[i]]
-            if len(whole) == len(own) and all(leaf is first for leaf in whole):
+            sources = [(path, place[index]) for path, place in zip(paths, places, strict=True)]
+            whole = [path.leaves[i] for path, i in sources if not path.with_rows[i]]
+            if len(whole) == len(sources) and all(leaf is first for leaf in whole):
                 leaves.append(first)
                 continue
             if len(whole) == 2 and in_first is not None and _can_select(in_first, *whole):
                 whole = whole if outer is None else [*map(outer.narrowed, whole)]
                 leaves.append(whole[0].where(in_first, whole[1]))  # the branches only picked one
                 continue
-            parts = [path.rows(i, outer) for path, i in own]
+            parts = [path.rows(i, outer) for path, i in sources]
             if len({(part.shape[1:], part.dtype, part.device) for part in parts}) > 1:
-                are_numbers = [path.leaves[i] in _were_numbers for path, i in own]
+                are_numbers = [path.leaves[i] in _were_numbers for path, i in sources]
                 parts = _made_alike(parts, are_numbers, spec.path_of(index, root))
             leaves.append(everyone.put(torch.cat(parts)))
     return spec.unflatten(leaves)

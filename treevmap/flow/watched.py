@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
+from treevmap.auto.aliases import Frozen
+from treevmap.auto.attempt import Attempt, is_final
+from treevmap.auto.context import Context
+from treevmap.auto.stops import Stop, first_sentence, user_line
 from treevmap.compat.dispatch import function_modes, without_function_modes
 from treevmap.compat.tensors import take_place
 from treevmap.compat.transforms import peeled
-from treevmap.execute.auto.attempt import Attempt, is_final
-from treevmap.execute.auto.context import Context
-from treevmap.execute.auto.stops import Stop, first_sentence, user_line
-from treevmap.execute.auto.writes import Frozen
 from treevmap.flow.subset import Subset
 from treevmap.tree.flatten import flatten
 

@@ -57,12 +57,12 @@ class Ranks:
         return [Rows(r * each + min(r, extra), each + (r < extra)) for r in range(self.count)]
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[Round]:
+    def round(self) -> Iterator[Round]:
         """If the block raises on any rank, this raises on all."""
         failure: BaseException | None = None
         try:
-            yield (turn := Round())
-            report = (None, turn.sent)
+            yield (reported := Round())
+            report = (None, reported.sent)
         except BaseException as error:  # an interrupted rank must not leave the others waiting
             failure = error
             kind = error.kind if isinstance(error, Problem) else type(error)
@@ -81,7 +81,7 @@ class Ranks:
         for rank, (failed, _) in enumerate(reports):
             if failed is not None:
                 raise Problem(f"rank {rank} raised {failed[1]}", _relayed(failed[0]))
-        turn.received = [sent for _, sent in reports]
+        reported.received = [sent for _, sent in reports]
 
     def _sendable(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.carrier(tensor.device)).contiguous()

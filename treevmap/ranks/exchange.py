@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from treevmap.collect.numbers import ReducedNumber
-from treevmap.collect.reductions import REDUCTIONS, ReducedTensor
 from treevmap.containers.registry import ATOMS
 from treevmap.core.errors import mismatch
 from treevmap.core.output import ChunkOutput, Listed, OutputLeaf, PerRow, Repeated, Stacked
 from treevmap.core.rows import Rows
 from treevmap.core.spec import Leaf
+from treevmap.pipeline.collect.numbers import ReducedNumber
+from treevmap.pipeline.collect.reductions import REDUCTIONS, ReducedTensor
 from treevmap.ranks.collectives import Ranks
 from treevmap.tree.equality import same
 from treevmap.tree.flatten import flatten
-from treevmap.tree.scan import tensors_in
+from treevmap.tree.search import tensors_in
 from treevmap.tree.spec import Constant, Node
 
 
@@ -75,7 +75,7 @@ def _fingerprint(value: object) -> str:
 
 
 def exchange(
-    ranks: Ranks, shares: list[Rows], own: ChunkOutput, summaries: list[dict[str, Entry]]
+    ranks: Ranks, shares: list[Rows], local: ChunkOutput, summaries: list[dict[str, Entry]]
 ) -> ChunkOutput:
     first = summaries[0]
     for rank, other in enumerate(summaries):
@@ -83,7 +83,7 @@ def exchange(
             ours, theirs = (table.get(path, Entry("nothing")).kind for table in (first, other))
             if ours != theirs:
                 raise mismatch(f"{ours} (rank 0)", f"{theirs} (rank {rank})", path)
-    leaves = list(own.leaves)
+    leaves = list(local.leaves)
     # Ranks may hold the same keys in different orders, so rank 0 sets the order.
     for path in first if shares[0].count else ():
         if (index := summaries[ranks.rank][path].leaf) is None:
@@ -99,7 +99,7 @@ def exchange(
             pairs = zip(summaries, shares, strict=True)
             sent = [pickle.loads(table[path].objects) for table, share in pairs if share.count]
             leaves[index] = functools.reduce(ReducedNumber.merged, sent)
-    return ChunkOutput(Rows(0, sum(share.count for share in shares)), own.spec, leaves)
+    return ChunkOutput(Rows(0, sum(share.count for share in shares)), local.spec, leaves)
 
 
 def _gathered(ranks: Ranks, shares: list[Rows], leaf: Stacked) -> Stacked:

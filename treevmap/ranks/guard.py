@@ -11,8 +11,8 @@ from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput, Listed
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
-from treevmap.effects.writes import WriteTracker
-from treevmap.tree.scan import tensors_in
+from treevmap.tree.search import tensors_in
+from treevmap.watch.writes import WriteTracker
 
 _WRITE = (
     "is changed by the function, which the other ranks would miss. Return the new value instead, "

@@ -9,8 +9,8 @@ from torch import Generator, Tensor
 
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.generators import accelerator_generators, is_default
-from treevmap.effects.randomness import RngSnapshot
 from treevmap.ranks.collectives import Ranks
+from treevmap.watch.draws import RngSnapshot
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterato
             generator.manual_seed(_seed_from(first_states[0]))
 
     draws = RngSnapshot(set_apart if randomness == "different" else set_alike)
-    for generator in own_defaults(ranks):  # a rank that draws nothing must stay in step
+    for generator in default_generators(ranks):  # a rank that draws nothing must stay in step
         draws.note(generator)
     try:
         with draws:
@@ -51,7 +51,11 @@ def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterato
         for generator, state in after:  # ranks that were seeded alike stay alike
             generator.set_state(state)
     if randomness == "same":
-        digests += [_digest(state) for own, state in draws.states.values() if not is_default(own)]
+        digests += [
+            _digest(state)
+            for generator, state in draws.states.values()
+            if not is_default(generator)
+        ]
 
 
 def _digest(state: Tensor) -> bytes:
@@ -62,5 +66,5 @@ def _seed_from(state: Tensor) -> int:
     return int.from_bytes(_digest(state)[:4])
 
 
-def own_defaults(ranks: Ranks) -> list[Generator]:
+def default_generators(ranks: Ranks) -> list[Generator]:
     return [torch.default_generator, *accelerator_generators(ranks.device)]

@@ -31,10 +31,10 @@ def _embedding(
     if not batch.maps(table):
         rows = op(table, indices, -1, False, sparse)
     else:
-        own, count = batch.rows(indices), len(table)
-        starts = torch.arange(batch.size, device=own.device).view(-1, *[1] * indices.dim()) * count
+        ids, count = batch.rows(indices), len(table)
+        starts = torch.arange(batch.size, device=ids.device).view(-1, *[1] * indices.dim()) * count
         # What is outside its own table must be outside all of them.
-        places = torch.where((own >= 0) & (own < count), own + starts, -1)
+        places = torch.where((ids >= 0) & (ids < count), ids + starts, -1)
         rows = batch.wrap(op(batch.fold(table), places, -1, False, sparse))
     if scales_grad:
         flat = indices.reshape(-1).long()

@@ -75,6 +75,6 @@ def _batch_norm(batch: Batch, op: Op, x: Tensor, *args: Any) -> Any:
         return NotImplemented
     if not all(v.shape == x.shape[1:2] and batch.rows(v).is_contiguous() for v in vectors):
         return NotImplemented  # the running statistics must stay views
-    own = [vector if vector is None else batch.rows(vector).view(-1) for vector in args[:4]]
-    y, mean, scale = op(batch.fold(x, 1), *own, *args[4:])
+    folded = [vector if vector is None else batch.rows(vector).view(-1) for vector in args[:4]]
+    y, mean, scale = op(batch.fold(x, 1), *folded, *args[4:])
     return batch.unfold(y, 1), batch.unfold(mean), batch.unfold(scale)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.kernels import Op
+from treevmap.rules.function_rules import RANKS, channels_last
 from treevmap.rules.registry import Batch, rule
-from treevmap.rules.watched import RANKS, channels_last
 
 
 @rule("_to_copy", replaces=True, when=lambda args, kwargs: "memory_format" in kwargs)

@@ -9,7 +9,6 @@ from torch import Tensor
 from treevmap.compat.kernels import Op, aten_op, decomposed, has_batching_rule, ops_without_rule
 from treevmap.compat.tensors import requires_grad
 from treevmap.core.errors import Refused
-from treevmap.effects.storages import tensors_among
 from treevmap.rules import (  # noqa: F401 - they come first
     attention,
     embeddings,
@@ -23,6 +22,7 @@ from treevmap.rules import (  # noqa: F401 - they come first
 )
 from treevmap.rules.dtypes import promoted
 from treevmap.rules.registry import Batch, rule
+from treevmap.watch.storages import tensors_among
 
 # torch can write these in simpler ops, but does not do so under vmap.
 _DECOMPOSED = """

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.kernels import Op
-from treevmap.effects.lookups import are_lookups_watched, note_lookup
 from treevmap.rules.registry import (
     Batch,
     is_any_batched,
@@ -16,6 +15,7 @@ from treevmap.rules.registry import (
     rewrite,
     rule,
 )
+from treevmap.watch.lookups import are_lookups_watched, note_lookup
 
 
 def _spread(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:

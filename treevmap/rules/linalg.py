@@ -10,9 +10,9 @@ from torch import Tensor
 from treevmap.compat.dispatch import is_in_backward
 from treevmap.compat.kernels import Op
 from treevmap.compat.transforms import level_of
-from treevmap.factored.catching import is_factoring
 from treevmap.rules import products
 from treevmap.rules.dtypes import promoted
+from treevmap.rules.factored.catching import is_factoring
 from treevmap.rules.registry import Batch, decomposition, raise_as_one_example, rewrite, rule
 
 

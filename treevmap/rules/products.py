@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.kernels import Op
-from treevmap.factored.catching import caught, is_factoring
-from treevmap.factored.terms import Block, Lookup, Outer, full, widened
+from treevmap.rules.factored.catching import caught, is_factoring
+from treevmap.rules.factored.terms import Block, Lookup, Outer, full, widened
 from treevmap.rules.registry import Batch, rule
 
 aten = torch.ops.aten
@@ -25,7 +25,7 @@ def _applies(batch: Batch, entries: int, *tensors: Tensor) -> bool:
     return are_plain and rows[0].is_floating_point()
 
 
-def _own(factor: Tensor) -> Tensor:
+def _private_copy(factor: Tensor) -> Tensor:
     """The function may yet write to the tensor that it came from."""
     wide = widened(factor)
     return (
@@ -37,7 +37,7 @@ def _block_of_product(left: Tensor, right: Tensor) -> Block:
     (_, height, inner), width = left.shape, right.shape[2]
     if inner * (height + width) > height * width:
         return Block((height, width), [full(torch.bmm(widened(left), widened(right)))])
-    return Block((height, width), [Outer(_own(left.mT), _own(right))])
+    return Block((height, width), [Outer(_private_copy(left.mT), _private_copy(right))])
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _table_gradient(
     starts = torch.arange(batch.size, device=ids.device)[:, None] * count
 
     def block_of(rows: Tensor, places: Tensor, *_: Any) -> Block:
-        block = Block((count, width), [Lookup(places % count, _own(rows))])
+        block = Block((count, width), [Lookup(places % count, _private_copy(rows))])
         return block if places.shape[1] <= count else Block(block.shape, [full(block.dense())])
 
     args, shape = (rows, ids + starts, batch.size * count, -1, False), (batch.size * count, width)

@@ -97,8 +97,8 @@ def _layers(
         for order in orders:
             number = len(finals)
             start = [part[number] for part in _as_list(state)]
-            own = weights[number * each : (number + 1) * each]
-            output, final = _scan(step, x, start, own, has_bias, order)
+            layer_weights = weights[number * each : (number + 1) * each]
+            output, final = _scan(step, x, start, layer_weights, has_bias, order)
             outputs.append(output)
             finals.append(final)
         x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
@@ -137,9 +137,19 @@ def _with_dropout_apart(op: Op, x: Tensor, *args: Any) -> Any:
     each, finals = len(weights) // depth, []
     starts = zip(*[part.chunk(depth) for part in _as_list(state)], strict=True)
     for layer, start in enumerate(starts):
-        own = [*start] if len(start) > 1 else start[0], weights[layer * each : (layer + 1) * each]
+        layer_arguments = (
+            [*start] if len(start) > 1 else start[0],
+            weights[layer * each : (layer + 1) * each],
+        )
         x, *final = op(
-            dropout(x, rate) if layer else x, *sizes, *own, has_bias, 1, 0.0, True, *rest
+            dropout(x, rate) if layer else x,
+            *sizes,
+            *layer_arguments,
+            has_bias,
+            1,
+            0.0,
+            True,
+            *rest,
         )
         finals.append(final)
     return x, *[torch.cat(parts) for parts in zip(*finals, strict=True)]

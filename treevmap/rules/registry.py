@@ -28,7 +28,7 @@ from treevmap.compat.tensors import has_values
 from treevmap.compat.transforms import is_batched, level_of, physical, unwrap_at, wrap_at
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
 from treevmap.core.errors import Refused
-from treevmap.effects.storages import tensors_among
+from treevmap.watch.storages import tensors_among
 
 F = TypeVar("F", bound=Callable[..., Any])
 

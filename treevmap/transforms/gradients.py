@@ -34,7 +34,7 @@ def _transform(
 
 def _gradient(lifted: Lifted) -> tuple[Any, Any, Any]:
     tensors = lifted.inputs.tensors
-    slopes, (value, aux) = torch.func.grad_and_value(lambda own: lifted(*own), has_aux=True)(
+    slopes, (value, aux) = torch.func.grad_and_value(lambda inputs: lifted(*inputs), has_aux=True)(
         tensors
     )
     return lifted.inputs.of_derivatives(slopes), value, lifted.aux.unflatten(aux)
@@ -131,9 +131,9 @@ def jacrev(
         flat = _Jacobian(lifted)
         outputs, pull, aux = torch.func.vjp(flat, *flat.inputs.tensors, has_aux=True)  # type: ignore[misc]
         rows = _over_basis(outputs, lambda units: pull([*units]), chunk_size=chunk_size)
-        parts = [own.split([y.numel() for y in outputs]) for own in rows]
+        parts = [block.split([y.numel() for y in outputs]) for block in rows]
         blocks = [
-            [own[i].reshape((*y.shape, *own[i].shape[1:])) for own in parts]
+            [block[i].reshape((*y.shape, *block[i].shape[1:])) for block in parts]
             for i, y in enumerate(outputs)
         ]
         return flat.result(blocks, aux)
@@ -168,9 +168,9 @@ def jacfwd(
         blocks = [
             [
                 part.movedim(0, -1).reshape((*part.shape[1:], *x.shape))
-                for part, x in zip(own.split([x.numel() for x in inputs]), inputs, strict=True)
+                for part, x in zip(block.split([x.numel() for x in inputs]), inputs, strict=True)
             ]
-            for own in columns
+            for block in columns
         ]
         return flat.result(blocks, [tensor[0] for tensor in aux])
 

@@ -17,11 +17,11 @@ from treevmap.compat.transforms import (
 from treevmap.core.errors import Problem
 from treevmap.core.names import title_of
 from treevmap.core.spec import TreeSpec
-from treevmap.effects.overlap import shares_memory
-from treevmap.effects.randomness import RngSnapshot
-from treevmap.effects.writes import WriteTracker
-from treevmap.factored.tensor import as_dense
+from treevmap.rules.factored.tensor import as_dense
 from treevmap.tree.flatten import flatten
+from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.overlap import shares_memory
+from treevmap.watch.writes import WriteTracker
 
 P = ParamSpec("P")
 R = TypeVar("R")

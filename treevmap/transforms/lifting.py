@@ -49,22 +49,29 @@ class Tree:
         ]
         self.tensors: list[Tensor] = []
         self.places: dict[int, int] = {}  # of parameters by id, as modules may share one
-        self.own_places: dict[int, int] = {}  # of the other tensors, by their leaf's index
-        for index, (leaf, own) in enumerate(zip(self.leaves, self.names, strict=True)):
-            if own is None and is_differentiable(leaf):
-                self.own_places[index] = len(self.tensors)
+        self.tensor_places: dict[int, int] = {}  # of the other tensors, by their leaf's index
+        for index, (leaf, parameters_by_name) in enumerate(
+            zip(self.leaves, self.names, strict=True)
+        ):
+            if parameters_by_name is None and is_differentiable(leaf):
+                self.tensor_places[index] = len(self.tensors)
                 self.tensors.append(leaf)
-            for parameter in (own or {}).values():
+            for parameter in (parameters_by_name or {}).values():
                 if id(parameter) not in self.places:
                     self.places[id(parameter)] = len(self.tensors)
                     self.tensors.append(parameter)
 
     def _filled(self, values: Sequence[object], other: Callable[[Tensor], object]) -> list[Any]:
         return [
-            {name: values[self.places[id(parameter)]] for name, parameter in own.items()}
-            if own is not None
-            else (values[self.own_places[index]] if index in self.own_places else other(leaf))
-            for index, (leaf, own) in enumerate(zip(self.leaves, self.names, strict=True))
+            {
+                name: values[self.places[id(parameter)]]
+                for name, parameter in parameters_by_name.items()
+            }
+            if parameters_by_name is not None
+            else (values[self.tensor_places[index]] if index in self.tensor_places else other(leaf))
+            for index, (leaf, parameters_by_name) in enumerate(
+                zip(self.leaves, self.names, strict=True)
+            )
         ]
 
     def of_derivatives(self, values: Sequence[object]) -> object:
@@ -74,7 +81,11 @@ class Tree:
     def using(self, tensors: Sequence[Tensor], use: Callable[[Any], object]) -> object:
         """`use` the container with other `tensors`. Modules have them only for that time."""
         leaves = self._filled(tensors, lambda leaf: leaf)
-        modules = {i: self.leaves[i] for i, own in enumerate(self.names) if own is not None}
+        modules = {
+            i: self.leaves[i]
+            for i, parameters_by_name in enumerate(self.names)
+            if parameters_by_name is not None
+        }
         leaves = [modules.get(index, leaf) for index, leaf in enumerate(leaves)]
         if not modules:
             return use(self.spec.unflatten(leaves))

@@ -6,16 +6,16 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from treevmap.bind.arguments import read_arguments
-from treevmap.bind.inputs import InputReader
-from treevmap.bind.restack import stack_trees
-from treevmap.bind.run import Run
-from treevmap.bind.sizes import measure
 from treevmap.containers.ensembles import Ensemble
 from treevmap.containers.protocol import registered
 from treevmap.core.errors import Problem
-from treevmap.transforms.ensembles import stack_modules, unstack_modules
-from treevmap.tree.scan import holds_data
+from treevmap.members.examples import MemberExamples
+from treevmap.pipeline.bind.arguments import read_arguments
+from treevmap.pipeline.bind.inputs import InputReader
+from treevmap.pipeline.bind.restack import stack_trees
+from treevmap.pipeline.bind.sizes import measure
+from treevmap.transforms.stacked_modules import stack_modules, unstack_modules
+from treevmap.tree.search import holds_data
 
 T = TypeVar("T")
 
@@ -75,5 +75,7 @@ def unstack(tree: T, dim: int = 0) -> list[T]:
     except Problem as problem:
         raise problem.public("unstack") from None
     columns = [leaf.unbind(dim) for leaf, dim in zip(reader.leaves, reader.dims, strict=True)]
-    runs = (Run(arguments, [column[row] for column in columns], row) for row in range(size))
-    return [cast(T, arguments.call(run.leaves)) for run in runs]
+    examples = (
+        MemberExamples(arguments, [column[row] for column in columns], row) for row in range(size)
+    )
+    return [cast(T, arguments.call(members.leaves)) for members in examples]

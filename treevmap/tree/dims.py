@@ -7,7 +7,7 @@ from treevmap.containers.plain import Attribute
 from treevmap.containers.protocol import Children, by_key, in_order
 from treevmap.containers.registry import container_for
 from treevmap.core.errors import Problem, listing
-from treevmap.tree.scan import holds_data
+from treevmap.tree.search import holds_data
 
 Dims = Any  # a prefix tree, in the user's own containers
 # A leaf of a dims tree is an int, None, or in an output the name of a reduction.

@@ -12,7 +12,7 @@ from treevmap.compat.tensors import has_values, storage_key
 from treevmap.compat.transforms import is_wrapped, physical
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.containers.standins import StandIn
-from treevmap.tree.scan import holds_data, is_array
+from treevmap.tree.search import holds_data, is_array
 
 _MAX_DEPTH = 60  # ends cycles, which then count as a difference
 

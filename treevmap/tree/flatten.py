@@ -15,8 +15,8 @@ from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF, Leaf, TreeSpec
 from treevmap.tree.dims import LEAF_DIMS, Dims, OutDims, match
 from treevmap.tree.parents import WEAK, BackReference, Parent, refers_to
-from treevmap.tree.scan import holds_data, reachable
-from treevmap.tree.spec import Constant, Nest, Node, step
+from treevmap.tree.search import holds_data, reachable
+from treevmap.tree.spec import Constant, Nest, Node, accessor
 
 DEPTH_LIMIT = 200  # a few Python frames a level must fit the default recursion limit
 _MAX_DEPTH = DEPTH_LIMIT + 4  # leaves room for the tuple or dict that a function wraps it in
@@ -128,12 +128,12 @@ class Flattener:
         plan = self.plan(value, container, children, flat[1], dim)
         if not isinstance(plan, tuple):
             return plan
-        meta, dims, own_dim = plan
+        meta, dims, batch_dim = plan
         keys, values = (
             ([*children], children.values()) if isinstance(children, dict) else (None, children)
         )
         if (leaves := self.all_leaves(values, dims)) is not None:
-            return Node(container, type(value), meta, keys, leaves, own_dim)
+            return Node(container, type(value), meta, keys, leaves, batch_dim)
         if len(self.ancestors) >= _MAX_DEPTH:
             raise RecursionError
         self.ancestors.append(value)
@@ -143,9 +143,9 @@ class Flattener:
                 parts.append(self.part(child, dims[len(parts)] if type(dims) is list else dims))
         except Problem as problem:
             key = len(parts) if keys is None else keys[len(parts)]
-            raise problem.inside(step(type(value), key)) from None
+            raise problem.inside(accessor(type(value), key)) from None
         self.ancestors.pop()
-        node = Node(container, type(value), meta, keys, parts, own_dim)
+        node = Node(container, type(value), meta, keys, parts, batch_dim)
         if (depth := len(self.ancestors)) not in self.parents:
             return node
         self.parents = {*self.parents} - {depth}
@@ -198,7 +198,7 @@ def _too_deep(root: object) -> Problem:
     while trail and len(trail) <= _MAX_DEPTH:
         path, value, children = trail[-1]
         for key, child in children:
-            here = path + step(type(value), key)
+            here = path + accessor(type(value), key)
             if any(child is ancestor for _, ancestor, _ in trail):
                 return Problem(
                     "refers back to a container that holds it. Break the cycle, or "

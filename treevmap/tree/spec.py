@@ -29,7 +29,7 @@ def specs_of(parts: Parts) -> list[TreeSpec]:
     return [*map(Leaf, parts)] if isinstance(parts, range) else parts
 
 
-def step(cls: type, key: object) -> str:
+def accessor(cls: type, key: object) -> str:
     is_attribute = type(key) is Attribute or (type(key) is str and not issubclass(cls, Mapping))
     if is_attribute and not key:  # a wrapper's only child
         return ""
@@ -62,7 +62,7 @@ class Passed(Constant):
     __slots__ = ()
 
 
-class Shared(Constant):
+class CopiedForEachRun(Constant):
     """A shared argument, of which each run gets its container's idea of a copy."""
 
     __slots__ = ("share",)
@@ -111,8 +111,8 @@ class Node(TreeSpec):
         keys = range(len(self.parts)) if self.keys is None else self.keys
         return zip(keys, specs_of(self.parts), strict=True)
 
-    def step(self, key: object) -> str:
-        return step(self.cls, key)
+    def accessor(self, key: object) -> str:
+        return accessor(self.cls, key)
 
     def matches(self, other: object) -> bool:
         if not isinstance(other, Node) or self.dim != other.dim:

@@ -1,0 +1,129 @@
+"""What a run may write to, and how to take its writes back."""
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.dispatch import no_dispatch_modes, raw_access
+from treevmap.compat.tensors import is_dense, storage_key
+from treevmap.compat.transforms import layers, peeled
+from treevmap.core.program import Chunk, Program
+from treevmap.watch.journal import UndoLog
+from treevmap.watch.overlap import overlaps_itself
+from treevmap.watch.storages import StorageWatcher
+from treevmap.watch.writes import count_write
+
+
+class Frozen(NamedTuple):
+    """A copy that the loop would have as a view. A write to either would part the two."""
+
+    position: int  # of the call that made it
+    mend: Callable[[], object] = lambda: None  # makes it a view for the first row
+
+
+class ChunkAliases:
+    """What the runs of one chunk know about its inputs, each by its index."""
+
+    def __init__(self, program: Program, chunk: Chunk) -> None:
+        self.program, self.tensors = program, chunk.tensors
+        self.originals = {storage_key(tensor): index for index, tensor in enumerate(chunk.tensors)}
+        self.originals.pop(None, None)
+        self.peeked: set[int] = set()  # read as a whole, as through a closure
+        self.written: set[int] = set()
+
+    @functools.cached_property
+    def has_strided_rows(self) -> bool:
+        pairs = zip(self.tensors, self.program.dims, strict=True)
+        return any(
+            dim or (is_dense(tensor) and not tensor.is_contiguous()) for tensor, dim in pairs
+        )
+
+    @functools.cached_property
+    def writable(self) -> set[int]:
+        """Those in which each row has memory of its own."""
+        tensors, sources = self.tensors, self.program.sources
+        owners = collections.Counter(
+            map(storage_key, (*tensors, *self.program.function.shared_tensors()))
+        )
+        return {
+            index
+            for index, tensor in enumerate(tensors)
+            if owners[storage_key(tensor)] == 1
+            and is_dense(tensor)
+            and not overlaps_itself(layers(tensor)[-1])
+            and sources[index].refuse_write_back(set()) is None
+        }
+
+
+class RunAliases:
+    """What one run knows about storages, each by its key. `is_copy`: the inputs are copies."""
+
+    def __init__(self, chunk: ChunkAliases, inputs: Sequence[Tensor], is_copy: bool) -> None:
+        self.chunk, self.inputs, self.is_copy = chunk, inputs, is_copy
+        self.index_of = {storage_key(tensor): index for index, tensor in enumerate(inputs)}
+        self.fresh: dict[int | None, int] = {}  # made unbatched in this run, with the position
+        self.frozen: dict[int | None, list[Frozen]] = {}
+        self.before: dict[int, Tensor] = {}  # the inputs that were written to, as they were
+        self.shared_writes = UndoLog()  # writes that other examples can see
+        self.is_tangled = False  # an input was written to, and is also seen in another way
+        self.has_recorded_write = False  # by autograd, to the caller's tensor, for good
+
+    def may_write(self, index: int) -> bool:
+        # A group's copy is dense, so it would alias where a strided input does not.
+        is_alike = not self.is_copy or self.chunk.tensors[index].is_contiguous()
+        return is_alike and index in self.chunk.writable and index not in self.chunk.peeked
+
+    def keep_input(self, index: int) -> None:
+        if index not in self.before:
+            self.chunk.written.add(index)
+            count_write(self.inputs[index])  # it may go through .data
+            with raw_access():
+                self.before[index] = layers(self.inputs[index])[-1].clone()
+
+    def restore_inputs(self, first_row: int = 0) -> None:
+        """Take back the writes to the rows from `first_row` on."""
+        for index, before in self.before.items():
+            tensor, dim = self.inputs[index], self.chunk.program.dims[index]
+            for layer in layers(tensor)[:-1]:  # outer maps add their dims
+                dim += (added := peeled(layer)[1]) is not None and added <= dim
+            tensor, count = layers(tensor)[-1], before.shape[dim] - first_row
+            with torch.inference_mode(tensor.is_inference()), raw_access():
+                log = UndoLog()
+                log.keep(tensor.narrow(dim, first_row, count))
+                for view, _ in log.tensors.values():  # it lacks the repeats of an expanded tensor
+                    view.copy_(before.narrow(dim, first_row, count)[tuple(map(slice, view.shape))])
+
+    def freeze(self, tensors: Sequence[Tensor], frozen: Frozen) -> None:
+        for tensor in tensors:
+            key = storage_key(tensor)
+            self.frozen.setdefault(key, []).append(frozen)
+            if key is not None and len(self.frozen[key]) == 1:
+                storage = layers(tensor)[-1].untyped_storage()
+                # A later storage may get its address.
+                weakref.finalize(storage, _thaw, weakref.ref(self), key).atexit = False
+
+
+def _thaw(memory: "weakref.ref[RunAliases]", key: int) -> None:
+    if (alive := memory()) is not None:
+        alive.frozen.pop(key, None)
+
+
+class OpaqueWrites(StorageWatcher):
+    """Reports the writes of one call to tensors that it did not make, before they happen."""
+
+    def __init__(self, report: Callable[[Tensor], object]) -> None:
+        super().__init__()
+        self.report = report
+        self.log = UndoLog()
+
+    def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        for tensor in written:
+            if (key := storage_key(tensor)) is None or key not in self.fresh:
+                with no_dispatch_modes():
+                    self.report(tensor)
+                self.log.keep(tensor)

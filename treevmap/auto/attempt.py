@@ -1,0 +1,296 @@
+"""One vectorized run of `mode="auto"`, under a mode that sees each of the function's torch calls.
+
+A run is never cut short, as that would skip the function's own cleanup. Where it cannot go on for
+all rows, it goes on for the first alone, and counts as that example's run.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from treevmap.auto import autograd, values
+from treevmap.auto.aliases import OpaqueWrites
+from treevmap.auto.context import Context
+from treevmap.auto.indexing import answer_int_arguments
+from treevmap.auto.level import map_tensors
+from treevmap.auto.per_row import call_per_row
+from treevmap.auto.rules import RULES, VIEWS_OR_COPIES, scalars_on_device, with_out_copied
+from treevmap.auto.seeding import Draws
+from treevmap.auto.stops import Stop, Stopped, first_sentence, user_line
+from treevmap.compat.ambient import saved_tensor_hooks
+from treevmap.compat.autocast import with_autocast_first
+from treevmap.compat.devices import autocast_is_on
+from treevmap.compat.dispatch import FunctionMode
+from treevmap.compat.draws import observing_draws
+from treevmap.compat.generators import default_generator, is_default
+from treevmap.compat.interception import Caller
+from treevmap.compat.recurrent import refresh_rnn_caches
+from treevmap.compat.tensors import requires_grad, storage_key
+from treevmap.compat.tracing import never_compiled
+from treevmap.compat.transforms import Level, level_of, peeled, physical
+from treevmap.compat.wording import forbids_draws, is_out_of_memory
+from treevmap.core.errors import Refused
+from treevmap.core.lines import is_user_file
+from treevmap.rules.function_rules import SCALING
+from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
+from treevmap.watch.storages import tensors_among
+
+_caller = sys._getframe
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class Attempt(FunctionMode, Caller):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.context, self.level = context, context.level
+        self.hooks = saved_tensor_hooks(True)
+
+    @contextlib.contextmanager
+    def watch(
+        self, level: Level, leaves: Sequence[Tensor], members: Sequence[object]
+    ) -> Iterator[Callable[[str], int]]:
+        context = self.context
+        context.begin(leaves, members)
+        foreign = context.foreign_states()
+        self.listen()
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(values.answering(context))
+                if level.randomness == "different":
+                    context.draws = stack.enter_context(Draws(self._on_seeded, context.trusted))
+                    stack.enter_context(observing_draws(self._before_draw))
+                with self:
+                    yield context.first_row_for
+            if foreign != context.foreign_states():
+                stop = Stop(user_line(), "it draws from Python's or NumPy's generators")
+                context.go_alone(stop)
+                context.has_drawn = True
+                if context.reason is not None and context.reason.labels is not None:
+                    context.reason = stop  # groups would draw out of order
+        finally:
+            self.stop_listening()
+            context.end()
+            refresh_rnn_caches()
+
+    # ------------------------------------------------------------ what no mode sees
+
+    def on_call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self.__torch_function__(func, (), args, kwargs)
+
+    def on_buffer(self, module: nn.Module, name: str) -> None:
+        context = self.context
+        if not any(module is member for member in context.members) and not _is_being_made(module):
+            reason = f"it assigns to {name}, a buffer that examples share"
+            context.go_alone(Stop(user_line(), reason, may_pass=True))
+            context.memory.shared_writes.keep_buffer(module, name)
+
+    def on_seed(self) -> None:
+        if self.level.randomness == "different":
+            self.context.go_alone(Stop(user_line(), "it sets a seed"))
+
+    def _before_draw(self, source: Generator | torch.device) -> None:
+        generator = source if isinstance(source, Generator) else default_generator(source)
+        if generator is not None and self.context.draws is not None and not self.level.is_alone:
+            self.context.draws.before_draw(generator, is_default(generator))
+
+    def _on_seeded(self, may_pass: bool) -> None:
+        self.context.stop(Stop(user_line(), "it sets a seed", may_pass=may_pass))
+
+    # ------------------------------------------------------------ every torch call
+
+    @never_compiled
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or _NO_KEYWORDS
+        if is_dynamo_compiling():  # the graph that it makes is watched when it runs
+            return func(*args, **kwargs)
+        context, level = self.context, self.level
+        kind, number = KINDS.get(func) or kind_of(func), level.number
+        if level.is_alone:
+            return self._alone(func, kind, args, kwargs)
+        if kind is _METADATA:
+            return func(*args, **kwargs)
+        context.position += 1
+        try:
+            if saved_tensor_hooks(True) != self.hooks:
+                context.cannot("it uses activation checkpointing or saved tensor hooks")
+            tensor_count = 0
+            for arg in (*args, *kwargs.values()) if kwargs else args:
+                cls = type(arg)
+                if level_of(arg) != number if cls is Tensor else cls not in _NO_TENSORS:
+                    context.note_reads(arg)
+                tensor_count += cls is Tensor
+            rule = RULES.get(func) if func not in _SCALING or tensor_count > 1 else None
+            result = NotImplemented if rule is None else rule(context, func, *args, **kwargs)
+            if result is NotImplemented:
+                is_plain = kind is _PURE and not kwargs and not autocast_is_on()
+                result = func(*args) if is_plain else self._vectorized(func, kind, args, kwargs)
+        except Exception as error:
+            if is_final(error):
+                raise
+            result = self._recover(first_sentence(error), func, kind, args, kwargs)
+        if result is _FAILED:  # outside the handler, so that the function's own error stands alone
+            return self._alone(func, kind, args, kwargs)
+        if type(result) is Tensor and level_of(result) == number:
+            if kwargs and kwargs.get("requires_grad") and not requires_grad(peeled(result)[0]):
+                result = context.as_made_leaf(result)  # a factory flags only the wrapper
+            frame = _caller(1)  # `leftovers.add`, for a call straight from the user's line
+            if is_user_file((code := frame.f_code).co_filename):
+                context.leftovers.made.append((weakref.ref(result), code, frame.f_lasti))
+            else:
+                context.leftovers.add(result)
+            return result
+        return self._made(result, args, kwargs)
+
+    def _vectorized(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        context = self.context
+        if kind is Kind.OPAQUE:
+            return self._opaque(func, args, kwargs)
+        if kind is Kind.IN_PLACE or kwargs:
+            for target in targets_of(kind, args, kwargs):
+                context.before_write(target, tensors_among((*args, *kwargs.values())))
+        if self.level.maps(kwargs.get("out")):
+            return with_out_copied(context, func, args, kwargs)
+        return (
+            with_autocast_first(func, args, kwargs) if autocast_is_on() else func(*args, **kwargs)
+        )
+
+    def _opaque(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        context = self.context
+        mapped = {
+            storage_key(t) for t in tensors_among((*args, *kwargs.values())) if self.level.maps(t)
+        }
+        watcher = OpaqueWrites(lambda tensor: context.before_physical_write(tensor, mapped))
+        try:
+            with watcher:
+                return (
+                    with_autocast_first(func, args, kwargs)
+                    if autocast_is_on()
+                    else func(*args, **kwargs)
+                )
+        except Exception:
+            watcher.log.undo()  # it will be called again
+            raise
+
+    def _recover(
+        self, reason: str, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Make a call that vmap refused in another way. The function must not see the refusal."""
+        if self.level.is_alone:
+            return _FAILED
+        context, targets = (
+            self.context,
+            [] if kind is Kind.OPAQUE else targets_of(kind, args, kwargs),
+        )
+        try:
+            if unmapped := [target for target in targets if not self.level.maps(target)]:
+                for (
+                    target
+                ) in unmapped:  # a random fill, which differs by row without a mapped input
+                    context.widen(target)
+                return self.__torch_function__(func, (), args, kwargs)
+            if kind is not Kind.OPAQUE and (
+                moved := scalars_on_device(self.level, args, kwargs, targets)
+            ):
+                return self.__torch_function__(func, (), *moved)
+            if kind is not Kind.OPAQUE and (
+                answered := answer_int_arguments(context, args, kwargs)
+            ):
+                return self._vectorized(func, kind, *answered)
+        except Exception as error:
+            if is_final(error):
+                raise
+        with contextlib.suppress(Stopped):
+            if targets:
+                context.cannot(reason)
+            if not self.level.is_alone:
+                return call_per_row(context, reason, func, args, kwargs)
+        return _FAILED
+
+    def _made(self, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Note the tensors of a result, which are not all simply mapped."""
+        context, given = self.context, None
+        for tensor in tensors_among((result,)):
+            if self.level.maps(tensor):
+                context.leftovers.add(tensor)
+                continue
+            if given is None:
+                given = {*map(storage_key, tensors_among((*args, *kwargs.values())))}
+            if context.note_new(tensor, given) and context.is_careful() and tensor is result:
+                result = context.widened(tensor)
+                context.leftovers.add(result)
+        return result
+
+    def _alone(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make the call for the first row, as the loop would."""
+        context, level = self.context, self.level
+        if (rule := autograd.ALONE.get(func)) is not None:
+            result = rule(context, func, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if saved_tensor_hooks(True) != self.hooks:  # checkpointing has kept its mapped arguments
+            context.is_void = True
+        row_args, keywords = (
+            map_tensors(level.first_row, args),
+            map_tensors(level.first_row, kwargs),
+        )
+        if kind is Kind.METADATA:
+            return func(*row_args, **keywords)
+        if func in VIEWS_OR_COPIES and args and context.memory.chunk.has_strided_rows:
+            # A row of what ran for all rows can be strided, where the loop's own tensor is dense.
+            context.is_void |= level.maps(args[0]) and not row_args[0].is_contiguous()
+        given = tensors_among((*row_args, *keywords.values()))
+        watcher: contextlib.AbstractContextManager[object] = (
+            OpaqueWrites(context.before_write_alone)
+            if kind is Kind.OPAQUE
+            else contextlib.nullcontext()
+        )
+        context.note_reads([*args, *kwargs.values()], raises=False)
+        targets = [] if kind is Kind.OPAQUE else targets_of(kind, row_args, keywords)
+        is_lasting = any([context.before_write_alone(physical(t)) for t in targets])  # noqa: C419
+        if is_lasting and torch.is_grad_enabled() and any(map(requires_grad, given)):
+            context.is_void |= not context.is_in_order and not context.memory.has_recorded_write
+            if context.is_void and not context.memory.has_recorded_write:
+                watcher = torch.no_grad()
+            context.memory.has_recorded_write |= not context.is_void
+        with level.lifted(), watcher:
+            result = func(*row_args, **keywords)
+        if args and result is row_args[0]:
+            return args[0]
+        keys = {*map(storage_key, given)}
+        for tensor in tensors_among((result,)):
+            if level.maps(tensor):  # as from a backward pass through what ran for all rows
+                context.leftovers.add(tensor)
+            elif context.note_new(tensor, keys):
+                context.leftovers.add_plain(tensor)
+            elif any(t in level.example_views for t in given[:1]):
+                level.example_views[tensor] = True
+        return result
+
+
+_FAILED: Any = object()
+_METADATA, _PURE = Kind.METADATA, Kind.PURE  # an enum is slow to look up
+_SCALING = frozenset(SCALING)  # their rule is for two tensors, and they are too common to ask it
+_NO_TENSORS = frozenset({int, float, bool, str, slice, type(None), torch.dtype})
+
+
+def _is_being_made(module: nn.Module) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether a loop must not be tried."""
+    return forbids_draws(error) or isinstance(error, Refused) or is_out_of_memory(error)

@@ -1,0 +1,141 @@
+"""Mapped integers and masks, where Python indexes with them or torch wants a number."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.auto.aliases import Frozen
+from treevmap.auto.context import Context
+from treevmap.auto.level import map_tensors
+from treevmap.auto.shapes import indices_of, is_mask
+from treevmap.auto.values import answer
+from treevmap.compat.dispatch import raw_access
+from treevmap.compat.transforms import is_wrapped, physical
+from treevmap.watch.storages import tensors_among
+
+
+def _would_transpose(context: Context, index: Any) -> bool:
+    """vmap treats a mapped integer as an array index, and separated array indices move first."""
+    if type(index) is not tuple or not any(_is_mapped_int(context, item) for item in index):
+        return False
+    places = [i for i, item in enumerate(index) if isinstance(item, (Tensor, Sequence))]
+    has_array = any(getattr(index[i], "ndim", 1) > 0 for i in places)
+    return has_array and places[-1] - places[0] >= len(places)
+
+
+def _without_masks(context: Context, tensor: Tensor, index: Any) -> Any:
+    """`index`, with the places of each mapped mask instead of the mask."""
+    items = index if type(index) is tuple else (index,)
+    if not any(is_mask(context, item) for item in items):
+        return index
+    blanks = map_tensors(
+        lambda t: torch.zeros(t.shape, dtype=t.dtype) if context.level.maps(t) else t, items
+    )
+    torch.empty((), device="meta").expand(tensor.shape)[
+        map_tensors(Tensor.cpu, blanks)
+    ]  # checks the shapes
+    return tuple(
+        i
+        for item in items
+        for i in (indices_of(context, item) if is_mask(context, item) else [item])
+    )
+
+
+def _index(context: Context, func: Any, tensor: Tensor, index: Any) -> Any:
+    """A mapped integer index gives a copy where the loop has a view, so writes would be lost."""
+    if type(index) in (int, slice) or not any(map(context.level.maps, tensors_among([index]))):
+        return NotImplemented
+    index = _without_masks(context, tensor, index)
+    if not any(_is_mapped_int(context, item) for item in tensors_among([index])):
+        return func(tensor, index)
+    if context.is_careful() or _would_transpose(context, index):
+        return func(tensor, _answered(context, index, []))
+    _check_bounds(context, tensor, index)
+    index = _unsaved(context, index)
+    result = func(tensor, index)
+    if not any(item.dim() for item in tensors_among([index])):
+        mend = functools.partial(
+            _mend_view, context.level, weakref.ref(result), weakref.ref(tensor), index
+        )
+        context.memory.freeze([tensor, result], Frozen(context.position, mend))
+    return result
+
+
+def _check_bounds(context: Context, tensor: Tensor, index: Any) -> None:
+    """The loop checks an integer on the host. In a GPU's kernel, a bad one ends the process."""
+    integers = [item for item in tensors_among([index]) if _is_mapped_int(context, item)]
+    if tensor.is_cpu or not integers or tensor.is_meta:
+        return
+    with raw_access():
+        ends = torch.stack([torch.stack(physical(i).long().aminmax()).cpu() for i in integers])
+        blank = torch.empty((), device="meta").expand(tensor.shape)
+        for column in ends.T.tolist():
+            values = dict(zip(map(id, integers), column, strict=True))
+            blank[map_tensors(functools.partial(_value_or_zeros, values), index)]
+
+
+def _value_or_zeros(values: dict[int, int], tensor: Tensor) -> Any:
+    if id(tensor) in values:
+        return values[id(tensor)]
+    if tensor.dtype is torch.bool and not is_wrapped(tensor):
+        return tensor.cpu()  # its count is a shape
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def _unsaved(context: Context, index: Any) -> Any:
+    """Autograd saves a mapped integer, where the loop has a Python int that may go on changing."""
+    return map_tensors(lambda t: t.clone() if _is_mapped_int(context, t) else t, index)
+
+
+def _mend_view(level: Any, result: Any, base: Any, index: Any) -> None:
+    if result() is not None and base() is not None:
+        with level.lifted():
+            level.set_first_row(
+                result(), level.first_row(base())[map_tensors(level.first_row, index)]
+            )
+
+
+def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value: Any) -> Any:
+    if not any(map(context.level.maps, given := tensors_among([index]))):
+        return NotImplemented
+    # `y[y < 0] = 0` has no dynamic shape, and a batching rule of its own.
+    is_one_value = isinstance(index, Tensor) and (not isinstance(value, Tensor) or not value.dim())
+    index = index if is_one_value else _without_masks(context, tensor, index)
+    index = _answered(context, index, []) if _would_transpose(context, index) else index
+    _check_bounds(context, tensor, index)
+    context.before_write(tensor, [tensor, *given, *tensors_among([value])])
+    return func(tensor, _unsaved(context, index), value)
+
+
+def _is_mapped_int(context: Context, value: Any) -> bool:
+    if not context.level.maps(value) or value.dim():
+        return False
+    is_flag = value.dtype in (torch.bool, torch.uint8)  # as an index, uint8 is a mask
+    return not (value.is_floating_point() or value.is_complex() or is_flag)
+
+
+def _answered(context: Context, value: Any, found: list[Tensor]) -> Any:
+    if type(value) is slice:
+        return slice(*_answered(context, (value.start, value.stop, value.step), found))
+    if type(value) in (list, tuple):
+        return type(value)(_answered(context, item, found) for item in value)
+    if not _is_mapped_int(context, value):
+        return value
+    found.append(value)
+    return answer(context, value)
+
+
+def answer_int_arguments(
+    context: Context, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]] | None:
+    """Turn mapped integers into Python's, for calls such as `x[:n]` and `torch.zeros(n)`."""
+    found: list[Tensor] = []
+    args, values = _answered(context, (tuple(args), list(kwargs.values())), found)
+    return (args, dict(zip(kwargs, values, strict=True))) if found else None
+
+
+INDEXING: dict[Any, Any] = {Tensor.__getitem__: _index, Tensor.__setitem__: _assign_item}

@@ -1,0 +1,126 @@
+"""Makes one call that cannot be batched once for each row, while the rest stays vectorized."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.auto.aliases import Frozen, OpaqueWrites
+from treevmap.auto.context import Context
+from treevmap.auto.level import map_tensors
+from treevmap.auto.values import is_random, split
+from treevmap.compat.dispatch import raw_access
+from treevmap.compat.tensors import is_dense, storage_key
+from treevmap.compat.wording import is_out_of_memory
+from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.storages import tensors_among
+
+
+def call_per_row(
+    context: Context, reason: str, func: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    level = context.level
+    mapped = {id(t): t for t in tensors_among((*args, *kwargs.values())) if level.maps(t)}
+    if not level.is_innermost() or context.is_careful():
+        context.cannot(reason)
+    with level.lifted():
+        columns = {key: level.rows(tensor).unbind() for key, tensor in mapped.items()}
+        results, drew = _results(context, reason, func, (args, kwargs), columns)
+    kinds = [*map(_kind, results)]
+    if any(kind != kinds[0] for kind in kinds):
+        if drew or any(is_random(context, tensor) for tensor in mapped.values()):
+            context.is_redrawn = True
+            context.cannot("it reads a value that depends on a random draw")
+        numbers: dict[Hashable, int] = {}
+        with raw_access():
+            labels = torch.tensor(
+                [numbers.setdefault(k, len(numbers)) for k in kinds], device="cpu"
+            )
+        split(context, labels)
+    if isinstance(results[0], Exception) and len({*map(str, results)}) == 1:
+        raise results.pop() from None  # every example raises this, so the function may catch it
+    if isinstance(results[0], Exception) or not _can_join(results[0]):
+        context.cannot(reason)
+    if not mapped and not drew:
+        return results[0]
+    result = _joined(context, results)
+    given = {*map(storage_key, tensors_among((*args, *kwargs.values())))}
+    for tensor, first in zip(tensors_among([result]), tensors_among(results[:1]), strict=True):
+        if storage_key(first) in given:  # the loop has a view here
+            level.set_first_row(tensor, first)  # should the run go on alone
+            context.memory.freeze([tensor, first], Frozen(context.position))
+        if context.draws is not None and (
+            drew or any(is_random(context, t) for t in mapped.values())
+        ):
+            context.draws.marked.add(storage_key(tensor))
+    return result
+
+
+def _results(
+    context: Context, reason: str, func: Any, given: Any, columns: dict[int, Any]
+) -> tuple[list[Any], bool]:
+    """What the call returns or raises for each row, and whether it draws."""
+    randomness, results = context.program.randomness, []
+    args, kwargs = given
+    is_flat = not kwargs and not any(isinstance(arg, (list, tuple, dict, slice)) for arg in args)
+
+    def call(row: int) -> Any:
+        try:
+            if is_flat:
+                return func(*[columns[id(a)][row] if id(a) in columns else a for a in args])
+            row_args, keywords = map_tensors(
+                lambda t: columns[id(t)][row] if id(t) in columns else t, given
+            )
+            return func(*row_args, **keywords)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return error.with_traceback(None)
+
+    # A call that writes to anything but its own results has to keep its place in the loop's order.
+    with RngSnapshot(must_repeat=randomness == "same" or not columns) as start:
+        with OpaqueWrites(lambda tensor: None) as writes:
+            results.append(call(0))
+        if writes.log:
+            writes.log.undo()
+            start.rewind()
+            context.cannot(reason)
+        drew = bool(start.moved())
+        if randomness == "error":
+            start.forbid_draws()
+        for row in range(
+            1, context.level.size if columns or (drew and randomness == "different") else 1
+        ):
+            if drew and randomness == "same":
+                start.rewind()
+            results.append(call(row))
+    return results, drew and randomness == "different"
+
+
+def _kind(result: Any) -> Any:
+    """Equal for the results of rows that can go on together."""
+    if isinstance(result, Tensor):
+        return result.shape, result.dtype, result.device, result.requires_grad
+    if isinstance(result, (list, tuple)):
+        return tuple(map(_kind, result))
+    return result if type(result) in _VALUES else type(result)
+
+
+_VALUES = (type(None), bool, int, float, complex, str, torch.dtype)
+
+
+def _can_join(result: Any) -> bool:
+    if isinstance(result, (list, tuple)):
+        return all(map(_can_join, result))
+    return is_dense(result) if isinstance(result, Tensor) else type(result) in _VALUES
+
+
+def _joined(context: Context, results: Sequence[Any]) -> Any:
+    first = results[0]
+    if isinstance(first, Tensor):
+        return context.level.wrap([torch.stack(list(results))], [0])[0]
+    if not isinstance(first, (list, tuple)) or type(first) is torch.Size:
+        return first
+    items = [_joined(context, column) for column in zip(*results, strict=True)]
+    return getattr(type(first), "_make", type(first))(items)

@@ -1,0 +1,227 @@
+"""How `mode="auto"` handles the torch calls that vmap refuses or gets wrong.
+
+A rule takes the context of the run, the function and its arguments. NotImplemented leaves the call
+to torch.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.auto.aliases import Frozen
+from treevmap.auto.autograd import VECTORIZED, getter
+from treevmap.auto.context import Context
+from treevmap.auto.indexing import INDEXING
+from treevmap.auto.level import FirstRowLevel, map_tensors
+from treevmap.auto.shapes import DYNAMIC
+from treevmap.auto.stops import KERNEL
+from treevmap.auto.values import answer
+from treevmap.compat.dispatch import raw_access
+from treevmap.compat.tensors import requires_grad, storage_key
+from treevmap.compat.transforms import is_batchedtensor, is_wrapped, level_of, peeled
+from treevmap.core.errors import Refused
+from treevmap.rules.function_rules import (
+    FORMATTING,
+    HALVES,
+    SCALING,
+    in_format,
+    scale_in_full_precision,
+)
+from treevmap.tree.equality import same_memory
+from treevmap.watch.kinds import writes_first_argument
+from treevmap.watch.storages import tensors_among
+
+
+def _truth(context: Context, func: Any, tensor: Tensor) -> Any:
+    if not context.level.maps(tensor) or tensor.numel() != 1:
+        return NotImplemented
+    return answer(context, tensor.reshape(()) if tensor.dim() else tensor, Tensor.bool)
+
+
+def _value(context: Context, func: Any, tensor: Tensor, *args: Any) -> Any:
+    """Let torch convert, from a plain tensor with the value on which all rows agree."""
+    if not context.level.maps(tensor):
+        return NotImplemented
+    value, shape, dtype = answer(context, tensor), tensor.shape, tensor.dtype
+    with raw_access():
+        return func(torch.tensor(value, dtype=dtype, device="cpu").reshape(shape), *args)
+
+
+def _int(context: Context, func: Any, tensor: Tensor) -> Any:
+    """Rows that round alike agree."""
+    is_mapped_float = context.level.maps(tensor) and tensor.is_floating_point()
+    return _value(context, func, tensor.trunc() + 0.0 if is_mapped_float else tensor)
+
+
+def _all_close(compare: Callable[..., Tensor]) -> Callable[..., Any]:
+    def rule(context: Context, func: Any, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (context.level.maps(a) or context.level.maps(b)):
+            return NotImplemented
+        if compare is torch.eq and a.shape != b.shape:
+            return False
+        return _truth(context, func, compare(a, b, *args, **kwargs).all())
+
+    return rule
+
+
+def _contains(context: Context, func: Any, tensor: Tensor, item: Any) -> Any:
+    return _truth(context, func, torch.eq(tensor, item).any())
+
+
+def _from_scalars(context: Context, func: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor([c, -s])`. As outside vmap, the result is detached."""
+    if func is torch.tensor and context.level.maps(data) and set(kwargs) <= {"dtype", "device"}:
+        return data.detach().to(**kwargs, copy=True)
+    if not isinstance(data, (list, tuple)) or not any(map(context.level.maps, tensors_among(data))):
+        return NotImplemented
+
+    def convert(value: Any, leaf: Callable[[Any], Any], join: Callable[[Any], Any]) -> Any:
+        is_nested = isinstance(value, (list, tuple))
+        return join([convert(item, leaf, join) for item in value]) if is_nested else leaf(value)
+
+    def blank(value: Any) -> Any:
+        is_tensor = isinstance(value, Tensor)
+        return (
+            torch.zeros(value.shape, dtype=value.dtype, device=value.device) if is_tensor else value
+        )
+
+    if kwargs.get("requires_grad"):
+        context.cannot("it makes a tensor that requires grad")
+    model = func(convert(data, blank, list), *args, **kwargs)  # torch infers dtype and device
+
+    def scalar(value: Any) -> Tensor:
+        return torch.as_tensor(value, dtype=model.dtype, device=model.device).detach().reshape(())
+
+    return convert(data, scalar, torch.stack)
+
+
+def _new_from_scalars(context: Context, func: Any, like: Tensor, data: Any, **kwargs: Any) -> Any:
+    return _from_scalars(context, functools.partial(func, like), data, **kwargs)
+
+
+def _read_data(context: Context, func: Any, tensor: Tensor) -> Any:
+    if is_batchedtensor(tensor) and level_of(tensor) == context.level.number:
+        rows, dim = peeled(tensor)
+        if not is_wrapped(rows):  # unlike those through detach, its writes are not counted
+            with context.level.lifted():
+                rows = rows.data
+            return context.level.wrap([rows], [dim or 0])[0]
+    return tensor.detach() if is_wrapped(tensor) else NotImplemented
+
+
+def _assign_data(context: Context, func: Any, tensor: Tensor, value: Tensor) -> Any:
+    if same_memory(tensor, value):  # the end of `x.data += y`
+        return None
+    if context.level.maps(tensor) or context.level.maps(value):
+        raise Refused(
+            "vmap: assigning to .data cannot be mapped. Use tensor.copy_(value), under "
+            'torch.no_grad() if need be, or mode="loop".'
+        )
+    context.cannot("it assigns to .data")
+
+
+def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Strides decide which it is, and those of a batch can differ from a strided example's."""
+    result = in_format(func, *args, **kwargs) if func in FORMATTING else NotImplemented
+    if not args or not context.memory.chunk.has_strided_rows or not context.level.maps(args[0]):
+        return result
+    if context.is_careful():
+        context.cannot("it writes to a reshaped tensor, and an input is not contiguous")
+    result = func(*args, **kwargs) if result is NotImplemented else result
+    context.memory.freeze([args[0], result], Frozen(context.position))
+    return result
+
+
+def _full(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 2 or not context.level.maps(value := args[-1]) or value.dim():
+        return NotImplemented
+    model = func(*args[:-1], torch.zeros((), dtype=value.dtype), **kwargs)
+    return torch.where(torch.ones_like(model, dtype=torch.bool), value.detach().to(model), model)
+
+
+def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1) -> Any:
+    if context.level.maps(indices) and num_classes == -1:
+        return func(indices, answer(context, indices.max()) + 1)
+    return NotImplemented
+
+
+def _scaled(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    args += tuple(kwargs.pop(name) for name in ("input", "other") if name in kwargs)
+    if len(args) != 2 or getattr(args[0], "dtype", 0) not in HALVES:
+        return NotImplemented
+    if writes_first_argument(func):
+        context.before_write(args[0], tensors_among(args))
+    return scale_in_full_precision(func, *args, **kwargs)
+
+
+def _as_strided(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return _raw_memory(context, func, tensor) if context.level.maps(tensor) else NotImplemented
+
+
+def _raw_memory(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    remedy = KERNEL if func in _EXPORTS else ""
+    context.cannot(f"it reaches a tensor's memory through {func.__name__}", remedy)
+
+
+def _reshape_in_place(
+    context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """The example's own view would change, and not the batch."""
+    is_input = storage_key(tensor) in context.memory.index_of
+    return context.cannot(f"it calls {func.__name__} on an input") if is_input else NotImplemented
+
+
+def scalars_on_device(level: FirstRowLevel, args: Any, kwargs: Any, targets: Any) -> Any:
+    """The arguments, if any had to move: torch takes a host scalar anywhere, but not a batch."""
+    tensors = tensors_among((*args, *kwargs.values()))
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+    scalars = {id(t) for t in tensors if t.is_cpu and not t.dim() and level.maps(t)}
+    scalars -= {*map(id, targets)}
+    if device is None or not scalars:
+        return None
+    return map_tensors(lambda t: t.to(device) if id(t) in scalars else t, (args, kwargs))
+
+
+def with_out_copied(context: Context, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """vmap refuses `out=`."""
+    out, kwargs = kwargs["out"], {name: v for name, v in kwargs.items() if name != "out"}
+    result = func(*args, **kwargs)
+    if (result.shape, result.dtype) != (out.shape, out.dtype) or requires_grad(result):
+        context.cannot("it passes out=")
+    return out.copy_(result)
+
+
+VIEWS_OR_COPIES = frozenset(
+    {torch.reshape, torch.flatten, torch.ravel, Tensor.reshape_as}
+    | {Tensor.reshape, Tensor.flatten, Tensor.ravel, Tensor.contiguous}
+)
+_CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
+_EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_RESHAPES = ("squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_", "detach_")
+RULES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _truth),
+    **dict.fromkeys([getattr(Tensor, name) for name in _CONVERSIONS], _value),
+    **dict.fromkeys((Tensor.__format__, Tensor.__repr__), _value),
+    **dict.fromkeys((torch.equal, Tensor.equal), _all_close(torch.eq)),
+    **dict.fromkeys((torch.allclose, Tensor.allclose), _all_close(torch.isclose)),
+    Tensor.__int__: _int,
+    Tensor.__contains__: _contains,
+    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_scalars),
+    Tensor.new_tensor: _new_from_scalars,
+    getter("data"): _read_data,
+    Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
+    **VECTORIZED,
+    **DYNAMIC,
+    **INDEXING,
+    **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
+    **dict.fromkeys(SCALING, _scaled),
+    **dict.fromkeys(FORMATTING, lambda _, *args, **kwargs: in_format(*args, **kwargs)),
+    **dict.fromkeys(VIEWS_OR_COPIES, _view_or_copy),
+    torch.nn.functional.one_hot: _one_hot,
+    **dict.fromkeys((torch.as_strided, Tensor.as_strided), _as_strided),
+    **dict.fromkeys((*_EXPORTS, Tensor.resize_, Tensor.resize_as_, Tensor.set_), _raw_memory),
+    **dict.fromkeys([getattr(Tensor, name) for name in _RESHAPES], _reshape_in_place),
+}

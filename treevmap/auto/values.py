@@ -1,0 +1,111 @@
+"""Answers Python when it asks for the value of a mapped tensor."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.auto.context import Context
+from treevmap.auto.stops import FLOW, Stop, user_line
+from treevmap.compat.dispatch import no_dispatch_modes, raw_access
+from treevmap.compat.kernels import BATCHED, Op, aten_op, override
+from treevmap.compat.tensors import storage_key
+from treevmap.compat.transforms import current_level, level_of, physical, rows_at, vmap_levels
+from treevmap.containers.protocol import as_is
+from treevmap.rules.factored.tensor import as_dense
+
+TOO_FEW = "too few examples take the same path"
+
+
+def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor] = as_is) -> Any:
+    """`convert(tensor).tolist()`, if it is the same for all rows. `convert` is elementwise."""
+    number = context.level.number
+    if vmap_levels(tensor)[0] != number:
+        context.cannot("it reads a value inside an inner vmap")
+    if is_random(context, tensor):
+        # Running groups again would redraw until they agree, which biases the draws.
+        context.is_redrawn = True
+        context.cannot("it reads a value that depends on a random draw", FLOW)
+    rows = convert(as_dense(rows_at(tensor, number)))
+    # If an outer map batches the values too, its run answers in turn.
+    if vmap_levels(rows) or type(physical(rows)) is not Tensor:
+        answered = [_read(row) for row in rows] if not vmap_levels(rows) else rows.tolist()
+        with raw_access():
+            rows = torch.tensor(answered, dtype=rows.dtype, device="cpu")
+    with raw_access(), no_dispatch_modes():
+        rows = physical(rows).cpu()
+        if (labels := _labels(rows)) is None:
+            return rows[0].tolist()
+    split(context, labels)
+
+
+def _read(row: Tensor) -> Any:
+    """A wrapper subclass may answer only `item`."""
+    return [*map(_read, row)] if row.dim() else row.item()
+
+
+def is_random(context: Context, tensor: Tensor) -> bool:
+    return context.draws is not None and storage_key(tensor) in context.draws.marked
+
+
+def split(context: Context, labels: Tensor) -> Any:
+    with raw_access():  # announce them, so that a checkpoint does not take them for the user's data
+        torch.ops.aten.lift_fresh(labels)
+    context.stop(Stop(user_line(), TOO_FEW, FLOW, labels=labels))
+
+
+def _labels(rows: Tensor) -> Tensor | None:
+    """A number for each row, equal where the bits are equal. None if all are."""
+    if rows.dtype is torch.bool and rows.dim() == 1:
+        return rows if 0 < int(rows.count_nonzero()) < len(rows) else None
+    bits = rows.resolve_conj().contiguous().view(len(rows), -1).view(torch.uint8)
+    if bits.equal(bits[:1].expand_as(bits)):
+        return None
+    width = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(bits.shape[1])
+    return bits.unique(dim=0, return_inverse=True)[1] if width is None else bits.view(width)[:, 0]
+
+
+# ---------------------------------------------------------------- inside torch's own code
+
+_running = threading.local()
+
+
+def _agreed(op: Op, args: Any, kwargs: Any) -> Any:
+    """torch's Python functions, its C++ and TorchScript ask where no mode sees it.
+
+    Only a value on which all rows agree is answered. Otherwise the whole call is made row by row.
+    """
+    tensor = args[0]
+    context = getattr(_running, "contexts", {}).get(level_of(tensor))
+    if context is None or level_of(tensor) != current_level() or tensor.numel() != 1:
+        return NotImplemented
+    rows = context.level.rows(tensor).reshape(-1)
+    if context.level.is_alone:  # in a backward pass through what ran for all rows
+        return op(rows[0])
+    if is_random(context, tensor) or vmap_levels(rows) or type(physical(rows)) is not Tensor:
+        return NotImplemented
+    rows = rows.bool() if op is torch.ops.aten.is_nonzero.default else rows
+    with raw_access(), no_dispatch_modes():
+        rows = physical(rows).cpu()
+        return rows[0].item() if _labels(rows) is None else NotImplemented
+
+
+@functools.cache
+def _install() -> None:
+    for op in filter(None, map(aten_op, ("is_nonzero", "item", "_local_scalar_dense"))):
+        override(op, BATCHED, _agreed)
+
+
+@contextlib.contextmanager
+def answering(context: Context) -> Iterator[None]:
+    _install()
+    outer = getattr(_running, "contexts", {})
+    _running.contexts = outer | {context.level.number: context}
+    try:
+        yield
+    finally:
+        _running.contexts = outer

@@ -1,1 +1,0 @@
-"""What a function does besides returning: writes and random draws."""

@@ -1,0 +1,1 @@
+"""Batches that hold their examples one by one: ModuleLists, lazy stacks and lists of examples."""

@@ -1,0 +1,164 @@
+"""The parts of an example that a run makes ahead of the rest.
+
+Their values follow the run's leaves in reverse, so that step k is at index -1 - k whatever the
+number of leaves.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+
+from treevmap.containers.protocol import Container, register
+from treevmap.containers.registry import container_for
+from treevmap.containers.standins import ABSENT
+from treevmap.core.errors import Problem
+from treevmap.core.spec import TreeSpec
+from treevmap.tree.flatten import flatten
+from treevmap.tree.search import is_tensor
+from treevmap.tree.spec import Constant, Node
+
+NOTHING = Constant(None)
+
+
+class Slot(TreeSpec):
+    """Stands for the same place in all `members`. `example` is the spec that they merged into.
+
+    An ensemble that was stacked ahead has one member, whose tensors hold the rows. Its steps have
+    `is_stacked`, and a loop builds them too.
+    """
+
+    __slots__ = ("example", "index", "is_stacked", "members")
+    index: int
+
+    def __init__(self, members: Sequence[object], example: TreeSpec = NOTHING) -> None:
+        self.members, self.example, self.is_stacked = members, example, False
+
+    def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
+        return leaves[self.index]
+
+    def children(self) -> Iterator[tuple[object, TreeSpec]]:
+        yield ..., self.example
+
+    def accessor(self, key: object) -> str:
+        return ""
+
+    def in_row(self, row: int) -> object:
+        """What a loop gets, if it ever asks."""
+        return None
+
+    def is_uneven(self) -> bool:
+        """Whether the members differ in a way that `in`, `is` or isinstance would miss."""
+        return False
+
+
+class Common(Slot):
+    """One tensor that all members hold. It is not stacked, and may not be written to."""
+
+    __slots__ = ()
+
+    def in_row(self, row: int) -> object:
+        return self.members[0]
+
+
+class Blank(Slot):
+    """An object that has to exist before its children, which refer to it weakly."""
+
+    __slots__ = ()
+
+
+class WeakLink(TreeSpec):
+    __slots__ = ("blank", "is_proxy")
+
+    def __init__(self, blank: Blank, is_proxy: bool) -> None:
+        self.blank, self.is_proxy = blank, is_proxy
+
+    def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
+        parent = leaves[self.blank.index]
+        return weakref.proxy(parent) if self.is_proxy else weakref.ref(parent)
+
+
+class Stateful(Slot):
+    """An object whose example is watched, because assignments to it must reach the members."""
+
+    __slots__ = ("assigned", "blank", "is_common")
+    example: Node
+
+    def __init__(
+        self, members: Sequence[object], example: Node, blank: Blank | None, is_common: bool
+    ) -> None:
+        super().__init__(members, example)
+        self.blank, self.is_common = blank, is_common
+        self.assigned: dict[object, dict[int, object]] = {}  # if stacked: by key, then by row
+
+    def in_row(self, row: int) -> object:
+        return self.members[0] if self.is_common else None
+
+
+class Varying(Slot):
+    """Values that differ between members and cannot be stacked. The example gets a stand-in."""
+
+    __slots__ = ()
+
+    def is_entry(self) -> bool:
+        return any(v is ABSENT or is_tensor(v) or _has_batch_shape(v) for v in self.members)
+
+    def is_uneven(self) -> bool:
+        return not (all(type(v) is str for v in self.members) or all(map(is_tensor, self.members)))
+
+
+class Stack(Slot):
+    """A stack that is mapped along its members. `problem` says why they do not merge, if so.
+
+    Without a `container`, the members are examples that the caller listed.
+    """
+
+    __slots__ = ("container", "numbers", "problem")
+
+    def __init__(
+        self,
+        members: Sequence[object],
+        example: TreeSpec,
+        container: Container | None,
+        problem: Problem | None,
+    ) -> None:
+        super().__init__(members, example)
+        self.container, self.problem = container, problem
+        self.numbers: Sequence[int] = ()
+
+    def in_row(self, row: int) -> object:
+        """A stateful member itself. Any other in new containers, so that new keys stay private."""
+        member = self.members[row]
+        if self.container is None or is_stateful(member):
+            return member
+        tensors, spec = flatten(member)
+        return spec.unflatten(tensors)
+
+    def is_uneven(self) -> bool:
+        return self.container is None and self.problem is not None
+
+
+class Examples:
+    """An argument that lists its examples. `numbers` are theirs in messages, if they have any."""
+
+    def __init__(self, members: Sequence[object], numbers: Sequence[int] = ()) -> None:
+        self.members, self.numbers = members, numbers
+
+
+register(
+    Examples,
+    lambda examples: ((), (len(examples.members),)),
+    lambda _, meta: None,
+    batch_shape=lambda meta: meta,
+    remove_dim=lambda meta, dim: meta,
+    insert_dim=lambda meta, dim, size: meta,
+)
+
+
+def is_stateful(member: object) -> bool:
+    """Whether the function's assignments are meant to reach the member."""
+    container = container_for(type(member))
+    return container is not None and container.update is not None and not container.is_copied
+
+
+def _has_batch_shape(value: object) -> bool:
+    container = container_for(type(value))
+    return container is not None and container.batch_shape is not None

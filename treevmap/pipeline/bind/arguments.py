@@ -1,0 +1,148 @@
+"""Matches `in_dims` to the arguments of a call."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from torch import Tensor
+
+from treevmap.containers.protocol import by_key
+from treevmap.containers.registry import container_for
+from treevmap.core.errors import Problem, listing
+from treevmap.core.names import argument_name, parameters_of
+from treevmap.core.spec import Leaf, TreeSpec
+from treevmap.members.slots import Slot, Stack
+from treevmap.pipeline.bind.inputs import InputReader
+from treevmap.tree.dims import Dims
+from treevmap.tree.equality import same
+from treevmap.tree.search import everything_in, tensors_in
+from treevmap.tree.spec import Node, Passed
+
+_Kind = inspect.Parameter
+# An argument's position or keyword, its value, its dims, and whether in_dims singled it out.
+_Match = tuple[int | str, object, Dims, bool]
+
+
+class ByName:
+    """`in_dims` as a dict. The signature is read once, when `vmap` is called."""
+
+    def __init__(self, func: Callable[..., Any], dims: dict[Any, Any]) -> None:
+        parameters = parameters_of(func)
+        if parameters is None:
+            raise Problem("in_dims names parameters, but func has no signature. Use a tuple.")
+        self.dims = dims
+        self.positional = [p.name for p in parameters if p.kind <= _Kind.POSITIONAL_OR_KEYWORD]
+        self.rest = next((p.name for p in parameters if p.kind is _Kind.VAR_POSITIONAL), None)
+        self.more = next((p.name for p in parameters if p.kind is _Kind.VAR_KEYWORD), None)
+        self.declared = {p.name for p in parameters}
+        unknown = [repr(name) for name in dims if name is not ... and name not in self.declared]
+        if unknown and self.more is None:
+            raise Problem(
+                f"in_dims names {listing(unknown)}, but the parameters are: "
+                f"{listing([p.name for p in parameters], 40)}."
+            )
+        # A default other than None could be data, which would go unmapped.
+        optional = {p.name for p in parameters if p.default is None} | {self.rest, self.more, ...}
+        self.required = [name for name in dims if dims[name] is not None and name not in optional]
+
+    def match(self, args: Sequence[object], kwargs: dict[str, object]) -> Iterator[_Match]:
+        dims, default = self.dims, self.dims.get(...)
+        names = self.positional[: len(args)]
+        absent = [repr(name) for name in self.required if name not in names and name not in kwargs]
+        if absent:
+            raise Problem(f"in_dims maps {listing(absent)}, which this call does not pass.")
+        for position, value in enumerate(args):
+            name = names[position] if position < len(names) else self.rest
+            yield position, value, dims.get(name, default), name in dims
+        for keyword, value in kwargs.items():
+            name = keyword if keyword in dims or keyword in self.declared else self.more
+            yield keyword, value, dims.get(name, default), keyword in dims
+
+
+InDims = int | tuple[Dims, ...] | ByName | None
+
+
+@dataclass(slots=True, eq=False)
+class Arguments:
+    """The arguments of one example, without their tensors."""
+
+    func: Final[Callable[..., object]]
+    positional: Final[list[TreeSpec]]
+    named: Final[dict[str, TreeSpec]]
+    keywords: Final[dict[str, object]]  # passed on untouched, except those in `named`
+    shared: Final[list[object]]  # the values whose dim is None
+    batched: Final[list[tuple[int, int, object]]]  # containers, after their size and mapped dim
+    stacks: Final[list[Stack]]
+    slots: Final[Sequence[Slot]]  # that build the examples of the stacks
+    known_ids: Final[set[int]]
+
+    def call(self, leaves: Sequence[object]) -> object:
+        args = []
+        for spec in self.positional:
+            args.append(leaves[spec.index] if type(spec) is Leaf else spec.unflatten(leaves))
+        if not self.keywords:
+            return self.func(*args)
+        named = {name: spec.unflatten(leaves) for name, spec in self.named.items()}
+        return self.func(*args, **(self.keywords | named))
+
+    def shared_tensors(self) -> list[Tensor]:
+        if not self.shared and not self.keywords:
+            return []
+        keywords = [value for name, value in self.keywords.items() if name not in self.named]
+        return tensors_in([self.shared, keywords])
+
+    def shared_ids(self) -> set[int]:
+        if not self.known_ids:  # a search for each leaf of each chunk would be quadratic
+            self.known_ids.update([0, *map(id, self.shared_tensors())])
+        return self.known_ids
+
+    def holds(self, cls: type, key: object, value: object) -> bool:
+        """Whether an object of `cls` among the arguments has `value` at `key`."""
+        nodes = [spec for _, spec in self.walk() if isinstance(spec, Node) and spec.cls is cls]
+        found = [c.value for n in nodes for k, c in n.children() if k == key and type(c) is Passed]
+        container = container_for(cls)
+        for shared in everything_in([self.shared, self.keywords]):
+            if type(shared) is cls and container is not None:
+                found.append(by_key(container.flatten(shared)[0]).get(key))
+        return any(same(held, value) for held in found)
+
+    def walk(self) -> Iterator[tuple[str, TreeSpec]]:
+        roots: list[tuple[int | str, TreeSpec]] = [*enumerate(self.positional), *self.named.items()]
+        for key, spec in roots:
+            yield from spec.walk(argument_name(self.func, key))
+
+    def path_of(self, wanted: TreeSpec) -> str:
+        is_leaf = type(wanted) is Leaf
+        return next(p for p, spec in self.walk() if spec is wanted or (is_leaf and wanted == spec))
+
+
+def read_arguments(
+    reader: InputReader,
+    func: Callable[..., object],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    in_dims: InDims,
+) -> Arguments:
+    positional: list[TreeSpec] = []
+    named: dict[str, TreeSpec] = {}
+    if type(in_dims) is ByName:
+        for key, value, dim, is_named in in_dims.match(args, kwargs):
+            spec = reader.argument(func, key, value, dim, is_named)
+            positional.append(spec) if isinstance(key, int) else named.update({key: spec})
+    elif type(in_dims) is not tuple:
+        for value in args:
+            positional.append(reader.argument(func, len(positional), value, in_dims, False))
+    elif len(in_dims) == len(args):
+        for value, dim in zip(args, in_dims):  # noqa: B905
+            positional.append(reader.argument(func, len(positional), value, dim, True))
+    else:
+        raise Problem(
+            f"in_dims has {len(in_dims)} entries, but the call has {len(args)} positional "
+            "arguments. Give one entry for each (self counts), or a dict of dims by name."
+        )
+    slots = () if reader.merger is None else reader.merger.slots
+    reader.merger = None  # the two refer to each other, which would keep the members alive
+    return Arguments(
+        func, positional, named, kwargs, reader.shared, reader.batched, reader.stacks, slots, set()
+    )

@@ -1,0 +1,228 @@
+"""Binds the arguments of a call to the user's function, which leaves a flat `Program`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.transforms import Level
+from treevmap.core.errors import Problem, name_examples
+from treevmap.core.names import name_of, title_of
+from treevmap.core.output import ChunkOutput, Stacked
+from treevmap.core.program import Program, Together, Watch
+from treevmap.core.rows import Rows
+from treevmap.core.spec import FIRST_LEAF, Leaf
+from treevmap.members.examples import MemberExamples
+from treevmap.members.slots import Common
+from treevmap.members.unsplit import MemberAssignment
+from treevmap.pipeline.bind.arguments import Arguments, InDims, read_arguments
+from treevmap.pipeline.bind.inputs import InputReader
+from treevmap.pipeline.bind.not_batches import advise
+from treevmap.pipeline.bind.outputs import OutputReader
+from treevmap.pipeline.bind.restack import restack_assignments
+from treevmap.pipeline.bind.row_outputs import IrregularReader
+from treevmap.pipeline.bind.sizes import measure
+from treevmap.pipeline.bind.suspects import warn_of_inputs
+from treevmap.pipeline.chunks.sources import Sources, with_aliases_marked
+from treevmap.pipeline.collect.collector import Collector
+from treevmap.tree.dims import Dims
+from treevmap.tree.search import nearby
+from treevmap.tree.spec import Constant
+
+
+@dataclass(slots=True, eq=False)
+class Binding:
+    """How a function's trees map to rows."""
+
+    in_dims: Final[InDims]
+    out_dims: Final[Dims]  # with the reductions
+    batch_size: Final[int | None]
+    randomness: Final[str]
+    mode: Final[str]
+    compiles: Final[bool]
+    keeps_rows: Final[bool]  # whether the result may hold examples one by one
+    name: Final[str] = "vmap"  # in messages
+    reader: Final[type[OutputReader] | None] = None  # in place of the usual one
+
+
+def bind(
+    func: Callable[..., object],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    binding: Binding,
+    is_traced: bool = False,
+    keeps_common: bool = True,
+) -> Program:
+    """Without `keeps_common`, even what all members of a stack hold is stacked."""
+    portable = is_traced or binding.compiles  # a trace would miss a write to what they share
+    reader = InputReader(portable, binding.mode != "loop", keeps_common and not portable)
+    if binding.name != "vmap":
+        reader.remedy = ""  # it has no in_dims
+    try:
+        arguments = read_arguments(reader, func, args, kwargs, binding.in_dims)
+        size, dims = measure(reader, arguments, binding.batch_size), reader.dims
+    except Problem as problem:
+        advise(problem, args if binding.name == "vmap" else ())
+        raise
+    if reader.passed and not is_traced:
+        warn_of_inputs(arguments, binding.name, dims, size, reader.passed)
+    is_strict, leaves = binding.mode == "strict", reader.leaves
+    marked = (
+        leaves
+        if is_strict or is_traced
+        else with_aliases_marked(leaves, dims, arguments.shared_tensors)
+    )
+    sources = Sources(marked, dims, is_strict)
+    is_irregular = not is_strict and any(source.needs_loop for source in sources)
+    function = BoundFunction(arguments, binding, portable, is_irregular)
+    whole = None if arguments.slots else reader.leaves
+    is_uneven = is_irregular or (
+        whole is None and any(slot.is_uneven() for slot in arguments.slots)
+    )
+    return Program(
+        function,
+        sources,
+        dims,
+        size,
+        binding.randomness,
+        whole,
+        is_uneven,
+        reader.is_lazy,
+        not is_strict and not is_traced,
+        whole is None and any(type(slot) is Common for slot in arguments.slots),
+    )
+
+
+@dataclass(slots=True, eq=False)
+class BoundFunction:
+    """The `FlatFunction` of one call."""
+
+    arguments: Final[Arguments]
+    binding: Final[Binding]
+    portable: Final[bool]
+    is_irregular: Final[bool]  # whether a looped input is sparse or nested, as outputs then may be
+
+    def on_chunk(
+        self, leaves: list[Tensor], rows: Rows, level: Level, watch: Watch | None
+    ) -> ChunkOutput:
+        arguments, binding = self.arguments, self.binding
+        members = MemberExamples(arguments, leaves, None) if arguments.slots else None
+        if watch is None:
+            value = arguments.call(leaves if members is None else members.leaves)
+        else:
+            with watch(level, leaves, () if members is None else members.examples()) as go_alone:
+                if members is not None:
+                    members.refusals.go_alone = None if self.portable else go_alone
+                value = arguments.call(leaves if members is None else members.leaves)
+            if members is not None:
+                members.refusals.go_alone = None
+            rows = rows if self.portable or level.size == rows.count else rows.first()
+        if members is None and type(value) is Tensor and type(binding.out_dims) is int:
+            tensor, dim = level.unwrap(value)
+            if dim == binding.out_dims and type(tensor) is Tensor:  # the usual case needs no reader
+                return ChunkOutput(rows, FIRST_LEAF, (Stacked(tensor, dim),))
+        reader_class = OutputReader if binding.reader is None else binding.reader
+        reader = reader_class(arguments, members, level, binding.keeps_rows, self.portable)
+        spec, found = reader.read(value, binding.out_dims)
+        return ChunkOutput(
+            rows, spec, found, () if members is None else self._assigned(members, level, rows)
+        )
+
+    def _assigned(
+        self, members: MemberExamples, level: Level | None, rows: Rows
+    ) -> list[MemberAssignment]:
+        reader = OutputReader(self.arguments, members, level, portable=self.portable)
+        return [
+            MemberAssignment(slot, reader.unsplit(changed), removed, rows)
+            for slot, changed, removed in members.changes()
+        ]
+
+    def _values(
+        self, examples: Iterable[Sequence[Tensor]], start: int, together: Together | None
+    ) -> Iterator[tuple[MemberExamples | None, object]]:
+        """What the function returns for each example."""
+        arguments = self.arguments
+        if together is not None:
+            all_members = [
+                MemberExamples(arguments, leaves, row) for row, leaves in enumerate(examples, start)
+            ]
+            values = together(_OnLeaves(arguments), [members.leaves for members in all_members])
+            yield from zip(all_members, values, strict=True)
+            return
+        for row, leaves in enumerate(examples, start):
+            members = MemberExamples(arguments, leaves, row) if arguments.slots else None
+            try:
+                value = arguments.call(leaves if members is None else members.leaves)
+            except Exception as error:
+                for stack in arguments.stacks[:1]:
+                    name_examples(error, stack.numbers[row : row + 1])
+                raise
+            yield members, value
+
+    def on_examples(
+        self, examples: Iterable[Sequence[Tensor]], rows: Rows, together: Together | None = None
+    ) -> ChunkOutput:
+        arguments, dims = self.arguments, self.binding.out_dims
+        collector = Collector(rows, frees_chunks=False)
+        alike: list[Tensor] = []  # lone tensors of one kind, which are cheaper to join directly
+        assignments: list[MemberAssignment] = []
+        reader_class = IrregularReader if self.is_irregular else self.binding.reader or OutputReader
+        kind, joins_alike = None, dims == 0 and reader_class.stacks_tensors
+        for row, (members, value) in enumerate(
+            self._values(examples, rows.start, together), rows.start
+        ):
+            if members is not None and members.watched:
+                assignments += self._assigned(members, None, Rows(row, 1))
+            if type(value) is Tensor and joins_alike and len(alike) == row - rows.start:
+                kind = kind or (value.shape, value.dtype)
+                if kind == (value.shape, value.dtype):
+                    alike.append(value.clone())  # the next example may overwrite it
+                    continue
+            if alike and len(alike) == row - rows.start:
+                collector.add(_stacked(alike, rows.start))
+            reader = reader_class(arguments, members, None, self.binding.keeps_rows)
+            collector.add(ChunkOutput(Rows(row, 1), *reader.read(value, dims)))
+        output = _stacked(alike, rows.start) if len(alike) == rows.count else collector.output()
+        return ChunkOutput(rows, output.spec, output.leaves, assignments)
+
+    def finish(self, size: int) -> None:
+        if self.arguments.slots:
+            restack_assignments(self.arguments, size)
+
+    def title(self) -> str:
+        return title_of(self.arguments.func, self.binding.name)
+
+    def path_of(self, index: int) -> str:
+        return self.arguments.path_of(Leaf(index))
+
+    def shared_tensors(self) -> list[Tensor]:
+        return self.arguments.shared_tensors()
+
+    def captured(self) -> list[object]:
+        arguments = self.arguments
+        listed = [spec for s in arguments.stacks if s.container is None for _, spec in s.walk()]
+        common = [spec.value for spec in listed if isinstance(spec, Constant)]
+        return nearby([arguments.func, *arguments.shared, *arguments.keywords.values(), *common])
+
+    def settings(self) -> list[object]:
+        arguments = self.arguments
+        values = [*arguments.shared, *arguments.keywords.values()]
+        values += [spec.value for spec in arguments.positional if isinstance(spec, Constant)]
+        return [value for value in values if type(value) in (int, bool, str, torch.Size)]
+
+
+class _OnLeaves:
+    """The user's function, as one of the leaves of an example."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self.call, self.func, self.shared = arguments.call, arguments.func, arguments.shared
+        self.__name__ = name_of(arguments.func)
+
+    def __call__(self, leaves: Sequence[object]) -> object:
+        return self.call(leaves)
+
+
+def _stacked(tensors: list[Tensor], start: int) -> ChunkOutput:
+    return ChunkOutput(Rows(start, len(tensors)), FIRST_LEAF, (Stacked(torch.stack(tensors), 0),))

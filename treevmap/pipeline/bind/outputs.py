@@ -1,0 +1,248 @@
+"""Reads what the function returned into a `ChunkOutput`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.tensors import as_plain_tensor, storage_key
+from treevmap.compat.transforms import Level
+from treevmap.containers.plain import is_record
+from treevmap.containers.protocol import Children, Container, by_key
+from treevmap.containers.registry import container_for
+from treevmap.containers.standins import StandIn
+from treevmap.core.errors import OutputMismatchError, Problem
+from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked
+from treevmap.core.spec import TreeSpec
+from treevmap.members.examples import MemberExamples
+from treevmap.members.lineage import stack_behind
+from treevmap.members.slots import is_stateful
+from treevmap.members.unsplit import Unsplit, UnsplitReader
+from treevmap.pipeline.bind.arguments import Arguments
+from treevmap.pipeline.bind.reader import Reader
+from treevmap.pipeline.bind.suspects import warn_of_output
+from treevmap.pipeline.collect.numbers import condense_number, is_number
+from treevmap.pipeline.collect.reductions import condense
+from treevmap.rules.factored.tensor import as_dense
+from treevmap.tree.dims import Dims, without_lone_tuple
+from treevmap.tree.equality import same_values
+from treevmap.tree.flatten import Plan, flatten
+from treevmap.tree.search import captured_by, tensors_in
+from treevmap.tree.spec import Constant
+
+
+class OutputReader(Reader):
+    """Reads the output of a vectorized run at `level`, or with None that of one example.
+
+    `keeps_rows`: whether the result may hold examples one by one, as a lazy stack does.
+    """
+
+    option, root = "out_dims", "output"
+    adds_dim = True
+    stacks_tensors = True  # whether a lone tensor's rows are simply stacked
+    remedy = "If it is the same for all examples, give it None in out_dims."
+
+    def __init__(
+        self,
+        arguments: Arguments | None,
+        members: MemberExamples | None,
+        level: Level | None,
+        keeps_rows: bool = True,
+        portable: bool = False,
+    ) -> None:
+        self.leaves, self.dims, self.ancestors, self.portable = [], [], [], portable
+        self.passed = []
+        self.arguments, self.members, self.level, self.keeps_rows = (
+            arguments,
+            members,
+            level,
+            keeps_rows,
+        )
+
+    def read(self, value: object, dims: Dims) -> tuple[TreeSpec, Sequence[OutputLeaf]]:
+        dims = dims if type(dims) is int else without_lone_tuple(dims, value)
+        spec = self.tree(value, dims, self.root)
+        if self.passed and self.arguments and not self.portable:
+            warn_of_output(self.arguments.func, spec, self.leaves, self.passed)
+        if self.level is not None and None not in self.dims:
+            tensors, places = self.level.unwrap_all(self.leaves)
+            if [*places] == self.dims and {*map(type, tensors)} == {Tensor}:  # all is in place
+                return spec, AllStacked(tensors, self.dims)
+        found: list[OutputLeaf] = []
+        try:
+            for leaf, dim in zip(self.leaves, self.dims):  # noqa: B905
+                found.append(self.tensor(leaf, dim) if isinstance(leaf, Tensor) else leaf)
+        except Problem as problem:
+            raise problem.inside(spec.path_of(len(found), self.root)) from None
+        return spec, found
+
+    def tensor(self, tensor: Tensor, dim: int | str) -> OutputLeaf:
+        """Put the rows on `dim`, or reduce them."""
+        level, found = self.level, None
+        if level is not None:
+            tensor, found = level.unwrap(tensor)
+        tensor = _without_unbatched_class(tensor if isinstance(dim, str) else as_dense(tensor))
+        place = 0 if isinstance(dim, str) else self._place(dim, tensor.dim() + (found is None))
+        if found is not None:
+            tensor = tensor if found == place else tensor.movedim(found, place)
+        elif level is None:  # a copy, as the next example may overwrite it
+            tensor = torch.stack([tensor], place)
+        else:  # it ignored the mapped inputs
+            is_view = isinstance(dim, str) or self._is_shared(tensor)
+            tensor = tensor.expand(level.size, *tensor.shape).movedim(0, place)
+            tensor = tensor if is_view else tensor.clone(memory_format=torch.contiguous_format)
+        return condense(dim, tensor) if isinstance(dim, str) else Stacked(tensor, place)
+
+    def _place(self, dim: int, ndim: int) -> int:
+        if not -ndim <= dim < ndim:
+            raise Problem(
+                f"has {ndim} dims, counting the new one, so {self.option} {dim} is out of range.",
+                IndexError,
+            )
+        return dim % ndim
+
+    def _is_shared(self, tensor: Tensor) -> bool:
+        if self.arguments is None or self.portable:
+            return False
+        return id(tensor) in self.arguments.shared_ids()
+
+    def _is_batched(self, value: object) -> bool:
+        return self.level is not None and any(map(self.level.batches, tensors_in(value)))
+
+    def has_rows(self, tensor: Tensor) -> bool:
+        """Whether a tensor whose class says that it is unbatched differs between examples."""
+        if self.level is not None or self.arguments is None:
+            return self._is_batched(tensor)
+        # A loop cannot see what a value came from. Only an input, or an entry's copy, is unmapped.
+        inputs = [*[value for _, _, value in self.arguments.batched], *self.arguments.shared]
+        return not any(
+            storage_key(t) == storage_key(tensor) or (self.ancestors and same_values(t, tensor))
+            for t in inputs
+            if isinstance(t, type(tensor))
+        )
+
+    def constant(self, value: object, dim: Dims) -> TreeSpec:
+        if type(dim) is not str or not is_number(value) or self._is_in_batch():
+            return Reader.constant(self, value, dim)
+        count = 1 if self.level is None else self.level.size
+        return self.leaf(condense_number(dim, value, count), None)
+
+    def _is_setting(self, cls: type, key: object, value: object) -> bool:
+        """A number in a private field, or in one that an argument of the class holds it in too."""
+        if not is_number(value) or _is_private(key):
+            return is_number(value)
+        return self.arguments is not None and self.arguments.holds(cls, key, value)
+
+    def _is_in_batch(self) -> bool:
+        """Numbers within a container that has a batch shape describe it, not an example."""
+        containers = map(container_for, map(type, self.ancestors))
+        return any(c is not None and c.batch_shape is not None for c in containers)
+
+    def must_open(self, value: object, dim: Dims) -> bool:
+        return (type(dim) is str and is_record(value)) or Reader.must_open(self, value, dim)
+
+    def unmapped(self, value: object) -> TreeSpec:
+        if self._is_batched(value):
+            raise Problem(
+                "depends on the mapped inputs, so its out_dims cannot be None. Give it a dim."
+            )
+        return Constant(value)
+
+    def opaque(self, value: object, dim: Dims) -> TreeSpec:
+        if self._is_batched(captured_by(value)):
+            raise Problem("is a callable that holds a mapped tensor. Return the tensor itself.")
+        return Reader.opaque(self, value, dim)
+
+    def stand_in(self, value: StandIn, dim: Dims) -> TreeSpec:
+        if self.members is None or not self.members.made(value):
+            return Constant(value)
+        raise Problem(
+            "differs between examples and cannot be stacked. It can come back only as an entry "
+            "of the container that it came in, and neither reduced nor written to out=.",
+            OutputMismatchError,
+        )
+
+    def node(self, value: object, container: Container, dim: Dims) -> TreeSpec:
+        if type(dim) is int and self.keeps_rows and (self.members or container.stack_dim is None):
+            stack = None if self.members is None else stack_behind(self.members, value, container)
+            if stack is not None:
+                return self._per_row(value, container, dim, stack.container)
+            if container.stack is not None and container.stack_dim is None:
+                return self._per_row(value, container, dim, None)
+        return Reader.node(self, value, container, dim)
+
+    def plan(
+        self, value: object, container: Container, children: Children, meta: object, dim: Dims
+    ) -> TreeSpec | Plan:
+        if not children and isinstance(value, Tensor) and self.has_rows(value):
+            return self.leaf(value, dim)
+        # Stacks are the costly case, and their metadata is shapes.
+        may_hide = meta is not None and container.stack_dim is None and not container.inferred
+        if may_hide and not self.portable and self._is_batched(meta):
+            raise Problem(
+                "keeps a mapped tensor as metadata or as non-tensor data, which is not stacked. "
+                "Store it as a tensor entry of its own."
+            )
+        if container.batch_shape is None or dim is None:
+            if container.inferred:
+                self.refuse_lone_module(value)
+            if container.inferred and type(dim) is str:
+                pairs = by_key(children).items()
+                is_setting = functools.partial(self._is_setting, type(value))
+                return meta, [0 if is_setting(k, v) else dim for k, v in pairs], None
+            return Reader.plan(self, value, container, children, meta, dim)
+        ndim = len(container.batch_shape(meta)) + 1
+        return self.match_within(value, container, children, meta, dim, ndim)
+
+    def _per_row(
+        self, value: object, container: Container, dim: int, stack: Container | None
+    ) -> TreeSpec:
+        """Keep `value` row by row. With `stack`, even if all rows are alike."""
+        meta = container.flatten(value)[1]
+        ndim = 1 if container.batch_shape is None else len(container.batch_shape(meta)) + 1
+        join = _Join((stack or container).stack, self.wrap_dim(dim, ndim, value))
+        if stack is not None and self.level is None:
+            return self.leaf(Listed(join, [self._as_it_is(value)]), None)
+        if self.members is not None and ((rows := self.unsplit(value, join)).varies or stack):
+            return self.leaf(rows, None)
+        return self.leaf(Repeated(join, Reader.node(self, value, container, dim)), None)
+
+    def _as_it_is(self, value: object) -> object:
+        """A copy, as the next example may overwrite the tensors. A member stays itself."""
+        if is_stateful(value):
+            return value
+        tensors, spec = flatten(value)
+        return spec.unflatten([tensor.clone() for tensor in tensors])
+
+    def unsplit(
+        self, value: object, join: Callable[[list[object]], object] = list, root: str = ""
+    ) -> Unsplit:
+        reader = UnsplitReader(self.members, self.has_rows, self.portable)
+        spec = reader.tree(value, 0, root)
+        leaves: list[Any] = [
+            leaf if dim is None else self.tensor(leaf, 0) for leaf, dim in reader.pairs()
+        ]
+        return Unsplit(join, spec, leaves)
+
+
+class _Join:
+    """A container's `stack` hook with its dim. Unlike a closure, it can leave a compiled graph."""
+
+    def __init__(self, stack: Any, dim: int) -> None:
+        self.stack, self.dim = stack, dim
+
+    def __call__(self, values: list[object]) -> object:
+        return self.stack(values, self.dim)
+
+
+def _is_private(key: object) -> bool:
+    return isinstance(key, str) and key.startswith("_")
+
+
+def _without_unbatched_class(tensor: Tensor) -> Tensor:
+    """A result that has rows must not keep a class which says that it has none."""
+    if type(tensor) is Tensor or container_for(type(tensor)) is None:
+        return tensor
+    return as_plain_tensor(tensor)

@@ -1,0 +1,88 @@
+"""What reading inputs and reading outputs have in common: no data may slip past the map."""
+
+from torch import nn
+
+from treevmap.containers.protocol import Children, Container, in_order
+from treevmap.core.errors import Problem
+from treevmap.core.spec import TreeSpec
+from treevmap.tree.dims import LEAF_DIMS, Dims, match
+from treevmap.tree.flatten import Flattener, Plan
+from treevmap.tree.search import holds_data, is_array
+from treevmap.tree.spec import Passed
+
+
+class Reader(Flattener):
+    passed: list[object]  # the values that had a dim, but no tensor to apply it to
+    adds_dim = False  # whether the dims count a dim that the values lack
+    remedy = ""  # for a value that cannot be mapped
+
+    def constant(self, value: object, dim: Dims) -> TreeSpec:
+        self.passed.append(value)
+        return Passed(value)
+
+    def opaque(self, value: object, dim: Dims) -> TreeSpec:
+        if is_array(value):
+            kind = "a NumPy" if type(value).__module__.startswith("numpy") else "another library's"
+            raise Problem(f"is {kind} array. Convert it with torch.as_tensor. {self.remedy}")
+        if holds_data(value):
+            raise Problem(
+                f"is a {type(value).__name__} whose tensors cannot be reached. Use a list or "
+                f"dict, or teach treevmap the class with treevmap.register. {self.remedy}"
+            )
+        return self.constant(value, dim)
+
+    def refuse_lone_module(self, value: object) -> None:
+        if isinstance(value, nn.Module):
+            raise Problem(
+                f"is a single {type(value).__name__} module, which has no batch dim. "
+                f"A batch of modules is an nn.ModuleList. {self.remedy}"
+            )
+
+    def match_within(
+        self,
+        value: object,
+        container: Container,
+        children: Children,
+        meta: object,
+        dim: Dims,
+        ndim: int,
+    ) -> Plan:
+        """Dims for a container with a batch shape. Negative dims count back from `ndim`."""
+        stack_dim = None if container.stack_dim is None else container.stack_dim(meta)
+        if type(dim) is int:
+            dim = dim if 0 <= dim < ndim else self.wrap_dim(dim, ndim, value)
+            # Members lack the dim that they are stacked on.
+            skips = stack_dim is not None and dim > stack_dim
+            return meta, dim - 1 if skips else dim, dim
+        if type(dim) in LEAF_DIMS:
+            return meta, dim, None
+        if stack_dim is not None:
+            raise Problem(
+                f"is a {type(value).__name__}, which holds its members one by one, so "
+                f"{self.option} cannot address their keys. Give it one dim, or make it dense."
+            )
+        dims = [
+            self.wrap_dim(d, ndim, value) if type(d) is int else d
+            for d in match(dim, value, children, self.option)
+        ]
+        used = [d for d, child in zip(dims, in_order(children), strict=True) if child is not None]
+        if used and all(type(d) is int and d == used[0] for d in used):
+            return meta, dims, used[0]
+        # The entries disagree, so they share only the batch dims before the first mapped one.
+        assert container.batch_shape is not None and container.remove_dim is not None
+        count = len(container.batch_shape(meta))
+        kept = [d if type(d) is int else count if type(d) in LEAF_DIMS else 0 for d in used]
+        for position in reversed(range(min([count, *kept]), count)):
+            meta = container.remove_dim(meta, position)
+        return meta, dims, None
+
+    def wrap_dim(self, dim: int, ndim: int, value: object) -> int:
+        is_output = self.adds_dim
+        if dim < -ndim or (is_output and dim >= ndim):
+            raise Problem(
+                f"is a {type(value).__name__} with {ndim} batch dims"
+                f"{', counting the new one' if is_output else ''}, so dim {dim} is out of range. "
+                f"In {self.option}, dims count within its batch shape.",
+                IndexError if is_output else ValueError,
+            )
+        return dim + ndim if dim < 0 else dim

@@ -1,0 +1,89 @@
+"""Warns of values that pass through the map unchanged, though they seem to belong to the batch."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from treevmap.containers.registry import ATOMS
+from treevmap.core.errors import LoopDifferenceWarning
+from treevmap.core.lines import warn_user
+from treevmap.core.names import title_of
+from treevmap.core.spec import Leaf, TreeSpec
+from treevmap.pipeline.bind.arguments import Arguments
+from treevmap.tree.search import reachable
+from treevmap.tree.spec import Nest, Node, Passed
+
+_REGISTER = "Teach treevmap the class with treevmap.register, or keep the shape in a property."
+
+
+def warn_of_inputs(
+    arguments: Arguments, name: str, dims: list[int], size: int, passed: list[object]
+) -> None:
+    """`dims` are those of the leaves. `passed` rules most calls out without a search."""
+    if len(passed) < size and not any(map(_may_hold_shape, passed)):
+        return
+    title = title_of(arguments.func, name)
+    for path, spec in arguments.walk():
+        if _is_column(spec, size):
+            text = (
+                "holds as many values as the batch has examples, but not in a tensor, so every "
+                "example sees all of them. To map them, make them a tensor, or a NonTensorStack in "
+                'a TensorDict with mode="auto".'
+            )
+            text += " To share them, give them None in in_dims." if name == "vmap" else ""
+            warn_user(LoopDifferenceWarning(f"{title}: {path} {text}"))
+        used = {dims[index] for index in _leaves_of_object(spec)}
+        for place, shape in _shapes_in(spec, path) if used else ():
+            if any(shape[dim : dim + 1] == (size,) for dim in used):
+                text = f"holds {shape}, the shape of the whole batch, which is stale in an example."
+                warn_user(LoopDifferenceWarning(f"{title}: {place} {text} {_REGISTER}"))
+
+
+def warn_of_output(
+    func: Callable[..., object], root: TreeSpec, leaves: list[object], passed: list[object]
+) -> None:
+    """`leaves` are as one example has them."""
+    if not any(map(_may_hold_shape, passed)):
+        return
+    title = title_of(func)
+    for path, spec in root.walk("output"):
+        held = [leaves[index] for index in _leaves_of_object(spec)]
+        shapes = {tensor.shape for tensor in held if isinstance(tensor, Tensor) and tensor.dim()}
+        for place, shape in _shapes_in(spec, path) if shapes else ():
+            if shape in shapes:
+                text = f"holds {shape}, the shape of one example, which is stale in the result."
+                warn_user(LoopDifferenceWarning(f"{title}: {place} {text} {_REGISTER}"))
+
+
+def _may_hold_shape(value: object) -> bool:
+    return type(value) is torch.Size or (type(value) not in ATOMS and any(_shapes(value)))
+
+
+def _shapes(value: object) -> Iterator[torch.Size]:
+    return (item for item in reachable(value) if type(item) is torch.Size and item)
+
+
+def _is_column(spec: TreeSpec, size: int) -> bool:
+    """A list of values or a tuple of strings, as a DataLoader collates them."""
+    cls = spec.shape.type if type(spec) is Nest else spec.cls if type(spec) is Node else None
+    if cls not in (list, tuple) or len(items := [item for _, item in spec.children()]) != size:
+        return False
+    kinds = {type(item.value) if type(item) is Passed else None for item in items}
+    return bool(items) and (kinds == {str} if cls is tuple else None not in kinds)
+
+
+def _leaves_of_object(spec: TreeSpec) -> list[int]:
+    """Nothing, unless `spec` is of a class that nobody registered."""
+    if not isinstance(spec, Node) or not spec.container.inferred:
+        return []
+    return [part.index for _, part in spec.walk() if type(part) is Leaf]
+
+
+def _shapes_in(spec: TreeSpec, path: str) -> Iterator[tuple[str, torch.Size]]:
+    """Those in the fields of an object and in its built-in containers."""
+    for key, child in spec.children():
+        if type(child) is Passed:
+            yield from ((path + spec.accessor(key), shape) for shape in _shapes(child.value))
+        elif type(child) is Nest or (type(child) is Node and child.cls in (dict, list, tuple)):
+            yield from _shapes_in(child, path + spec.accessor(key))

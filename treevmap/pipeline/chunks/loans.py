@@ -1,0 +1,116 @@
+"""Rows that the function gets as copies. What it writes to them goes back to their source."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.dispatch import no_function_modes
+from treevmap.compat.tensors import has_no_views, uncounted_writes, version
+from treevmap.compat.transforms import layers, physical
+from treevmap.core.errors import WriteToAlias
+from treevmap.core.program import Program, Source
+from treevmap.core.rows import Rows
+from treevmap.watch.overlap import overlapping
+from treevmap.watch.writes import WriteTracker, count_write, were_written
+
+
+class Loan:
+    """A copy of `rows` of `source`, which is, or is a chunk of, source `index` of a program."""
+
+    __slots__ = ("history", "index", "rows", "source", "tensor", "tracker", "version")
+
+    def __init__(self, index: int, source: Source, rows: Rows, tensor: Tensor, by_value: bool):
+        self.index, self.source, self.rows, self.tensor = index, source, rows, tensor
+        self.tracker = WriteTracker((tensor,), by_value)
+        self.version, self.history = version(tensor), self._history()
+
+    def _history(self) -> object:
+        if self.tracker.counts[0] is None:
+            return None
+        with no_function_modes():
+            return physical(self.tensor).grad_fn
+
+    def give_back(self) -> None:
+        """Autograd records and counts this if it did so for the function's write."""
+        is_unrecorded = layers(self.tensor)[-1].requires_grad and self._history() is self.history
+        value, targets = self.tensor, self.source.tensors()
+        is_uncounted = self.version is not None and version(value) == self.version
+        with (
+            torch.set_grad_enabled(torch.is_grad_enabled() and not is_unrecorded),
+            uncounted_writes(targets) if is_uncounted else contextlib.nullcontext(),
+        ):
+            if value.shape[self.source.dim] != self.rows.count:  # only the first rows count
+                value = value.narrow(self.source.dim, 0, self.rows.count)
+            self.source.write_back(self.rows, value)
+        for target in targets if is_uncounted and not self.source.gathers else ():
+            count_write(target)  # it may be a copy in turn
+
+
+class Lender:
+    """Makes copies of `rows` of the sources at `indices`, `size` rows at a time."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        indices: Sequence[int],
+        rows: Rows,
+        size: int,
+        by_value: bool = False,
+    ) -> None:
+        self.sources, self.by_value = sources, by_value
+        # A tensor that is passed twice is copied once, so that it stays one tensor.
+        ties: dict[tuple[int, ...], list[int]] = {}
+        for index in indices:
+            source = sources[index]
+            ties.setdefault((source.dim, *map(id, source.tensors())), []).append(index)
+        self.copies = [(tied, sources[tied[0]].copies(rows, size)) for tied in ties.values()]
+
+    def lend(self, rows: Rows, tensors: list[Tensor]) -> list[Loan]:
+        """Put the copies of the next chunk, which has these `rows`, into `tensors`."""
+        loans = []
+        for tied, copies in self.copies:
+            copy = countable(functools.partial(next, copies))
+            source = self.sources[tied[0]]
+            loans.append(Loan(tied[0], source, rows, copy, self.by_value and not source.gathers))
+            for index in tied:
+                tensors[index] = copy
+        return loans
+
+
+def countable(copy: Callable[[], Tensor]) -> Tensor:
+    """Inference tensors do not count their writes."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return copy()
+    with torch.inference_mode(False), torch.no_grad():
+        return copy()
+
+
+def give_back(program: Program, loans: Sequence[Loan]) -> None:
+    """Write back all that was changed, or else nothing."""
+    answers = were_written([loan.tracker for loan in loans])
+    written = [loan for loan, was_written in zip(loans, answers, strict=True) if was_written]
+    if not written:
+        return
+    aliased = _aliased(program, [program.sources[loan.index] for loan in written])
+    for index in {loan.index: None for loan in written}:
+        if (text := program.sources[index].refuse_write_back(aliased)) is not None:
+            raise WriteToAlias(text, path=program.function.path_of(index))
+    for loan in written:
+        loan.give_back()
+
+
+def _aliased(program: Program, written: Sequence[Source]) -> set[int]:
+    """The ids of the arguments that share memory with another, if any of `written` may."""
+    sources, shared = program.sources, program.function.shared_tensors()
+    # Two sources of members may hold one tensor, in different rows.
+    listed = [t for source in sources if source.gathers for t in source.tensors()]
+    whole = [t for source in sources if not source.gathers for t in source.tensors()]
+    arguments = [*listed, *{id(t): t for t in (*whole, *shared)}.values()]
+    if len({*map(id, arguments)}) == len(arguments) and not torch.compiler.is_compiling():
+        with contextlib.suppress(NotImplementedError):  # one has no plain storage
+            if all(has_no_views(t) for source in written for t in source.tensors()):
+                return set()
+    return {id(arguments[position]) for pair in overlapping(arguments) for position in pair}

@@ -1,0 +1,101 @@
+"""Measures the working memory of one chunk, and predicts it for other sizes."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.tensors import is_dense, storage_key
+from treevmap.watch.overlap import span_of
+from treevmap.watch.storages import StorageWatcher
+
+
+class Cost(NamedTuple):
+    """Bytes alive at the fullest moments of a run, each as (fixed, per example)."""
+
+    moments: tuple[tuple[float, float], ...]
+    shared_reads: int  # bytes of tensors, such as weights, that every chunk reads again
+    ops: int  # every chunk pays Python for each
+    writes: bool  # to a tensor that outlives the run
+    device: torch.device  # where the work happens
+
+    def of(self, size: int) -> float:
+        return max(fixed + each * size for fixed, each in self.moments)
+
+    def largest_size(self, budget: float) -> int:
+        return int(min((budget - fixed) // max(each, 1) for fixed, each in self.moments))
+
+
+class Meter(StorageWatcher):
+    """Memory that derives from the mapped inputs grows with the chunk. The rest is fixed."""
+
+    def __init__(self, mapped: Sequence[Tensor]) -> None:
+        super().__init__()
+        # A storage may also be shared as a whole, as in K(X, X), so it takes the span to tell.
+        self.spans: dict[int | None, list[tuple[int, int]]] = {}
+        for tensor in filter(is_dense, mapped):
+            self.spans.setdefault(storage_key(tensor), []).append(span_of(tensor))
+        self.marked = {storage_key(tensor) for tensor in mapped if not is_dense(tensor)}
+        self.ops = 0
+        self.alive = [0, 0]  # fixed, growing
+        self.most_growing = {0: 0}  # for each amount of fixed bytes
+        self.reads: dict[Any, int] = {}
+        self.writes = False
+        self.finalizers: list[Any] = []
+        self.device = torch.device("cpu")
+
+    def _is_mapped(self, tensor: Tensor, key: int | None) -> bool:
+        if key not in self.spans:
+            return key in self.marked
+        start, end = span_of(tensor)
+        return any(low <= start and end <= high for low, high in self.spans[key])
+
+    def is_any_marked(self, inputs: list[Tensor], keys: set[int | None]) -> bool:
+        return any(self._is_mapped(tensor, storage_key(tensor)) for tensor in inputs)
+
+    def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        self.ops += 1
+        self.writes = self.writes or any(storage_key(t) not in self.fresh for t in written)
+        for tensor in inputs:
+            key = storage_key(tensor)
+            if key is not None and key not in self.fresh and not self._is_mapped(tensor, key):
+                size = min(
+                    tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes()
+                )
+                self.reads[key] = max(size, self.reads.get(key, 0))
+
+    def allocated(self, tensor: Tensor, is_marked: bool) -> None:
+        if storage_key(tensor) is None:
+            return
+        if not tensor.is_cpu:
+            self.device = tensor.device
+        storage = tensor.untyped_storage()
+        self._count(is_marked, storage.nbytes())
+        self.finalizers.append(weakref.finalize(storage, self._count, is_marked, -storage.nbytes()))
+        fixed, growing = self.alive
+        self.most_growing[fixed] = max(growing, self.most_growing.get(fixed, 0))
+
+    def _count(self, is_marked: bool, size: int) -> None:
+        self.alive[is_marked] += size
+
+    def __exit__(self, *exception: Any) -> None:
+        for finalizer in self.finalizers:
+            finalizer.detach()
+        super().__exit__(*exception)
+
+    def cost(self, size: int, copied_each: float, earlier: "tuple[Meter, int] | None") -> Cost:
+        """`copied_each`: bytes an example that were gathered before the run."""
+        # Memory can grow without deriving from the inputs, as random draws do.
+        unexplained = 0.0
+        if earlier is not None and size > earlier[1]:
+            growth = max(self.most_growing) - max(earlier[0].most_growing)
+            unexplained = max(0, growth) / (size - earlier[1])
+        moments, largest = [], -1
+        for fixed, growing in sorted(self.most_growing.items(), reverse=True):
+            if growing > largest:  # else a moment with more fixed bytes covers this one
+                largest = growing
+                moved = min(fixed, unexplained * size)
+                moments.append((fixed - moved, (growing + moved) / size + copied_each))
+        return Cost(tuple(moments), sum(self.reads.values()), self.ops, self.writes, self.device)

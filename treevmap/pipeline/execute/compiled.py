@@ -1,0 +1,78 @@
+"""`compile=`: compiles the body of one chunk. The loop over chunks stays in Python."""
+
+import collections
+import itertools
+from collections.abc import Callable
+from types import FunctionType
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treevmap.compat.tensors import is_dense, storage_key
+from treevmap.compat.tracing import dynamo_is_waiting
+from treevmap.compat.transforms import current_level, forward_ad_is_on, new_level
+from treevmap.core.errors import Problem
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Chunk, Executor, Program
+from treevmap.core.rows import Rows
+from treevmap.pipeline.chunks.loans import Lender, give_back
+from treevmap.pipeline.chunks.sources import Dense
+from treevmap.pipeline.execute.vectorized import vectorized
+
+Compiler = Callable[[Executor], Executor]
+
+_numbers = itertools.count()
+
+
+def _body(program: Program, chunk: Chunk) -> ChunkOutput:
+    if not is_compiling() and dynamo_is_waiting():
+        output: ChunkOutput = torch.compiler.disable(_body)(program, chunk)
+        return output
+    # A size that is read from a shape can become symbolic.
+    size = chunk.tensors[0].shape[program.dims[0]] if chunk.tensors else chunk.rows.count
+    try:
+        return vectorized(program, chunk, None, new_level(size, program.randomness))
+    except Problem:  # a graph break in a try block makes Dynamo give up this whole frame
+        raise
+
+
+class Compiled:
+    """Lives as long as the mapped function. Chunks of under `smallest` rows run eagerly."""
+
+    def __init__(self, compiler: Compiler, smallest: int) -> None:
+        # Dynamo counts recompilations per code object, so each mapped function gets its own.
+        name = f"chunk_{next(_numbers)}"
+        code = _body.__code__.replace(co_name=name, co_qualname=name)
+        self.body = compiler(FunctionType(code, _body.__globals__, name))
+        self.smallest = smallest
+
+    def accepts(self, chunk: Chunk) -> bool:
+        """Compiled code can run neither under an eager transform nor on dual tensors."""
+        is_transformed = current_level() is not None or forward_ad_is_on()
+        return chunk.rows.count >= self.smallest and not is_transformed
+
+    def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
+        if not self.accepts(chunk):
+            return vectorized(program, chunk)
+        # Strides that depend on the whole batch, and the bases of views, would cause recompilation.
+        tensors, rows = list(chunk.tensors), Rows(0, chunk.rows.count)
+        owners = collections.Counter(map(storage_key, tensors))  # copies would part aliases
+        odd = [
+            i
+            for i, t in enumerate(tensors)
+            if owners[storage_key(t)] == 1 and is_dense(t) and _has_gaps(t)
+        ]
+        loans = Lender([*map(Dense, tensors, program.dims)], odd, rows, rows.count).lend(
+            rows, tensors
+        )
+        tensors = [tensor if tensor.requires_grad else tensor.detach() for tensor in tensors]
+        output = self.body(program, Chunk(chunk.rows, tensors))
+        give_back(program, loans)
+        # CUDA graphs reuse their output buffers on the next run.
+        leaves = [leaf.cloned() for leaf in output.leaves]
+        return ChunkOutput(chunk.rows, output.spec, leaves, output.assignments)
+
+
+def _has_gaps(tensor: Tensor) -> bool:
+    return tensor.stride() != torch.empty(tensor.shape, device="meta").stride()

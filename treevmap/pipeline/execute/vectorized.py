@@ -1,0 +1,82 @@
+"""Runs a chunk as one call under a vmap level."""
+
+import torch
+
+from treevmap.compat import wording
+from treevmap.compat.transforms import Level, new_level
+from treevmap.core.errors import LoopDifferenceWarning
+from treevmap.core.lines import is_raised_by_user, warn_user
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Chunk, Program, Watch
+from treevmap.watch.draws import one_stream_of_draws
+from treevmap.watch.lookups import lookups, was_any_written
+
+_AUTO = 'treevmap: torch cannot vectorize this. mode="auto" runs it, and gives the loop\'s answer.'
+_FLOW = f"{_AUTO} For an if or a while, treevmap.cond and treevmap.while_loop are faster."
+_KERNEL = (
+    "treevmap: this code needs tensors with real storage, or a batching rule. Wrap it in "
+    'treevmap.kernel(...), or use mode="auto".'
+)
+_IRREGULAR = (
+    'treevmap: torch vectorizes few ops on sparse and nested tensors. Use mode="auto", or make the '
+    "input dense."
+)
+_ESCAPED = (
+    "treevmap: a tensor that Python kept from an earlier run is still mapped. Return it from the "
+    'function instead, or use mode="auto", which leaves the last example\'s value.'
+)
+_RANDOM = 'treevmap: pass randomness="different" for a draw per example, or "same" for one draw.'
+_DEVICES = (
+    "treevmap: a scalar on the host may meet a device's tensors in a loop, but not once it is "
+    'mapped. Move it to the device, or use mode="auto".'
+)
+_LOST_WRITE = (
+    "the function writes to x[i], where i is a mapped scalar. In a loop that changes x, but here "
+    "x[i] is a copy. To change x, assign in one step, as in x[i, 0] = value. To leave it as it "
+    "is, write to x[i].clone()."
+)
+# The first test that torch's error passes picks the note.
+_NOTES = (
+    (wording.has_escaped_tensor, _ESCAPED),
+    (wording.forbids_draws, _RANDOM),
+    (wording.needs_storage, _KERNEL),
+    (wording.reads_a_truth_value, _FLOW),
+    (wording.mixes_devices, _DEVICES),
+    (wording.is_refusal_of_vmap, _AUTO),
+)
+
+
+def vectorized(
+    program: Program, chunk: Chunk, watch: Watch | None = None, level: Level | None = None
+) -> ChunkOutput:
+    level = level or new_level(chunk.rows.count, program.randomness)
+    if not (is_traced := level.is_traced):
+        outer, lookups.copies = lookups.copies, []
+    try:
+        with level.opened() as level.number:
+            leaves = level.wrap(chunk.tensors, program.dims)
+            if program.randomness != "same" or is_traced:
+                output = program.function.on_chunk(leaves, chunk.rows, level, watch)
+            else:
+                with one_stream_of_draws():
+                    output = program.function.on_chunk(leaves, chunk.rows, level, watch)
+        # Auto mode mends those of its own level.
+        if not is_traced and lookups.copies and was_any_written(level.number + (watch is not None)):
+            warn_user(LoopDifferenceWarning(f"{program.function.title()}: {_LOST_WRITE}"))
+        return output
+    except RuntimeError as error:
+        if not is_raised_by_user(error):
+            _advise(error, chunk)
+        raise
+    finally:
+        if not is_traced:
+            lookups.copies = outer
+
+
+def _advise(error: Exception, chunk: Chunk) -> None:
+    note = next((note for applies, note in _NOTES if applies(error)), None)
+    if note != _RANDOM and any(t.is_nested or t.layout != torch.strided for t in chunk.tensors):
+        note = _IRREGULAR
+    is_ours = str(error).startswith("vmap(") or "mode=" in str(error)
+    if note is not None and not is_ours and note not in getattr(error, "__notes__", ()):
+        error.add_note(note)

@@ -1,0 +1,87 @@
+"""Each rank runs its share of the batch, and all get the whole result."""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+from treevmap.call import MappedFunction
+from treevmap.compat.transforms import current_level
+from treevmap.core.errors import OutputMismatchError, Problem
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Program
+from treevmap.core.rows import Rows
+from treevmap.options import Options
+from treevmap.pipeline.bind.function import bind
+from treevmap.pipeline.collect.collector import Collector
+from treevmap.ranks.collectives import Ranks, process_group
+from treevmap.ranks.exchange import exchange, summary
+from treevmap.ranks.guard import check_output, read_only
+from treevmap.ranks.seeds import default_generators, seeded
+from treevmap.tree.search import tensors_in
+from treevmap.watch.draws import state_of
+
+
+class OnRanks(MappedFunction):
+    """Each step runs in `ranks.round()`, so that an error on one rank is raised on all."""
+
+    def __init__(self, func: Callable[..., object], options: Options, group: object) -> None:
+        super().__init__(func, options)
+        # A group that outlives destroy_process_group keeps its threads, which can abort at exit.
+        self.group = weakref.ref(process_group(group))
+
+    def call(
+        self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
+    ) -> object:
+        if (group := self.group()) is None:
+            raise Problem("its process group was destroyed. Call vmap again with a live one.")
+        devices = (tensor.device for tensor in tensors_in((args, kwargs)))
+        device = next((d for d in devices if d.type not in ("cpu", "meta")), None)
+        ranks, randomness = Ranks(group, device), self.options.binding.randomness
+        with ranks.round() as start:
+            if current_level() is not None:
+                raise Problem("group= cannot be used inside another vmap or torch.func transform.")
+            program = bind(self.func, args, kwargs, self.options.binding)
+            collector = self.collector(program, Rows(0, program.size))
+            is_source = randomness == "same" and ranks.rank == 0
+            start.send(
+                (program.size, [*map(state_of, default_generators(ranks))] if is_source else [])
+            )
+        if len(set(sizes := [size for size, _ in start.received])) > 1:
+            raise Problem(
+                f"the ranks disagree on the batch size: {sizes}, in rank order. Every rank must "
+                "pass the whole batch, and treevmap picks its share."
+            )
+        shares = ranks.shares(program.size)
+        # A rank without a share repeats the first example, only to learn the output's structure.
+        rows = shares[ranks.rank] if shares[ranks.rank].count else shares[0]
+        with ranks.round() as work:
+            with seeded(ranks, randomness, start.received[0][1]) as digests:
+                local = self._run_share(program, rows, (self.func, args, kwargs))
+            work.send((digests, summary(local)))
+        _check_generators([digests for digests, _ in work.received])
+        whole = exchange(ranks, shares, local, [found for _, found in work.received])
+        if self.options.out is None:
+            return whole.unflatten()
+        with ranks.round():  # out= may be wrong on one rank only
+            collector.add(whole)
+        return collector.result()
+
+    def _run_share(self, program: Program, rows: Rows, held: object) -> ChunkOutput:
+        collector = Collector(rows)
+
+        def deliver(output: ChunkOutput) -> None:
+            check_output(output)
+            collector.add(output)
+
+        with read_only(program, held) as guarded:
+            self.run(guarded, rows, deliver)
+        return collector.output()
+
+
+def _check_generators(digests: list[list[bytes]]) -> None:
+    for rank, digest in enumerate(digests):
+        if digest and digests[0] and digest != digests[0]:
+            raise Problem(
+                f'randomness="same", but the function\'s own generator is in another state on rank '
+                f"{rank} than on rank 0. Seed it alike on all ranks.",
+                OutputMismatchError,
+            )

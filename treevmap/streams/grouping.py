@@ -1,0 +1,159 @@
+"""Runs the examples of a window: those that agree as one, the others as plain calls."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treevmap.call import History, MappedFunction
+from treevmap.compat.tensors import storage_key
+from treevmap.core.errors import LoopDifferenceWarning, OrderMatters, WriteToAlias
+from treevmap.core.lines import warn_user
+from treevmap.core.names import title_of
+from treevmap.core.output import ChunkOutput, PerRow
+from treevmap.core.rows import Rows
+from treevmap.members.slots import Examples
+from treevmap.options import Options, changed
+from treevmap.pipeline.bind.function import bind
+from treevmap.streams.blame import blame
+from treevmap.streams.windows import Row, Window
+from treevmap.tree.flatten import flatten
+from treevmap.tree.search import tensors_in
+from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.overlap import overlapping
+from treevmap.watch.writes import WriteTracker
+
+Deliver = Callable[[Sequence[int], ChunkOutput], None]  # with the numbers of the examples
+
+
+class SameStart:
+    """With `randomness="same"`, all runs start from one state. Readers in between keep theirs."""
+
+    def __init__(self, randomness: str) -> None:
+        self.start = RngSnapshot() if randomness == "same" else None
+
+    @contextlib.contextmanager
+    def run(self) -> Iterator[None]:
+        if self.start is None:
+            yield
+            return
+        outside = self.start.now()
+        self.start.rewind(everything=True)
+        with self.start:
+            yield
+        outside.rewind(everything=True)
+
+
+class Grouping:
+    """Serves one call. `options` are those of a group's run."""
+
+    def __init__(self, func: Callable[..., object], options: Options, history: History) -> None:
+        self.func, self.mode = func, options.binding.mode
+        self.as_one = MappedFunction(func, options, history)
+        size = 1 if options.checkpoint else _PLAIN_CHUNK
+        plain = changed(
+            options, {"mode": "loop", "compiles": False}, compiler=None, chunk_size=size
+        )
+        self.one_by_one = MappedFunction(func, plain)
+        self.draws = SameStart(options.binding.randomness)
+        self.loops, self.has_grouped = self.mode == "loop", False
+
+    def run(self, window: Window, deliver: Deliver, is_numbered: bool = True) -> None:
+        groups = [group for group in window.groups.values() if len(group) > 1]
+        # Auto mode cannot watch plain calls, so it parts from the loop's order only for a gain.
+        if self.mode == "auto" and 2 * sum(map(len, groups)) < len(window.rows):
+            groups = []
+        left = dict.fromkeys(range(len(window.rows)))
+        inputs = WriteTracker(window.signatures.tensors() if groups and not self.loops else ())
+        for group in groups:
+            if self.loops:
+                break
+            try:
+                self._run(self.as_one, window, group, left, deliver, is_numbered)
+            except (OrderMatters, WriteToAlias):
+                if self.mode != "auto":
+                    raise
+                self.loops = True
+                if len(left) < len(window.rows):
+                    warn_user(LoopDifferenceWarning(f"{self._title()}: {_OUT_OF_ORDER}"))
+        is_reordered = len(left) < len(window.rows) and len(window.groups) > 1
+        if left:
+            self._run(self.one_by_one, window, [*left], left, deliver, is_numbered)
+        if is_reordered and (written := inputs.written()) and _are_shared(written, window):
+            warn_user(LoopDifferenceWarning(f"{self._title()}: {_SHARED_WRITE}"))
+
+    def _title(self) -> str:
+        return title_of(self.func, self.as_one.options.binding.name)
+
+    def _run(
+        self,
+        mapped: MappedFunction,
+        window: Window,
+        positions: list[int],
+        left: dict[int, None],
+        deliver: Deliver,
+        is_numbered: bool,
+    ) -> None:
+        """The positions that have run are taken out of `left`."""
+
+        def deliver_chunk(output: ChunkOutput) -> None:
+            part = slice(output.rows.start, output.rows.start + output.rows.count)
+            deliver(numbers[part], output)
+            for position in positions[part]:
+                del left[position]
+
+        numbers = [window.start + position for position in positions]
+        columns = zip(*[window.rows[position] for position in positions], strict=True)
+        args = [Examples(column, numbers if is_numbered else ()) for column in columns]
+        program = bind(self.func, args, {}, mapped.options.binding)
+        if program.is_uneven:  # they differ in a way that their signatures missed
+            return
+        program = dataclasses.replace(program, is_in_order=len(positions) == len(window.rows))
+        try:
+            with self.draws.run():
+                mapped.run(program, Rows(0, len(positions)), deliver_chunk)
+        except OrderMatters:
+            raise
+        except Exception as error:
+            if is_numbered and not isinstance(error, WriteToAlias):
+                rest = [window.start + position for position in positions if position in left]
+                blame(error, rest, lambda n: self.func(*_in_new_containers(window.row(n))))
+            raise
+        self.has_grouped = self.has_grouped or mapped is self.as_one
+
+
+def _are_shared(written: list[Tensor], window: Window) -> bool:
+    """Whether examples of different groups hold the memory of one of these tensors."""
+    keys = {*map(storage_key, written)}
+    held = [
+        (tensor, group[0])
+        for group in window.groups.values()
+        for tensor in tensors_in([window.rows[position] for position in group])
+        if storage_key(tensor) in keys
+    ]
+    return any(held[a][1] != held[b][1] for a, b in overlapping([tensor for tensor, _ in held]))
+
+
+def _in_new_containers(row: Row) -> Any:
+    tensors, spec = flatten(row)
+    return spec.unflatten(tensors)
+
+
+_PLAIN_CHUNK = 64
+_OUT_OF_ORDER = (
+    "some examples change something that all share, and others had already run out of their turn. "
+    'Use mode="loop" if those read it.'
+)
+_SHARED_WRITE = (
+    "it writes to memory that several examples hold, and those ran out of their turn. Give each "
+    'example its own, or use mode="loop".'
+)
+
+
+def listed(output: ChunkOutput) -> list[object]:
+    """What a `ListReader` read."""
+    leaf = output.leaves[0]
+    assert isinstance(leaf, PerRow)
+    return leaf.objects(output.rows)

@@ -1,0 +1,110 @@
+"""One call of `map_over`: read, run, and put the outputs back in the order of the examples."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from treevmap.call import History, MappedFunction
+from treevmap.core.errors import Problem, name_examples
+from treevmap.core.output import ChunkOutput, Reduced
+from treevmap.core.rows import Rows
+from treevmap.options import Options, changed
+from treevmap.pipeline.bind.row_outputs import ListReader
+from treevmap.pipeline.collect.collector import Collector, in_order
+from treevmap.pipeline.collect.progress import progress_bar
+from treevmap.pipeline.execute.compiled import Compiled, Compiler
+from treevmap.streams.batches import Batches, refuse_uncollated
+from treevmap.streams.grouping import Deliver, Grouping, listed
+from treevmap.streams.windows import length_of, windows, zipped
+
+
+class _List:
+    """What each example returned."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, object] = {}
+
+    def add(self, numbers: Sequence[int], output: ChunkOutput) -> None:
+        self.values.update(zip(numbers, listed(output), strict=True))
+
+    def result(self) -> object:
+        return [self.values[number] for number in range(len(self.values))]
+
+
+class _Joined:
+    """One tree for all examples, as `vmap` would give it."""
+
+    def __init__(self) -> None:
+        self.collector = Collector(Rows(0, -1), frees_chunks=False)  # nobody knows how many come
+        self.count = 0
+        self.numbers: list[int] = []  # in the order of their runs, if any leaf keeps its rows
+
+    def add(self, numbers: Sequence[int], output: ChunkOutput) -> None:
+        try:
+            self.collector.add(output)
+        except Problem as problem:
+            name_examples(problem, numbers)
+            raise
+        self.count += len(numbers)
+        if not all(isinstance(leaf, Reduced) for leaf in output.leaves):
+            self.numbers += numbers
+
+    def result(self) -> object:
+        if not self.count:
+            raise Problem("there are no examples, so it cannot tell what the result is like.")
+        output = self.collector.output()
+        leaves = output.leaves
+        if self.numbers != sorted(self.numbers):
+            leaves = in_order(leaves, torch.tensor(self.numbers, device="cpu"))
+        return ChunkOutput(Rows(0, self.count), output.spec, leaves).unflatten()
+
+
+class MapOver(MappedFunction):
+    """Its arguments are the iterables."""
+
+    def __init__(self, func: Callable[..., object], options: Options, batched: bool) -> None:
+        options = changed(options, {"name": "map_over"}, needs_eager=True)
+        history = History(options, functools.partial(_compiled_for, _code_of(func)))
+        super().__init__(func, options, history)
+        self.batched = batched
+
+    def call(
+        self, args: Sequence[Any], kwargs: dict[str, object], is_traced: bool = False
+    ) -> object:
+        is_list = not self.batched and not self.options.reduces
+        result = _List() if is_list else _Joined()
+        options = changed(self.options, {"reader": ListReader} if is_list else {}, progress=False)
+        with progress_bar(self.options.progress, length_of(args, self.batched)) as count:
+
+            def deliver(numbers: Sequence[int], output: ChunkOutput) -> None:
+                result.add(numbers, output)
+                count(len(numbers))
+
+            self._run_all(args, options, deliver)
+        return result.result()
+
+    def _run_all(self, iterables: Sequence[Any], options: Options, deliver: Deliver) -> None:
+        if self.batched:
+            batches = Batches(self.func, options, self.history)
+            for batch in zipped(iterables):
+                for loader, item in zip(iterables, batch, strict=True):
+                    refuse_uncollated(loader, item)
+                batches.run(batch, deliver)
+            return
+        grouping, size = Grouping(self.func, options, self.history), options.chunk_size
+        for window in windows(iterables, size if isinstance(size, int) else 1, not grouping.loops):
+            grouping.run(window, deliver)
+
+
+def _code_of(func: Callable[..., object]) -> object:
+    while isinstance(func, functools.partial):
+        func = func.func
+    return getattr(func, "__code__", type(func))
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled_for(code: object, compiler: Compiler, smallest: int) -> Compiled:
+    """`map_over` returns no function that could keep its compiled code for the next call."""
+    return Compiled(compiler, smallest)

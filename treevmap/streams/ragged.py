@@ -1,0 +1,45 @@
+"""`vmap` in auto mode: the rows of a jagged tensor or a ragged lazy stack run in groups."""
+
+from collections.abc import Callable
+
+from treevmap.call import History, MappedFunction
+from treevmap.options import Options, changed
+from treevmap.pipeline.bind.row_outputs import ListReader
+from treevmap.streams.grouping import Grouping, listed
+from treevmap.streams.windows import Window
+
+
+class _InGroups:
+    """Takes over from a loop: it gets the rows one by one, and groups them as `map_over` does."""
+
+    def __init__(self, options: Options, history: History) -> None:
+        binding = {"in_dims": 0, "out_dims": 0, "batch_size": None, "reader": ListReader}
+        self.options = changed(
+            options,
+            binding,
+            chunk_size=None,
+            reduces=False,
+            checkpoint=False,
+            out=None,
+            progress=False,
+        )
+        self.history, self.has_grouped = History(self.options), False
+        self.history.auto = history.ragged
+
+    def __call__(self, func: Callable[..., object], examples: list[list[object]]) -> list[object]:
+        window, grouping = Window(0), Grouping(func, self.options, self.history)
+        for example in examples:
+            window.add((example,))
+        values: dict[int, object] = {}
+        grouping.run(
+            window,
+            lambda numbers, output: values.update(zip(numbers, listed(output), strict=True)),
+            is_numbered=False,
+        )
+        self.has_grouped = self.has_grouped or grouping.has_grouped
+        return [values[number] for number in range(len(examples))]
+
+
+class WithRaggedGroups(MappedFunction):
+    def together(self) -> _InGroups:
+        return _InGroups(self.options, self.history)

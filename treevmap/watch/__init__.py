@@ -1,0 +1,1 @@
+"""Sees what a function does besides returning: its writes, its draws, the tensors that it keeps."""

@@ -1,0 +1,56 @@
+"""Tells from a torch function what it may write to."""
+
+import enum
+from typing import Any
+
+from torch import Tensor
+
+from treevmap.compat.tracing import constant_while_tracing
+from treevmap.watch.storages import tensors_among
+
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE_OPERATORS = ("__setitem__", *[f"__i{name}__" for name in _AUGMENTED.split()])
+# They write, or may, without a name that says so.
+_UNDECLARED = ("batch_norm", "instance_norm", "fake_quant", "rrelu_with_noise")
+_METADATA = "dim size numel __len__ ndimension is_floating_point is_complex element_size __hash__"
+_ATTRIBUTES = "shape ndim dtype device layout is_cuda is_cpu is_meta is_sparse is_nested"
+
+
+class Kind(enum.Enum):
+    METADATA = enum.auto()  # reads what all rows have in common
+    PURE = enum.auto()  # writes only if a keyword argument says so
+    IN_PLACE = enum.auto()
+    OPAQUE = enum.auto()  # only the dispatcher can tell
+
+
+KINDS: dict[Any, Kind] = {
+    **{getattr(Tensor, name): Kind.METADATA for name in _METADATA.split()},
+    **{getattr(Tensor, name).__get__: Kind.METADATA for name in _ATTRIBUTES.split()},
+}
+
+
+@constant_while_tracing
+def writes_first_argument(func: Any) -> bool:
+    name: str = getattr(func, "__name__", "").partition(".")[0]
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def kind_of(func: Any) -> Kind:
+    """Only the kinds of torch's own functions are kept, so that none of the user's stays alive."""
+    name, module = getattr(func, "__name__", ""), getattr(func, "__module__", None)
+    is_torchs = type(func).__module__ == "builtins" and (module or "torch").split(".")[0] == "torch"
+    if not is_torchs or any(word in name for word in _UNDECLARED):
+        return Kind.OPAQUE
+    KINDS[func] = Kind.IN_PLACE if writes_first_argument(func) else Kind.PURE
+    return KINDS[func]
+
+
+def targets_of(kind: Kind, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """What a call that is not opaque writes to."""
+    if kwargs.get("out") is not None:
+        return tensors_among([kwargs["out"]])
+    if kind is Kind.IN_PLACE or kwargs.get("inplace"):
+        return tensors_among(args[:1] or [*kwargs.values()][:1])
+    if kwargs.get("max_norm") is not None and len(args) > 1:  # an embedding renormalizes its table
+        return tensors_among(args[1:2])
+    return []
