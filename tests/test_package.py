@@ -15,9 +15,8 @@ SOURCES = {
 }
 # From the top down. A module may import from its own layer and from those below.
 LAYERS = [
-    *("patching", "transforms", "flow", "api", "examples", "ranks", "call", "options"),
-    *("execute", "bind"),
-    *("chunks", "collect", "rules", "factored", "effects", "tree", "containers", "core", "compat"),
+    *("transforms", "flow", "api", "streams", "ranks", "call", "options", "auto", "pipeline"),
+    *("members", "rules", "watch", "tree", "containers", "core", "runtime", "compat"),
 ]
 
 
@@ -31,11 +30,15 @@ def layer_of(module):
     return module.split(".")[1]
 
 
+def folder_of(module):
+    return module.removeprefix("treevmap.").removeprefix("pipeline.").split(".")[0]
+
+
 def layers_that_import(*layers):
     return {
-        layer_of(name)
+        folder_of(name)
         for name, source in SOURCES.items()
-        if any(layer_of(other) in layers for other in imports_of(source))
+        if any(folder_of(other) in layers for other in imports_of(source))
     } - set(layers)
 
 
@@ -52,7 +55,7 @@ def test_the_flat_layers_know_no_trees_and_few_know_the_options():
     assert not layers_that_import("bind", "tree", "containers") & {"chunks", "collect", "core"}
     assert "execute" not in layers_that_import("bind")
     assert "chunks" not in layers_that_import("collect")
-    assert layers_that_import("options") <= {"api", "call", "examples", "ranks", "transforms"}
+    assert layers_that_import("options") <= {"api", "call", "streams", "ranks", "transforms"}
 
 
 def test_the_core_types_have_no_field_of_any_type():

@@ -9,12 +9,13 @@ from torch.compiler import is_compiling
 from torch.utils.data import Dataset
 
 from treevmap.call import MappedFunction
+from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.core.errors import Problem, listing
 from treevmap.core.names import title_of
 from treevmap.options import check_flag, check_options
 from treevmap.ranks.shares import OnRanks
-from treevmap.streams.map_over import MapOver
-from treevmap.streams.ragged import WithRaggedGroups
+from treevmap.streams.map_over import map_over_items
+from treevmap.streams.ragged import RaggedGroups
 
 CALL = "_treevmap_call"  # the attribute of a mapped function that holds its MappedFunction
 P = ParamSpec("P")
@@ -122,8 +123,8 @@ def vmap(
                 compile=compile,
                 group=group,
             )
-            on_one_rank = WithRaggedGroups if mode == "auto" else MappedFunction
-            call = on_one_rank(func, options) if group is None else OnRanks(func, options, group)
+            ranks = None if group is None else OnRanks(group)
+            call = MappedFunction(func, options, make_groups=RaggedGroups, ranks=ranks)
         except Problem as problem:
             raise problem.public(title_of(func)) from None
 
@@ -184,14 +185,14 @@ def map_over(
         **options: chunk_size, reduce, mode, randomness, progress, checkpoint and compile, as in
             `vmap`.
     """
-    if is_compiling():
+    if is_compiling() or dynamo_is_waiting():
         return torch.compiler.disable(map_over)(func, *iterables, batched=batched, **options)
     try:
         _check_map_over(iterables, batched, options)
         checked = check_options(func, **_MAP_OVER_DEFAULTS | options)
+        return map_over_items(func, checked, iterables, batched)
     except Problem as problem:
-        raise problem.public(title_of(func, "map_over")) from None
-    return MapOver(func, checked, batched).enter(iterables, {})
+        raise problem.public(title_of(func, "map_over")) from problem.__cause__
 
 
 def _check_map_over(iterables: tuple[object, ...], batched: object, names: Iterable[str]) -> None:

@@ -1,43 +1,52 @@
 """One call, from top to bottom: bind, schedule, execute, collect, rebuild."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch.compiler import is_compiling
 
 from treevmap.auto.executor import Auto, AutoHistory
 from treevmap.auto.traced import traced_auto
-from treevmap.compat.ambient import ambient_state, restore_ambient_state
-from treevmap.compat.draws import stop_observing_draws
-from treevmap.compat.kernels import begin_call, end_call, forget_trace, is_in_call, mark_trace
-from treevmap.compat.tracing import break_graph, dynamo_is_waiting
+from treevmap.compat.tracing import break_graph, constant_while_tracing, dynamo_is_waiting
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import Problem
+from treevmap.core.events import emit, listeners
 from treevmap.core.names import title_of
-from treevmap.core.program import Chunk, Executor, Program, Together
+from treevmap.core.output import ChunkOutput
+from treevmap.core.program import Chunk, Executor, InGroups, Program
 from treevmap.core.rows import Rows
 from treevmap.options import Options
 from treevmap.pipeline.bind.function import bind
+from treevmap.pipeline.bind.plan import TensorsPlan
+from treevmap.pipeline.bind.suspects import warn_of_reduced_constants
 from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.chunks.sizing import Budget, Sizer
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.pipeline.collect.progress import Deliver, counting_rows
 from treevmap.pipeline.execute.checkpoint import Checkpointed
 from treevmap.pipeline.execute.compiled import Compiled, Compiler
-from treevmap.pipeline.execute.draws import SameDraws
 from treevmap.pipeline.execute.empty import on_no_rows
 from treevmap.pipeline.execute.factoring import Factoring
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.pipeline.out import Target
-from treevmap.rules import install_rules, install_rules_while_tracing
-from treevmap.rules.factored.catching import end_factoring
-from treevmap.watch.draws import RngSnapshot
+from treevmap.rules import general as _  # noqa: F401 - it adds the rules to their row of the table
+from treevmap.runtime.frame import in_new_frame
+from treevmap.runtime.installs import RULES
+from treevmap.runtime.lines import is_raised_by_user
+from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.writes import WriteTracker
 
 MakeCompiled = Callable[[Compiler, int], Compiled]
 
 _LOOP_CHUNK = 256  # examples whose outputs a loop holds before they join the result
+
+
+@constant_while_tracing
+def _install_while_tracing() -> bool:
+    RULES.install()
+    return True
 
 
 class History:
@@ -51,27 +60,39 @@ class History:
         self.compiled = None if compiler is None else make_compiled(compiler, 1 if size == 1 else 2)
         self.auto = AutoHistory()
         self.ragged = AutoHistory()  # of the groups that examples of different shapes run in
-        self.keeps_common = (
-            True  # whether the function can run on members' common tensors, unstacked
-        )
+        self.keeps_common = True  # whether the function can run on members' common tensors
+        self.warned_paths: set[str] = set()  # of numbers that were reduced
 
 
 class MappedFunction:
+    """`make_groups` gives what auto mode runs ragged examples with. Without it, they loop.
+
+    `ranks` takes the place of `call`, to share it among the ranks of a process group.
+    """
+
     def __init__(
-        self, func: Callable[..., object], options: Options, history: History | None = None
+        self,
+        func: Callable[..., object],
+        options: Options,
+        history: History | None = None,
+        make_groups: Callable[[Options, History], InGroups] | None = None,
+        ranks: Callable[["MappedFunction", Sequence[object], dict[str, object]], object]
+        | None = None,
     ) -> None:
         self.func, self.options, self.history = func, options, history or History(options)
+        self.make_groups, self.ranks = make_groups, ranks
+        self.plan: TensorsPlan | None = None
         # If so, a batch that fits one chunk has nothing to schedule, wrap or collect.
         has_extras = options.checkpoint or options.out is not None or options.progress is not False
         self.is_plain = (
             options.binding.mode == "strict" and options.compiler is None and not has_extras
         )
-        self.factors = options.reduces or type(options.chunk_size) is Budget
+        self.factors = options.reduce is not None or type(options.chunk_size) is Budget
         self.on_whole: Executor = Factoring(vectorized) if self.factors else vectorized
 
     def __reduce__(self) -> tuple[object, ...]:
         """What was learned holds for one machine, and compiled code cannot be pickled."""
-        return type(self), (self.func, self.options)
+        return MappedFunction, (self.func, self.options, None, self.make_groups, self.ranks)
 
     def enter(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """The edge to the caller, who may be a compiler."""
@@ -79,44 +100,30 @@ class MappedFunction:
             if is_compiling():
                 if self.options.needs_eager:
                     break_graph()
-                return self._traced_call(args, kwargs)
+                _install_while_tracing()
+                return self.call(args, kwargs, is_traced=True)
             if dynamo_is_waiting():
-                forget_trace()
                 return torch.compiler.disable(MappedFunction.enter)(self, args, kwargs)
-            install_rules()
-            found, is_outermost = ambient_state(), not is_in_call()
-            try:
-                begin_call()
-                result = self.call(args, kwargs)
-                if is_outermost:
-                    end_call()
-                return result
-            except BaseException as error:  # Ctrl-C can strike between any step and its undoing
-                if isinstance(error, KeyboardInterrupt):
-                    restore_ambient_state(found, error)
-                if is_outermost:
-                    end_call()
-                    stop_observing_draws()
-                    end_factoring()
-                raise
+            RULES.install()
+            if self.ranks is not None:
+                return in_new_frame(True, self.ranks, self, args, kwargs)
+            return in_new_frame(True, self.call, args, kwargs)
         except Problem as problem:
-            raise problem.public(
-                title_of(self.func, self.options.binding.name)
-            ) from problem.__cause__
+            raise problem.public(self.title()) from problem.__cause__
 
-    def _traced_call(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        install_rules_while_tracing()
-        mark_trace(+1)
-        result = self.call(args, kwargs, is_traced=True)
-        mark_trace(-1)
-        return result
+    def title(self) -> str:
+        return title_of(self.func, self.options.binding.name)
 
     def call(
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
     ) -> object:
-        program = bind(
-            self.func, args, kwargs, self.options.binding, is_traced, self.history.keeps_common
-        )
+        binding, history = self.options.binding, self.history
+        plan = None if is_traced or kwargs else self.plan
+        if plan is not None and (program := plan.bind(args)) is not None:
+            return self.complete(program)
+        program = bind(self.func, args, kwargs, binding, is_traced, history.keeps_common)
+        if not (is_traced or kwargs) and TensorsPlan.suits(args, binding):
+            self.plan = TensorsPlan(program)
         if not program.has_common or is_traced:
             return self.complete(program, is_traced)
         inputs = WriteTracker([t for source in program.sources for t in source.tensors()])
@@ -124,27 +131,38 @@ class MappedFunction:
             return self.complete(program)
         except RuntimeError as error:
             # What comes from common tensors alone has no rows, so `+=` cannot add a member's to it.
-            if not is_refusal_of_vmap(error) or inputs.written():
+            if not is_refusal_of_vmap(error) or is_raised_by_user(error) or inputs.written():
                 raise
-        result = self.complete(
-            bind(self.func, args, kwargs, self.options.binding, keeps_common=False)
-        )
-        self.history.keeps_common = False
+        result = self.complete(bind(self.func, args, kwargs, binding, keeps_common=False))
+        history.keeps_common = False
         return result
 
     def complete(self, program: Program, is_traced: bool = False) -> object:
         rows = Rows(0, program.size)
         if self.is_plain and program.whole is not None and self._is_one_chunk(program):
+            if listeners and not is_traced:
+                emit("chunk", rows.positions())
             execute = vectorized if is_traced else self.on_whole
-            return execute(program, Chunk(rows, program.whole)).unflatten()
-        collector = self.collector(program, rows)
-        self.run(program, rows, collector.add, is_traced)
-        program.function.finish(program.size)
-        return collector.result()
+            output = execute(program, Chunk(rows, program.whole))
+            for assignment in output.assignments:
+                assignment()
+        else:
+            collector = self.collector(program, rows)
+            self.run(program, rows, collector.add, is_traced)
+            program.function.finish(program.size)
+            if isinstance(collector, Target):
+                return collector.result()
+            output = collector.output()
+        return (
+            output.unflatten() if is_traced or self.options.reduce is None else self.rebuild(output)
+        )
 
-    def together(self) -> Together | None:
-        """What auto mode does with examples that differ in shape. None loops over them."""
-        return None
+    def rebuild(self, output: ChunkOutput) -> object:
+        """The caller's result, from the output of all rows."""
+        warn_of_reduced_constants(
+            output, self.options.reduce, self.title(), self.history.warned_paths
+        )
+        return output.unflatten()
 
     def collector(self, program: Program, rows: Rows) -> Collector | Target:
         return Collector(rows) if self.options.out is None else Target(self.options.out, program)
@@ -158,9 +176,11 @@ class MappedFunction:
             Job(program, rows, deliver).advance(vectorized, rows.count)
             return
         size = self._chunk_size(rows, is_traced)
-        execute, eager = self._executors(
-            self.history.sizer is not None or size < rows.count, is_traced
-        )
+        is_chunked = self.history.sizer is not None or size < rows.count
+        # A write to a member that is also a shared argument is safe only if no op reads that.
+        # Compiled code would hide such a read.
+        compiled = None if is_traced or program.shared_members else self.history.compiled
+        execute, eager = self._executors(compiled, is_chunked, is_traced)
         with counting_rows(self.options.progress, rows, deliver) as deliver:
             job = Job(program, rows, deliver)
             if self.history.sizer is None:
@@ -181,24 +201,33 @@ class MappedFunction:
         if isinstance(options.chunk_size, int):
             return options.chunk_size
         if options.binding.mode == "loop":
-            streams = options.reduces or options.out is not None or options.progress is not False
+            streams = (
+                options.reduce is not None
+                or options.out is not None
+                or options.progress is not False
+            )
             return 1 if streams else _LOOP_CHUNK
         return rows.count or 1
 
-    def _executors(self, is_chunked: bool, is_traced: bool) -> tuple[Executor, Executor]:
+    def _executors(
+        self, compiled: Compiled | None, is_chunked: bool, is_traced: bool
+    ) -> tuple[Executor, Executor]:
         """The executor of this call, and the same without compilation, for measuring."""
-        options, compiled = self.options, None if is_traced else self.history.compiled
+        options = self.options
         eager: Executor = vectorized
         if options.binding.mode == "loop":
             eager = loop
+        elif options.binding.mode == "auto" and is_traced:
+            eager = traced_auto
         elif options.binding.mode == "auto":
-            eager = traced_auto if is_traced else Auto(self.history.auto, self.together())
+            in_groups = self.make_groups and self.make_groups(options, self.history)
+            eager = Auto(self.history.auto, in_groups)
         if self.factors and not is_traced and options.binding.mode != "loop":
             eager = Factoring(eager)
         execute = compiled or eager
         if options.checkpoint and torch.is_grad_enabled():
             execute, eager = Checkpointed(eager, compiled), Checkpointed(eager)
         if options.binding.randomness == "same" and is_chunked:
-            start = RngSnapshot()
-            execute, eager = SameDraws(execute, start), SameDraws(eager, start)
+            draws = DrawPolicy("same")
+            return partial(draws.call, execute), partial(draws.call, eager)
         return execute, eager

@@ -20,7 +20,7 @@ from treevmap.tree.dims import leaves_of, with_reduce
 class Options:
     binding: Final[Binding]
     chunk_size: Final[int | Budget | None]
-    reduces: Final[bool]
+    reduce: Final[object]
     checkpoint: Final[bool]
     out: Final[object]
     progress: Final[bool | str]
@@ -53,11 +53,11 @@ def check_options(
     if not callable(func):
         raise Problem(f"func must be callable, not {func!r}.", TypeError)
     binding = Binding(
-        _in_dims(func, in_dims),
-        with_reduce(_dims("out_dims", out_dims), _reductions(reduce)),
-        None if batch_size is None else _count("batch_size", batch_size, 0),
-        _choice("randomness", randomness, ("error", "different", "same"), RuntimeError),
-        _choice("mode", mode, ("strict", "auto", "loop"), ValueError),
+        in_dims=_in_dims(func, in_dims),
+        out_dims=with_reduce(_dims("out_dims", out_dims), _reductions(reduce)),
+        batch_size=None if batch_size is None else _count("batch_size", batch_size, 0),
+        randomness=_choice("randomness", randomness, ("error", "different", "same"), RuntimeError),
+        mode=_choice("mode", mode, ("strict", "auto", "loop"), ValueError),
         compiles=compile is not False,
         keeps_rows=out is None,
     )
@@ -67,9 +67,9 @@ def check_options(
     size = _chunk_size(chunk_size)
     has_effects = checkpoint or progress is not False or out is not None or group is not None
     options = Options(
-        binding,
-        size,
-        reduces=reduce is not None,
+        binding=binding,
+        chunk_size=size,
+        reduce=reduce,
         checkpoint=bool(checkpoint),
         out=out,
         progress=progress,
@@ -91,7 +91,7 @@ def _conflict(options: Options, out_dims: object, group: object) -> str | None:
         return "checkpoint cannot be combined with out, which holds no gradients"
     if options.checkpoint and group is not None:
         return "checkpoint cannot be combined with group, as autograd cannot cross ranks"
-    if options.reduces and out_dims is None:
+    if options.reduce is not None and out_dims is None:
         return "reduce cannot be combined with out_dims=None, which leaves no rows to reduce"
     return None
 

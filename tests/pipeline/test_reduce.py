@@ -123,6 +123,7 @@ PYTHON = {
 
 @pytest.mark.parametrize("mode", ["auto", "loop"])
 @pytest.mark.parametrize("name", PYTHON)
+@pytest.mark.filterwarnings("ignore:.*half.*for every example")
 def test_python_numbers_are_reduced(name, mode, chunk_size):
     def func(label):
         return {"n": 1, "right": int(label == 0), "half": 0.5, "wrong": bool(label != 0)}

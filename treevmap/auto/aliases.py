@@ -4,18 +4,17 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import no_dispatch_modes, raw_access
+from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import layers, peeled
 from treevmap.core.program import Chunk, Program
 from treevmap.watch.journal import UndoLog
 from treevmap.watch.overlap import overlaps_itself
-from treevmap.watch.storages import StorageWatcher
 from treevmap.watch.writes import count_write
 
 
@@ -70,8 +69,6 @@ class RunAliases:
         self.frozen: dict[int | None, list[Frozen]] = {}
         self.before: dict[int, Tensor] = {}  # the inputs that were written to, as they were
         self.shared_writes = UndoLog()  # writes that other examples can see
-        self.is_tangled = False  # an input was written to, and is also seen in another way
-        self.has_recorded_write = False  # by autograd, to the caller's tensor, for good
 
     def may_write(self, index: int) -> bool:
         # A group's copy is dense, so it would alias where a strided input does not.
@@ -111,19 +108,3 @@ class RunAliases:
 def _thaw(memory: "weakref.ref[RunAliases]", key: int) -> None:
     if (alive := memory()) is not None:
         alive.frozen.pop(key, None)
-
-
-class OpaqueWrites(StorageWatcher):
-    """Reports the writes of one call to tensors that it did not make, before they happen."""
-
-    def __init__(self, report: Callable[[Tensor], object]) -> None:
-        super().__init__()
-        self.report = report
-        self.log = UndoLog()
-
-    def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
-        for tensor in written:
-            if (key := storage_key(tensor)) is None or key not in self.fresh:
-                with no_dispatch_modes():
-                    self.report(tensor)
-                self.log.keep(tensor)

@@ -7,7 +7,7 @@ all rows, it goes on for the first alone, and counts as that example's run.
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -15,41 +15,46 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from treevmap.auto import autograd, values
-from treevmap.auto.aliases import OpaqueWrites
+from treevmap.auto import autograd
 from treevmap.auto.context import Context
+from treevmap.auto.flow import FlowSupervisor
 from treevmap.auto.indexing import answer_int_arguments
-from treevmap.auto.level import map_tensors
+from treevmap.auto.level import FirstRowLevel
 from treevmap.auto.per_row import call_per_row
-from treevmap.auto.rules import RULES, VIEWS_OR_COPIES, scalars_on_device, with_out_copied
-from treevmap.auto.seeding import Draws
-from treevmap.auto.stops import Stop, Stopped, first_sentence, user_line
+from treevmap.auto.rules import CALL_RULES, VIEWS_OR_COPIES, scalars_on_device, with_out_copied
+from treevmap.auto.seeding import Seeding
+from treevmap.auto.stops import Stop, Stopped
 from treevmap.compat.ambient import saved_tensor_hooks
-from treevmap.compat.autocast import with_autocast_first
 from treevmap.compat.devices import autocast_is_on
-from treevmap.compat.dispatch import FunctionMode
-from treevmap.compat.draws import observing_draws
 from treevmap.compat.generators import default_generator, is_default
-from treevmap.compat.interception import Caller
-from treevmap.compat.recurrent import refresh_rnn_caches
 from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.tracing import never_compiled
-from treevmap.compat.transforms import Level, level_of, peeled, physical
-from treevmap.compat.wording import forbids_draws, is_out_of_memory
-from treevmap.core.errors import Refused
-from treevmap.core.lines import is_user_file
+from treevmap.compat.transforms import level_of, peeled, physical
+from treevmap.compat.wording import is_refusal_of_vmap
+from treevmap.core.errors import Refused, first_sentence, is_final
 from treevmap.rules.function_rules import SCALING
+from treevmap.rules.rnn_caches import refreshing_rnn_caches
+from treevmap.runtime.autocast import with_autocast_first
+from treevmap.runtime.frame import current_frame, frame_with
+from treevmap.runtime.installs import VALUE_READS
+from treevmap.runtime.level import Level
+from treevmap.runtime.lines import is_user_file, user_line
+from treevmap.watch.journal import OpaqueWrites
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
-from treevmap.watch.storages import tensors_among
+from treevmap.watch.random_ops import observing_draws
+from treevmap.watch.storages import map_tensors, tensors_among
+from treevmap.watch.watcher import Supervisor, Watcher
 
 _caller = sys._getframe
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
-class Attempt(FunctionMode, Caller):
+class Attempt(Watcher):
+    level: FirstRowLevel
+
     def __init__(self, context: Context) -> None:
-        super().__init__()
-        self.context, self.level = context, context.level
+        super().__init__(context.escapes)
+        self.context = context
         self.hooks = saved_tensor_hooks(True)
 
     @contextlib.contextmanager
@@ -59,30 +64,36 @@ class Attempt(FunctionMode, Caller):
         context = self.context
         context.begin(leaves, members)
         foreign = context.foreign_states()
-        self.listen()
+        VALUE_READS.install()
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(values.answering(context))
+                stack.enter_context(refreshing_rnn_caches())
+                stack.enter_context(frame_with(auto_runs=(*current_frame().auto_runs, context)))
                 if level.randomness == "different":
-                    context.draws = stack.enter_context(Draws(self._on_seeded, context.trusted))
+                    context.draws = stack.enter_context(Seeding(self._on_seeded, context.trusted))
                     stack.enter_context(observing_draws(self._before_draw))
                 with self:
                     yield context.first_row_for
+            if context.refusal is not None:
+                raise context.refusal
             if foreign != context.foreign_states():
                 stop = Stop(user_line(), "it draws from Python's or NumPy's generators")
                 context.go_alone(stop)
-                context.has_drawn = True
-                if context.reason is not None and context.reason.labels is not None:
-                    context.reason = stop  # groups would draw out of order
+                context.findings.drew_outside_torch = True
+                if context.findings.stop is not None and context.findings.stop.labels is not None:
+                    context.findings.stop = stop  # groups would draw out of order
         finally:
-            self.stop_listening()
             context.end()
-            refresh_rnn_caches()
+
+    def allow_writes(self, key: int | None) -> Collection[int]:
+        self.context.memory.fresh.setdefault(key, self.context.position)
+        return ()
+
+    def begin_flow(self) -> Supervisor:
+        self.context.position += 1
+        return FlowSupervisor(self.context)
 
     # ------------------------------------------------------------ what no mode sees
-
-    def on_call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self.__torch_function__(func, (), args, kwargs)
 
     def on_buffer(self, module: nn.Module, name: str) -> None:
         context = self.context
@@ -128,13 +139,14 @@ class Attempt(FunctionMode, Caller):
                 if level_of(arg) != number if cls is Tensor else cls not in _NO_TENSORS:
                     context.note_reads(arg)
                 tensor_count += cls is Tensor
-            rule = RULES.get(func) if func not in _SCALING or tensor_count > 1 else None
+            rule = CALL_RULES.get(func) if func not in _SCALING or tensor_count > 1 else None
             result = NotImplemented if rule is None else rule(context, func, *args, **kwargs)
             if result is NotImplemented:
                 is_plain = kind is _PURE and not kwargs and not autocast_is_on()
                 result = func(*args) if is_plain else self._vectorized(func, kind, args, kwargs)
         except Exception as error:
             if is_final(error):
+                context.refusal = error if isinstance(error, Refused) else None
                 raise
             result = self._recover(first_sentence(error), func, kind, args, kwargs)
         if result is _FAILED:  # outside the handler, so that the function's own error stands alone
@@ -142,11 +154,11 @@ class Attempt(FunctionMode, Caller):
         if type(result) is Tensor and level_of(result) == number:
             if kwargs and kwargs.get("requires_grad") and not requires_grad(peeled(result)[0]):
                 result = context.as_made_leaf(result)  # a factory flags only the wrapper
-            frame = _caller(1)  # `leftovers.add`, for a call straight from the user's line
+            frame = _caller(1)  # a quicker `escapes.add`, for a call on the user's own line
             if is_user_file((code := frame.f_code).co_filename):
-                context.leftovers.made.append((weakref.ref(result), code, frame.f_lasti))
+                context.escapes.made.append((weakref.ref(result), code, frame.f_lasti))
             else:
-                context.leftovers.add(result)
+                context.escapes.add(result)
             return result
         return self._made(result, args, kwargs)
 
@@ -156,7 +168,9 @@ class Attempt(FunctionMode, Caller):
             return self._opaque(func, args, kwargs)
         if kind is Kind.IN_PLACE or kwargs:
             for target in targets_of(kind, args, kwargs):
-                context.before_write(target, tensors_among((*args, *kwargs.values())))
+                given = tensors_among((*args, *kwargs.values()))
+                context.refuse_overlap(target, () if func is Tensor.__setitem__ else given)
+                context.before_write(target, given)
         if self.level.maps(kwargs.get("out")):
             return with_out_copied(context, func, args, kwargs)
         return (
@@ -220,13 +234,13 @@ class Attempt(FunctionMode, Caller):
         context, given = self.context, None
         for tensor in tensors_among((result,)):
             if self.level.maps(tensor):
-                context.leftovers.add(tensor)
+                context.escapes.add(tensor)
                 continue
             if given is None:
                 given = {*map(storage_key, tensors_among((*args, *kwargs.values())))}
             if context.note_new(tensor, given) and context.is_careful() and tensor is result:
                 result = context.widened(tensor)
-                context.leftovers.add(result)
+                context.escapes.add(result)
         return result
 
     def _alone(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -237,7 +251,7 @@ class Attempt(FunctionMode, Caller):
             if result is not NotImplemented:
                 return result
         if saved_tensor_hooks(True) != self.hooks:  # checkpointing has kept its mapped arguments
-            context.is_void = True
+            context.findings.differs_from_loop = True
         row_args, keywords = (
             map_tensors(level.first_row, args),
             map_tensors(level.first_row, kwargs),
@@ -246,7 +260,9 @@ class Attempt(FunctionMode, Caller):
             return func(*row_args, **keywords)
         if func in VIEWS_OR_COPIES and args and context.memory.chunk.has_strided_rows:
             # A row of what ran for all rows can be strided, where the loop's own tensor is dense.
-            context.is_void |= level.maps(args[0]) and not row_args[0].is_contiguous()
+            context.findings.differs_from_loop |= (
+                level.maps(args[0]) and not row_args[0].is_contiguous()
+            )
         given = tensors_among((*row_args, *keywords.values()))
         watcher: contextlib.AbstractContextManager[object] = (
             OpaqueWrites(context.before_write_alone)
@@ -256,21 +272,27 @@ class Attempt(FunctionMode, Caller):
         context.note_reads([*args, *kwargs.values()], raises=False)
         targets = [] if kind is Kind.OPAQUE else targets_of(kind, row_args, keywords)
         is_lasting = any([context.before_write_alone(physical(t)) for t in targets])  # noqa: C419
-        if is_lasting and torch.is_grad_enabled() and any(map(requires_grad, given)):
-            context.is_void |= not context.is_in_order and not context.memory.has_recorded_write
-            if context.is_void and not context.memory.has_recorded_write:
-                watcher = torch.no_grad()
-            context.memory.has_recorded_write |= not context.is_void
-        with level.lifted(), watcher:
-            result = func(*row_args, **keywords)
+        found = context.findings
+        is_recorded = is_lasting and torch.is_grad_enabled() and any(map(requires_grad, given))
+        if is_recorded and not found.wrote_with_history:
+            # Autograd cannot forget a write, so it may see one only in a run that will count.
+            found.differs_from_loop |= not found.is_in_order
+            found.wrote_with_history = not found.differs_from_loop
+            watcher = torch.no_grad() if found.differs_from_loop else watcher
+        try:
+            with level.lifted(), watcher:
+                result = func(*row_args, **keywords)
+        except RuntimeError as error:  # the function may catch it, though a loop would not raise
+            found.differs_from_loop |= is_refusal_of_vmap(error)
+            raise
         if args and result is row_args[0]:
             return args[0]
         keys = {*map(storage_key, given)}
         for tensor in tensors_among((result,)):
             if level.maps(tensor):  # as from a backward pass through what ran for all rows
-                context.leftovers.add(tensor)
+                context.escapes.add(tensor)
             elif context.note_new(tensor, keys):
-                context.leftovers.add_plain(tensor)
+                context.made_alone.append(weakref.ref(tensor))
             elif any(t in level.example_views for t in given[:1]):
                 level.example_views[tensor] = True
         return result
@@ -289,8 +311,3 @@ def _is_being_made(module: nn.Module) -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def is_final(error: BaseException) -> bool:
-    """Whether a loop must not be tried."""
-    return forbids_draws(error) or isinstance(error, Refused) or is_out_of_memory(error)

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from treevmap.auto.context import Context
-from treevmap.auto.level import map_tensors
-from treevmap.auto.stops import Stop, Stopped, user_line
+from treevmap.auto.stops import Stop, Stopped
 from treevmap.compat.graph import has_hooks, nodes_behind
 from treevmap.compat.tensors import (
     requires_grad,
@@ -21,6 +20,8 @@ from treevmap.compat.tensors import (
     take_place,
 )
 from treevmap.compat.transforms import is_gradient_wrapper, is_wrapped, level_of, peeled
+from treevmap.runtime.lines import user_line
+from treevmap.watch.storages import map_tensors
 
 _DIRECTLY = "it uses autograd's hooks or graph directly"
 
@@ -47,7 +48,7 @@ def _is_made_leaf(context: Context, tensor: Tensor) -> bool:
 
 def _like(context: Context, tensor: Tensor, real: Tensor | None) -> Tensor | None:
     """`real` is laid out as the real tensor of `tensor` is."""
-    return None if real is None else context.level.wrap([real], [peeled(tensor)[1] or 0])[0]
+    return None if real is None else context.level.wrap(real, peeled(tensor)[1] or 0)
 
 
 def _set_requires_grad(
@@ -79,7 +80,7 @@ def _is_flagged_unseen(context: Context, tensor: Tensor) -> bool:
 def _check_flag(context: Context, tensor: Tensor) -> None:
     if _is_flagged_unseen(context, tensor):
         context.go_alone(Stop(user_line(), "it makes a Parameter or Variable of a mapped tensor"))
-        context.is_void = True
+        context.findings.differs_from_loop = True
         raise Stopped
 
 
@@ -91,8 +92,18 @@ def _requires_grad(context: Context, func: Any, tensor: Tensor) -> Any:
     return flags.pop() if flags else requires_grad_here(tensor)
 
 
+def _is_input(context: Context, tensor: Tensor) -> bool:
+    """Such a tensor was given its example's `.grad`, and what is assigned to that goes back."""
+    return any(tensor is leaf for leaf in context.inputs) and not _is_made_leaf(context, tensor)
+
+
 def _graph_attribute(context: Context, func: Any, tensor: Tensor, *value: Any) -> Any:
     _check_flag(context, tensor)
+    if func in _GRADIENT and _is_input(context, tensor):
+        if context.gradients or len({m.grad is None for m in context.members_of(tensor)}) > 1:
+            context.cannot("it reads a gradient that differs from the one before the call")
+        context.uses_input_gradients = True
+        return NotImplemented
     if any(member.requires_grad for member in context.members_of(tensor)):
         context.cannot("it reads the gradient state of a member's tensor")
     if not requires_grad(tensor) or not _is_classic(context, [tensor]):
@@ -164,6 +175,8 @@ def _backward(context: Context, func: Any, outputs: Any, seeds: Any = None, **op
         return NotImplemented
     if options.get("inputs") is not None or options.get("create_graph") or context.reads_hooked:
         context.cannot(_DIRECTLY)
+    if context.uses_input_gradients:
+        context.cannot("it runs a backward pass after using the gradient of an input")
     rows, seeds = _real_outputs(context, outputs, seeds)
     leaves = _leaves_behind(rows)
     for leaf in leaves:
@@ -223,6 +236,7 @@ class SharedGradients:
 
 
 _ATTRIBUTES = [*map(getter, ("grad", "grad_fn", "is_leaf")), Tensor.grad.__set__]  # type: ignore[union-attr]
+_GRADIENT = _ATTRIBUTES[0], _ATTRIBUTES[-1]  # reading and setting `.grad`
 _FLAGS = [Tensor.requires_grad_, Tensor.requires_grad.__set__]  # type: ignore[attr-defined]
 VECTORIZED: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_FLAGS, _set_requires_grad),
@@ -241,11 +255,14 @@ def _flag_alone(context: Context, func: Any, tensor: Tensor, *args: Any, **kwarg
 
 
 def _attribute_alone(context: Context, func: Any, tensor: Tensor, *value: Any) -> Any:
-    context.is_void |= _is_flagged_unseen(context, tensor)
+    context.findings.differs_from_loop |= _is_flagged_unseen(context, tensor)
+    if func in _GRADIENT and _is_input(context, tensor):
+        context.findings.differs_from_loop = True  # only a loop's example follows a backward pass
+        return func(tensor, *value)
     if members := context.members_of(tensor):
         return func(members[0], *value)
     if not _is_made_leaf(context, tensor):
-        if tensor.requires_grad and func in (_ATTRIBUTES[0], _ATTRIBUTES[-1]):
+        if tensor.requires_grad and func in _GRADIENT:
             _settle_gradients(context, [tensor])
         return NotImplemented
     real, dim = peeled(tensor)
@@ -297,11 +314,14 @@ def _backward_alone(
 ) -> Any:
     if not _is_classic(context, _listed(outputs)):
         return NotImplemented
+    context.findings.differs_from_loop |= context.uses_input_gradients
     seeds = options.get("gradient", options.get("grad_tensors", seeds))
     outputs, seeds = map_tensors(context.level.first_row, (_listed(outputs), seeds))
     leaves = _leaves_behind(outputs)
     is_special = options.get("inputs") is not None or options.get("create_graph")
-    is_special = is_special or (context.reason is not None and context.reason.labels is None)
+    is_special = is_special or (
+        context.findings.stop is not None and context.findings.stop.labels is None
+    )
     if is_special or context.memory.shared_writes or not leaves or any(map(has_hooks, leaves)):
         _settle_gradients(context, leaves)
         return NotImplemented

@@ -1,5 +1,6 @@
 """The state of one vectorized run, and what rules may ask of it."""
 
+import weakref
 from collections.abc import Collection, Sequence
 from typing import NoReturn, Protocol
 
@@ -7,10 +8,10 @@ import torch
 from torch import Generator, Tensor
 
 from treevmap.auto.aliases import RunAliases
-from treevmap.auto.leftovers import Leftovers
 from treevmap.auto.level import FirstRowLevel
-from treevmap.auto.seeding import Draws, foreign_states
-from treevmap.auto.stops import Stop, Stopped, user_line
+from treevmap.auto.seeding import Seeding, foreign_states
+from treevmap.auto.stops import Stop, Stopped
+from treevmap.auto.verdict import Findings
 from treevmap.compat.dispatch import no_function_modes, raw_access
 from treevmap.compat.graph import has_hooks
 from treevmap.compat.tensors import (
@@ -28,6 +29,9 @@ from treevmap.compat.transforms import (
     peeled,
 )
 from treevmap.core.program import Chunk, Program
+from treevmap.runtime.lines import user_line
+from treevmap.watch.escapes import Escapes
+from treevmap.watch.overlap import overlaps_in_part
 from treevmap.watch.storages import tensors_among
 
 _SHARED_WRITE = "it writes in place to a tensor that examples share"
@@ -46,10 +50,7 @@ def _is_hooked(tensor: Tensor) -> bool:
 
 
 class Context:
-    """`careful` are the positions of the calls that earlier runs had to redo.
-
-    `is_in_order`: all examples before the first of this run have run, and none after it.
-    """
+    """`careful` are the positions of the calls that earlier runs had to redo."""
 
     def __init__(
         self,
@@ -58,20 +59,20 @@ class Context:
         memory: RunAliases,
         careful: Collection[int],
         trusted: dict[int, Generator],
-        is_in_order: bool,
+        findings: Findings,
     ) -> None:
         self.program, self.chunk, self.memory, self.careful = program, chunk, memory, careful
-        self.trusted, self.is_in_order = trusted, is_in_order
-        self.level = FirstRowLevel(chunk.rows.count, program.randomness)
-        self.leftovers = Leftovers(self.level)
+        self.trusted, self.findings = trusted, findings
+        self.level = FirstRowLevel(program, chunk.rows)
+        self.escapes = Escapes(self.level)
+        self.made_alone: list[weakref.ref[Tensor]] = []  # plain tensors, after it went on alone
         self.position = 0  # how many torch calls the function has made
-        self.reason: Stop | None = None
-        self.is_void = False  # the run differs from the loop's even for its first row
-        self.is_redrawn = False  # the loop should draw anew what this run drew for all rows
-        self.has_drawn = False  # from Python's or NumPy's generators, which are never rewound
+        self.refusal: Exception | None = None  # that the function must not get away with catching
         self.reads_hooked = False  # a backward pass for all rows would call its hooks only once
-        self.draws: Draws | None = None
+        self.draws: Seeding | None = None
+        self.inputs: Sequence[Tensor] = ()
         self.members: Sequence[object] = ()
+        self.uses_input_gradients = False
         self.made_leaves: list[Tensor] = []  # the real tensors that the function made require grad
         self.gradients: list[PendingGradients] = []  # that shared tensors have yet to get
         self.is_under_grad = inside_reverse_mode_transform()
@@ -79,9 +80,9 @@ class Context:
         self.foreign_states = list if shares_draws else foreign_states(program.function.captured())
 
     def begin(self, leaves: Sequence[Tensor], members: Sequence[object]) -> None:
-        self.members = members
+        self.inputs, self.members = leaves, members
         for leaf in leaves:
-            self.leftovers.add_input(leaf)
+            self.escapes.add_without_place(leaf)
             self._set_apart(leaf)
 
     def _set_apart(self, leaf: Tensor) -> None:
@@ -92,20 +93,22 @@ class Context:
         if rows.requires_grad and is_dense(rows) and not self.members_of(leaf):
             with self.level.lifted(), no_function_modes(), torch.enable_grad():
                 view = rows.view_as(rows)
-            take_place(leaf, self.level.wrap([view], [dim or 0])[0])
+            take_place(leaf, self.level.wrap(view, dim or 0))
 
     def end(self) -> None:
-        self.members, self.draws = (), None
+        self.inputs, self.members, self.draws = (), (), None
 
     # ------------------------------------------------------------ going on alone
 
     def go_alone(self, stop: Stop) -> None:
-        if self.reason is None:
-            self.reason = stop
+        if self.findings.stop is None:
+            self.findings.stop = stop
             self.level.go_alone()
             self.memory.restore_inputs(first_row=1)
             with self.level.lifted(), no_function_modes():
-                self.is_void = not all(gradients.keep_first_row() for gradients in self.gradients)
+                self.findings.differs_from_loop |= not all(
+                    gradients.keep_first_row() for gradients in self.gradients
+                )
 
     def stop(self, stop: Stop) -> NoReturn:
         self.go_alone(stop)
@@ -115,7 +118,7 @@ class Context:
         self.stop(Stop(user_line(), reason, remedy, may_pass=may_pass))
 
     def first_row_for(self, reason: str) -> int:
-        """Go on alone, and tell the number of the row."""
+        """Go on alone, and tell the position of the row."""
         self.go_alone(Stop(user_line(), reason, is_ragged=True))
         return self.chunk.rows.first().start
 
@@ -130,7 +133,7 @@ class Context:
             return ()
         source = self.program.sources[index]
         return (
-            [source.tensors()[row] for row in self.chunk.rows.numbers()] if source.gathers else ()
+            [source.tensors()[row] for row in self.chunk.rows.positions()] if source.gathers else ()
         )
 
     # ------------------------------------------------------------ reads and new tensors
@@ -153,8 +156,8 @@ class Context:
                         raise Stopped
 
     def _conflict(self) -> None:
-        self.is_void = self.is_void or self.memory.is_copy
-        self.memory.is_tangled = True
+        self.findings.differs_from_loop |= self.memory.is_copy  # the other way reads the original
+        self.findings.wrote_alias = True
         self.go_alone(Stop(user_line(), "it writes to an input that it also reads in another way"))
 
     def note_new(self, tensor: Tensor, given: Collection[int | None]) -> bool:
@@ -171,7 +174,7 @@ class Context:
             rows = torch.ones(self.level.size, dtype=torch.bool, device=tensor.device)
             is_leaf = tensor.requires_grad and tensor.is_leaf and not is_wrapped(tensor)
         with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
-            result = torch.where(self.level.wrap([rows], [0])[0], tensor, tensor)
+            result = torch.where(self.level.wrap(rows, 0), tensor, tensor)
         if is_leaf and self.level.is_innermost():
             result = self.as_made_leaf(result)
         return result
@@ -180,7 +183,7 @@ class Context:
         rows, dim = peeled(tensor)
         with self.level.lifted():
             self.made_leaves.append(leaf := rows.detach().requires_grad_())
-        return self.level.wrap([leaf], [dim or 0])[0]
+        return self.level.wrap(leaf, dim or 0)
 
     def widen(self, tensor: Tensor) -> None:
         """Give a tensor that this run made a row for each example, in place."""
@@ -190,7 +193,7 @@ class Context:
         if not is_held_only_by_python(tensor):
             self.stop(Stop(user_line(), "it writes to a tensor through a view", redo=(position,)))
         take_place(tensor, self.widened(tensor))
-        self.leftovers.add(tensor)
+        self.escapes.add(tensor)
 
     # ------------------------------------------------------------ writes
 
@@ -210,6 +213,13 @@ class Context:
         if any(map(maps, given)):
             self.widen(target)
 
+    def refuse_overlap(self, target: Tensor, operands: Sequence[Tensor]) -> None:
+        """torch refuses `v -= v[0]` for one example, but cannot see the overlap in a batch."""
+        for operand in operands:
+            is_view = operand is not target and storage_key(operand) == storage_key(target)
+            if is_view and self.level.maps(operand) and overlaps_in_part(target, operand):
+                self.cannot("it writes to a tensor while it reads a part of it")
+
     def before_physical_write(self, tensor: Tensor, mapped: Collection[int | None]) -> None:
         """A write that the dispatcher saw, in a call whose mapped arguments have these storages."""
         if (key := storage_key(tensor)) in mapped:
@@ -223,7 +233,7 @@ class Context:
         if copies := self.memory.frozen.pop(key, None):
             was_alone, reason = self.level.is_alone, "it writes to a tensor through a view"
             self.go_alone(Stop(user_line(), reason, redo=tuple(copy.position for copy in copies)))
-            self.is_void = True  # mending keeps the run on course, but misses views of copies
+            self.findings.differs_from_loop = True  # mending misses the views of a copy
             with no_function_modes():
                 for copy in copies:
                     copy.mend()

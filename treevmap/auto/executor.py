@@ -3,14 +3,12 @@
 from treevmap.auto.groups import Groups
 from treevmap.auto.stops import Stop
 from treevmap.auto.values import TOO_FEW
+from treevmap.core.backoff import Backoff
 from treevmap.core.errors import LoopDifferenceWarning, LoopFallbackWarning, OrderMatters
-from treevmap.core.lines import warn_user
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Chunk, Program, Together
+from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.pipeline.execute.loop import loop
-
-_LONGEST_PAUSE = 64  # calls
-_REMEMBERED_SETTINGS = 64
+from treevmap.runtime.lines import warn_user
 
 
 class AutoHistory:
@@ -19,38 +17,26 @@ class AutoHistory:
     def __init__(self) -> None:
         self.looped: set[str] = set()  # the lines that were warned of
         self.kept: set[str] = set()
-        # By the settings of a call: how many more loop without trying, and how many did last time.
-        self.pauses: dict[tuple[object, ...], tuple[int, int]] = {}
-
-    def skips_trying(self, settings: tuple[object, ...]) -> bool:
-        left, length = self.pauses.get(settings, (0, 0))
-        if left:
-            self.pauses[settings] = left - 1, length
-        return left > 0
-
-    def note_hopeless(self, settings: tuple[object, ...]) -> None:
-        length = min(_LONGEST_PAUSE, 2 * self.pauses.get(settings, (0, 2))[1])
-        if len(self.pauses) >= _REMEMBERED_SETTINGS:
-            self.pauses.clear()
-        self.pauses[settings] = length, length
+        self.hopeless = Backoff(shortest=4)  # the settings of calls that loop without trying
 
 
 class Auto:
     """The executor of one call. Its choices depend only on the rows, so a chunk can be replayed."""
 
-    def __init__(self, history: AutoHistory, together: Together | None) -> None:
-        self.history, self.together = history, together
+    def __init__(self, history: AutoHistory, in_groups: InGroups | None) -> None:
+        self.history, self.in_groups = history, in_groups
         self.loops_after: int | None = None  # the first row of the chunk that fell back
         self.is_first, self.is_ragged = True, False
 
     def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
-        history, start, together = self.history, chunk.rows.start, self.together
-        if self.is_first and history.pauses:
-            self.loops_after = -1 if history.skips_trying(_settings(program)) else None
+        history, start, in_groups = self.history, chunk.rows.start, self.in_groups
+        if self.is_first and history.hopeless.setbacks:
+            is_hopeless = history.hopeless.begin_call(_settings(program)) is not None
+            self.loops_after = -1 if is_hopeless else None
         self.is_first = False
         if program.is_uneven or (self.loops_after is not None and start > self.loops_after):
-            return loop(program, chunk, together if program.is_uneven or self.is_ragged else None)
-        groups = Groups(program, chunk, history.kept, together)
+            return loop(program, chunk, in_groups if program.is_uneven or self.is_ragged else None)
+        groups = Groups(program, chunk, history.kept, in_groups)
         try:
             output = groups.run()
         except OrderMatters as order:
@@ -61,14 +47,14 @@ class Auto:
             warn_user(_kept(program, line))
         if groups.stop is not None:
             self.is_ragged = groups.is_ragged()
-            if not (self.is_ragged and together is not None and together.has_grouped):
+            if not (self.is_ragged and in_groups is not None and in_groups.has_grouped):
                 self._fell_back(program, groups.stop, is_replay=self.loops_after == start)
             self.loops_after = start
         return output
 
     def _fell_back(self, program: Program, stop: Stop, is_replay: bool) -> None:
         if stop.reason == TOO_FEW and not is_replay:  # finding that out again would take many runs
-            self.history.note_hopeless(_settings(program))
+            self.history.hopeless.note(_settings(program))
         if stop.place not in self.history.looped:
             self.history.looped.add(stop.place)
             warn_user(

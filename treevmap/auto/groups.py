@@ -12,23 +12,27 @@ import torch
 from torch import Generator, Tensor
 
 from treevmap.auto.aliases import ChunkAliases, RunAliases
-from treevmap.auto.attempt import Attempt, is_final
+from treevmap.auto.attempt import Attempt
 from treevmap.auto.context import Context
-from treevmap.auto.stops import Stop, first_sentence, user_line
-from treevmap.compat.dispatch import function_modes, raw_access
-from treevmap.compat.tensors import requires_grad
-from treevmap.core.errors import OrderMatters, Problem
-from treevmap.core.lines import is_user_file
+from treevmap.auto.kept import settle_kept
+from treevmap.auto.stops import Stop
+from treevmap.auto.verdict import Findings, Verdict, verdict
+from treevmap.compat.dispatch import raw_access
+from treevmap.compat.tensors import is_held_by_graph, requires_grad
+from treevmap.core.errors import OrderMatters, Problem, first_sentence, is_final
+from treevmap.core.events import emit, listeners
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Chunk, Program, Together
+from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.loans import Lender, Loan, give_back
 from treevmap.pipeline.chunks.sources import source_of
 from treevmap.pipeline.collect.collector import join_groups
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
-from treevmap.watch.draws import RngSnapshot
+from treevmap.runtime.lines import is_user_file, user_line
+from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.journal import UndoLog
+from treevmap.watch.watcher import watchers
 
 # A watched run costs about as much as a dozen looped examples. These keep the waste below half a
 # loop, plus a constant.
@@ -56,10 +60,10 @@ class Groups:
     """After `run`, `stop` says why rows were looped, and `kept` has the lines of kept tensors."""
 
     def __init__(
-        self, program: Program, chunk: Chunk, known_lines: set[str], together: Together | None
+        self, program: Program, chunk: Chunk, known_lines: set[str], in_groups: InGroups | None
     ) -> None:
         self.program, self.chunk, self.known_lines = program, chunk, known_lines
-        self.together = together
+        self.in_groups = in_groups
         self.is_ordered = False  # whether a run has shown that the order of the rows matters
         self.stop: Stop | None = None
         self.kept: set[str] = set()
@@ -70,9 +74,9 @@ class Groups:
         self.pending: list[_Group] = []
         self.runs_left = _FREE_RUNS + chunk.rows.count // _ROWS_PER_RUN
         self.passed: set[str] = set()  # the places of stops that later rows were let to try again
-        self.keeps: bool | None = False  # whether Python keeps tensors. None after the reruns
+        self.keeps: bool | None = False  # whether Python keeps tensors. None once that is settled
         self.trusted: dict[int, Generator] = {}
-        self.rng = RngSnapshot(must_repeat=program.randomness == "same")  # as of the last commit
+        self.draws = DrawPolicy(program.randomness)  # as of the last commit
 
     def run(self) -> ChunkOutput:
         count = self.chunk.rows.count
@@ -89,48 +93,48 @@ class Groups:
             return join_groups(self.outputs, self.chunk.rows)
         return self._loop_over_the_rest()
 
-    def _run(self, group: _Group, on_trial: UndoLog | None = None) -> None:
+    def _run(self, group: _Group, first_writes: UndoLog | None = None) -> None:
+        """`first_writes` makes it a second try: they are what the first wrote to shared tensors."""
         chunk, loans = self._take(group)
         memory = RunAliases(self.memory, chunk.tensors, is_copy=chunk is not self.chunk)
         is_next = not self.waiting and group.first == self.committed
-        is_in_order = is_next and self.program.is_in_order
-        context = Context(self.program, chunk, memory, group.careful, self.trusted, is_in_order)
+        found = Findings(
+            is_in_order=is_next and self.program.is_in_order, is_second_try=first_writes is not None
+        )
+        context = Context(self.program, chunk, memory, group.careful, self.trusted, found)
         output = self._attempt(context)
-        stop = context.reason
-        is_ordered = bool(memory.shared_writes) or memory.is_tangled
-        is_void = output is None or (context.is_void and not memory.has_recorded_write)
-        if stop is None and output is not None:
+        found.raised, found.wrote_shared = output is None, bool(memory.shared_writes)
+        found.has_graph = (
+            output is not None and found.stop is not None and _has_graph(context, output)
+        )
+        decision = verdict(found)
+        if output is not None and decision is Verdict.ALL_ROWS:
             self.waiting.append(_Result(group, output, loans, context))
             return
-        assert stop is not None
-        self.is_ordered = is_ordered or context.has_drawn
-        counts = (is_in_order or not is_ordered) and (is_ordered or not context.is_redrawn)
-        if output is not None and not (is_ordered or stop.may_pass or context.has_drawn):
-            # Its graph holds the other rows too, and their zero gradients may turn into NaN.
-            counts = counts and (memory.has_recorded_write or not _has_graph(context, output))
-        if output is not None and counts and not is_void:
+        self.is_ordered = found.order_matters or found.drew_outside_torch
+        if output is not None and decision is Verdict.FIRST_ROW:
             for loan in loans:
                 loan.rows = loan.rows.first()
             alone = _Group(group.positions[:1], group.first, group.first, group.careful)
             self.waiting.append(_Result(alone, output, loans, context))
-            if is_in_order:
+            if found.is_in_order:
                 self._commit()
-            self._regroup(group, _cause(stop, memory), done=1)
-            return
-        # The run does not count.
-        memory.restore_inputs()
-        if memory.shared_writes and on_trial is None and output is not None:
-            # Python believes in its writes. If a second run makes none, they were a set-up.
-            self._run(group, on_trial=memory.shared_writes)
-            return
-        self._undo(context, on_trial)
-        if output is not None and (stop.redo or stop.labels is not None) and not is_ordered:
-            self._regroup(group, stop, done=0)
+            self._regroup(group, _cause(found), done=1)
+        elif decision is Verdict.TRY_AGAIN:
+            memory.restore_inputs()
+            self._run(group, first_writes=memory.shared_writes)
         else:
-            self.stop = _cause(stop, memory)
+            self._undo(context, first_writes)
+            if decision is Verdict.REGROUP:
+                self._regroup(group, _cause(found), done=0)
+            else:
+                self.stop = _cause(found)
 
     def _plan_reruns(self) -> None:
-        """The latest example must leave what Python keeps, so runs that came too soon repeat."""
+        """Python must be left with the tensors of the last example that kept any.
+
+        So a group runs again if one with earlier examples ran after it.
+        """
         lasts = [result.group.last for result in self.waiting]
         if self.keeps and self.stop is None and not self.pending and lasts != sorted(lasts):
             least = min(b for a, b in itertools.pairwise(lasts) if b < a)
@@ -150,39 +154,34 @@ class Groups:
     def _attempt(self, context: Context) -> ChunkOutput | None:
         """None if the function raised. The loop then shows whether that was its own error."""
         program, output = self.program, None
-        if program.randomness == "same":
-            self.rng.rewind()
         try:
-            with self.rng:
+            with self.draws:
                 output = vectorized(program, context.chunk, Attempt(context).watch, context.level)
-            if program.randomness == "error":
-                self.rng.forbid_draws()
         except BaseException as error:
             if not isinstance(error, Exception) or is_final(error):
                 self._undo(context, None)
-                self.rng.rewind()
-                context.leftovers.settle(context.memory.index_of, self.known_lines, warns=False)
+                self.draws.rewind()
+                settle_kept(context, None)
                 raise
-            output, context.reason = None, context.reason or Stop(_place(error), _reason(error))
-        warns = output is not None
-        kept, lines = context.leftovers.settle(
-            context.memory.index_of, self.known_lines | self.kept, warns
-        )
+            output, found = None, context.findings
+            found.stop = found.stop or Stop(_place(error), _reason(error))
+        known_lines = None if output is None else self.known_lines | self.kept
+        kept, lines = settle_kept(context, known_lines)
         self.kept.update(lines)
-        if self.keeps is not None and warns and (kept or context.leftovers.is_any_plain_kept()):
-            self.keeps = True
-        for mode in function_modes() if kept else ():
-            if isinstance(mode, Attempt):  # they may still be mapped by an outer call
-                for tensor in kept:
-                    mode.context.leftovers.add(tensor)
+        plain = (tensor for ref in context.made_alone if (tensor := ref()) is not None)
+        if self.keeps is not None and output is not None:
+            self.keeps |= bool(kept) or not all(map(is_held_by_graph, plain))
+        for watcher in watchers() if kept else ():
+            for tensor in kept:  # an outer call may still map them
+                watcher.escapes.add(tensor)
         return output
 
-    def _undo(self, context: Context, on_trial: UndoLog | None) -> None:
-        """Writes that a run on trial did not repeat stay: Python believes that they were made."""
+    def _undo(self, context: Context, first_writes: UndoLog | None) -> None:
+        """Of `first_writes`, those that did not recur were a set-up, and stay."""
         context.memory.restore_inputs()
         context.memory.shared_writes.undo()
-        if on_trial is not None:
-            on_trial.undo(context.memory.shared_writes.storages().__contains__)
+        if first_writes is not None:
+            first_writes.undo(context.memory.shared_writes.storages().__contains__)
 
     def _regroup(self, group: _Group, stop: Stop, done: int) -> None:
         """Plan for the rows of a group whose run stopped, after the first `done`."""
@@ -200,6 +199,9 @@ class Groups:
             else:
                 can_go_on = stop.may_pass and stop.place not in self.passed
                 self.passed.add(stop.place)
+            if can_go_on and listeners and stop.labels is not None:
+                rows = Rows(self.chunk.rows.start, len(group.positions), group.positions)
+                emit("split", self.program.numbers_of(rows)[0], line=stop.place)
             if can_go_on:
                 self.pending += [_Group(p, int(p[0]), int(p[-1]), careful) for p in parts if len(p)]
             else:
@@ -214,7 +216,7 @@ class Groups:
             self.committed += output.rows.count
         self.waiting.clear()
         if self.program.randomness != "same":
-            self.rng = RngSnapshot(must_repeat=False)
+            self.draws = DrawPolicy(self.program.randomness)
 
     def is_ragged(self) -> bool:
         """Whether rows that agree in their shapes and strings could still run together."""
@@ -223,7 +225,7 @@ class Groups:
     def _loop_over_the_rest(self) -> ChunkOutput:
         program, rows, done = self.program, self.chunk.rows, self.committed
         self.waiting.clear()
-        self.rng.rewind()
+        self.draws.rewind()
         assert self.stop is not None
         if self.is_ordered and not program.is_in_order:
             raise OrderMatters(self.stop)
@@ -234,7 +236,7 @@ class Groups:
                     source.write_back(Rows(rows.start, done), self.chunk.tensors[index][:done])
         for output in self.outputs:
             for assignment in output.assignments:
-                assignment.apply()
+                assignment()
         applied = len(self.outputs)
         if done < rows.count:
             pairs = zip(self.chunk.tensors, program.dims, strict=True)
@@ -244,7 +246,7 @@ class Groups:
             tensors = [rest[key] for key in keys]
             later_rows = Chunk(Rows(rows.start + done, rows.count - done), tensors)
             self.outputs.append(
-                loop(program, later_rows, self.together if self.is_ragged() else None)
+                loop(program, later_rows, self.in_groups if self.is_ragged() else None)
             )
         joined = join_groups(self.outputs, rows)
         later = [new for output in self.outputs[applied:] for new in output.assignments]
@@ -256,11 +258,12 @@ def _has_graph(context: Context, output: ChunkOutput) -> bool:
     return bool(context.gradients) or any(map(requires_grad, tensors))
 
 
-def _cause(stop: Stop, memory: RunAliases) -> Stop:
+def _cause(run: Findings) -> Stop:
     """After a split or a redo, a shared write still means that the order of the rows matters."""
-    if memory.is_tangled or (memory.shared_writes and (stop.labels is not None or stop.redo)):
-        return Stop(stop.place, _SHARED, may_pass=not memory.is_tangled)
-    return stop
+    assert run.stop is not None
+    if run.wrote_alias or (run.wrote_shared and run.stop.has_plan()):
+        return Stop(run.stop.place, _SHARED, may_pass=not run.wrote_alias)
+    return run.stop
 
 
 def _reason(error: Exception) -> str:

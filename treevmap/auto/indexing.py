@@ -10,12 +10,12 @@ from torch import Tensor
 
 from treevmap.auto.aliases import Frozen
 from treevmap.auto.context import Context
-from treevmap.auto.level import map_tensors
 from treevmap.auto.shapes import indices_of, is_mask
 from treevmap.auto.values import answer
 from treevmap.compat.dispatch import raw_access
+from treevmap.compat.tensors import storage_key
 from treevmap.compat.transforms import is_wrapped, physical
-from treevmap.watch.storages import tensors_among
+from treevmap.watch.storages import map_tensors, tensors_among
 
 
 def _would_transpose(context: Context, index: Any) -> bool:
@@ -100,7 +100,10 @@ def _mend_view(level: Any, result: Any, base: Any, index: Any) -> None:
 
 
 def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value: Any) -> Any:
-    if not any(map(context.level.maps, given := tensors_among([index]))):
+    given = tensors_among([index])
+    if not given and isinstance(value, Tensor) and storage_key(value) == storage_key(tensor):
+        context.refuse_overlap(tensor[index], [value])
+    if not any(map(context.level.maps, given)):
         return NotImplemented
     # `y[y < 0] = 0` has no dynamic shape, and a batching rule of its own.
     is_one_value = isinstance(index, Tensor) and (not isinstance(value, Tensor) or not value.dim())

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.auto.aliases import Frozen, OpaqueWrites
+from treevmap.auto.aliases import Frozen
 from treevmap.auto.context import Context
-from treevmap.auto.level import map_tensors
 from treevmap.auto.values import is_random, split
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.wording import is_out_of_memory
-from treevmap.watch.draws import RngSnapshot
-from treevmap.watch.storages import tensors_among
+from treevmap.watch.draws import DrawPolicy
+from treevmap.watch.journal import OpaqueWrites
+from treevmap.watch.storages import map_tensors, tensors_among
 
 
 def call_per_row(
@@ -30,7 +30,7 @@ def call_per_row(
     kinds = [*map(_kind, results)]
     if any(kind != kinds[0] for kind in kinds):
         if drew or any(is_random(context, tensor) for tensor in mapped.values()):
-            context.is_redrawn = True
+            context.findings.read_a_draw = True
             context.cannot("it reads a value that depends on a random draw")
         numbers: dict[Hashable, int] = {}
         with raw_access():
@@ -79,21 +79,19 @@ def _results(
             return error.with_traceback(None)
 
     # A call that writes to anything but its own results has to keep its place in the loop's order.
-    with RngSnapshot(must_repeat=randomness == "same" or not columns) as start:
+    with DrawPolicy(randomness, must_repeat=not columns) as draws:
         with OpaqueWrites(lambda tensor: None) as writes:
             results.append(call(0))
         if writes.log:
             writes.log.undo()
-            start.rewind()
+            draws.rewind()
             context.cannot(reason)
-        drew = bool(start.moved())
-        if randomness == "error":
-            start.forbid_draws()
+        drew = bool(draws.moved())
         for row in range(
             1, context.level.size if columns or (drew and randomness == "different") else 1
         ):
-            if drew and randomness == "same":
-                start.rewind()
+            if drew:
+                draws.start_run()
             results.append(call(row))
     return results, drew and randomness == "different"
 
@@ -119,7 +117,7 @@ def _can_join(result: Any) -> bool:
 def _joined(context: Context, results: Sequence[Any]) -> Any:
     first = results[0]
     if isinstance(first, Tensor):
-        return context.level.wrap([torch.stack(list(results))], [0])[0]
+        return context.level.wrap(torch.stack(list(results)), 0)
     if not isinstance(first, (list, tuple)) or type(first) is torch.Size:
         return first
     items = [_joined(context, column) for column in zip(*results, strict=True)]

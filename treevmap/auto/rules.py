@@ -15,7 +15,7 @@ from treevmap.auto.aliases import Frozen
 from treevmap.auto.autograd import VECTORIZED, getter
 from treevmap.auto.context import Context
 from treevmap.auto.indexing import INDEXING
-from treevmap.auto.level import FirstRowLevel, map_tensors
+from treevmap.auto.level import FirstRowLevel
 from treevmap.auto.shapes import DYNAMIC
 from treevmap.auto.stops import KERNEL
 from treevmap.auto.values import answer
@@ -32,7 +32,7 @@ from treevmap.rules.function_rules import (
 )
 from treevmap.tree.equality import same_memory
 from treevmap.watch.kinds import writes_first_argument
-from treevmap.watch.storages import tensors_among
+from treevmap.watch.storages import map_tensors, tensors_among
 
 
 def _truth(context: Context, func: Any, tensor: Tensor) -> Any:
@@ -108,7 +108,7 @@ def _read_data(context: Context, func: Any, tensor: Tensor) -> Any:
         if not is_wrapped(rows):  # unlike those through detach, its writes are not counted
             with context.level.lifted():
                 rows = rows.data
-            return context.level.wrap([rows], [dim or 0])[0]
+            return context.level.wrap(rows, dim or 0)
     return tensor.detach() if is_wrapped(tensor) else NotImplemented
 
 
@@ -201,7 +201,7 @@ VIEWS_OR_COPIES = frozenset(
 _CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _RESHAPES = ("squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_", "detach_")
-RULES: dict[Any, Callable[..., Any]] = {
+CALL_RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _truth),
     **dict.fromkeys([getattr(Tensor, name) for name in _CONVERSIONS], _value),
     **dict.fromkeys((Tensor.__format__, Tensor.__repr__), _value),

@@ -37,7 +37,7 @@ def _comparable(state: Any) -> object:
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
-class Draws(StorageWatcher):
+class Seeding(StorageWatcher):
     """For `randomness="different"`: marks what derives from a draw, and notices seeding.
 
     `on_seeded(may_pass)` is called before a draw that every example might make alike.

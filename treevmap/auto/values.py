@@ -1,22 +1,23 @@
 """Answers Python when it asks for the value of a mapped tensor."""
 
-import contextlib
-import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treevmap.auto.context import Context
-from treevmap.auto.stops import FLOW, Stop, user_line
+from treevmap.auto.stops import FLOW, Stop
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
-from treevmap.compat.kernels import BATCHED, Op, aten_op, override
-from treevmap.compat.tensors import storage_key
-from treevmap.compat.transforms import current_level, level_of, physical, rows_at, vmap_levels
+from treevmap.compat.operators import BATCHED, Op, aten_op
+from treevmap.compat.tensors import requires_grad, storage_key
+from treevmap.compat.transforms import layers, level_of, physical, vmap_levels
 from treevmap.containers.protocol import as_is
 from treevmap.rules.factored.tensor import as_dense
+from treevmap.runtime.frame import current_frame
+from treevmap.runtime.installs import VALUE_READS
+from treevmap.runtime.kernels import override
+from treevmap.runtime.lines import user_line
 
 TOO_FEW = "too few examples take the same path"
 
@@ -28,9 +29,9 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
         context.cannot("it reads a value inside an inner vmap")
     if is_random(context, tensor):
         # Running groups again would redraw until they agree, which biases the draws.
-        context.is_redrawn = True
+        context.findings.read_a_draw = True
         context.cannot("it reads a value that depends on a random draw", FLOW)
-    rows = convert(as_dense(rows_at(tensor, number)))
+    rows = convert(as_dense(context.level.rows(_at_level(tensor, number))))
     # If an outer map batches the values too, its run answers in turn.
     if vmap_levels(rows) or type(physical(rows)) is not Tensor:
         answered = [_read(row) for row in rows] if not vmap_levels(rows) else rows.tolist()
@@ -41,6 +42,11 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
         if (labels := _labels(rows)) is None:
             return rows[0].tolist()
     split(context, labels)
+
+
+def _at_level(tensor: Tensor, number: int) -> Tensor:
+    """Without the wrappers of inner `grad`s."""
+    return next(layer for layer in layers(tensor) if level_of(layer) == number)
 
 
 def _read(row: Tensor) -> Any:
@@ -71,8 +77,6 @@ def _labels(rows: Tensor) -> Tensor | None:
 
 # ---------------------------------------------------------------- inside torch's own code
 
-_running = threading.local()
-
 
 def _agreed(op: Op, args: Any, kwargs: Any) -> Any:
     """torch's Python functions, its C++ and TorchScript ask where no mode sees it.
@@ -80,32 +84,24 @@ def _agreed(op: Op, args: Any, kwargs: Any) -> Any:
     Only a value on which all rows agree is answered. Otherwise the whole call is made row by row.
     """
     tensor = args[0]
-    context = getattr(_running, "contexts", {}).get(level_of(tensor))
-    if context is None or level_of(tensor) != current_level() or tensor.numel() != 1:
+    runs = current_frame().auto_runs
+    context = next((run for run in runs if run.level.number == level_of(tensor)), None)
+    if context is None or not context.level.is_innermost() or tensor.numel() != 1:
         return NotImplemented
     rows = context.level.rows(tensor).reshape(-1)
     if context.level.is_alone:  # in a backward pass through what ran for all rows
         return op(rows[0])
     if is_random(context, tensor) or vmap_levels(rows) or type(physical(rows)) is not Tensor:
         return NotImplemented
+    if op is not torch.ops.aten.is_nonzero.default and requires_grad(tensor):
+        return NotImplemented  # in a loop, torch refuses it for an argument such as `alpha=`
     rows = rows.bool() if op is torch.ops.aten.is_nonzero.default else rows
     with raw_access(), no_dispatch_modes():
         rows = physical(rows).cpu()
         return rows[0].item() if _labels(rows) is None else NotImplemented
 
 
-@functools.cache
-def _install() -> None:
+@VALUE_READS.part
+def _add_kernels() -> None:
     for op in filter(None, map(aten_op, ("is_nonzero", "item", "_local_scalar_dense"))):
-        override(op, BATCHED, _agreed)
-
-
-@contextlib.contextmanager
-def answering(context: Context) -> Iterator[None]:
-    _install()
-    outer = getattr(_running, "contexts", {})
-    _running.contexts = outer | {context.level.number: context}
-    try:
-        yield
-    finally:
-        _running.contexts = outer
+        override(VALUE_READS, op, BATCHED, _agreed)

@@ -1,15 +1,14 @@
-"""Every private torch name that treevmap uses."""
+"""Every private torch name that treevmap uses, under a name of ours. Nothing here has state."""
 
 import torch
 
 try:
     from treevmap.compat import (  # noqa: F401
         ambient,
-        autocast,
         dispatch,
-        draws,
         graph,
-        kernels,
+        operators,
+        replaceable,
         tensors,
         tracing,
         transforms,

@@ -9,6 +9,7 @@ import torch
 from torch._C import (
     DisableTorchFunction,
     _dispatch_tls_local_exclude_set,
+    _dispatch_tls_local_include_set,
     _is_torch_function_all_disabled,
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
@@ -28,8 +29,6 @@ from torch._C._functorch import (
 )
 from torch.overrides import _get_current_function_mode_stack
 
-from treevmap.compat.threads import release_locks
-
 saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while Dynamo traces
 
 # The grad mode, the depth of the transform stack, the function modes, the depth of the dispatch
@@ -47,7 +46,8 @@ _TRANSFORM_KEYS = [
     torch._C._dispatch_key_parse(f"FuncTorchDynamicLayer{side}Mode") for side in ("Front", "Back")
 ]
 
-with (_overrides_on := DisableTorchFunction()):  # leaving it again brings back this state
+# torch has no setter that switches overrides back on. Leaving this guard a second time does that.
+with (_overrides_on := DisableTorchFunction()):
     pass
 
 
@@ -63,13 +63,13 @@ def ambient_state() -> AmbientState:
     )
 
 
-def restore_ambient_state(state: AmbientState, interrupt: BaseException) -> None:
+def restore_ambient_state(state: AmbientState, *errors: BaseException) -> None:
     # Contexts that were cut short would otherwise undo themselves later, when they are freed.
-    for frame, _ in reversed([*traceback.walk_tb(interrupt.__traceback__)]):
+    frames = [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):
         if frame.f_globals.get("__name__", "").split(".")[0] in ("contextlib", "torch", "treevmap"):
             with contextlib.suppress(RuntimeError):  # it is still running
                 frame.clear()
-    release_locks()
     is_grad_enabled, transforms, function_modes, dispatch_modes, hooks, overrides_off, excluded = (
         state
     )
@@ -81,7 +81,7 @@ def restore_ambient_state(state: AmbientState, interrupt: BaseException) -> None
         torch._C._dispatch_tls_set_dispatch_key_included(key, transforms > 0)
     while _len_torch_function_stack():
         _pop_torch_function_stack()
-    for mode in function_modes:  # torch takes one off while it runs, as that of the default device
+    for mode in function_modes:  # the interrupt may have come while torch had one off the stack
         torch._C._push_on_torch_function_stack(mode)
     while _len_torch_dispatch_stack() > dispatch_modes:
         _pop_torch_dispatch_stack(None)
@@ -89,8 +89,6 @@ def restore_ambient_state(state: AmbientState, interrupt: BaseException) -> None
         _pop_saved_tensors_default_hooks()
     _set_grad_enabled(is_grad_enabled)
     if _dispatch_tls_local_exclude_set() != excluded:
-        guard = torch._C._ForceDispatchKeyGuard(
-            torch._C._dispatch_tls_local_include_set(), excluded
-        )
+        guard = torch._C._ForceDispatchKeyGuard(_dispatch_tls_local_include_set(), excluded)
         guard.__enter__()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(guard))  # freeing it would undo it

@@ -1,6 +1,8 @@
 """The insides of modules, distributions and torch's pytree registry."""
 
+import copy
 import operator
+import re
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -127,3 +129,34 @@ def transform_caches(transform: torch.distributions.Transform) -> dict[str, Any]
     if not isinstance(transform, torch.distributions.transforms._InverseTransform):
         empty["_inv"] = None
     return {name: value for name, value in empty.items() if name in vars(transform)}
+
+
+def cached_weights(rnn: nn.RNNBase) -> Sequence[Tensor | None]:
+    return rnn._flat_weights
+
+
+def refresh_cached_weights(rnn: nn.RNNBase) -> None:
+    rnn._update_flat_weights()
+
+
+def open_script(module: Any) -> tuple[dict[str, Any], Any]:
+    """The attributes of a scripted or traced module, and the code of its methods."""
+    native = module._c
+    found = torch._C._jit_debug_module_iterators(native)["named_attributes"]
+    attributes = {name: dict(module._modules.items()).get(name, value) for name, value in found}
+    code = [native._get_method(name).code_with_constants for name in native._method_names()]
+    return attributes, [(re.sub(r"___torch_mangle_\d+\.", "", text), held) for text, held in code]
+
+
+def close_script(model: Any, attributes: dict[str, Any]) -> nn.Module:
+    """A module with the code of `model`, and these attributes."""
+
+    def fill(module: Any) -> None:
+        for name, value in attributes.items():
+            if isinstance(value, nn.Module):
+                module._modules[name] = value
+            module._c.setattr(name, getattr(value, "_c", value))
+
+    scripts: Any = torch.jit
+    built: nn.Module = scripts.RecursiveScriptModule._construct(copy.copy(model._c), fill)
+    return built

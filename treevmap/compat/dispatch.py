@@ -124,3 +124,23 @@ class WrapperTensor(torch.Tensor):
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+class without_mode:
+    """Takes a function mode off the stack, as torch does while that mode handles a call."""
+
+    def __init__(self, mode: object) -> None:
+        self.mode = mode
+
+    def __enter__(self) -> None:
+        self.taken = [torch._C._pop_torch_function_stack()]
+        while self.taken[-1] is not self.mode:
+            self.taken.append(torch._C._pop_torch_function_stack())
+        for mode in self.taken[-2::-1]:
+            torch._C._push_on_torch_function_stack(mode)
+
+    def __exit__(self, *exception: object) -> None:
+        for _ in self.taken[1:]:
+            torch._C._pop_torch_function_stack()
+        for mode in self.taken[::-1]:
+            torch._C._push_on_torch_function_stack(mode)

@@ -1,7 +1,7 @@
 """Autograd's graph and hooks."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,27 +13,16 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def next_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr()
-
-
-def nodes_behind(tensors: Iterable[Tensor], since: int | None = None) -> list[Any]:
-    """The nodes of autograd's graph that lead to `tensors`, or only those made `since`."""
+def nodes_behind(tensors: Iterable[Tensor], ends: Collection[object] = ()) -> list[Any]:
+    """The nodes of autograd's graph that lead to `tensors`, back to but without those in `ends`."""
     with DisableTorchFunction():
         pending, found = [tensor.grad_fn for tensor in tensors], {}
     while pending:
         node: Any = pending.pop()
-        if node is None or node in found:
-            continue
-        if since is None or (node._sequence_nr() >= since and not hasattr(node, "variable")):
+        if node is not None and node not in found and node not in ends:
             found[node] = True
             pending += [following for following, _ in node.next_functions]
     return [*found]
-
-
-def is_older_than(tensor: Tensor, node_number: int) -> bool:
-    """Whether `tensor` is a leaf, or got its history before the node of that number was made."""
-    return tensor.grad_fn is None or tensor.grad_fn._sequence_nr() < node_number
 
 
 @contextlib.contextmanager
@@ -45,3 +34,8 @@ def hooks_paused(tensor: Tensor) -> Iterator[None]:
         yield
     finally:
         table.update(hooks)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

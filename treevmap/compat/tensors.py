@@ -111,11 +111,6 @@ def storage_key(tensor: Tensor) -> int | None:
     return key
 
 
-def address_of(tensor: Tensor) -> int:
-    """Equal for tensors that start at the same byte, even if each has a storage of its own."""
-    return id(tensor) if storage_key(tensor) is None else physical(tensor).data_ptr() or id(tensor)
-
-
 def has_no_views(tensor: Tensor) -> bool:
     storage = (physical(tensor) if is_wrapped(tensor) else tensor).untyped_storage()
     return bool(_storage_Use_Count(storage._cdata) == 2)  # the tensor and `storage`
@@ -171,3 +166,7 @@ def uncounted_writes(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
     """Autograd misses the writes to `tensors` in this context, as it does those through .data."""
     counted = tuple(real for real in map(physical, tensors) if not real.is_inference())
     return torch.autograd._unsafe_preserve_version_counter(counted)  # type: ignore[attr-defined]
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    return torch.is_grad_enabled() and requires_grad(tensor)

@@ -1,10 +1,7 @@
-"""Threads, and torch's state for each, which follows a backward pass onto a device's thread."""
+"""Values in torch's own thread state, which a device's backward thread inherits."""
 
-import contextlib
 import ctypes
-import functools
 import sys
-import threading
 from collections.abc import Callable
 
 import torch
@@ -13,15 +10,6 @@ from torch._C import _is_key_in_tls, _stash_obj_in_tls
 
 __all__ = ["thread_value"]
 
-replacing_names = threading.RLock()  # held while one of torch's names is replaced or restored
-
-
-def release_locks() -> None:
-    """After Ctrl-C. A backward pass on a device's thread would otherwise wait for ever."""
-    with contextlib.suppress(RuntimeError):  # this thread holds it no more
-        while True:
-            replacing_names.release()
-
 
 def _set_with_a_reference(name: str, value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
@@ -29,7 +17,7 @@ def _set_with_a_reference(name: str, value: object) -> None:
 
 
 def _takes_the_callers_reference() -> bool:
-    """torch 2.11 does, and later releases it."""
+    """Whether storing a value steals a reference to it, as it does in torch 2.11."""
     probe = object()
     before = sys.getrefcount(probe)
     _set_with_a_reference("treevmap.probe", probe)
@@ -54,12 +42,3 @@ else:  # torch 2.11 can only overwrite one
 
 
 drop_thread_value("treevmap.probe")
-
-
-def thread_flag(name: str) -> tuple[Callable[[], bool], Callable[[], None], Callable[[], None]]:
-    """Test, set and clear."""
-    return (
-        functools.partial(has_thread_value, name),
-        functools.partial(set_thread_value, name, True),
-        functools.partial(drop_thread_value, name),
-    )

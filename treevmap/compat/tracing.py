@@ -34,3 +34,7 @@ def never_compiled(function: F) -> F:
 
 def break_graph() -> None:
     torch._dynamo.graph_break()
+
+
+def is_jit_tracing() -> bool:
+    return bool(torch._C._is_tracing())

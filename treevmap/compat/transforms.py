@@ -1,14 +1,12 @@
 """vmap levels, and the wrappers that torch.func's transforms put around tensors."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from itertools import repeat
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor
-from torch._C._functorch import (
+from torch._C._functorch import (  # type: ignore[attr-defined]
+    CGradInterpreterPtr,
     CVmapInterpreterPtr,
     RandomnessType,
     TransformType,
@@ -16,9 +14,11 @@ from torch._C._functorch import (
     _unwrap_batched,
     _vmap_decrement_nesting,
     _vmap_increment_nesting,
+    _wrap_for_grad,
     get_interpreter_stack,
     get_unwrapped,
     is_batchedtensor,
+    is_dead_tensor_wrapper,
     maybe_get_bdim,
     maybe_get_level,
     peek_interpreter_stack,
@@ -27,102 +27,34 @@ from torch._C._functorch import (
 )
 from torch._C._functorch import is_functorch_wrapped_tensor as is_wrapped
 from torch._C._functorch import maybe_current_level as current_level
-from torch._functorch import apis, predispatch
+from torch._functorch import predispatch
+from torch._functorch.predispatch import _add_batch_dim as traced_wrap
+from torch._functorch.predispatch import _remove_batch_dim as traced_unwrap
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
-from torch._functorch.vmap import vmap_increment_nesting
+from torch._functorch.vmap import vmap_increment_nesting as traced_level
 from torch.compiler import is_compiling
 
 __all__ = [
+    "close_level",
     "current_level",
     "is_batchedtensor",
     "is_wrapped",
     "level_of",
+    "open_level",
     "outside_transforms",
+    "traced_level",
+    "traced_unwrap",
+    "traced_wrap",
     "unwrap_at",
     "wrap_at",
 ]
 
 level_of, unwrap_at, wrap_at = maybe_get_level, _unwrap_batched, _add_batch_dim
-
-
-class Level:
-    """A vmap level of `size` rows. While it is entered, `number` is torch's name for it."""
-
-    __slots__ = ("number", "randomness", "size")
-    number: int
-    is_traced = False
-
-    def __init__(self, size: int, randomness: str) -> None:
-        self.size, self.randomness = size, randomness
-
-    def opened(self) -> AbstractContextManager[int]:
-        return self
-
-    def __enter__(self) -> int:
-        return _vmap_increment_nesting(self.size, self.randomness)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        _vmap_decrement_nesting()
-
-    def wrap(self, tensors: Sequence[Tensor], dims: Sequence[int]) -> list[Tensor]:
-        return [*map(_add_batch_dim, tensors, dims, repeat(self.number))]
-
-    def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
-        """The tensor of all rows and their dim, which is None if this level does not batch it."""
-        return _unwrap_batched(tensor, self.number)
-
-    def unwrap_all(self, tensors: Sequence[Tensor]) -> Iterable[Sequence[Any]]:
-        """`unwrap` of each, as a column of tensors and one of dims."""
-        pairs = map(_unwrap_batched, tensors, repeat(self.number))
-        return zip(*pairs) if tensors else ((), ())  # noqa: B905
-
-    def batches(self, tensor: Tensor) -> bool:
-        return batched_at(tensor, self.number)
-
-
-class _TracedLevel(Level):
-    """Dynamo and export trace only these twins, which cost three times as much.
-
-    A trace cannot read levels, so a tensor of an outer level counts as batched by this one too.
-    """
-
-    __slots__ = ()
-    is_traced = True
-
-    def opened(self) -> AbstractContextManager[int]:
-        predispatch.lazy_load_decompositions()
-        return vmap_increment_nesting(self.size, self.randomness)  # unwound on a graph break
-
-    def wrap(self, tensors: Sequence[Tensor], dims: Sequence[int]) -> list[Tensor]:
-        return [*map(predispatch._add_batch_dim, tensors, dims, repeat(self.number))]
-
-    def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
-        if not is_batchedtensor(tensor):
-            return tensor, None
-        return predispatch._remove_batch_dim(tensor, self.number, self.size, 0), 0
-
-    def unwrap_all(self, tensors: Sequence[Tensor]) -> Iterable[Sequence[Any]]:
-        pairs = [self.unwrap(tensor) for tensor in tensors]
-        return [tensor for tensor, _ in pairs], [dim for _, dim in pairs]
-
-    def batches(self, tensor: Tensor) -> bool:
-        return is_batchedtensor(tensor)
+open_level, close_level = _vmap_increment_nesting, _vmap_decrement_nesting
+_ANY_TENSOR = torch.empty(0, device="cpu")
 
 
 load_decompositions = predispatch.lazy_load_decompositions
-
-
-def new_level(size: int, randomness: str) -> Level:
-    if is_compiling():
-        return _TracedLevel(size, randomness)
-    return Level(size, randomness)
-
-
-def swap_vmap_impl(replacement: Callable[..., Any]) -> Callable[..., Any]:
-    """Replace the one function behind every torch.vmap, and return the one that was there."""
-    found: Callable[..., Any] = apis.vmap_impl  # type: ignore[attr-defined]
-    apis.vmap_impl = replacement  # type: ignore[attr-defined]
-    return found
 
 
 def inside_reverse_mode_transform() -> bool:
@@ -169,14 +101,6 @@ def batched_at(tensor: Tensor, level: int) -> bool:
 def is_batched(tensor: Tensor) -> bool:
     """Whether any vmap batches `tensor`."""
     return is_wrapped(tensor) and any(map(is_batchedtensor, layers(tensor)))
-
-
-def rows_at(tensor: Tensor, level: int) -> Tensor:
-    """The values of all examples of `level`, along dim 0, from under any gradient wrappers."""
-    while maybe_get_level(tensor) != level:
-        tensor = get_unwrapped(tensor)
-    rows, dim = get_unwrapped(tensor), maybe_get_bdim(tensor)
-    return rows.movedim(dim, 0) if dim else rows
 
 
 class without_top_level:
@@ -253,3 +177,27 @@ def sharing_draws(levels: Collection[int]) -> Iterator[None]:
             pop_dynamic_layer_stack()
         for layer in found:
             push_dynamic_layer_stack(layer)
+
+
+def innermost_vmap() -> tuple[int, int] | None:
+    """The level and size of the innermost transform, if that is a vmap."""
+    layer = peek_interpreter_stack()
+    if layer is None or layer.key() != TransformType.Vmap:
+        return None
+    return layer.level(), CVmapInterpreterPtr(layer).batchSize()
+
+
+def watch_top_level() -> Callable[[], bool]:
+    """A test of whether the innermost transform is still running, however it may end."""
+    wrapper = _wrap_for_grad(_ANY_TENSOR, peek_interpreter_stack().level())
+    return lambda: not is_dead_tensor_wrapper(wrapper)
+
+
+def is_last_derivative() -> bool:
+    """Whether the running `grad` was called under no_grad, with only vmaps around it."""
+    *outer, innermost = get_interpreter_stack()
+    return (
+        innermost.key() == TransformType.Grad
+        and not CGradInterpreterPtr(innermost).prevGradMode()
+        and all(layer.key() == TransformType.Vmap for layer in outer)
+    )

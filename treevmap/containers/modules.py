@@ -7,7 +7,7 @@ from torch.compiler import is_compiling
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
-from treevmap.compat.containers import close_module, open_module
+from treevmap.compat.containers import close_module, close_script, open_module, open_script
 from treevmap.compat.tensors import requires_grad
 from treevmap.containers.protocol import Children, Container, as_is, register
 
@@ -37,11 +37,32 @@ def _unflatten(attributes: dict[str, Any], meta: Any) -> nn.Module:
     return close_module(cls.cls if type(cls) is _ParametrizedClass else cls, attributes, books)
 
 
+class _Script:
+    """The code of a TorchScript module, which keeps its attributes in C++."""
+
+    def __init__(self, model: nn.Module, code: object) -> None:
+        self.model, self.code = model, code
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Script) and repr(self.code) == repr(other.code)
+
+
 def _update(module: nn.Module, changed: dict[str, Any]) -> None:
     for name, value in changed.items():
         setattr(module, name, value)
 
 
+def _flatten_script(module: nn.Module) -> tuple[dict[str, Any], Any]:
+    attributes, code = open_script(module)
+    return attributes, _Script(module, code)
+
+
+SCRIPT = Container(
+    _flatten_script,
+    lambda found, meta: close_script(meta.model, found),
+    update=_update,
+    inferred=True,
+)
 MODULE = Container(_flatten, _unflatten, update=_update, inferred=True)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 Children = dict[Any, Any] | list[Any] | tuple[Any, ...]
 C = TypeVar("C", bound=type)
 
@@ -76,7 +78,7 @@ def register(
     hooks = (batch_shape, remove_dim, insert_dim, share, stack_dim, stack, update)
     if not isinstance(cls, type):
         raise TypeError(f"register: expected a class, not {cls!r}.")
-    if cls.__module__ == "builtins" or cls.__qualname__ == "Tensor":
+    if cls.__module__ == "builtins" or cls is Tensor:
         raise ValueError(f"register: {cls.__name__} is built in. Register a subclass of it.")
     if not all(map(callable, (flatten, unflatten, *(h for h in hooks if h is not None)))):
         raise TypeError(f"register({cls.__name__}): flatten, unflatten and hooks must be callable.")

@@ -80,5 +80,6 @@ def container_for(cls: type) -> Container | None:
     if (container := pytrees.pytree_container(cls)) is not None:
         return container
     if issubclass(cls, torch.nn.Module):
-        return modules.MODULE
+        is_script = issubclass(cls, getattr(torch.jit, "ScriptModule", ()))
+        return modules.SCRIPT if is_script else modules.MODULE
     return None if issubclass(cls, OPAQUE) else plain.infer(cls)

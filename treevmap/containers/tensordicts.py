@@ -1,6 +1,7 @@
 """The tensordict plugin. Private tensordict names stay in this file."""
 
 import abc
+import weakref
 from typing import Any
 
 import torch
@@ -162,8 +163,20 @@ def _unflatten(children: Any, meta: _Meta) -> Any:
     if locked and is_compiling():
         td._is_locked = True  # lock_ warns in a trace
     elif locked:
-        td.lock_()
+        _lock(td)
     return td if wrapper is None else _wrap(td, wrapper, non_tensors)
+
+
+def _lock(td: Any) -> None:
+    """`lock_()` would lock each nested tensordict again, though that was rebuilt locked."""
+    entries = td._tensordict.values() if type(td) is TensorDict else [None]
+    nested = [entry for entry in entries if type(entry) is not torch.Tensor]
+    if any(type(entry) is not TensorDict or not entry._is_locked for entry in nested):
+        td.lock_()
+        return
+    td._is_locked = True
+    for entry in nested:  # so that it refuses to be unlocked alone
+        entry._lock_parents_weakrefs.append(weakref.ref(td))
 
 
 def _stack(members: list[Any], dim: int) -> Any:

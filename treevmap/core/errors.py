@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+from treevmap.compat.wording import forbids_draws, is_out_of_memory
+from treevmap.runtime.frame import interrupt_behind
+
 _RAISED_FOR = "treevmap: raised for example"
 
 
@@ -34,7 +37,7 @@ class OrderMatters(Exception):
 
 
 class Problem(Exception):
-    """An error on its way out of a tree: each level that it leaves adds its accessor to the path."""
+    """An error on its way out of a tree. Each container that it leaves extends its path."""
 
     def __init__(self, text: str, kind: type[Exception] = ValueError, path: str = "") -> None:
         self.text = text
@@ -88,3 +91,14 @@ def name_examples(error: BaseException, numbers: Sequence[int]) -> None:
 
 def names_examples(error: BaseException) -> bool:
     return any(note.startswith(_RAISED_FOR) for note in getattr(error, "__notes__", ()))
+
+
+def first_sentence(error: BaseException) -> str:
+    text = " ".join(str(error).split()).split(". ")[0]
+    return f"{type(error).__name__}: {text.rstrip('.')}"
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether running the examples in another way would only hide `error`."""
+    is_refusal = forbids_draws(error) or isinstance(error, Refused)
+    return is_refusal or is_out_of_memory(error) or interrupt_behind(error) is not None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Final, Protocol, Self
+from typing import Final, Self
 
 import torch
 from torch import Tensor
@@ -136,10 +136,8 @@ class Repeated(PerRow):
         return self.spec.unflatten((), rows.count)
 
 
-class Assignment(Protocol):
-    """A change that the function made to its example, and that the members have yet to get."""
-
-    def apply(self) -> None: ...
+# A change that the function made to its example. Calling it gives that to the caller's data.
+Assignment = Callable[[], None]
 
 
 @dataclass(slots=True, eq=False)

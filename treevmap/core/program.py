@@ -7,9 +7,14 @@ from typing import Any, Final, Protocol
 
 from torch import Tensor
 
-from treevmap.compat.transforms import Level
 from treevmap.core.output import ChunkOutput
 from treevmap.core.rows import Rows
+from treevmap.runtime.level import Level, Numbers
+
+WRITE_TO_ALIAS = (
+    "shares memory with another argument or example, and the function writes to it. Here it had "
+    "to be copied, so the other would miss the write. Pass a clone."
+)
 
 
 class Source:
@@ -49,17 +54,18 @@ class Source:
 
 
 # Gives a context for the user's function to run in, from its leaves and the examples of members.
-# It may give a function that, told why, narrows the level to its first row, and returns that row.
+# The context may give a function that takes a reason, makes the run go on with its first example
+# alone, and returns the position of that example.
 Watch = Callable[[Level, Sequence[Tensor], Sequence[object]], AbstractContextManager[Any]]
 
 
-class Together(Protocol):
-    """Gives `[func(example) for example in examples]`, and runs those that agree as one."""
+class InGroups(Protocol):
+    """Gives `[func(example) for example in examples]`, and runs those that agree as one batch."""
 
     has_grouped: bool  # whether any ever did
 
     def __call__(
-        self, func: Callable[..., object], examples: list[list[object]]
+        self, func: Callable[..., object], examples: list[list[object]], first_number: int
     ) -> list[object]: ...
 
 
@@ -72,7 +78,7 @@ class FlatFunction(Protocol):
         """Call it once for all `rows`. `level` batches the leaves."""
 
     def on_examples(
-        self, examples: Iterable[Sequence[Tensor]], rows: Rows, together: Together | None = None
+        self, examples: Iterable[Sequence[Tensor]], rows: Rows, in_groups: InGroups | None = None
     ) -> ChunkOutput:
         """Call it once for each of `rows`, with leaves that lack the mapped dim."""
 
@@ -95,7 +101,7 @@ class FlatFunction(Protocol):
         """The ints and strings among the arguments, which may decide how much work there is."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class Program:
     function: Final[FlatFunction]
     sources: Final[Sequence[Source]]
@@ -110,6 +116,13 @@ class Program:
     checks_values: Final[bool] = False  # of copies, to notice writes that nobody counts
     has_common: Final[bool] = False  # tensors that all members of a stack hold, and that lack rows
     is_in_order: Final[bool] = True  # False if other examples lie between its rows
+    numbers: Final[Sequence[int] | None] = None  # of its rows, if they are part of a larger batch
+    # The storages that hold both a member's tensor and a shared argument.
+    shared_members: Final[frozenset[int | None]] = frozenset()
+
+    def numbers_of(self, rows: Rows) -> Numbers:
+        numbers, positions = self.numbers, rows.positions()
+        return [positions if numbers is None else [numbers[position] for position in positions]]
 
 
 @dataclass(slots=True, eq=False)

@@ -1,4 +1,4 @@
-"""Which examples of a batch."""
+"""Which rows of a program."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from treevmap.compat.dispatch import raw_access
 
 @dataclass(slots=True)
 class Rows:
-    """`count` examples from number `start` on or, with `picked`, those at these offsets from it.
+    """`count` rows from position `start` on or, with `picked`, those at these offsets from it.
 
     A `range` would not do: it would fix the batch size in a trace.
     """
@@ -20,7 +20,7 @@ class Rows:
     count: Final[int]
     picked: Final[Tensor | None] = None  # on the CPU
 
-    def numbers(self) -> Sequence[int]:
+    def positions(self) -> Sequence[int]:
         if self.picked is None:
             return range(self.start, self.start + self.count)
         with raw_access():

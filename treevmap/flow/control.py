@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,7 +10,6 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.compat.dispatch import no_function_modes, without_function_modes
-from treevmap.compat.kernels import is_in_call
 from treevmap.compat.tensors import version
 from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.compat.transforms import (
@@ -20,6 +18,7 @@ from treevmap.compat.transforms import (
     randomness_at,
 )
 from treevmap.core.errors import Problem
+from treevmap.core.events import emit, listeners
 from treevmap.core.spec import FIRST_LEAF
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.operands import OperandCopies, Place
@@ -32,8 +31,8 @@ from treevmap.flow.values import (
     with_numbers_beside,
     with_tensors_for_numbers,
 )
-from treevmap.flow.watched import FAILED, BranchRecord, Watchers
-from treevmap.pipeline.execute.empty import is_made_up
+from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
+from treevmap.runtime.frame import current_frame, in_new_frame, is_in_call
 from treevmap.tree.flatten import flatten
 from treevmap.watch.draws import RngSnapshot, forbid_later_draws
 
@@ -62,7 +61,7 @@ def cond(
         _check(pred, "pred", true_fn=true_fn, false_fn=false_fn)
         if not is_in_call() and not is_batched(pred):
             return true_fn(*operands) if pred else false_fn(*operands)
-        result: T = _cond(pred, true_fn, false_fn, operands)
+        result: T = _in_a_frame(_cond, pred, true_fn, false_fn, operands)
         return result
     except Problem as problem:
         raise problem.public("cond") from None
@@ -84,10 +83,15 @@ def while_loop(cond_fn: Callable[[T], Tensor | bool], body_fn: Callable[[T], T],
         return torch.compiler.disable(while_loop)(cond_fn, body_fn, state)  # type: ignore[no-any-return]
     try:
         _check(None, "", cond_fn=cond_fn, body_fn=body_fn)
-        result: T = _Loop(cond_fn, body_fn).run(with_tensors_for_numbers(state))
+        result: T = _in_a_frame(_Loop(cond_fn, body_fn).run, with_tensors_for_numbers(state))
         return result
     except Problem as problem:
         raise problem.public("while_loop") from None
+
+
+def _in_a_frame(work: Callable[..., T], *args: object) -> T:
+    """Plain torch.vmap opens none."""
+    return work(*args) if is_in_call() else in_new_frame(False, work, *args)
 
 
 def _check(predicate: object, name: str, **functions: object) -> None:
@@ -102,11 +106,12 @@ def _check(predicate: object, name: str, **functions: object) -> None:
             raise Problem(f"{role} must be a function, not a {type(function).__name__}.", TypeError)
 
 
-def _decide(predicate: Tensor | bool, watchers: Watchers, outer: Narrowing | None) -> Split | bool:
+def _decide(
+    predicate: Tensor | bool, supervisors: Supervisors, outer: Narrowing | None
+) -> Split | bool:
     if isinstance(predicate, Tensor) and outer is not None:
         predicate = outer.narrowed(predicate)
-    if isinstance(predicate, Tensor) and watchers.runs:
-        predicate = watchers.answer(predicate)
+    predicate = supervisors.decide(predicate)
     is_mapped = isinstance(predicate, Tensor) and is_batched(predicate)
     return split_by(predicate) if is_mapped else bool(predicate)  # type: ignore[arg-type]
 
@@ -116,18 +121,18 @@ def _narrowed(
 ) -> Outcome:
     """What `run` returns for the examples of `subset`."""
     narrowing = Narrowing(subset, outer)
+    if listeners:
+        emit("split", subset.examples()[0], "a branch")
     try:
         path = narrowing.run(lambda _: _as_outcome(narrowing, run(narrowing), record))
     finally:
-        if narrowing.made:
-            record.kept += map(weakref.ref, narrowing.kept())
-            narrowing.disable_kept()
+        record.settle(narrowing.escapes)
     narrowing.write_back()
     return path
 
 
 def _as_outcome(narrowing: Narrowing, tree: Any, record: BranchRecord) -> Outcome:
-    if type(tree) is Tensor and level_of(tree) != narrowing.level and not record.is_wanted:
+    if type(tree) is Tensor and level_of(tree) != narrowing.level.number and not record.is_wanted:
         return Outcome(narrowing.subset, FIRST_LEAF, [tree], [False])
     with without_function_modes():
         leaves, spec = flatten(tree)
@@ -176,11 +181,13 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
             values[name] = joined(paths, outer, name)
         return joined([first, second], outer, "the result", split.predicate), values
 
-    watchers, outer = Watchers(), innermost_narrowing()
+    supervisors, outer = Supervisors(), innermost_narrowing()
     beside = [*[operand for operand in operands if isinstance(operand, Tensor)], pred]
     places: dict[str, Place] = {}  # within the operands, that a branch assigned to
-    while isinstance(taken := _decide(pred, watchers, outer), Split):
-        if (found := watchers.diverging(taken.true, functools.partial(both, taken))) is not FAILED:
+    while isinstance(taken := _decide(pred, supervisors, outer), Split):
+        if (
+            found := supervisors.diverging(taken.true, functools.partial(both, taken))
+        ) is not FAILED:
             for name, value in found[1].items():
                 places[name].assign(value)
             return found[0]
@@ -195,7 +202,7 @@ def _unchanged(subset: Subset, tree: object) -> Outcome:
 
 class _Loop:
     def __init__(self, cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any]) -> None:
-        self.cond_fn, self.body_fn, self.watchers = cond_fn, body_fn, Watchers()
+        self.cond_fn, self.body_fn, self.supervisors = cond_fn, body_fn, Supervisors()
         self.split: Split | None = None  # of the examples that took the last step, if some go on
         self.has_begun = False
 
@@ -206,7 +213,7 @@ class _Loop:
             if self.split is None:
                 return state
             diverge = functools.partial(self._diverge, self.split, state, outer)
-            if (result := self.watchers.diverging(self.split.true, diverge)) is not FAILED:
+            if (result := self.supervisors.diverging(self.split.true, diverge)) is not FAILED:
                 return result
 
     def _step(self, state: Any) -> Any:
@@ -220,11 +227,11 @@ class _Loop:
                 _check(predicate, "the result of cond_fn")
             if not self.has_begun:
                 state, self.has_begun = with_numbers_beside(state, predicate), True
-            if (going := _decide(predicate, self.watchers, within)) is not True:
+            if (going := _decide(predicate, self.supervisors, within)) is not True:
                 self.split = going or None
                 return state
             state = self._step(state)
-            if is_made_up():  # for such values the loop may never end
+            if current_frame().is_made_up:  # for such values the loop may never end
                 return state
 
     def _diverge(
@@ -239,8 +246,8 @@ class _Loop:
                 active = _narrowed(active.subset, outer, record, go_on)
                 if self.split is None:
                     break
-                paths.append(active.part(self.split.false.numbers))
-                active = active.part(self.split.true.numbers)
+                paths.append(active.part(self.split.false.positions))
+                active = active.part(self.split.true.positions)
         if draws and draws.moved():
             forbid_later_draws(draws)
         return joined([*paths, active], outer, "state")
@@ -255,7 +262,7 @@ class _Loop:
         wrapped |= {key: copy for key, (_, copy) in numbers.items()}
         state = active.spec.unflatten([wrapped.get(id(leaf), leaf) for leaf in active.leaves])
         state = self._while_all_agree(self._step(state), narrowing)
-        if self.split is not None and self.split.true.levels != (narrowing.level,):
+        if self.split is not None and self.split.true.levels != (narrowing.level.number,):
             # Now it also differs along another map, so the rest is a loop within this level.
             state, self.split = self._diverge(self.split, state, narrowing, record), None
         if idle := {id(copy): leaf for leaf, copy in numbers.values() if version(copy) == 0}:

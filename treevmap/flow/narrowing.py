@@ -4,45 +4,39 @@ A function mode sees the tensors that the code captures, and narrows each on its
 """
 
 import contextlib
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from treevmap.auto.aliases import OpaqueWrites
-from treevmap.auto.attempt import Attempt
-from treevmap.auto.level import map_tensors
-from treevmap.auto.stops import user_line
 from treevmap.compat.dispatch import (
-    FunctionMode,
     function_modes,
     no_function_modes,
     without_function_modes,
 )
-from treevmap.compat.interception import Caller
-from treevmap.compat.tensors import has_no_views, is_dense, storage_key, take_place
+from treevmap.compat.tensors import has_no_views, is_dense, storage_key
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import (
-    UNUSED_LEVEL,
-    Level,
     layers,
     level_of,
     only_level_of,
     randomness_at,
     sharing_draws,
-    unwrap_at,
     vmap_levels,
     without_dead_wrappers,
-    wrap_at,
 )
 from treevmap.core.errors import Problem
 from treevmap.flow.subset import SUBSET_LEVEL, Move, Subset, Take, union
+from treevmap.runtime.level import Level
+from treevmap.runtime.lines import user_line
 from treevmap.tree.flatten import flatten
+from treevmap.watch.escapes import Escapes
+from treevmap.watch.journal import OpaqueWrites
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.watch.overlap import overlapping
-from treevmap.watch.storages import tensors_among
+from treevmap.watch.storages import map_tensors, tensors_among
+from treevmap.watch.watcher import Watcher, watchers
 
 T = TypeVar("T")
 # These concern a tensor's place in the graph, which a narrowed copy does not have.
@@ -61,14 +55,14 @@ class _Descend(Move):
     __slots__ = ("narrowing", "remaining")
 
     def __init__(self, narrowing: "Narrowing") -> None:
-        self.narrowing, self.remaining = narrowing, (narrowing.level,)
+        self.narrowing, self.remaining = narrowing, (narrowing.level.number,)
 
     def size_of(self, level: int) -> int:
         return self.narrowing.subset.count
 
     def at_vmap(self, level: int, rows: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
         narrowing = self.narrowing
-        if level != narrowing.level:
+        if level != narrowing.level.number:
             return self(rows), dim
         if dim is None:
             return narrowing.copy_of(rows), 0
@@ -80,30 +74,24 @@ class _Descend(Move):
         return gradient
 
 
-class Narrowing(FunctionMode, Caller):
-    """`level` is the number of its own vmap level, while it runs a function."""
-
+class Narrowing(Watcher):
     def __init__(self, subset: Subset, outer: "Narrowing | None") -> None:
-        self.subset, self.outer, self.level = subset, outer, 0
+        kinds = {*map(randomness_at, subset.levels)}
+        is_mixed = len(kinds) > 1  # then all rows draw, and the draws are narrowed in turn
+        randomness = "same" if is_mixed else kinds.pop()
+        super().__init__(Escapes(Level(subset.count, randomness, subset.examples)))
+        self.subset, self.outer = subset, outer
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}  # each captured tensor, and its rows
         self.fresh: set[int | None] = set()  # storages made here, of tensors without rows
         self.written: dict[int, bool] = {}  # of the copies: whether autograd saw a write
-        self.made: list[weakref.ref[Tensor]] = []
 
     def run(self, function: Callable[["Narrowing"], T]) -> T:
-        kinds = {*map(randomness_at, self.subset.levels)}
-        is_mixed = len(kinds) > 1  # then all rows draw, and the draws are narrowed in turn
-        randomness = "same" if is_mixed else kinds.pop()
-        with (
-            sharing_draws(self.subset.levels) if randomness == "different" else _NOTHING,
-            Level(self.subset.count, randomness) as self.level,
-            self,
-        ):
-            try:
-                self.listen()
-                return function(self)
-            finally:
-                self.stop_listening()
+        level = self.level
+        draws_apart = level.randomness == "different"
+        with sharing_draws(self.subset.levels) if draws_apart else _NOTHING, level, self:
+            if level.outer is not None:  # the run around it warns of writes to `x[i]`
+                level.lookups = level.outer.lookups
+            return function(self)
 
     # ------------------------------------------------------------ captured tensors
 
@@ -112,15 +100,15 @@ class Narrowing(FunctionMode, Caller):
         has_rows, levels = False, self.subset.levels
         for layer in layers(tensor)[:-1]:
             level = level_of(layer)
-            has_rows = has_rows or level == self.level
+            has_rows = has_rows or level == self.level.number
             if level in levels:
                 return True
-            if levels[0] < level < self.level and not has_rows and layer.requires_grad:
+            if levels[0] < level < self.level.number and not has_rows and layer.requires_grad:
                 return True
         return False
 
     def narrowed(self, tensor: Tensor) -> Tensor:
-        if only_level_of(tensor) in (-1, self.level):
+        if only_level_of(tensor) in (-1, self.level.number):
             return tensor
         if self.outer is not None:
             tensor = self.outer.narrowed(tensor)
@@ -141,15 +129,14 @@ class Narrowing(FunctionMode, Caller):
         return self.copies[id(tensor)][1]
 
     def wrap(self, rows: Tensor) -> Tensor:
-        self.made.append(weakref.ref(tensor := wrap_at(rows, 0, self.level)))
+        self.escapes.add_without_place(tensor := self.level.wrap(rows))
         return tensor
 
     def rows(self, tensor: Tensor) -> Tensor | None:
         """Along dim 0. None for a tensor that was only captured, or has no rows."""
-        if level_of(tensor) != self.level:
+        if level_of(tensor) != self.level.number:
             return None
-        rows, dim = unwrap_at(self.narrowed(tensor), self.level)
-        return rows.movedim(dim, 0) if dim else rows
+        return self.level.rows(self.narrowed(tensor))
 
     def original_of(self, tensor: Tensor) -> Tensor | None:
         """The captured tensor whose copy `tensor` is, or is a view of."""
@@ -159,9 +146,6 @@ class Narrowing(FunctionMode, Caller):
 
     # ------------------------------------------------------------ every torch call
 
-    def on_call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self.__torch_function__(func, (), args, kwargs)
-
     @never_compiled
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -169,7 +153,7 @@ class Narrowing(FunctionMode, Caller):
         kind = KINDS.get(func) or kind_of(func)
         if kind is _METADATA or func in _AS_GIVEN:
             return func(*args, **kwargs or {})
-        narrowed, narrowed_args, ready = self.narrowed, [*args], (-1, self.level)
+        narrowed, narrowed_args, ready = self.narrowed, [*args], (-1, self.level.number)
         for index, arg in enumerate(args):
             if (
                 only_level_of(arg) not in ready
@@ -183,14 +167,14 @@ class Narrowing(FunctionMode, Caller):
             result = self._with_writes(
                 func, kind, narrowed_args, map_tensors(narrowed, kwargs or {})
             )
-        if type(result) is Tensor and level_of(result) == self.level:
+        if type(result) is Tensor and level_of(result) == self.level.number:
             if narrowed_args and result is narrowed_args[0]:
                 return args[0]
-            self.made.append(weakref.ref(result))
+            self.escapes.add_without_place(result)
             return result
         for tensor in () if type(result) in _NO_TENSORS else tensors_among((result,)):
-            if level_of(tensor) == self.level:
-                self.made.append(weakref.ref(tensor))
+            if level_of(tensor) == self.level.number:
+                self.escapes.add_without_place(tensor)
             elif (
                 is_dense(tensor)
                 and has_no_views(tensor)
@@ -202,10 +186,10 @@ class Narrowing(FunctionMode, Caller):
     def _with_writes(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
         if kind is not Kind.OPAQUE:
             for target in targets_of(kind, args, kwargs):
-                self._before_write(target, self.level in vmap_levels(target))
+                self._before_write(target, self.level.number in vmap_levels(target))
             return func(*args, **kwargs)
         given = tensors_among((*args, *kwargs.values()))
-        with_rows = {storage_key(t) for t in given if self.level in vmap_levels(t)}
+        with_rows = {storage_key(t) for t in given if self.level.number in vmap_levels(t)}
         with OpaqueWrites(lambda t: self._before_write(t, storage_key(t) in with_rows)):
             return func(*args, **kwargs)
 
@@ -221,18 +205,15 @@ class Narrowing(FunctionMode, Caller):
                 'it, or use mode="auto".',
                 RuntimeError,
             )
-        if has_rows:
-            self._vouch_for(storage_key(target))
-
-    def _vouch_for(self, key: int | None) -> None:
-        """The modes below would take our rows for memory that their examples share."""
+        # The watchers around this one would take our rows for memory that their examples share.
         levels = {*self.subset.levels}
-        for mode in reversed(function_modes()):
-            if type(mode) is Narrowing and mode.level in levels:
-                mode.fresh.add(key)
-                levels.update(mode.subset.levels)
-            elif type(mode) is Attempt and mode.level.number in levels:
-                mode.context.memory.fresh.setdefault(key, mode.context.position)
+        for watcher in reversed(watchers()) if has_rows else ():
+            if watcher.level.number in levels:
+                levels.update(watcher.allow_writes(storage_key(target)))
+
+    def allow_writes(self, key: int | None) -> Collection[int]:
+        self.fresh.add(key)
+        return self.subset.levels
 
     # ------------------------------------------------------------ afterwards
 
@@ -257,18 +238,6 @@ class Narrowing(FunctionMode, Caller):
                 with without_function_modes():
                     whole = union([self.subset, others]).put(torch.cat([rows, others.take(tensor)]))
                 tensor.copy_(whole)
-
-    def kept(self) -> list[Tensor]:
-        """The tensors with our rows that Python still holds."""
-        return [tensor for ref in self.made if (tensor := ref()) is not None]
-
-    def disable_kept(self) -> None:
-        """A later level of the same number would take them for its own. Now any use raises."""
-        for tensor in self.kept():
-            rows, dim = unwrap_at(tensor, self.level)
-            if dim is not None:
-                with contextlib.suppress(RuntimeError):  # torch's profiler holds it
-                    take_place(tensor, wrap_at(rows, dim, UNUSED_LEVEL))
 
 
 _METADATA, _PURE = Kind.METADATA, Kind.PURE  # an enum is slow to look up

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from treevmap.containers.protocol import Container, by_key
 from treevmap.containers.registry import ATOMS, container_for
-from treevmap.tree.scalars import flatten_with_scalars
+from treevmap.tree.flatten import flatten
 from treevmap.tree.spec import accessor
 
 
@@ -33,7 +33,7 @@ class OperandCopies:
         self.values: Any = operands
         self.pairs: list[tuple[str, object, object, Container, dict[object, object]]] = []
         if any(type(operand) is not Tensor for operand in operands):
-            leaves, spec = flatten_with_scalars(operands, ())
+            leaves, spec = flatten(operands, opens_records=True)
             self.values = spec.unflatten(leaves)
             self._pair("operands", operands, self.values)
 

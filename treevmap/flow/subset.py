@@ -24,6 +24,7 @@ from treevmap.compat.transforms import (
     without_top_level,
     wrap_at,
 )
+from treevmap.runtime.level import Numbers, level_numbered
 
 Levels = tuple[int, ...]  # outermost first
 SUBSET_LEVEL = 0  # stands for the level that has one row for each example of a subset
@@ -38,11 +39,22 @@ class Subset:
         self.found: Tensor | None = None
 
     @property
-    def numbers(self) -> Tensor:
+    def positions(self) -> Tensor:
         if self.found is None:
             with raw_access():
                 self.found = self.find()
         return self.found
+
+    def examples(self) -> Numbers:
+        """The numbers of these examples in the whole batch."""
+        columns = []
+        for number, size in self.sizes.items():
+            level = level_numbered(number)
+            with raw_access():
+                positions = self.index(number, self.positions.device).tolist()
+            for column in [range(size)] if level is None else level.examples():
+                columns.append([column[position] for position in positions])
+        return columns
 
     def is_all(self) -> bool:
         return self.count == math.prod(self.sizes.values())
@@ -51,32 +63,32 @@ class Subset:
         total = math.prod(self.sizes.values())
 
         def find() -> Tensor:
-            mask = self.numbers.new_ones(total, dtype=torch.bool)
-            return _where(mask.index_fill_(0, self.numbers, False))
+            mask = self.positions.new_ones(total, dtype=torch.bool)
+            return _where(mask.index_fill_(0, self.positions, False))
 
         return Subset(self.sizes, total - self.count, find)
 
-    def part(self, positions: Tensor) -> "Subset":
+    def part(self, among: Tensor) -> "Subset":
         with raw_access():
-            numbers = self.numbers.index_select(0, positions)
-        return Subset(self.sizes, numbers.shape[0], lambda: numbers)
+            positions = self.positions.index_select(0, among)
+        return Subset(self.sizes, positions.shape[0], lambda: positions)
 
     def index(self, level: int, device: torch.device) -> Tensor:
         """Where each example is along `level`."""
-        if level != SUBSET_LEVEL and len(self.levels) == 1 and device == self.numbers.device:
-            return self.numbers
+        if level != SUBSET_LEVEL and len(self.levels) == 1 and device == self.positions.device:
+            return self.positions
         with raw_access():
             if level == SUBSET_LEVEL:
                 return torch.arange(self.count, device=device)
             step = math.prod(size for other, size in self.sizes.items() if other > level)
-            return (self.numbers // step % self.sizes[level]).to(device)
+            return (self.positions // step % self.sizes[level]).to(device)
 
     @functools.cached_property
     def inverse(self) -> Tensor:
         """For a subset of all examples: where it has each."""
         with raw_access():
-            positions = torch.arange(self.count, device=self.numbers.device)
-            return torch.empty_like(positions).index_copy_(0, self.numbers, positions)
+            positions = torch.arange(self.count, device=self.positions.device)
+            return torch.empty_like(positions).index_copy_(0, self.positions, positions)
 
     def take(self, tensor: Tensor) -> Tensor:
         """The values of our examples along a new dim 0, which our levels do not batch."""
@@ -93,7 +105,7 @@ def _where(mask: Tensor) -> Tensor:
 
 def union(subsets: list[Subset]) -> Subset:
     count = sum(subset.count for subset in subsets)
-    return Subset(subsets[0].sizes, count, lambda: torch.cat([s.numbers for s in subsets]))
+    return Subset(subsets[0].sizes, count, lambda: torch.cat([s.positions for s in subsets]))
 
 
 class Split(NamedTuple):

@@ -17,7 +17,6 @@ from treevmap.flow.narrowing import Narrowing
 from treevmap.flow.subset import Subset, union
 from treevmap.tree.equality import same_values
 from treevmap.tree.flatten import flatten
-from treevmap.tree.scalars import flatten_with_scalars
 
 _NUMBERS = frozenset({bool, int, float, complex})
 # These take the dtype of a tensor that they are joined to.
@@ -28,7 +27,7 @@ def with_tensors_for_numbers(tree: Any, beside: Sequence[Tensor] = ()) -> Any:
     """They take the precision and the device of the tensors in the tree and `beside` it."""
     if type(tree) is Tensor or (type(tree) is tuple and {*map(type, tree)} == {Tensor}):
         return tree
-    leaves, spec = flatten_with_scalars(tree, _NUMBERS)
+    leaves, spec = flatten(tree, is_leaf=lambda value: type(value) in _NUMBERS, opens_records=True)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if len(tensors) == len(leaves):
         return tree

@@ -1,7 +1,7 @@
 """One run of the user's function on stacks: the examples that it gets, and what it does to them."""
 
 from collections.abc import Callable, MutableMapping, Sequence
-from typing import cast
+from typing import Protocol, cast
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -12,20 +12,34 @@ from treevmap.containers.plain import Attribute, blank, take_over
 from treevmap.containers.protocol import by_key
 from treevmap.containers.standins import StandIn, TensorStandIn, origin_of
 from treevmap.core.errors import PerExampleValueError, Problem
+from treevmap.core.spec import TreeSpec
 from treevmap.members.slots import Blank, Common, Slot, Stack, Stateful, Varying
-from treevmap.pipeline.bind.arguments import Arguments
-from treevmap.pipeline.chunks.loans import countable
-from treevmap.pipeline.chunks.sources import WRITE_TO_COMMON
+from treevmap.members.source import WRITE_TO_COMMON
 from treevmap.tree.equality import same
-from treevmap.watch.writes import WriteTracker
+from treevmap.watch.writes import WriteTracker, countable
 
 _SMALL = 1 << 14  # elements
 
 
-class Refusals:
-    """The origin of a run's stand-ins. With `go_alone`, a use of one makes the run go on alone."""
+class WithStacks(Protocol):
+    """What this file needs of the arguments of a call."""
 
-    def __init__(self, arguments: Arguments) -> None:
+    @property
+    def slots(self) -> Sequence[Slot]: ...
+
+    @property
+    def stacks(self) -> Sequence[Stack]: ...
+
+    @property
+    def batched(self) -> Sequence[tuple[int, int, object]]: ...
+
+    def path_of(self, wanted: TreeSpec) -> str: ...
+
+
+class Refusals:
+    """Decides what a use of a stand-in does: it raises, or in auto mode it calls `go_alone`."""
+
+    def __init__(self, arguments: WithStacks) -> None:
         self.arguments = arguments
         self.go_alone: Callable[[str], int] | None = None
 
@@ -42,9 +56,12 @@ class Refusals:
 
 
 class MemberExamples:
-    """`leaves` are those given, then the values of the steps. With `row`, it is that of a loop."""
+    """Builds the example of each stack. With `row`, it is for that example of a loop.
 
-    def __init__(self, arguments: Arguments, leaves: Sequence[object], row: int | None) -> None:
+    `leaves` are those given, followed by the values of the slots.
+    """
+
+    def __init__(self, arguments: WithStacks, leaves: Sequence[object], row: int | None) -> None:
         self.arguments = arguments
         self.leaves = [*leaves, *[None] * len(arguments.slots)]
         self.watched: list[tuple[Stateful, dict[object, object], object]] = []

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from treevmap.compat.containers import attribute_columns
 from treevmap.compat.tensors import as_plain_tensor
 from treevmap.containers.ensembles import Ensemble, common_parts
-from treevmap.containers.modules import MODULE
+from treevmap.containers.modules import MODULE, SCRIPT
 from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.containers.standins import ABSENT
@@ -34,7 +34,7 @@ from treevmap.members.slots import (
     WeakLink,
     is_stateful,
 )
-from treevmap.pipeline.chunks.sources import Members
+from treevmap.members.source import Members
 from treevmap.tree.equality import same
 from treevmap.tree.parents import WEAK, refers_to
 from treevmap.tree.search import holds_data, is_tensor
@@ -156,7 +156,7 @@ class Merger:
         is_keyed: bool,
     ) -> TreeSpec:
         cls, keys = type(values[0]), [*columns]
-        # Only entries of a batch can wait, unread, for the rows to come apart again.
+        # Only a keyed batch container may hold values that cannot be stacked, as stand-ins.
         may_differ = is_keyed and container.batch_shape is not None and not self.is_listed
         parts: list[TreeSpec] = []
         self.ancestors.append(values)
@@ -209,7 +209,7 @@ def _container_of(value: object) -> Container | None:
 
 
 def _must_open(container: Container, value: object) -> bool:
-    return not container.inferred or container is MODULE or holds_data(value)
+    return not container.inferred or container in (MODULE, SCRIPT) or holds_data(value)
 
 
 def _is_like(first: Tensor, value: Any) -> bool:

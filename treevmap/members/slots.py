@@ -1,7 +1,7 @@
-"""The parts of an example that a run makes ahead of the rest.
+"""A slot is one place in all the members of a stack, such as the first layer of each.
 
-Their values follow the run's leaves in reverse, so that step k is at index -1 - k whatever the
-number of leaves.
+A run builds the slots' values before the rest of the example. They follow the run's leaves in
+reverse, so that slot k is at index -1 - k whatever the number of leaves.
 """
 
 import weakref
@@ -22,7 +22,7 @@ NOTHING = Constant(None)
 class Slot(TreeSpec):
     """Stands for the same place in all `members`. `example` is the spec that they merged into.
 
-    An ensemble that was stacked ahead has one member, whose tensors hold the rows. Its steps have
+    An ensemble that was stacked ahead has one member, whose tensors hold the rows. Its slots have
     `is_stacked`, and a loop builds them too.
     """
 
@@ -111,7 +111,7 @@ class Stack(Slot):
     Without a `container`, the members are examples that the caller listed.
     """
 
-    __slots__ = ("container", "numbers", "problem")
+    __slots__ = ("container", "problem")
 
     def __init__(
         self,
@@ -122,7 +122,6 @@ class Stack(Slot):
     ) -> None:
         super().__init__(members, example)
         self.container, self.problem = container, problem
-        self.numbers: Sequence[int] = ()
 
     def in_row(self, row: int) -> object:
         """A stateful member itself. Any other in new containers, so that new keys stay private."""
@@ -137,10 +136,10 @@ class Stack(Slot):
 
 
 class Examples:
-    """An argument that lists its examples. `numbers` are theirs in messages, if they have any."""
+    """An argument that lists its examples."""
 
-    def __init__(self, members: Sequence[object], numbers: Sequence[int] = ()) -> None:
-        self.members, self.numbers = members, numbers
+    def __init__(self, members: Sequence[object]) -> None:
+        self.members = members
 
 
 register(

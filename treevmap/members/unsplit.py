@@ -77,11 +77,11 @@ class Unsplit(PerRow):
         self.join, self.spec, self.leaves, self.varies = join, spec, leaves, len(leaves) > 0
 
     def objects(self, rows: Rows, copies: bool = False) -> list[object]:
-        numbers = rows.numbers()
+        positions = rows.positions()
         columns: list[Sequence[object]] = []
         for leaf in self.leaves:
             if type(leaf) is not Stacked:
-                columns.append([value_in_row(leaf, row) for row in numbers])  # type: ignore[arg-type]
+                columns.append([value_in_row(leaf, row) for row in positions])  # type: ignore[arg-type]
             elif copies or requires_grad(leaf.tensor):  # autograd forbids writes to unbind's views
                 columns.append([row.clone() for row in leaf.tensor.unbind()])
             else:
@@ -103,10 +103,10 @@ class MemberAssignment:
     def __init__(self, slot: Stateful, changed: Unsplit, removed: list[object], rows: Rows) -> None:
         self.slot, self.changed, self.removed, self.rows = slot, changed, removed, rows
 
-    def apply(self) -> None:
+    def __call__(self) -> None:
         update: Any = self.slot.example.container.update
         values: list[Any] = self.changed.objects(self.rows, copies=True)
-        for row, changed in zip(self.rows.numbers(), values, strict=True):
+        for row, changed in zip(self.rows.positions(), values, strict=True):
             if not self.slot.is_stacked:
                 member: Any = self.slot.members[row]
                 update(member, changed)

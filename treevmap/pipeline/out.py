@@ -8,17 +8,22 @@ from torch import Tensor
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import current_level
 from treevmap.core.errors import LoopDifferenceWarning, Problem
-from treevmap.core.lines import warn_user
 from treevmap.core.output import ChunkOutput, Stacked
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
 from treevmap.core.spec import Leaf, TreeSpec, describe
 from treevmap.pipeline.collect.collector import Collector
-from treevmap.pipeline.collect.numbers import ReducedNumber, condense_number, is_number
+from treevmap.pipeline.collect.numbers import ReducedNumber, is_number
 from treevmap.pipeline.collect.sinks import Gather, Sink
+from treevmap.runtime.lines import warn_user
 from treevmap.tree.flatten import flatten
 from treevmap.tree.spec import Constant
 from treevmap.watch.overlap import overlapping, overlaps_itself, same_rows
+
+_NUMBER_IN_OUT = (
+    "holds a Python number, so it is left as it is and not reduced. Put a tensor there, or give it "
+    "None in reduce."
+)
 
 
 def _ends(spec: TreeSpec, root: str = "out") -> dict[str, TreeSpec]:
@@ -30,15 +35,14 @@ def _ends(spec: TreeSpec, root: str = "out") -> dict[str, TreeSpec]:
     }
 
 
-def _is_left_as_it_is(first: ChunkOutput, end: TreeSpec | None, target: TreeSpec | None) -> bool:
-    """Whether `out` holds the very number that each example returns, as for one not reduced."""
-    if type(end) is not Leaf or not isinstance(target, Constant) or not is_number(target.value):
-        return False
-    leaf, count = first.leaves[end.index], first.rows.count
-    return (
-        isinstance(leaf, ReducedNumber)
-        and condense_number(leaf.name, target.value, count).value == leaf.value
-    )
+def _returned_number(
+    first: ChunkOutput, end: TreeSpec | None, target: TreeSpec | None
+) -> ReducedNumber | None:
+    """The leaf at `end`, if `out` holds the very number that each example returns there."""
+    leaf = first.leaves[end.index] if type(end) is Leaf else None
+    if isinstance(leaf, ReducedNumber) and isinstance(target, Constant) and is_number(target.value):
+        return leaf if leaf.constant == target.value else None
+    return None
 
 
 class Target:
@@ -91,7 +95,7 @@ class Target:
         for path, value in (
             self.unmapped | {p: results[i] for p, i in self.reduced.items()}
         ).items():
-            self.tensors[path].copy_(value)  # type: ignore[arg-type]
+            self.tensors[path].copy_(value)
         return self.out
 
     def _sinks(self, first: ChunkOutput) -> dict[int, Sink]:
@@ -102,13 +106,9 @@ class Target:
             end, target = ends.get(path), self.ends.get(path)
             if path in self.unmapped and path in self.tensors:
                 self._check(path, self.unmapped[path].shape, self.unmapped[path].dtype)
-            elif _is_left_as_it_is(first, end, target):
-                warn_user(
-                    LoopDifferenceWarning(
-                        f"{path} holds a Python number, so it is left as it is and not reduced. "
-                        "Put a tensor there, or give it None in reduce."
-                    )
-                )
+            elif (number := _returned_number(first, end, target)) is not None:
+                if not number.is_setting:
+                    warn_user(LoopDifferenceWarning(f"{path} {_NUMBER_IN_OUT}"))
             elif type(end) is not Leaf or path not in self.tensors:
                 if type(end) is Leaf or end is None or end != target:
                     raise Problem(

@@ -15,7 +15,7 @@ from treevmap.core.output import ChunkOutput, Listed, OutputLeaf, PerRow, Repeat
 from treevmap.core.rows import Rows
 from treevmap.core.spec import Leaf
 from treevmap.pipeline.collect.numbers import ReducedNumber
-from treevmap.pipeline.collect.reductions import REDUCTIONS, ReducedTensor
+from treevmap.pipeline.collect.reductions import Reduction
 from treevmap.ranks.collectives import Ranks
 from treevmap.tree.equality import same
 from treevmap.tree.flatten import flatten
@@ -91,7 +91,7 @@ def exchange(
         leaf = leaves[index]
         if isinstance(leaf, Stacked):
             leaves[index] = _gathered(ranks, shares, leaf)
-        elif isinstance(leaf, ReducedTensor):
+        elif isinstance(leaf, Reduction):
             leaves[index] = _reduced(ranks, shares, leaf)
         elif isinstance(leaf, PerRow):
             leaves[index] = _listed(shares, leaf, [_rows_from(t[path], ranks) for t in summaries])
@@ -110,16 +110,14 @@ def _gathered(ranks: Ranks, shares: list[Rows], leaf: Stacked) -> Stacked:
     return Stacked(torch.cat([part.narrow(dim, 0, share.count) for part, share in pairs], dim), dim)
 
 
-def _reduced(ranks: Ranks, shares: list[Rows], leaf: ReducedTensor) -> ReducedTensor:
-    reduction, (value, extra) = REDUCTIONS[leaf.name], leaf.state
-    if reduction.adds:
-        value = value if shares[ranks.rank].count else torch.zeros_like(value)
-        return ReducedTensor(leaf.name, (ranks.all_sum(value), None), leaf.dtype)
+def _reduced(ranks: Ranks, shares: list[Rows], leaf: Reduction) -> Reduction:
+    if leaf.adds:
+        state = leaf.state if shares[ranks.rank].count else map(torch.zeros_like, leaf.state)
+        return leaf.with_tensors([*map(ranks.all_sum, state)])
     # A backend's max drops NaN, and none has logsumexp, so these states are merged here.
-    extras = [None] * ranks.count if extra is None else ranks.all_gather(extra)
-    triples = zip(ranks.all_gather(value), extras, shares, strict=True)
-    states = [(part, more) for part, more, share in triples if share.count]
-    return ReducedTensor(leaf.name, functools.reduce(reduction.merge, states), leaf.dtype)
+    states = zip(*map(ranks.all_gather, leaf.state), strict=True)
+    parts = [leaf.with_tensors(s) for s, share in zip(states, shares, strict=True) if share.count]
+    return functools.reduce(Reduction.merged, parts)
 
 
 def _listed(shares: list[Rows], leaf: PerRow, lists: list[list[object]]) -> PerRow:

@@ -1,7 +1,7 @@
 """Each rank runs its share of the batch, and all get the whole result."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from treevmap.call import MappedFunction
 from treevmap.compat.transforms import current_level
@@ -9,7 +9,6 @@ from treevmap.core.errors import OutputMismatchError, Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
-from treevmap.options import Options
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.ranks.collectives import Ranks, process_group
@@ -20,27 +19,26 @@ from treevmap.tree.search import tensors_in
 from treevmap.watch.draws import state_of
 
 
-class OnRanks(MappedFunction):
-    """Each step runs in `ranks.round()`, so that an error on one rank is raised on all."""
+class OnRanks:
+    """Each stage runs in `ranks.round()`, so that an error on one rank is raised on all."""
 
-    def __init__(self, func: Callable[..., object], options: Options, group: object) -> None:
-        super().__init__(func, options)
+    def __init__(self, group: object) -> None:
         # A group that outlives destroy_process_group keeps its threads, which can abort at exit.
         self.group = weakref.ref(process_group(group))
 
-    def call(
-        self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
+    def __call__(
+        self, mapped: MappedFunction, args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
         if (group := self.group()) is None:
             raise Problem("its process group was destroyed. Call vmap again with a live one.")
         devices = (tensor.device for tensor in tensors_in((args, kwargs)))
         device = next((d for d in devices if d.type not in ("cpu", "meta")), None)
-        ranks, randomness = Ranks(group, device), self.options.binding.randomness
+        ranks, randomness = Ranks(group, device), mapped.options.binding.randomness
         with ranks.round() as start:
             if current_level() is not None:
                 raise Problem("group= cannot be used inside another vmap or torch.func transform.")
-            program = bind(self.func, args, kwargs, self.options.binding)
-            collector = self.collector(program, Rows(0, program.size))
+            program = bind(mapped.func, args, kwargs, mapped.options.binding)
+            collector = mapped.collector(program, Rows(0, program.size))
             is_source = randomness == "same" and ranks.rank == 0
             start.send(
                 (program.size, [*map(state_of, default_generators(ranks))] if is_source else [])
@@ -55,26 +53,27 @@ class OnRanks(MappedFunction):
         rows = shares[ranks.rank] if shares[ranks.rank].count else shares[0]
         with ranks.round() as work:
             with seeded(ranks, randomness, start.received[0][1]) as digests:
-                local = self._run_share(program, rows, (self.func, args, kwargs))
+                local = _run_share(mapped, program, rows, (mapped.func, args, kwargs))
             work.send((digests, summary(local)))
         _check_generators([digests for digests, _ in work.received])
         whole = exchange(ranks, shares, local, [found for _, found in work.received])
-        if self.options.out is None:
-            return whole.unflatten()
+        if mapped.options.out is None:
+            return mapped.rebuild(whole)
         with ranks.round():  # out= may be wrong on one rank only
             collector.add(whole)
         return collector.result()
 
-    def _run_share(self, program: Program, rows: Rows, held: object) -> ChunkOutput:
-        collector = Collector(rows)
 
-        def deliver(output: ChunkOutput) -> None:
-            check_output(output)
-            collector.add(output)
+def _run_share(mapped: MappedFunction, program: Program, rows: Rows, held: object) -> ChunkOutput:
+    collector = Collector(rows)
 
-        with read_only(program, held) as guarded:
-            self.run(guarded, rows, deliver)
-        return collector.output()
+    def deliver(output: ChunkOutput) -> None:
+        check_output(output)
+        collector.add(output)
+
+    with read_only(program, held) as guarded:
+        mapped.run(guarded, rows, deliver)
+    return collector.output()
 
 
 def _check_generators(digests: list[list[bytes]]) -> None:

@@ -8,33 +8,34 @@ from torch import Tensor
 from torch.nn import functional
 
 from treevmap.compat.devices import autocast_is_on
-from treevmap.compat.kernels import Op, aten_op, innermost_vmap
+from treevmap.compat.operators import Op, aten_op
 from treevmap.compat.tensors import requires_grad
+from treevmap.compat.transforms import innermost_vmap
 from treevmap.rules.registry import (
-    Batch,
     before_transforms,
     decomposition,
     early_rule,
     is_any_batched,
     rule,
 )
+from treevmap.runtime.level import Level
 
 _IN_PLAIN_OPS: Any = aten_op("_scaled_dot_product_attention_math")
 _CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
 
 
-def _folded_mask(batch: Batch, mask: Tensor | None, query: Tensor) -> Tensor | None:
+def _folded_mask(level: Level, mask: Tensor | None, query: Tensor) -> Tensor | None:
     if mask is None:
         return None
     mask = mask[(None,) * (query.dim() - mask.dim())]
-    if len(mask) == 1 and not batch.maps(mask):
+    if len(mask) == 1 and not level.maps(mask):
         return mask
-    return batch.fold(mask.expand(len(query), *mask.shape[1:]))
+    return level.fold(mask.expand(len(query), *mask.shape[1:]))
 
 
 @early_rule("scaled_dot_product_attention")
 def _attention(
-    batch: Batch,
+    level: Level,
     op: Op,
     query: Tensor,
     key: Tensor,
@@ -49,11 +50,11 @@ def _attention(
     are_alike = all(t.dim() == ndim and t.shape[:-3] == query.shape[:-3] for t in tensors)
     if dropout or not are_alike or ndim != 4 or (mask is not None and mask.dim() > ndim):
         return NotImplemented
-    if not (batch.maps(key) or batch.maps(value) or batch.maps(mask) or is_causal) and mask is None:
+    if not (level.maps(key) or level.maps(value) or level.maps(mask) or is_causal) and mask is None:
         # Shared keys are not copied: the examples become more queries.
-        return batch.unfold(op(batch.fold(query, -2), key, value, **options), -2).contiguous()
-    folded = batch.fold(query), batch.fold(key), batch.fold(value)
-    return batch.unfold(op(*folded, _folded_mask(batch, mask, query), 0.0, is_causal, **options))
+        return level.unfold(op(level.fold(query, -2), key, value, **options), -2).contiguous()
+    folded = level.fold(query), level.fold(key), level.fold(value)
+    return level.unfold(op(*folded, _folded_mask(level, mask, query), 0.0, is_causal, **options))
 
 
 @before_transforms("scaled_dot_product_attention")
@@ -77,11 +78,11 @@ def _unfused(
 
 
 @rule(_CPU_KERNEL, f"{_CPU_KERNEL}_backward")
-def _cpu_kernel(batch: Batch, op: Op, *args: Any, **options: Any) -> Any:
+def _cpu_kernel(level: Level, op: Op, *args: Any, **options: Any) -> Any:
     """Under `grad`, which has picked the kernel already."""
-    options["attn_mask"] = _folded_mask(batch, options.get("attn_mask"), args[0])
-    folded = [_last_dim_dense(batch.fold(arg)) if isinstance(arg, Tensor) else arg for arg in args]
-    return tuple(map(batch.unfold, op(*folded, **options)))
+    options["attn_mask"] = _folded_mask(level, options.get("attn_mask"), args[0])
+    folded = [_last_dim_dense(level.fold(arg)) if isinstance(arg, Tensor) else arg for arg in args]
+    return tuple(map(level.unfold, op(*folded, **options)))
 
 
 def _last_dim_dense(tensor: Tensor) -> Tensor:

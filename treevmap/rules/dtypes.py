@@ -31,7 +31,7 @@ def _dtypes_differ(args: Sequence[Any], kwargs: Any) -> bool:
 
 
 @rule(*_COMPARISONS, *_OTHERS.split(), replaces=True, when=_dtypes_differ)
-def _with_promoted_scalars(batch: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_promoted_scalars(level: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     values = promoted(args)
     is_changed = any(ours is not theirs for ours, theirs in zip(values, args, strict=True))
     return op(*values, **kwargs) if is_changed else NotImplemented

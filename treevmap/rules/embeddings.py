@@ -5,20 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.kernels import Op
-from treevmap.rules.registry import Batch, decomposition, rule
+from treevmap.compat.operators import Op
+from treevmap.rules.registry import decomposition, rule
+from treevmap.runtime.level import Level
 
 _SUM, _MEAN, _MAX = range(3)
 
 
 @rule("one_hot", replaces=True)
-def _one_hot(batch: Batch, op: Op, indices: Tensor, classes: int = -1) -> Any:
-    return NotImplemented if classes == -1 else batch.wrap(op(batch.rows(indices), classes))
+def _one_hot(level: Level, op: Op, indices: Tensor, classes: int = -1) -> Any:
+    return NotImplemented if classes == -1 else level.wrap(op(level.rows(indices), classes))
 
 
 @rule("embedding", replaces=True)
 def _embedding(
-    batch: Batch,
+    level: Level,
     op: Op,
     table: Tensor,
     indices: Tensor,
@@ -26,16 +27,16 @@ def _embedding(
     scales_grad: bool = False,
     sparse: bool = False,
 ) -> Any:
-    if table.dim() != 2 or not (batch.maps(table) or scales_grad):
+    if table.dim() != 2 or not (level.maps(table) or scales_grad):
         return NotImplemented
-    if not batch.maps(table):
+    if not level.maps(table):
         rows = op(table, indices, -1, False, sparse)
     else:
-        ids, count = batch.rows(indices), len(table)
-        starts = torch.arange(batch.size, device=ids.device).view(-1, *[1] * indices.dim()) * count
+        ids, count = level.rows(indices), len(table)
+        starts = torch.arange(level.size, device=ids.device).view(-1, *[1] * indices.dim()) * count
         # What is outside its own table must be outside all of them.
         places = torch.where((ids >= 0) & (ids < count), ids + starts, -1)
-        rows = batch.wrap(op(batch.fold(table), places, -1, False, sparse))
+        rows = level.wrap(op(level.fold(table), places, -1, False, sparse))
     if scales_grad:
         flat = indices.reshape(-1).long()
         counts = torch.zeros(len(table), dtype=torch.long, device=flat.device)

@@ -6,22 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.kernels import Op, aten_op, decomposed, has_batching_rule, ops_without_rule
+from treevmap.compat.operators import Op, aten_op, decomposed, has_batching_rule, ops_without_rule
 from treevmap.compat.tensors import requires_grad
 from treevmap.core.errors import Refused
 from treevmap.rules import (  # noqa: F401 - they come first
     attention,
     embeddings,
     folded,
+    foreach,
     formats,
     indexing,
     linalg,
     losses,
     recurrent,
+    rnn_caches,
     statistics,
 )
 from treevmap.rules.dtypes import promoted
-from treevmap.rules.registry import Batch, rule
+from treevmap.rules.registry import add_rule, rule
+from treevmap.runtime.installs import RULES
+from treevmap.runtime.level import Level
 from treevmap.watch.storages import tensors_among
 
 # torch can write these in simpler ops, but does not do so under vmap.
@@ -40,10 +44,10 @@ _DECOMPOSED = """
 _POINTWISE = "mish_backward infinitely_differentiable_gelu_backward _standard_gamma_grad"
 
 
-def _pointwise(batch: Batch, op: Op, *args: Any, **kwargs: Any) -> Any:
+def _pointwise(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
     """The op itself, on all rows at once. It may be in place."""
     is_in_place = _twin_of(op) is not None
-    if is_in_place and not batch.maps(args[0]):
+    if is_in_place and not level.maps(args[0]):
         return NotImplemented
     ndim = max(tensor.dim() for tensor in tensors_among(args))
     if is_in_place and ndim > args[0].dim():
@@ -52,18 +56,18 @@ def _pointwise(batch: Batch, op: Op, *args: Any, **kwargs: Any) -> Any:
     if is_in_place:
         values[0] = args[0]
     for position, value in enumerate(values):
-        if batch.maps(value):
-            rows = batch.rows(value)
+        if level.maps(value):
+            rows = level.rows(value)
             padding = ndim - value.dim()
             values[position] = rows[(slice(None), *[None] * padding)] if padding else rows
     result = op(*values, **kwargs)
-    return args[0] if is_in_place else batch.wrap(result)
+    return args[0] if is_in_place else level.wrap(result)
 
 
-def _through_twin(batch: Batch, op: Op, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _through_twin(level: Level, op: Op, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     """An in-place op as its out-of-place twin, and a copy."""
     twin = _twin_of(op)
-    if twin is None or not batch.maps(target):
+    if twin is None or not level.maps(target):
         return NotImplemented
     tensors = tensors_among((target, *args, *kwargs.values()))
     is_recorded = torch.is_grad_enabled() and any(map(requires_grad, tensors))
@@ -78,7 +82,7 @@ def _through_twin(batch: Batch, op: Op, target: Tensor, *args: Any, **kwargs: An
     return target.copy_(result)
 
 
-def _view_and_clone(batch: Batch, op: Op, *args: Any, **kwargs: Any) -> Any:
+def _view_and_clone(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
     view = _view_behind(op)
     assert view is not None
     views = view(*args, **kwargs)
@@ -106,18 +110,22 @@ _TWINS = {
     "aten::float_power_.Tensor": "float_power.Tensor_Tensor",
 }
 
-rule(*_DECOMPOSED.split())(lambda batch, op, *args, **kwargs: decomposed(op, *args, **kwargs))
+rule(*_DECOMPOSED.split())(lambda level, op, *args, **kwargs: decomposed(op, *args, **kwargs))
 rule(*_POINTWISE.split())(_pointwise)
-for _op in [*ops_without_rule()]:
-    if {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & {*_op.tags}:
-        continue
-    _twin = _twin_of(_op)
-    if (
-        torch.Tag.pointwise in (_twin or _op).tags
-        and torch.Tag.data_dependent_output not in _op.tags
-    ):
-        rule(_op.name())(_pointwise)
-    elif _twin is not None and has_batching_rule(_twin.name()):
-        rule(_op.name())(_through_twin)
-    elif _view_behind(_op) is not None:
-        rule(_op.name())(_view_and_clone)
+
+
+@RULES.part
+def _add_rules_by_class() -> None:
+    for op in [*ops_without_rule()]:
+        if {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & {*op.tags}:
+            continue
+        twin = _twin_of(op)
+        if (
+            torch.Tag.pointwise in (twin or op).tags
+            and torch.Tag.data_dependent_output not in op.tags
+        ):
+            add_rule(op, _pointwise)
+        elif twin is not None and has_batching_rule(twin.name()):
+            add_rule(op, _through_twin)
+        elif _view_behind(op) is not None:
+            add_rule(op, _view_and_clone)

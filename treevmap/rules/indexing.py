@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.kernels import Op
+from treevmap.compat.operators import Op
 from treevmap.rules.registry import (
-    Batch,
     is_any_batched,
     raise_as_one_example,
     raise_for_any_example,
     rewrite,
     rule,
 )
+from treevmap.runtime.level import Level
 from treevmap.watch.lookups import are_lookups_watched, note_lookup
 
 
@@ -36,7 +36,7 @@ def _spread(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor |
 
 @rule("index_add", "index_add_", replaces=True)
 def _index_add(
-    batch: Batch, op: Op, target: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1
+    level: Level, op: Op, target: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1
 ) -> Any:
     if (spread := _spread(target, dim, index, source)) is None:
         return raise_as_one_example(op, target, dim, index, source)
@@ -62,7 +62,7 @@ _FILLS = [f"index_fill{end}.int_{kind}" for end in ("", "_") for kind in ("Scala
 
 
 @rule(*_FILLS, replaces=True)
-def _index_fill(batch: Batch, op: Op, target: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+def _index_fill(level: Level, op: Op, target: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     if not is_any_batched((index, value)) or index.dim() > 1:
         return NotImplemented
     shape = [1] * target.dim()
@@ -107,11 +107,11 @@ def _fill_with_number(target: Tensor, value: Any) -> Tensor:
 
 @rule("index_put", "index_put_", "_index_put_impl_", replaces=True)
 def _put_under_mask(
-    batch: Batch, op: Op, target: Tensor, indices: Sequence[Any], value: Tensor, *flags: bool
+    level: Level, op: Op, target: Tensor, indices: Sequence[Any], value: Tensor, *flags: bool
 ) -> Any:
     """`y[y < 0] = 0` has no dynamic shape, as all the places get the same value."""
     *skipped, mask = indices
-    if not batch.maps(mask) or mask.dtype is not torch.bool or any(i is not None for i in skipped):
+    if not level.maps(mask) or mask.dtype is not torch.bool or any(i is not None for i in skipped):
         return NotImplemented
     end = len(skipped) + mask.dim()
     rest = target.dim() - end
@@ -131,27 +131,27 @@ def _has_scalar_or_bytes(args: Any, _: Any) -> bool:
 
 
 @rule("index.Tensor", replaces=True, when=_has_scalar_or_bytes)
-def _look_up(batch: Batch, op: Op, x: Tensor, indices: Sequence[Any]) -> Any:
+def _look_up(level: Level, op: Op, x: Tensor, indices: Sequence[Any]) -> Any:
     """With a scalar for every index, the loop gets a view, and a batch can only get a copy."""
     given = [index for index in indices if index is not None]
-    if any(batch.maps(index) and index.dtype is torch.uint8 for index in given):
+    if any(level.maps(index) and index.dtype is torch.uint8 for index in given):
         raise RuntimeError(
             "vmap cannot index by a mapped uint8 tensor, which torch reads as a mask."
         )
     if any(index.dim() or index.dtype is torch.bool for index in given):
         return NotImplemented
-    if not any(map(batch.maps, given)) or not are_lookups_watched():
+    if not any(map(level.maps, given)) or not are_lookups_watched():
         return NotImplemented
     places = [place for place, index in enumerate(indices) if index is not None]
     is_run = places[-1] - places[0] < len(places)  # else torch puts the index's dim first
     rows = op(x, [None if index is None else index[None] for index in indices])
     result = rows.squeeze(places[0] if is_run else 0)
-    note_lookup(batch.level, result)
+    note_lookup(level.number, result)
     return result
 
 
 @rule("constant_pad_nd", replaces=True)
-def _pad(batch: Batch, op: Op, x: Tensor, widths: Sequence[int], *value: Any) -> Any:
+def _pad(level: Level, op: Op, x: Tensor, widths: Sequence[int], *value: Any) -> Any:
     """torch's rule would pad the mapped dim."""
     return raise_as_one_example(op, x, widths) if len(widths) > 2 * x.dim() else NotImplemented
 
@@ -190,11 +190,11 @@ def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -
 
 @rule("unfold_backward")
 def _unfold_backward(
-    batch: Batch, op: Op, grad: Tensor, shape: Sequence[int], dim: int, size: int, step: int
+    level: Level, op: Op, grad: Tensor, shape: Sequence[int], dim: int, size: int, step: int
 ) -> Any:
     if not shape:
         return grad.sum()
-    return batch.wrap(op(batch.rows(grad), [batch.size, *shape], dim % len(shape) + 1, size, step))
+    return level.wrap(op(level.rows(grad), [level.size, *shape], dim % len(shape) + 1, size, step))
 
 
 @rewrite("searchsorted.Scalar")

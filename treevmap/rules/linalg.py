@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import is_in_backward
-from treevmap.compat.kernels import Op
+from treevmap.compat.operators import Op
 from treevmap.compat.transforms import level_of
 from treevmap.rules import products
 from treevmap.rules.dtypes import promoted
 from treevmap.rules.factored.catching import is_factoring
-from treevmap.rules.registry import Batch, decomposition, raise_as_one_example, rewrite, rule
+from treevmap.rules.registry import decomposition, raise_as_one_example, rewrite, rule
+from treevmap.runtime.level import Level
 
 
 def _is_factored() -> bool:
@@ -22,24 +23,24 @@ def _is_factored() -> bool:
 
 @rule("mm", replaces=True, when=lambda a, _: level_of(a[0]) < level_of(a[1]) or _is_factored())
 @rule("bmm", replaces=True, when=lambda args, _: level_of(args[0]) != level_of(args[1]))
-def _product(batch: Batch, op: Op, left: Tensor, right: Tensor) -> Any:
+def _product(level: Level, op: Op, left: Tensor, right: Tensor) -> Any:
     ndim = 2 if op is torch.ops.aten.mm.default else 3
     if left.dim() != ndim or right.dim() != ndim:
         return NotImplemented
-    if ndim == 2 and batch.maps(left) and batch.maps(right):
-        return products.of_matrices(batch, left, right)
-    if not batch.maps(left):
+    if ndim == 2 and level.maps(left) and level.maps(right):
+        return products.of_matrices(level, left, right)
+    if not level.maps(left):
         # Folding moves the examples and the result once, which pays if they are the smaller part.
         rows, inner, columns = *left.shape[-2:], right.shape[-1]
         if columns * (rows + inner) <= rows * inner or columns == 1:
-            return batch.unfold(op(batch.fold(right.mT, -2), left.mT), -2).mT.contiguous()
-    elif ndim == 3 and not batch.maps(right):
-        return batch.unfold(op(batch.fold(left, 1), right), 1).contiguous()
+            return level.unfold(op(level.fold(right.mT, -2), left.mT), -2).mT.contiguous()
+    elif ndim == 3 and not level.maps(right):
+        return level.unfold(op(level.fold(left, 1), right), 1).contiguous()
     return NotImplemented
 
 
 def _solved(
-    batch: Batch, solve: Callable[..., Any], factors: Sequence[Tensor], sides: Tensor, left: bool
+    level: Level, solve: Callable[..., Any], factors: Sequence[Tensor], sides: Tensor, left: bool
 ) -> Any:
     """`solve(*factors, sides)`, whose first result has the shape of `sides`.
 
@@ -52,61 +53,61 @@ def _solved(
     sides = sides.expand(*shape, *sides.shape[-2:])
     # torch's own broadcasting of LU factors gives wrong results, so they are expanded here.
     factors = [f.expand(*shape, *f.shape[matrix.dim() - 2 :]) for f in factors]
-    if not any(map(batch.maps, factors)):
+    if not any(map(level.maps, factors)):
         dim = -1 if left else -2
-        results = solve(*factors, batch.fold(sides, dim))
+        results = solve(*factors, level.fold(sides, dim))
         if isinstance(results, Tensor):
-            return batch.unfold(results, dim)
-        return batch.unfold(results[0], dim), *results[1:]
-    results = solve(*map(batch.rows, factors), batch.rows(sides))
-    return batch.wrap(results) if isinstance(results, Tensor) else tuple(map(batch.wrap, results))
+            return level.unfold(results, dim)
+        return level.unfold(results[0], dim), *results[1:]
+    results = solve(*map(level.rows, factors), level.rows(sides))
+    return level.wrap(results) if isinstance(results, Tensor) else tuple(map(level.wrap, results))
 
 
 @rule("linalg_solve_triangular", replaces=True)
-def _solve_triangular(batch: Batch, op: Op, matrix: Tensor, sides: Tensor, **options: Any) -> Any:
+def _solve_triangular(level: Level, op: Op, matrix: Tensor, sides: Tensor, **options: Any) -> Any:
     solve = functools.partial(op, **options)
-    return _solved(batch, solve, [matrix], sides, options.get("left", True))
+    return _solved(level, solve, [matrix], sides, options.get("left", True))
 
 
 @rule("cholesky_solve", "triangular_solve", replaces=True)
-def _solve_sides_first(batch: Batch, op: Op, sides: Tensor, matrix: Tensor, *flags: bool) -> Any:
-    return _solved(batch, lambda matrix, sides: op(sides, matrix, *flags), [matrix], sides, True)
+def _solve_sides_first(level: Level, op: Op, sides: Tensor, matrix: Tensor, *flags: bool) -> Any:
+    return _solved(level, lambda matrix, sides: op(sides, matrix, *flags), [matrix], sides, True)
 
 
 @rule("linalg_lu_solve", "linalg_ldl_solve", replaces=True)
 def _solve_factored(
-    batch: Batch, op: Op, factors: Tensor, pivots: Tensor, sides: Tensor, **options: Any
+    level: Level, op: Op, factors: Tensor, pivots: Tensor, sides: Tensor, **options: Any
 ) -> Any:
     def solve(factors: Tensor, pivots: Tensor, sides: Tensor) -> Any:
         return op(factors, pivots.contiguous(), sides, **options)
 
-    return _solved(batch, solve, [factors, pivots], sides, options.get("left", True))
+    return _solved(level, solve, [factors, pivots], sides, options.get("left", True))
 
 
 @rule("_linalg_solve_ex", replaces=True)
-def _solve(batch: Batch, op: Op, matrix: Tensor, sides: Tensor, **options: Any) -> Any:
+def _solve(level: Level, op: Op, matrix: Tensor, sides: Tensor, **options: Any) -> Any:
     is_vector = sides.dim() == 1 or sides.shape == matrix.shape[:-1]
     left = options.get("left", True)
-    if batch.maps(matrix) or matrix.dim() < 2 or not sides.dim() or (is_vector and not left):
+    if level.maps(matrix) or matrix.dim() < 2 or not sides.dim() or (is_vector and not left):
         return NotImplemented
     sides = sides[..., None] if is_vector else sides
     sides = sides[(None,) * (matrix.dim() - sides.dim())]  # or it might pass for vectors
     dim = -1 if left else -2
-    result, *factors = op(matrix, batch.fold(sides, dim), **options)
-    result = batch.unfold(result, dim)
+    result, *factors = op(matrix, level.fold(sides, dim), **options)
+    result = level.unfold(result, dim)
     return result[..., 0] if is_vector else result, *factors
 
 
 @rule("linalg_lu", "ormqr")
-def _over_leading_dims(batch: Batch, op: Op, *args: Any, **kwargs: Any) -> Any:
+def _over_leading_dims(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
     if args[0].dim() < 2:
         return NotImplemented
-    results = op(*[batch.rows(arg) if isinstance(arg, Tensor) else arg for arg in args], **kwargs)
-    return batch.wrap(results) if isinstance(results, Tensor) else tuple(map(batch.wrap, results))
+    results = op(*[level.rows(arg) if isinstance(arg, Tensor) else arg for arg in args], **kwargs)
+    return level.wrap(results) if isinstance(results, Tensor) else tuple(map(level.wrap, results))
 
 
 @rule("triu", "tril", replaces=True)
-def _needs_a_matrix(batch: Batch, op: Op, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _needs_a_matrix(level: Level, op: Op, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch's rule would take the mapped dim for one of the matrix's."""
     return raise_as_one_example(op, matrix) if matrix.dim() < 2 else NotImplemented
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.kernels import Op
-from treevmap.rules.registry import Batch, decomposition, rewrite, rule
+from treevmap.compat.operators import Op
+from treevmap.rules.registry import decomposition, rewrite, rule
+from treevmap.runtime.level import Level
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -17,7 +18,7 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 
 
 @rule("mse_loss", "smooth_l1_loss", "huber_loss", replaces=True)
-def _broadcast_first(batch: Batch, op: Op, x: Tensor, target: Tensor, *settings: Any) -> Any:
+def _broadcast_first(level: Level, op: Op, x: Tensor, target: Tensor, *settings: Any) -> Any:
     """torch's rule flattens both sides, which is wrong if they broadcast, as in a nested map."""
     if x.shape == target.shape:
         return NotImplemented
@@ -55,42 +56,42 @@ def _multi_margin(
 
 
 @rule("multilabel_margin_loss_forward")
-def _multilabel(batch: Batch, op: Op, x: Tensor, target: Tensor, reduction: int) -> Any:
+def _multilabel(level: Level, op: Op, x: Tensor, target: Tensor, reduction: int) -> Any:
     if x.dim() > 2 or x.shape != target.shape:
         return NotImplemented
-    losses, is_target = op(*[batch.fold(torch.atleast_2d(t)) for t in (x, target)], _NONE)
-    losses = batch.unfold(losses).reshape(x.shape[:-1])
-    return _reduced(losses, reduction), batch.unfold(is_target).reshape(target.shape)
+    losses, is_target = op(*[level.fold(torch.atleast_2d(t)) for t in (x, target)], _NONE)
+    losses = level.unfold(losses).reshape(x.shape[:-1])
+    return _reduced(losses, reduction), level.unfold(is_target).reshape(target.shape)
 
 
 @rule("multilabel_margin_loss_backward")
 def _multilabel_backward(
-    batch: Batch, op: Op, grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
+    level: Level, op: Op, grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Any:
     count = len(torch.atleast_2d(x))
-    grad = batch.fold((grad / count if reduction == _MEAN else grad).expand(count))
-    scores, labels, flags = (batch.fold(torch.atleast_2d(t)) for t in (x, target, is_target))
+    grad = level.fold((grad / count if reduction == _MEAN else grad).expand(count))
+    scores, labels, flags = (level.fold(torch.atleast_2d(t)) for t in (x, target, is_target))
     slopes = op(grad.contiguous(), scores, labels, _NONE, flags.contiguous())
-    return batch.unfold(slopes).reshape(x.shape)
+    return level.unfold(slopes).reshape(x.shape)
 
 
-def _lengths(batch: Batch, lengths: Tensor | Sequence[int]) -> Any:
-    return batch.fold(lengths) if isinstance(lengths, Tensor) else [*lengths] * batch.size
+def _lengths(level: Level, lengths: Tensor | Sequence[int]) -> Any:
+    return level.fold(lengths) if isinstance(lengths, Tensor) else [*lengths] * level.size
 
 
 @rule("_ctc_loss", "_ctc_loss.Tensor")
 def _ctc(
-    batch: Batch, op: Op, scores: Tensor, targets: Tensor, ours: Any, theirs: Any, *rest: Any
+    level: Level, op: Op, scores: Tensor, targets: Tensor, ours: Any, theirs: Any, *rest: Any
 ) -> Any:
-    lengths = _lengths(batch, ours), _lengths(batch, theirs)
-    return tuple(map(batch.unfold, op(batch.fold(scores, 1), batch.fold(targets), *lengths, *rest)))
+    lengths = _lengths(level, ours), _lengths(level, theirs)
+    return tuple(map(level.unfold, op(level.fold(scores, 1), level.fold(targets), *lengths, *rest)))
 
 
 @rule("_ctc_loss_backward", "_ctc_loss_backward.Tensor")
 def _ctc_backward(
-    batch: Batch, op: Op, grad: Tensor, scores: Tensor, targets: Tensor, *rest: Any
+    level: Level, op: Op, grad: Tensor, scores: Tensor, targets: Tensor, *rest: Any
 ) -> Any:
-    lengths = [_lengths(batch, lengths) for lengths in rest[:2]]
-    saved = [batch.fold(tensor).contiguous() for tensor in rest[2:4]]
-    folded = batch.fold(grad), batch.fold(scores, 1), batch.fold(targets)
-    return batch.unfold(op(*folded, *lengths, *saved, *rest[4:]), 1)
+    lengths = [_lengths(level, lengths) for lengths in rest[:2]]
+    saved = [level.fold(tensor).contiguous() for tensor in rest[2:4]]
+    folded = level.fold(grad), level.fold(scores, 1), level.fold(targets)
+    return level.unfold(op(*folded, *lengths, *saved, *rest[4:]), 1)

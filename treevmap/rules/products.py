@@ -7,20 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.kernels import Op
+from treevmap.compat.operators import Op
 from treevmap.rules.factored.catching import caught, is_factoring
 from treevmap.rules.factored.terms import Block, Lookup, Outer, full, widened
-from treevmap.rules.registry import Batch, rule
+from treevmap.rules.registry import rule
+from treevmap.runtime.level import Level
 
 aten = torch.ops.aten
 _SMALLEST = 1024  # entries. For less, the bookkeeping costs more than the matrices.
 
 
-def _applies(batch: Batch, entries: int, *tensors: Tensor) -> bool:
+def _applies(level: Level, entries: int, *tensors: Tensor) -> bool:
     """At the level of the call itself, and to real, plain tensors of one dtype."""
-    if batch.level != 1 or entries < _SMALLEST or not is_factoring():
+    if level.number != 1 or entries < _SMALLEST or not is_factoring():
         return False
-    rows = [*map(batch.rows, tensors)]
+    rows = [*map(level.rows, tensors)]
     are_plain = all(type(t) is Tensor and t.numel() and t.dtype == rows[0].dtype for t in rows)
     return are_plain and rows[0].is_floating_point()
 
@@ -45,34 +46,34 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return caught(aten.bmm.default, (left, right), shape, _block_of_product)
 
 
-def of_matrices(batch: Batch, left: Tensor, right: Tensor) -> Any:
-    if left.shape[1] != len(right) or not _applies(batch, len(left) * right.shape[1], left, right):
+def of_matrices(level: Level, left: Tensor, right: Tensor) -> Any:
+    if left.shape[1] != len(right) or not _applies(level, len(left) * right.shape[1], left, right):
         return NotImplemented
-    return batch.wrap(_product(batch.rows(left), batch.rows(right)))
+    return level.wrap(_product(level.rows(left), level.rows(right)))
 
 
 @rule("outer", "ger", replaces=True, when=lambda *_: is_factoring())
-def _outer(batch: Batch, op: Op, a: Tensor, b: Tensor) -> Any:
-    return of_matrices(batch, a[:, None], b[None]) if a.dim() == b.dim() == 1 else NotImplemented
+def _outer(level: Level, op: Op, a: Tensor, b: Tensor) -> Any:
+    return of_matrices(level, a[:, None], b[None]) if a.dim() == b.dim() == 1 else NotImplemented
 
 
 @rule("embedding_dense_backward", replaces=True, when=lambda *_: is_factoring())
 def _table_gradient(
-    batch: Batch, op: Op, grad: Tensor, indices: Tensor, count: int, padding: int, scales: bool
+    level: Level, op: Op, grad: Tensor, indices: Tensor, count: int, padding: int, scales: bool
 ) -> Any:
     width = grad.shape[-1]
-    if scales or not _applies(batch, count * width, grad):
+    if scales or not _applies(level, count * width, grad):
         return NotImplemented
-    ids, rows = batch.rows(indices.reshape(-1)).long(), batch.rows(grad.reshape(-1, width))
+    ids, rows = level.rows(indices.reshape(-1)).long(), level.rows(grad.reshape(-1, width))
     rows = rows if padding < 0 else rows.masked_fill((ids == padding)[..., None], 0)
-    starts = torch.arange(batch.size, device=ids.device)[:, None] * count
+    starts = torch.arange(level.size, device=ids.device)[:, None] * count
 
     def block_of(rows: Tensor, places: Tensor, *_: Any) -> Block:
         block = Block((count, width), [Lookup(places % count, _private_copy(rows))])
         return block if places.shape[1] <= count else Block(block.shape, [full(block.dense())])
 
-    args, shape = (rows, ids + starts, batch.size * count, -1, False), (batch.size * count, width)
-    return batch.wrap(caught(op, args, shape, block_of).view(batch.size, count, width))
+    args, shape = (rows, ids + starts, level.size * count, -1, False), (level.size * count, width)
+    return level.wrap(caught(op, args, shape, block_of).view(level.size, count, width))
 
 
 def _patches(x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:
@@ -87,22 +88,22 @@ def _patches(x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilati
 
 @rule("convolution_backward", replaces=True, when=lambda *_: is_factoring())
 def _filter_gradient(
-    batch: Batch, op: Op, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any
+    level: Level, op: Op, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any
 ) -> Any:
     _, *steps, is_transposed, _, groups, wanted = rest
     if (
         not wanted[1]
         or is_transposed
-        or batch.maps(weight)
-        or not _applies(batch, weight.numel(), grad, x)
+        or level.maps(weight)
+        or not _applies(level, weight.numel(), grad, x)
     ):
         return NotImplemented
     others = [wanted[0], False, wanted[2]]
     of_x, _, of_bias = op(grad, x, weight, *rest[:-1], others) if any(others) else [None] * 3
     kernel = weight.shape[2:]
     steps = [[*values] * (len(kernel) // len(values)) for values in steps]
-    left = batch.rows(grad).transpose(1, 2).flatten(2)
-    right = _patches(batch.rows(x), kernel, *steps).mT
+    left = level.rows(grad).transpose(1, 2).flatten(2)
+    right = _patches(level.rows(x), kernel, *steps).mT
     if groups == 1:
         rows = _product(left, right)
     else:  # each group has its own product, and they are small
@@ -110,8 +111,8 @@ def _filter_gradient(
         shape = (len(left), left.shape[1], right.shape[1])
 
         def block_of(left: Tensor, right: Tensor) -> Block:
-            matrices = torch.bmm(widened(left), widened(right)).view(batch.size, len(weight), -1)
+            matrices = torch.bmm(widened(left), widened(right)).view(level.size, len(weight), -1)
             return Block((len(weight), shape[2]), [full(matrices)])
 
         rows = caught(aten.bmm.default, (left, right.mT), shape, block_of)
-    return of_x, batch.wrap(rows.view(batch.size, *weight.shape)), of_bias
+    return of_x, level.wrap(rows.view(level.size, *weight.shape)), of_bias

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, linear
 
-from treevmap.compat.draws import while_observing_draws
-from treevmap.compat.kernels import Op, aten_op, innermost_vmap
-from treevmap.rules.registry import Batch, before_transforms, decomposition, is_any_batched, rule
+from treevmap.compat.operators import Op, aten_op
+from treevmap.compat.transforms import innermost_vmap
+from treevmap.rules.registry import before_transforms, decomposition, is_any_batched, rule
+from treevmap.runtime.level import Level
+from treevmap.watch.random_ops import while_observing_draws
 
 # One step: the projected input, the projected hidden state and the old state give the new state.
 Step = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
@@ -115,16 +117,16 @@ def _before_transforms(step: Step, op: Op, x: Tensor, state: Any, weights: Any, 
 
 
 def _fused(
-    step: Step, batch: Batch, op: Op, x: Tensor, state: Any, weights: Any, *rest: Any
+    step: Step, level: Level, op: Op, x: Tensor, state: Any, weights: Any, *rest: Any
 ) -> Any:
-    if any(map(batch.maps, weights)):
+    if any(map(level.maps, weights)):
         return _layers(step, x, state, weights, *rest)
     dim = 0 if rest[-1] else 1
-    states = [batch.fold(part, 1) for part in _as_list(state)]
+    states = [level.fold(part, 1) for part in _as_list(state)]
     output, *finals = op(
-        batch.fold(x, dim), states if len(states) > 1 else states[0], weights, *rest
+        level.fold(x, dim), states if len(states) > 1 else states[0], weights, *rest
     )
-    results = batch.unfold(output, dim), *[batch.unfold(final, 1) for final in finals]
+    results = level.unfold(output, dim), *[level.unfold(final, 1) for final in finals]
     return tuple(result.contiguous() for result in results)
 
 

@@ -12,56 +12,31 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
-from treevmap.compat.kernels import (
+from treevmap.compat.operators import (
     ABOVE_TRANSFORMS,
     AT_EACH_VMAP,
     BATCHED,
     Op,
-    Test,
     aten_op,
     has_batching_rule,
-    innermost_vmap,
-    override,
     past_this_level,
 )
 from treevmap.compat.tensors import has_values
-from treevmap.compat.transforms import is_batched, level_of, physical, unwrap_at, wrap_at
+from treevmap.compat.transforms import (
+    innermost_vmap,
+    is_batched,
+    load_decompositions,
+    physical,
+)
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
 from treevmap.core.errors import Refused
+from treevmap.runtime.installs import RULES
+from treevmap.runtime.kernels import Test, override
+from treevmap.runtime.level import Level
 from treevmap.watch.storages import tensors_among
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-class Batch:
-    """The vmap level at hand, which has `size` rows."""
-
-    __slots__ = ("level", "size")
-
-    def __init__(self, level: int, size: int) -> None:
-        self.level, self.size = level, size
-
-    def maps(self, value: object) -> bool:
-        return isinstance(value, Tensor) and level_of(value) == self.level
-
-    def rows(self, tensor: Tensor) -> Tensor:
-        """The tensors of all examples along dim 0. A shared one is expanded."""
-        rows, dim = unwrap_at(tensor, self.level)
-        if dim is None:
-            return rows.expand(self.size, *rows.shape)
-        return rows.movedim(dim, 0) if dim else rows
-
-    def wrap(self, rows: Tensor, dim: int = 0) -> Tensor:
-        return wrap_at(rows, dim % rows.dim(), self.level)
-
-    def fold(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """The examples one after the other along their own `dim`."""
-        dim %= tensor.dim()
-        return self.rows(tensor).movedim(0, dim).flatten(dim, dim + 1)
-
-    def unfold(self, folded: Tensor, dim: int = 0) -> Tensor:
-        dim %= folded.dim()
-        return self.wrap(folded.unflatten(dim, (self.size, folded.shape[dim] // self.size)), dim)
+RULES.part(load_decompositions)  # torch adds rules of its own here, so it comes first
 
 
 def is_any_batched(values: Iterable[object]) -> bool:
@@ -85,19 +60,29 @@ def _zeros_like(tensor: Tensor) -> Tensor:
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
+def _for_each(names: Iterable[str], add: Callable[[Op], None]) -> None:
+    RULES.part(lambda: [*map(add, filter(None, map(aten_op, names)))])
+
+
+def add_rule(
+    op: Op, function: Callable[..., Any], replaces: bool = False, when: Test | None = None
+) -> None:
+    """What `rule` does when the rules are installed."""
+    if not has_batching_rule(op.name()):
+        override(RULES, op, BATCHED, functools.partial(_or_hidden_loop, function))
+    elif replaces:
+        override(RULES, op, BATCHED, functools.partial(_apply, function), when)
+
+
 def rule(*names: str, replaces: bool = False, when: Test | None = None) -> Callable[[F], F]:
-    """Registers `function(batch, op, *args)` for each vmap level that maps an argument.
+    """Registers `function(level, op, *args)` for each vmap level that maps an argument.
 
     It steps aside where torch has a rule of its own, unless it `replaces` that. `when` is a quick
     test that spares a common op the rest.
     """
 
     def register(function: F) -> F:
-        for op in filter(None, map(aten_op, names)):
-            if not has_batching_rule(op.name()):
-                override(op, BATCHED, functools.partial(_or_hidden_loop, function))
-            elif replaces:
-                override(op, BATCHED, functools.partial(_apply, function), when)
+        _for_each(names, lambda op: add_rule(op, function, replaces, when))
         return function
 
     return register
@@ -107,8 +92,8 @@ def early_rule(name: str) -> Callable[[F], F]:
     """A `rule` for an op that torch takes apart before any batching rule is reached."""
 
     def register(function: F) -> F:
-        if (op := aten_op(name)) is not None:
-            override(op, AT_EACH_VMAP, functools.partial(_apply, function, is_early=True))
+        handler = functools.partial(_apply, function, is_early=True)
+        _for_each([name], lambda op: override(RULES, op, AT_EACH_VMAP, handler))
         return function
 
     return register
@@ -128,8 +113,10 @@ def before_transforms(*names: str) -> Callable[[F], F]:
     """Registers `function(op, *args)` to run before vmap, grad or jvp see the op."""
 
     def register(function: F) -> F:
-        for op in filter(None, map(aten_op, names)):
-            override(op, ABOVE_TRANSFORMS, lambda op, args, kwargs: function(op, *args, **kwargs))
+        def handler(op: Op, args: Any, kwargs: Any) -> Any:
+            return function(op, *args, **kwargs)
+
+        _for_each(names, lambda op: override(RULES, op, ABOVE_TRANSFORMS, handler))
         return function
 
     return register
@@ -154,14 +141,14 @@ def _apply(
     found = innermost_vmap()
     if found is None or found[1] == 0:
         return NotImplemented
-    batch = Batch(*found)
+    level = Level(found[1], number=found[0])
     for value in args:
-        if batch.maps(value):
+        if level.maps(value):
             break
     else:
-        if not any(map(batch.maps, tensors_among((*args, *kwargs.values())))):
+        if not any(map(level.maps, tensors_among((*args, *kwargs.values())))):
             return NotImplemented if is_early else past_this_level(op, args, kwargs)
-    return function(batch, op, *args, **kwargs)
+    return function(level, op, *args, **kwargs)
 
 
 def _or_hidden_loop(function: Callable[..., Any], op: Op, args: Any, kwargs: Any) -> Any:

@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.kernels import Op, decomposed
-from treevmap.rules.registry import Batch, raise_for_any_example, rewrite, rule
+from treevmap.compat.operators import Op, decomposed
+from treevmap.rules.registry import raise_for_any_example, rewrite, rule
+from treevmap.runtime.level import Level
 
 _MOST_COMPARISONS = 32  # for each element. Beyond that, sorting is cheaper.
 
 
 @rule("max", "min", replaces=True)
-def _extreme(batch: Batch, op: Op, x: Tensor) -> Any:
+def _extreme(level: Level, op: Op, x: Tensor) -> Any:
     """Ties share the gradient. torch's rule gives it to one of them."""
     if not x.numel() or not x.dim():
         return NotImplemented
@@ -20,7 +21,7 @@ def _extreme(batch: Batch, op: Op, x: Tensor) -> Any:
 
 
 @rule("median", "nanmedian", replaces=True)
-def _median(batch: Batch, op: Op, x: Tensor) -> Any:
+def _median(level: Level, op: Op, x: Tensor) -> Any:
     if not x.numel():
         return NotImplemented
     flat = x.reshape(-1).contiguous()
@@ -38,7 +39,7 @@ def _median(batch: Batch, op: Op, x: Tensor) -> Any:
 
 @rule("quantile", "quantile.scalar", "nanquantile", "nanquantile.scalar")
 def _quantile(
-    batch: Batch,
+    level: Level,
     op: Op,
     x: Tensor,
     q: Any,
@@ -48,16 +49,16 @@ def _quantile(
 ) -> Any:
     if dim is not None and not -max(x.dim(), 1) <= dim < max(x.dim(), 1):
         return NotImplemented
-    if batch.maps(q):
+    if level.maps(q):
         # This raises for a q outside [0, 1], which the decomposition checks only for plain tensors.
         torch.zeros(1, device=q.device).gather(0, (~((q >= 0) & (q <= 1))).long().reshape(-1))
         return decomposed(op, x, q, dim, keepdim, **how)
     is_flat = dim is None or not x.dim()
     rows, place = (
-        (batch.rows(x.reshape(-1)), 1) if is_flat else (batch.rows(x), (dim or 0) % x.dim() + 1)
+        (level.rows(x.reshape(-1)), 1) if is_flat else (level.rows(x), (dim or 0) % x.dim() + 1)
     )
     q_dims = q.dim() if isinstance(q, Tensor) else 0
-    result = batch.wrap(op(rows, q, place, keepdim and not is_flat, **how), q_dims)
+    result = level.wrap(op(rows, q, place, keepdim and not is_flat, **how), q_dims)
     return result.reshape((*result.shape, *[1] * x.dim())) if keepdim and is_flat else result
 
 
@@ -81,10 +82,10 @@ def _histc(x: Tensor, bins: int = 100, least: Any = 0, most: Any = 0) -> Any:
 
 
 @rule("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
-def _isin(batch: Batch, op: Op, elements: Any, tested: Any, **options: Any) -> Any:
+def _isin(level: Level, op: Op, elements: Any, tested: Any, **options: Any) -> Any:
     invert = options.get("invert", False)
-    if not batch.maps(tested):
-        return batch.wrap(op(batch.rows(elements), tested, invert=invert))
+    if not level.maps(tested):
+        return level.wrap(op(level.rows(elements), tested, invert=invert))
     if isinstance(elements, Tensor):
         tested = tested.to(torch.result_type(elements, tested))
         elements = elements.to(tested.dtype)

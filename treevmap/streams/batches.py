@@ -1,5 +1,6 @@
 """`batched=True`: each item is a batch, as a DataLoader collates it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,63 +8,39 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from treevmap.call import History, MappedFunction
-from treevmap.containers.plain import is_record
-from treevmap.containers.registry import container_for
 from treevmap.core.errors import Problem
-from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Program
 from treevmap.core.rows import Rows
-from treevmap.core.spec import TreeSpec
 from treevmap.members.slots import Examples
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.bind.row_outputs import CollatingReader
 from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.execute.loop import loop
-from treevmap.streams.blame import blame
-from treevmap.streams.grouping import Deliver, SameStart
-from treevmap.streams.ragged import WithRaggedGroups
+from treevmap.streams.part import DeliverNumbered, run_part
+from treevmap.streams.ragged import RaggedGroups
 from treevmap.streams.windows import Row
-from treevmap.tree.dims import Dims
-from treevmap.tree.flatten import Flattener
+from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
+from treevmap.watch.draws import DrawPolicy
 
 
-def _are_strings(values: Sequence[object]) -> bool:
-    """Some may be missing."""
-    given = [value for value in values if value is not None]
+def _are_strings(values: Any) -> bool:
+    """A list or a tuple of strings, of which some may be None."""
+    given = [v for v in values if v is not None] if type(values) in (list, tuple) else []
     return bool(given) and all(isinstance(value, (str, bytes)) for value in given)
 
 
-class _Columns(Flattener):
-    """Its leaves are the tensors, and the lists and tuples of strings."""
-
-    def part(self, value: Any, dim: Dims) -> TreeSpec:
-        if type(value) in (list, tuple) and _are_strings(value):
-            return self.leaf(value, dim)
-        return super().part(value, dim)
-
-    def nest(self, value: Any, dim: Dims) -> TreeSpec:
-        container: Any = container_for(type(value))
-        return self.node(value, container, dim)
-
-    def must_open(self, value: object, dim: Dims) -> bool:
-        return is_record(value) or super().must_open(value, dim)
-
-
-def _with_columns(batch: Row, start: int) -> tuple[Row, list[Sequence[object]]]:
+def _with_columns(batch: Row) -> tuple[Row, list[Sequence[object]]]:
     """Marks the lists of strings that are as long as the batch, and gives them too."""
-    reader = _Columns()
-    spec, leaves = reader.tree([*batch, None], 0), reader.leaves
+    leaves, spec = flatten(dict(enumerate(batch)), is_leaf=_are_strings, opens_records=True)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
     lists = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
     size = tensors[0].size(0) if tensors else len(lists[0]) if lists else 0
-    numbers = range(start, start + size)
-    marked = {id(column): Examples(column, numbers) for column in lists if len(column) == size}
+    marked = {id(column): Examples(column) for column in lists if len(column) == size}
     if not marked:
         return batch, []
     rebuilt: Any = spec.unflatten([marked.get(id(leaf), leaf) for leaf in leaves])
-    return rebuilt[:-1], [column.members for column in marked.values()]
+    return [*rebuilt.values()], [column.members for column in marked.values()]
 
 
 def refuse_uncollated(loader: object, batch: object) -> None:
@@ -87,7 +64,7 @@ class Batches:
 
     def __init__(self, func: Callable[..., object], options: Options, history: History) -> None:
         self.func, self.options, self.history, self.count = func, options, history, 0
-        self.draws = SameStart(options.binding.randomness)
+        self.draws = DrawPolicy(options.binding.randomness)
 
     def _mapped(self, columns: list[Sequence[object]]) -> MappedFunction:
         """For a batch that has these columns of strings."""
@@ -95,33 +72,21 @@ class Batches:
         may_switch = options.binding.mode == "strict" and options.compiler is None
         if may_switch and any(len({*column}) > 1 for column in columns):
             options = changed(options, {"mode": "auto"})  # only it can read strings that differ
-        return WithRaggedGroups(self.func, options, self.history)
+        return MappedFunction(self.func, options, self.history, RaggedGroups)
 
-    def run(self, batch: Row, deliver: Deliver) -> None:
-        start = self.count
-
-        def deliver_chunk(output: ChunkOutput) -> None:
-            deliver(range(self.count, self.count + output.rows.count), output)
-            self.count += output.rows.count
-
-        args, columns = _with_columns(batch, start)
+    def run(self, batch: Row, deliver: DeliverNumbered) -> None:
+        start, (args, columns) = self.count, _with_columns(batch)
         mapped = self._mapped(columns)
         try:
-            program = bind(self.func, args, {}, mapped.options.binding)
+            numbers = range(start, sys.maxsize)
+            program = bind(self.func, args, {}, mapped.options.binding, numbers=numbers)
         except Problem as problem:
             problem.add_note(f"treevmap: raised for the batch that starts at example {start}.")
             raise
-        if program.size == 0:
-            return
-        try:
-            with self.draws.run():
-                mapped.run(program, Rows(0, program.size), deliver_chunk)
-            program.function.finish(program.size)
-        except Exception as error:
-            rest = range(self.count, start + program.size)
-            blame(error, rest, lambda number: _run_alone(program, number - start))
-            raise
 
+        def run_alone(number: int) -> None:
+            Job(program, Rows(number - start, 1), lambda output: None).advance(loop, 1)
 
-def _run_alone(program: Program, row: int) -> None:
-    Job(program, Rows(row, 1), lambda output: None).advance(loop, 1)
+        if program.size:
+            run_part(mapped, program, self.draws, deliver, run_alone)
+        self.count += program.size

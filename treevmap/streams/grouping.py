@@ -1,8 +1,7 @@
 """Runs the examples of a window: those that agree as one, the others as plain calls."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,40 +9,18 @@ from torch import Tensor
 from treevmap.call import History, MappedFunction
 from treevmap.compat.tensors import storage_key
 from treevmap.core.errors import LoopDifferenceWarning, OrderMatters, WriteToAlias
-from treevmap.core.lines import warn_user
-from treevmap.core.names import title_of
 from treevmap.core.output import ChunkOutput, PerRow
-from treevmap.core.rows import Rows
 from treevmap.members.slots import Examples
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
-from treevmap.streams.blame import blame
+from treevmap.runtime.lines import warn_user
+from treevmap.streams.part import DeliverNumbered, run_part
 from treevmap.streams.windows import Row, Window
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
-from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.overlap import overlapping
 from treevmap.watch.writes import WriteTracker
-
-Deliver = Callable[[Sequence[int], ChunkOutput], None]  # with the numbers of the examples
-
-
-class SameStart:
-    """With `randomness="same"`, all runs start from one state. Readers in between keep theirs."""
-
-    def __init__(self, randomness: str) -> None:
-        self.start = RngSnapshot() if randomness == "same" else None
-
-    @contextlib.contextmanager
-    def run(self) -> Iterator[None]:
-        if self.start is None:
-            yield
-            return
-        outside = self.start.now()
-        self.start.rewind(everything=True)
-        with self.start:
-            yield
-        outside.rewind(everything=True)
 
 
 class Grouping:
@@ -57,10 +34,10 @@ class Grouping:
             options, {"mode": "loop", "compiles": False}, compiler=None, chunk_size=size
         )
         self.one_by_one = MappedFunction(func, plain)
-        self.draws = SameStart(options.binding.randomness)
+        self.draws = DrawPolicy(options.binding.randomness)
         self.loops, self.has_grouped = self.mode == "loop", False
 
-    def run(self, window: Window, deliver: Deliver, is_numbered: bool = True) -> None:
+    def run(self, window: Window, deliver: DeliverNumbered) -> None:
         groups = [group for group in window.groups.values() if len(group) > 1]
         # Auto mode cannot watch plain calls, so it parts from the loop's order only for a gain.
         if self.mode == "auto" and 2 * sum(map(len, groups)) < len(window.rows):
@@ -71,21 +48,18 @@ class Grouping:
             if self.loops:
                 break
             try:
-                self._run(self.as_one, window, group, left, deliver, is_numbered)
+                self._run(self.as_one, window, group, left, deliver)
             except (OrderMatters, WriteToAlias):
                 if self.mode != "auto":
                     raise
                 self.loops = True
                 if len(left) < len(window.rows):
-                    warn_user(LoopDifferenceWarning(f"{self._title()}: {_OUT_OF_ORDER}"))
+                    warn_user(LoopDifferenceWarning(f"{self.as_one.title()}: {_OUT_OF_ORDER}"))
         is_reordered = len(left) < len(window.rows) and len(window.groups) > 1
         if left:
-            self._run(self.one_by_one, window, [*left], left, deliver, is_numbered)
+            self._run(self.one_by_one, window, [*left], left, deliver)
         if is_reordered and (written := inputs.written()) and _are_shared(written, window):
-            warn_user(LoopDifferenceWarning(f"{self._title()}: {_SHARED_WRITE}"))
-
-    def _title(self) -> str:
-        return title_of(self.func, self.as_one.options.binding.name)
+            warn_user(LoopDifferenceWarning(f"{self.as_one.title()}: {_SHARED_WRITE}"))
 
     def _run(
         self,
@@ -93,34 +67,25 @@ class Grouping:
         window: Window,
         positions: list[int],
         left: dict[int, None],
-        deliver: Deliver,
-        is_numbered: bool,
+        deliver: DeliverNumbered,
     ) -> None:
         """The positions that have run are taken out of `left`."""
 
-        def deliver_chunk(output: ChunkOutput) -> None:
-            part = slice(output.rows.start, output.rows.start + output.rows.count)
-            deliver(numbers[part], output)
-            for position in positions[part]:
-                del left[position]
+        def deliver_chunk(numbers: Sequence[int], output: ChunkOutput) -> None:
+            deliver(numbers, output)
+            for number in numbers:
+                del left[number - window.start]
+
+        def run_alone(number: int) -> None:
+            self.func(*_in_new_containers(window.row(number)))
 
         numbers = [window.start + position for position in positions]
-        columns = zip(*[window.rows[position] for position in positions], strict=True)
-        args = [Examples(column, numbers if is_numbered else ()) for column in columns]
-        program = bind(self.func, args, {}, mapped.options.binding)
+        args = [*map(Examples, zip(*map(window.row, numbers), strict=True))]
+        program = bind(self.func, args, {}, mapped.options.binding, numbers=numbers)
         if program.is_uneven:  # they differ in a way that their signatures missed
             return
         program = dataclasses.replace(program, is_in_order=len(positions) == len(window.rows))
-        try:
-            with self.draws.run():
-                mapped.run(program, Rows(0, len(positions)), deliver_chunk)
-        except OrderMatters:
-            raise
-        except Exception as error:
-            if is_numbered and not isinstance(error, WriteToAlias):
-                rest = [window.start + position for position in positions if position in left]
-                blame(error, rest, lambda n: self.func(*_in_new_containers(window.row(n))))
-            raise
+        run_part(mapped, program, self.draws, deliver_chunk, run_alone)
         self.has_grouped = self.has_grouped or mapped is self.as_one
 
 

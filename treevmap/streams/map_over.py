@@ -15,8 +15,10 @@ from treevmap.pipeline.bind.row_outputs import ListReader
 from treevmap.pipeline.collect.collector import Collector, in_order
 from treevmap.pipeline.collect.progress import progress_bar
 from treevmap.pipeline.execute.compiled import Compiled, Compiler
+from treevmap.runtime.frame import in_new_frame
+from treevmap.runtime.installs import RULES
 from treevmap.streams.batches import Batches, refuse_uncollated
-from treevmap.streams.grouping import Deliver, Grouping, listed
+from treevmap.streams.grouping import Grouping, listed
 from treevmap.streams.windows import length_of, windows, zipped
 
 
@@ -51,51 +53,47 @@ class _Joined:
         if not all(isinstance(leaf, Reduced) for leaf in output.leaves):
             self.numbers += numbers
 
-    def result(self) -> object:
+    def output(self) -> ChunkOutput:
         if not self.count:
             raise Problem("there are no examples, so it cannot tell what the result is like.")
         output = self.collector.output()
         leaves = output.leaves
         if self.numbers != sorted(self.numbers):
             leaves = in_order(leaves, torch.tensor(self.numbers, device="cpu"))
-        return ChunkOutput(Rows(0, self.count), output.spec, leaves).unflatten()
+        return ChunkOutput(Rows(0, self.count), output.spec, leaves)
 
 
-class MapOver(MappedFunction):
-    """Its arguments are the iterables."""
+def map_over_items(
+    func: Callable[..., object], options: Options, iterables: Sequence[Any], batched: bool
+) -> object:
+    """The iterables are read outside any frame, since their code is not part of the map."""
+    RULES.install()
+    history = History(options, functools.partial(_compiled_for, _code_of(func)))
+    is_list, label = not batched and options.reduce is None, options.progress
+    result = _List() if is_list else _Joined()
+    binding = {"name": "map_over", "reader": ListReader if is_list else None}
+    options = changed(options, binding, progress=False)
+    with progress_bar(label, length_of(iterables, batched)) as count:
 
-    def __init__(self, func: Callable[..., object], options: Options, batched: bool) -> None:
-        options = changed(options, {"name": "map_over"}, needs_eager=True)
-        history = History(options, functools.partial(_compiled_for, _code_of(func)))
-        super().__init__(func, options, history)
-        self.batched = batched
+        def deliver(numbers: Sequence[int], output: ChunkOutput) -> None:
+            result.add(numbers, output)
+            count(len(numbers))
 
-    def call(
-        self, args: Sequence[Any], kwargs: dict[str, object], is_traced: bool = False
-    ) -> object:
-        is_list = not self.batched and not self.options.reduces
-        result = _List() if is_list else _Joined()
-        options = changed(self.options, {"reader": ListReader} if is_list else {}, progress=False)
-        with progress_bar(self.options.progress, length_of(args, self.batched)) as count:
-
-            def deliver(numbers: Sequence[int], output: ChunkOutput) -> None:
-                result.add(numbers, output)
-                count(len(numbers))
-
-            self._run_all(args, options, deliver)
-        return result.result()
-
-    def _run_all(self, iterables: Sequence[Any], options: Options, deliver: Deliver) -> None:
-        if self.batched:
-            batches = Batches(self.func, options, self.history)
+        if batched:
+            batches = Batches(func, options, history)
             for batch in zipped(iterables):
                 for loader, item in zip(iterables, batch, strict=True):
                     refuse_uncollated(loader, item)
-                batches.run(batch, deliver)
-            return
-        grouping, size = Grouping(self.func, options, self.history), options.chunk_size
-        for window in windows(iterables, size if isinstance(size, int) else 1, not grouping.loops):
-            grouping.run(window, deliver)
+                in_new_frame(True, batches.run, batch, deliver)
+        else:
+            grouping, size = Grouping(func, options, history), options.chunk_size
+            for window in windows(
+                iterables, size if isinstance(size, int) else 1, not grouping.loops
+            ):
+                in_new_frame(True, grouping.run, window, deliver)
+    if isinstance(result, _List):
+        return result.result()
+    return MappedFunction(func, options, history).rebuild(result.output())
 
 
 def _code_of(func: Callable[..., object]) -> object:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from treevmap.call import History, MappedFunction
+from treevmap.call import History
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.row_outputs import ListReader
 from treevmap.streams.grouping import Grouping, listed
 from treevmap.streams.windows import Window
 
 
-class _InGroups:
+class RaggedGroups:
     """Takes over from a loop: it gets the rows one by one, and groups them as `map_over` does."""
 
     def __init__(self, options: Options, history: History) -> None:
@@ -18,7 +18,7 @@ class _InGroups:
             options,
             binding,
             chunk_size=None,
-            reduces=False,
+            reduce=None,
             checkpoint=False,
             out=None,
             progress=False,
@@ -26,20 +26,16 @@ class _InGroups:
         self.history, self.has_grouped = History(self.options), False
         self.history.auto = history.ragged
 
-    def __call__(self, func: Callable[..., object], examples: list[list[object]]) -> list[object]:
-        window, grouping = Window(0), Grouping(func, self.options, self.history)
+    def __call__(
+        self, func: Callable[..., object], examples: list[list[object]], first_number: int
+    ) -> list[object]:
+        window, grouping = Window(first_number), Grouping(func, self.options, self.history)
         for example in examples:
             window.add((example,))
         values: dict[int, object] = {}
         grouping.run(
             window,
             lambda numbers, output: values.update(zip(numbers, listed(output), strict=True)),
-            is_numbered=False,
         )
         self.has_grouped = self.has_grouped or grouping.has_grouped
-        return [values[number] for number in range(len(examples))]
-
-
-class WithRaggedGroups(MappedFunction):
-    def together(self) -> _InGroups:
-        return _InGroups(self.options, self.history)
+        return [values[number] for number in sorted(values)]

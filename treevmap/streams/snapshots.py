@@ -1,14 +1,14 @@
 """A stream may change what it has yielded, which a loop would not mind, but reading ahead does."""
 
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from treevmap.compat.tensors import address_of, version
 from treevmap.containers.attributes import attributes_of
-from treevmap.containers.plain import OBJECT, is_record
+from treevmap.containers.plain import OBJECT
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.core.errors import Problem
 from treevmap.core.spec import TreeSpec
@@ -17,6 +17,7 @@ from treevmap.tree.equality import same_values
 from treevmap.tree.flatten import Flattener
 from treevmap.tree.search import is_array
 from treevmap.tree.spec import Constant
+from treevmap.watch.writes import WriteTracker, were_written
 
 
 class _Fields(Constant):
@@ -38,8 +39,7 @@ class _Fields(Constant):
 
 
 class _Reader(Flattener):
-    def must_open(self, value: object, dim: Dims) -> bool:
-        return is_record(value) or super().must_open(value, dim)
+    opens_records = True
 
     def constant(self, value: object, dim: Dims) -> TreeSpec:
         if type(value) in ATOMS:
@@ -56,29 +56,12 @@ def _read(item: object) -> tuple[list[Tensor], TreeSpec]:
     return reader.leaves, reader.tree(item, 0)
 
 
-class _Value:
-    """What a tensor held at some time."""
-
-    __slots__ = ("copy", "is_current", "is_reused", "tensor", "version")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.copy, self.version = tensor, tensor.clone(), version(tensor)
-        self.is_reused = False  # then it may be written to in ways that torch does not count
-        self.is_current: bool | None = None
-
-    def check(self) -> bool:
-        if self.is_current is None:
-            is_untouched = not self.is_reused and version(self.tensor) == self.version
-            self.is_current = is_untouched or same_values(self.tensor, self.copy)
-        return self.is_current
-
-
 class Snapshots:
     """Of the items of one window."""
 
     def __init__(self) -> None:
-        self.latest: dict[int, _Value] = {}  # by address
-        self.items: list[tuple[list[Any], int, TreeSpec, list[_Value]]] = []
+        self.latest: dict[int, WriteTracker] = {}  # by the id of the tensor
+        self.items: list[tuple[list[Any], int, TreeSpec, list[WriteTracker]]] = []
 
     def take(self, row: list[Any], column: int) -> bool:
         """False if the item cannot be kept, so that it has to run before the stream goes on."""
@@ -91,21 +74,20 @@ class Snapshots:
         self.items.append((row, column, spec, [*map(self._value_of, tensors)]))
         return True
 
-    def _value_of(self, tensor: Tensor) -> _Value:
-        earlier = self.latest.get(address := address_of(tensor))
-        if earlier is not None:
-            earlier.is_reused = True
-            if earlier.tensor is tensor and same_values(tensor, earlier.copy):
-                return earlier
-        self.latest[address] = value = _Value(tensor)
-        return value
+    def _value_of(self, tensor: Tensor) -> WriteTracker:
+        """A stream can write in ways that torch does not count, so only values tell."""
+        earlier = self.latest.get(id(tensor))
+        if earlier is None or not same_values(tensor, earlier.values[0]):
+            self.latest[id(tensor)] = tracker = WriteTracker([tensor])
+            tracker.values = [tensor.clone()]  # with its history, as it may take the tensor's place
+        return self.latest[id(tensor)]
 
     def restore(self) -> None:
         """Put a copy in the place of each item that has changed since it was taken."""
-        for row, column, spec, values in self.items:
+        trackers = [*{id(one): one for *_, held in self.items for one in held}.values()]
+        written = {*map(id, itertools.compress(trackers, were_written(trackers)))}
+        for row, column, spec, trackers in self.items:
             tensors, now = _read(row[column])
-            if now != spec or any(
-                tensor is not value.tensor or not value.check()
-                for tensor, value in zip(tensors, values, strict=True)
-            ):
-                row[column] = spec.unflatten([v.tensor if v.check() else v.copy for v in values])
+            earlier = [(one.values if id(one) in written else one.tensors)[0] for one in trackers]
+            if now != spec or [*map(id, tensors)] != [*map(id, earlier)]:
+                row[column] = spec.unflatten(earlier)

@@ -60,8 +60,7 @@ def length_of(iterables: Sequence[Any], batched: bool) -> int | None:
 
 def _is_stream(iterable: object) -> bool:
     """Whether it makes each item when asked, and so might refill the last one."""
-    is_indexed = isinstance(iterable, Dataset) and not hasattr(iterable, "__iter__")
-    return not (is_indexed or isinstance(iterable, (Collection, itertools.repeat)))
+    return isinstance(iterable, Dataset) or not isinstance(iterable, (Collection, itertools.repeat))
 
 
 def windows(iterables: Sequence[Any], least: int, reads_ahead: bool) -> Iterator[Window]:

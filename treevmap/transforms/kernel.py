@@ -18,8 +18,9 @@ from treevmap.core.errors import Problem
 from treevmap.core.names import title_of
 from treevmap.core.spec import TreeSpec
 from treevmap.rules.factored.tensor import as_dense
+from treevmap.runtime.frame import in_new_frame
 from treevmap.tree.flatten import flatten
-from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.draws import DrawPolicy, RngSnapshot
 from treevmap.watch.overlap import shares_memory
 from treevmap.watch.writes import WriteTracker
 
@@ -57,6 +58,9 @@ class _Flat:
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         if current_level() is None:
             return self.launch(tensors)
+        return in_new_frame(False, self._transformed, tensors)
+
+    def _transformed(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if any(map(is_wrapped, tensors)):
             outputs: Sequence[Tensor] = _Transformed.apply(self, *tensors)  # type: ignore[no-untyped-call]
             return outputs
@@ -147,14 +151,11 @@ class _Transformed(torch.autograd.Function):
     def vmap(info: Any, in_dims: Any, kernel: _Flat, *tensors: Tensor) -> tuple[Any, Any]:
         size, dims = info.batch_size, in_dims[1:]
         folds = all(fold for fold, dim in zip(kernel.folds, dims, strict=True) if dim is not None)
-        is_same = info.randomness == "same"
-        with RngSnapshot() as draws:
+        with DrawPolicy(info.randomness, must_repeat=True) as draws:
             outputs = _folded(kernel, tensors, dims, size) if folds else None
-            if outputs is None or (is_same and draws.moved()):
-                outputs = _one_by_one(kernel, tensors, dims, size, draws if is_same else None)
+            if outputs is None or (info.randomness == "same" and draws.moved()):
+                outputs = _one_by_one(kernel, tensors, dims, size, draws)
         kernel.drew = kernel.drew or bool(draws.moved())
-        if info.randomness == "error":
-            draws.forbid_draws()
         return tuple(outputs), (0,) * len(outputs)
 
 
@@ -181,7 +182,7 @@ def _folded(kernel: _Flat, tensors: Sequence[Tensor], dims: Any, size: int) -> l
 
 
 def _one_by_one(
-    kernel: _Flat, tensors: Sequence[Tensor], dims: Any, size: int, draws: RngSnapshot | None
+    kernel: _Flat, tensors: Sequence[Tensor], dims: Any, size: int, draws: DrawPolicy
 ) -> list[Tensor]:
     if size == 0:
         raise Problem("has no example to learn its output's shape from: the batch is empty.")
@@ -189,8 +190,7 @@ def _one_by_one(
     columns = [[tensor] * size if dim is None else tensor.unbind(dim) for tensor, dim in pairs]
     results = []
     for inputs in zip(*columns, strict=True):
-        if draws is not None:
-            draws.rewind()
+        draws.start_run()
         results.append([out.clone() for out in kernel(*inputs)])  # it may reuse an output buffer
     return [torch.stack(column) for column in zip(*results, strict=True)]
 

@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.func import functional_call
 
 from treevmap.containers.modules import trainable_parameters
 from treevmap.core.errors import Problem
 from treevmap.core.spec import TreeSpec
-from treevmap.tree.dims import Dims
-from treevmap.tree.flatten import Flattener
+from treevmap.tree.flatten import flatten
 from treevmap.tree.spec import Constant
 
 Argnums = int | tuple[int, ...]
@@ -19,13 +17,6 @@ Argnums = int | tuple[int, ...]
 
 def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-class _Reader(Flattener):
-    """Modules are leaves too."""
-
-    def part(self, value: object, dim: Dims) -> TreeSpec:
-        return self.leaf(value, dim) if isinstance(value, nn.Module) else super().part(value, dim)
 
 
 class _Holder(nn.Module):
@@ -41,8 +32,7 @@ class Tree:
     """A container, as the list of its differentiable `tensors`. A module has its trainable ones."""
 
     def __init__(self, value: object, root: str) -> None:
-        reader = _Reader(is_compiling())
-        self.spec, self.leaves = reader.tree(value, 0, root), reader.leaves
+        self.leaves, self.spec = flatten(value, root, lambda leaf: isinstance(leaf, nn.Module))
         self.names = [
             trainable_parameters(leaf) if isinstance(leaf, nn.Module) else None
             for leaf in self.leaves
@@ -126,9 +116,8 @@ class Lifted:
             return value, []
         if not isinstance(value, tuple) or len(value) != 2:
             raise Problem("with has_aux=True the function must return (output, aux).", RuntimeError)
-        reader = Flattener(is_compiling())
-        self.aux = reader.tree(value[1], 0, "aux")
-        return value[0], reader.leaves
+        aux, self.aux = flatten(value[1], "aux")
+        return value[0], aux
 
     def _call(self, chosen: Any) -> object:
         given = dict(zip(self.positions, [chosen] if self.is_single else chosen, strict=True))

@@ -1,6 +1,5 @@
 """`patch()`: routes `torch.vmap` through treevmap."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +8,8 @@ from torch.compiler import is_compiling
 
 from treevmap.api import CALL, vmap
 from treevmap.call import History, MappedFunction
-from treevmap.compat.transforms import swap_vmap_impl
-
-_lock = threading.Lock()
-_active: list["Patch"] = []
-
+from treevmap.compat.replaceable import VMAP_IMPL
+from treevmap.runtime.installs import PATCH
 
 # The others would change what torch.vmap's callers get back.
 _DEFAULTS = ("randomness", "chunk_size", "checkpoint", "progress", "mode", "compile", "group")
@@ -25,9 +21,7 @@ class Patch:
     def __init__(self, defaults: dict[str, Any]) -> None:
         self._defaults = defaults
         self._histories: dict[tuple[int, int | None], History] = {}
-        with _lock:
-            self._found = swap_vmap_impl(self._vmap_impl)
-            _active.append(self)
+        PATCH.hold(self)
 
     def _vmap_impl(
         self,
@@ -60,21 +54,25 @@ class Patch:
         call.history = self._histories.setdefault(key, call.history)
 
     def undo(self) -> None:
-        with _lock:
-            if self not in _active:
-                return
-            position = _active.index(self)
-            del _active[position]
-            if position == len(_active):
-                swap_vmap_impl(self._found)
-            else:  # a later patch is still in force, and will restore this in its turn
-                _active[position]._found = self._found
+        PATCH.release(self)
 
     def __enter__(self) -> "Patch":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.undo()
+
+
+@PATCH.part
+def _route() -> None:
+    def to_latest_patch(original: Callable[..., Any]) -> Callable[..., Any]:
+        def vmap_impl(*args: Any, **kwargs: Any) -> Any:
+            patches: list[Any] = [*PATCH.holders]
+            return (patches[-1]._vmap_impl if patches else original)(*args, **kwargs)
+
+        return vmap_impl
+
+    PATCH.replace(VMAP_IMPL, to_latest_patch)
 
 
 def patch(**options: Any) -> Patch:

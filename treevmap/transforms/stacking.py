@@ -20,10 +20,6 @@ from treevmap.tree.search import holds_data
 T = TypeVar("T")
 
 
-class _BatchReader(InputReader):
-    option, remedy = "dim", ""
-
-
 def _is_member(tree: object) -> bool:
     """A module that was registered as a container, such as TensorDictParams, is not."""
     is_plain = isinstance(tree, (nn.ModuleList, Ensemble)) or registered(type(tree)) is None
@@ -66,7 +62,8 @@ def unstack(tree: T, dim: int = 0) -> list[T]:
     """
     if isinstance(tree, Ensemble) and dim == 0:
         return cast(list[T], unstack_modules(tree))
-    reader = _BatchReader(portable=False, merges=False)
+    reader = InputReader(portable=False, merges=False)
+    reader.option, reader.remedy = "dim", ""
     try:
         arguments = read_arguments(reader, lambda tree: tree, [tree], {}, operator.index(dim))
         if not reader.leaves and not reader.batched:

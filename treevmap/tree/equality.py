@@ -2,19 +2,22 @@
 
 import functools
 import weakref
+from collections.abc import Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor
 
 from treevmap.compat.dispatch import raw_access
-from treevmap.compat.tensors import has_values, storage_key
+from treevmap.compat.tensors import has_values, is_dense, storage_key
 from treevmap.compat.transforms import is_wrapped, physical
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.containers.standins import StandIn
 from treevmap.tree.search import holds_data, is_array
 
 _MAX_DEPTH = 60  # ends cycles, which then count as a difference
+
+_SEQUENCE_ITERATORS = {type(iter([0])), type(iter((0,))), type(iter(range(0)))}
 
 
 def same_memory(a: Tensor, b: Tensor) -> bool:
@@ -24,13 +27,22 @@ def same_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
-    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+    if (a.dtype, a.device) != (b.dtype, b.device) or not (a.is_nested or a.shape == b.shape):
         return False
     if not has_values(a):
         return True
+    if not (is_dense(a) and is_dense(b)):
+        return a.layout == b.layout and same(_dense_parts(a), _dense_parts(b))
     if not (is_wrapped(a) or is_wrapped(b)) and a.equal(b):
         return True
     return not any_differs(a, b)
+
+
+def _dense_parts(tensor: Tensor) -> Sequence[Tensor]:
+    if tensor.is_nested:
+        return tensor.unbind()
+    entries = tensor.detach().to_sparse().coalesce()
+    return entries.indices(), entries.values()
 
 
 def any_differs(a: Tensor, b: Tensor) -> Tensor:
@@ -55,6 +67,8 @@ def _parts_of(value: Any) -> Any:
         return value.__func__, value.__self__
     if cls is functools.partial:
         return value.func, value.args, value.keywords
+    if cls in _SEQUENCE_ITERATORS:  # a module may keep one from its construction
+        return value.__reduce__()
     container = container_for(cls)
     if container is None:
         return None

@@ -1,13 +1,14 @@
 """The one traversal that turns a tree into its tensors and a `TreeSpec`."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import optree
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from treevmap.containers.plain import is_record
 from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import ATOMS, container_for
 from treevmap.containers.standins import StandIn
@@ -15,20 +16,31 @@ from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF, Leaf, TreeSpec
 from treevmap.tree.dims import LEAF_DIMS, Dims, OutDims, match
 from treevmap.tree.parents import WEAK, BackReference, Parent, refers_to
-from treevmap.tree.search import holds_data, reachable
+from treevmap.tree.search import holds_data, reachable, way_to_data
 from treevmap.tree.spec import Constant, Nest, Node, accessor
 
 DEPTH_LIMIT = 200  # a few Python frames a level must fit the default recursion limit
 _MAX_DEPTH = DEPTH_LIMIT + 4  # leaves room for the tuple or dict that a function wraps it in
+_SHALLOW = 4
 _NESTABLE = frozenset({tuple, list, dict})
 _ONLY_TENSORS = {Tensor}
 # A container's metadata, the dims of its children (one for all, or a list), and its own dim.
 Plan = tuple[object, Dims, int | None]
 
 
-def flatten(tree: object, root: str = "") -> tuple[list[Tensor], TreeSpec]:
-    """`spec.unflatten(tensors)` gives a copy of `tree` around the same tensors."""
+def flatten(
+    tree: object,
+    root: str = "",
+    is_leaf: Callable[[object], bool] | None = None,
+    opens_records: bool = False,
+) -> tuple[list[Any], TreeSpec]:
+    """`spec.unflatten(leaves)` gives a copy of `tree` around the same leaves.
+
+    These are the tensors, and whatever else `is_leaf` accepts, though not the settings of a module
+    or a tensordict. With `opens_records`, a dataclass is opened even if it holds no tensor.
+    """
     flattener = Flattener(is_compiling())
+    flattener.is_leaf, flattener.opens_records = is_leaf, opens_records
     return flattener.leaves, flattener.tree(tree, 0, root)
 
 
@@ -41,6 +53,9 @@ class Flattener:
 
     parents: Collection[int] = ()  # the depths of the ancestors that something within refers to
     option = "dims"  # what errors call the dims
+    is_leaf: Callable[[object], bool] | None = None
+    opens_records = False
+    holders: Collection[int] = ()  # the ids of objects that are known to hold data
 
     def __init__(self, portable: bool = False) -> None:
         self.leaves: list[Any] = []
@@ -66,6 +81,12 @@ class Flattener:
         cls = type(value)
         is_uniform = type(dim) in LEAF_DIMS
         if cls is Tensor and is_uniform and dim is not None:
+            return self.leaf(value, dim)
+        if (
+            self.is_leaf is not None
+            and self.is_leaf(value)
+            and not any(map(_has_settings, self.ancestors))
+        ):
             return self.leaf(value, dim)
         if cls in _NESTABLE and is_uniform and not self.portable:
             return self.nest(value, dim)
@@ -105,7 +126,9 @@ class Flattener:
         return range(start, len(self.dims))
 
     def nest(self, value: Any, dim: Dims) -> TreeSpec:
-        items, shape = optree.tree_flatten(value, _ends_nest, none_is_leaf=True)
+        is_leaf = self.is_leaf
+        ends = _ends_nest if is_leaf is None else lambda item: _ends_nest(item) or is_leaf(item)
+        items, shape = optree.tree_flatten(value, ends, none_is_leaf=True)
         if (leaves := self.all_leaves(items, dim)) is not None:
             return Nest(shape, leaves)
         parts: list[TreeSpec] = []
@@ -155,7 +178,11 @@ class Flattener:
 
     def must_open(self, value: object, dim: Dims) -> bool:
         """Whether to take apart an object of a class that nobody registered."""
+        if id(value) in self.holders or (self.opens_records and is_record(value)):
+            return True
         if holds_data(value):
+            # A search from each level of a deep tree would take quadratic time.
+            self.holders = way_to_data(value) if len(self.ancestors) > _SHALLOW else ()
             return True
         is_held_weakly = not self.portable and any(map(weakref.getweakrefcount, self.ancestors))
         return is_held_weakly and any(self._parent_of(v) is not None for v in reachable(value))
@@ -185,16 +212,24 @@ def _ends_nest(value: object) -> bool:
     return type(value) not in _NESTABLE
 
 
-def _children_of(value: object) -> list[tuple[object, object]]:
+def _has_settings(value: object) -> bool:
     container = container_for(type(value))
-    if container is None or (container.inferred and not holds_data(value)):
+    return isinstance(value, nn.Module) or (container is not None and bool(container.batch_shape))
+
+
+def _children_of(value: object, holders: Collection[int]) -> list[tuple[object, object]]:
+    container = container_for(type(value))
+    if container is None or (
+        container.inferred and id(value) not in holders and not holds_data(value)
+    ):
         return []
     return list(by_key(container.flatten(value)[0]).items())
 
 
 def _too_deep(root: object) -> Problem:
     """Tell a cycle from mere depth, without recursion."""
-    trail = [("", root, iter(_children_of(root)))]
+    holders = way_to_data(root)
+    trail = [("", root, iter(_children_of(root, holders)))]
     while trail and len(trail) <= _MAX_DEPTH:
         path, value, children = trail[-1]
         for key, child in children:
@@ -205,7 +240,7 @@ def _too_deep(root: object) -> Problem:
                     "treevmap.register the class and keep that field in its metadata.",
                     path=here,
                 )
-            trail.append((here, child, iter(_children_of(child))))
+            trail.append((here, child, iter(_children_of(child, holders))))
             break
         else:
             trail.pop()

@@ -1,20 +1,24 @@
 """Weak references to a container from within it, which must follow it when it is rebuilt."""
 
-import contextvars
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from treevmap.containers.plain import blank, take_over
 from treevmap.core.spec import TreeSpec
 from treevmap.tree.spec import Node
 
 WEAK = frozenset({weakref.ref, *weakref.ProxyTypes})
-_rebuilding: contextvars.ContextVar[dict[int, object]] = contextvars.ContextVar("rebuilding")
 
 
 def refers_to(value: Any, parent: object) -> bool:
     return type(value) in WEAK and any(value is ref for ref in weakref.getweakrefs(parent))
+
+
+class _WithParents(list[object]):
+    """The leaves, and by depth the `Parent`s that are being rebuilt."""
+
+    parents: dict[int, object]
 
 
 class BackReference(TreeSpec):
@@ -26,7 +30,7 @@ class BackReference(TreeSpec):
         self.depth, self.is_proxy = depth, is_proxy
 
     def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
-        parent = _rebuilding.get()[self.depth]
+        parent = cast(_WithParents, leaves).parents[self.depth]
         return weakref.proxy(parent) if self.is_proxy else weakref.ref(parent)
 
     def matches(self, other: object) -> bool:
@@ -49,8 +53,6 @@ class Parent(Node):
 
     def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
         parent = blank(self.cls)
-        token = _rebuilding.set(_rebuilding.get({}) | {self.depth: parent})
-        try:
-            return take_over(parent, super().unflatten(leaves, size))
-        finally:
-            _rebuilding.reset(token)
+        within = _WithParents(leaves)
+        within.parents = getattr(leaves, "parents", {}) | {self.depth: parent}
+        return take_over(parent, super().unflatten(within, size))

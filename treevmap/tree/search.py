@@ -39,8 +39,8 @@ def captured_by(value: Any) -> list[Any]:
     return []
 
 
-def reachable(value: Any) -> Iterator[Any]:
-    """`value` and all that it holds, each once, so cycles are safe."""
+def reachable(value: Any, parents: dict[int, int] | None = None) -> Iterator[Any]:
+    """`value` and all that it holds, each once. `parents` gets the id of what holds each, by id."""
     seen, pending = set(), [value]
     while pending:
         value = pending.pop()
@@ -51,7 +51,9 @@ def reachable(value: Any) -> Iterator[Any]:
         cls = type(value)
         # The arrays inside NumPy's own objects, such as generators, are not the user's data.
         if not (cls in ATOMS or issubclass(cls, _DEAD_ENDS) or cls.__module__.startswith("numpy")):
-            pending += gc.get_referents(value)
+            pending += (held := gc.get_referents(value))
+            if parents is not None:
+                parents.update({id(item): id(value) for item in held if id(item) not in seen})
 
 
 def _opened(value: Any) -> list[Any]:
@@ -89,6 +91,16 @@ def holds_data(value: Any) -> bool:
     if is_compiling():
         return len(tensors_in(value)) > 0
     return any(map(_is_data, reachable(value)))
+
+
+def way_to_data(value: Any) -> set[int]:
+    """The ids of the objects between `value` and some data that it holds."""
+    parents: dict[int, int] = {}
+    found = None if is_compiling() else next(filter(_is_data, reachable(value, parents)), None)
+    way, key = set(), id(found)
+    while found is not None and key in parents:
+        way.add(key := parents[key])
+    return way
 
 
 def nearby(values: list[Any], depth: int = 3) -> list[Any]:

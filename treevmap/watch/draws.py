@@ -1,17 +1,19 @@
 """Snapshots of the random generators that this thread draws from."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Generator, Tensor
 
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
-from treevmap.compat.draws import observing_draws
 from treevmap.compat.generators import accelerator_generators, default_generator, identity_of
 from treevmap.core.errors import Problem
+from treevmap.runtime.frame import current_frame, frame_with
+from treevmap.watch.random_ops import observing_draws
+
+T = TypeVar("T")
 
 
 def state_of(generator: Generator) -> Tensor:
@@ -28,8 +30,8 @@ class RngSnapshot:
     """While it is entered, it notes the state of each generator before the first draw from it.
 
     Draws of other threads go unseen, so code that draws nothing never has a generator rewound.
-    But so do those of a custom kernel. Where these `must_repeat`, an accelerator's generator is
-    noted whoever draws from it.
+    A custom kernel's draws go unseen too. With `must_repeat`, they count: the accelerator's
+    generator is then noted whoever draws from it.
     """
 
     def __init__(
@@ -92,9 +94,28 @@ class RngSnapshot:
         """Whether the generators are where they were at the `fork`."""
         return all(is_in_state(*pair) for pair in (self.states | reached.states).values())
 
-    def forbid_draws(self) -> None:
-        """Enforce `randomness="error"` where torch cannot."""
-        if self.moved():
+
+class DrawPolicy(RngSnapshot):
+    """Makes runs that follow one another obey `randomness`, as the examples of one run do.
+
+    Each `with` block is a run. Within one, `start_run` begins another.
+    """
+
+    def __init__(self, randomness: str, must_repeat: bool = False) -> None:
+        super().__init__(must_repeat=must_repeat or randomness == "same")
+        self.randomness = randomness
+
+    def start_run(self) -> None:
+        if self.randomness == "same":
+            self.rewind()
+
+    def __enter__(self) -> Self:
+        self.start_run()
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if exception[0] is None and self.randomness == "error" and self.moved():
             self.rewind()
             raise Problem(
                 'the function draws random numbers, which randomness="error" forbids. Pass '
@@ -102,25 +123,34 @@ class RngSnapshot:
                 RuntimeError,
             )
 
+    def call(self, run: Callable[..., T], *args: object) -> T:
+        with self:
+            return run(*args)
 
-_parted = threading.local()
+    def call_between_reads(self, run: Callable[..., object], *args: object) -> None:
+        """For the runs of a stream, whose reader draws too, and must not be rewound."""
+        if self.randomness != "same":
+            run(*args)
+            return
+        of_reader = self.now()
+        self.rewind(everything=True)
+        self.call(run, *args)
+        of_reader.rewind(everything=True)
 
 
 def forbid_later_draws(draws: RngSnapshot) -> None:
     """Examples have drawn different amounts, so in a loop their next draws would differ."""
-    getattr(_parted, "snapshots", []).append(draws.now())
+    if (snapshots := current_frame().uneven_draws) is not None:
+        snapshots.append(draws.now())
 
 
 @contextlib.contextmanager
 def one_stream_of_draws() -> Iterator[None]:
     """Around a run with `randomness="same"`. It enforces `forbid_later_draws`."""
-    outer = getattr(_parted, "snapshots", [])
-    _parted.snapshots = own = []  # type: ignore[var-annotated]
-    try:
+    snapshots: list[RngSnapshot] = []
+    with frame_with(uneven_draws=snapshots):
         yield
-    finally:
-        _parted.snapshots = outer
-    if any(snapshot.moved() for snapshot in own):
+    if any(snapshot.moved() for snapshot in snapshots):
         raise Problem(
             'with randomness="same", it draws after a cond or while_loop in which examples drew '
             'different amounts. Draw before that, or use randomness="different" or mode="auto".',

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from treevmap.compat.containers import buffers_of
-from treevmap.compat.dispatch import raw_access
-from treevmap.compat.interception import Listener
+from treevmap.compat.dispatch import no_dispatch_modes, raw_access
 from treevmap.compat.tensors import storage_key
 from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.interception import Listener
 from treevmap.watch.storages import StorageWatcher
 
 _MISSING: Any = object()
@@ -111,3 +111,19 @@ def undone() -> Iterator[None]:
     finally:
         start.rewind()
         journal.log.undo()
+
+
+class OpaqueWrites(StorageWatcher):
+    """Reports the writes of one call to tensors that it did not make, before they happen."""
+
+    def __init__(self, report: Callable[[Tensor], object]) -> None:
+        super().__init__()
+        self.report = report
+        self.log = UndoLog()
+
+    def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        for tensor in written:
+            if (key := storage_key(tensor)) is None or key not in self.fresh:
+                with no_dispatch_modes():
+                    self.report(tensor)
+                self.log.keep(tensor)

@@ -103,3 +103,13 @@ def same_rows(a: Tensor, a_dim: int, b: Tensor, b_dim: int) -> bool:
 def span_of(tensor: Tensor) -> tuple[int, int]:
     """The bytes of its storage from its first to its last."""
     return _region(physical(tensor), 0)[:2]
+
+
+def overlaps_in_part(a: Tensor, b: Tensor) -> bool:
+    """For views of one storage, as one example has them. Like torch, it judges only gapless ones."""
+    ours, theirs = _region(a, 0), _region(b, 1)
+    pairs = (a, ours), (b, theirs)
+    if any(region.end - region.start != t.numel() * t.element_size() for t, region in pairs):
+        return False
+    is_same = ours[:2] == theirs[:2] and a.stride() == b.stride()
+    return not is_same and ours.start < theirs.end and theirs.start < ours.end

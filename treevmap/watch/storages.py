@@ -1,13 +1,13 @@
 """Follows storages through the dispatcher: which are new, and what they derive from."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import DispatchMode, WrapperTensor, no_function_modes, written_by
-from treevmap.compat.tensors import storage_key
+from treevmap.compat.tensors import storage_key, version
 
 
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
@@ -34,6 +34,9 @@ class StorageWatcher(DispatchMode):
     def allocated(self, tensor: Tensor, is_marked: bool) -> None:
         """Called for each new storage."""
 
+    def aliased(self, tensor: Tensor) -> None:
+        """Called for each result that is a view of an input, or that input itself."""
+
     def is_any_marked(self, inputs: list[Tensor], keys: set[int | None]) -> bool:
         return not self.marked.isdisjoint(keys)
 
@@ -54,7 +57,14 @@ class StorageWatcher(DispatchMode):
             written = written and tensors_among(written)
             self.before(func, inputs, written)
             keys = {*map(storage_key, inputs)}
+            versions = (
+                [*map(version, written)] if written and args and type(args[0]) is list else ()
+            )
             result = func(*args, **kwargs)
+            # Under any dispatch mode, torch forgets to count the writes of ops on lists of tensors.
+            for tensor, before in zip(written, versions, strict=False):
+                if before is not None and version(tensor) == before:
+                    torch.autograd.graph.increment_version(tensor)
             is_marked = self.is_any_marked(inputs, keys) or self.marks(func)
             if is_marked:
                 self.marked.update(map(storage_key, written))
@@ -65,9 +75,38 @@ class StorageWatcher(DispatchMode):
                     self.fresh.add(key)
                     (self.marked.add if is_marked else self.marked.discard)(key)
                     self.allocated(tensor, is_marked)
+                else:
+                    self.aliased(tensor)
         return result
 
 
 def _is_new_constant(op: Any, tensor: Tensor) -> bool:
     """torch.tensor fills its memory unseen, then announces it. from_numpy borrows its memory."""
     return op is torch.ops.aten.lift_fresh.default and tensor.untyped_storage().resizable()
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with `change` applied to the tensors that torch would find in it."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) is dict:
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*map_tensors(change, (value.start, value.stop, value.step)))
+    if not isinstance(value, (list, tuple)) or type(value) is torch.Size:
+        return value
+    items = [map_tensors(change, item) for item in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return getattr(type(value), "_make", type(value))(items)
+
+
+class Unread(StorageWatcher):
+    """Takes from `keys` each storage that an op reads or writes."""
+
+    def __init__(self, keys: Iterable[int | None]) -> None:
+        super().__init__()
+        self.keys = {*keys}
+
+    def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        self.keys.difference_update(map(storage_key, inputs))

@@ -1,21 +1,17 @@
 """The one test of whether tensors were written to."""
 
-import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from treevmap.compat.dispatch import raw_access, written_by
-from treevmap.compat.kernels import BATCHED, override
+from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_dense, requires_grad, storage_key, version
 from treevmap.compat.transforms import physical
 from treevmap.tree.equality import any_differs, same_values
 
-# Norm layers update their running statistics without torch counting the write, so we count it.
-_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+# The writes that torch does not count, by storage.
 _updates: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
@@ -26,24 +22,10 @@ def count_write(tensor: Tensor) -> None:
         _updates[storage] = _updates.get(storage, 0) + 1
 
 
-def _count_update(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for tensor in written_by(op, args, kwargs):
-        if tensor is not None:
-            count_write(tensor)
-    return NotImplemented
-
-
-@functools.cache
-def _watch_norms() -> None:
-    for name in _NORMS:
-        override(getattr(torch.ops.aten, name).default, BATCHED, _count_update)
-
-
 def _write_count(tensor: Tensor) -> int | None:
     count = version(tensor)
     if count is None or storage_key(tensor) is None:
         return count
-    _watch_norms()
     return count + _updates.get(physical(tensor).untyped_storage(), 0)
 
 
@@ -99,3 +81,11 @@ def were_written(trackers: Sequence[WriteTracker]) -> list[bool]:
         for index, value in zip(indices, values, strict=True):
             answers[index] = value
     return [*map(bool, answers)]
+
+
+def countable(copy: Callable[[], Tensor]) -> Tensor:
+    """Inference tensors do not count their writes."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return copy()
+    with torch.inference_mode(False), torch.no_grad():
+        return copy()

@@ -144,5 +144,13 @@ def read_arguments(
     slots = () if reader.merger is None else reader.merger.slots
     reader.merger = None  # the two refer to each other, which would keep the members alive
     return Arguments(
-        func, positional, named, kwargs, reader.shared, reader.batched, reader.stacks, slots, set()
+        func=func,
+        positional=positional,
+        named=named,
+        keywords=kwargs,
+        shared=reader.shared,
+        batched=reader.batched,
+        stacks=reader.stacks,
+        slots=slots,
+        known_ids=set(),
     )

@@ -7,15 +7,17 @@ from typing import Final
 import torch
 from torch import Tensor
 
-from treevmap.compat.transforms import Level
+from treevmap.compat.tensors import storage_key
 from treevmap.core.errors import Problem, name_examples
 from treevmap.core.names import name_of, title_of
-from treevmap.core.output import ChunkOutput, Stacked
-from treevmap.core.program import Program, Together, Watch
+from treevmap.core.output import Assignment, ChunkOutput, Stacked
+from treevmap.core.program import InGroups, Program, Watch
 from treevmap.core.rows import Rows
 from treevmap.core.spec import FIRST_LEAF, Leaf
 from treevmap.members.examples import MemberExamples
+from treevmap.members.gradients import InputGradients, watched_inputs
 from treevmap.members.slots import Common
+from treevmap.members.source import Members
 from treevmap.members.unsplit import MemberAssignment
 from treevmap.pipeline.bind.arguments import Arguments, InDims, read_arguments
 from treevmap.pipeline.bind.inputs import InputReader
@@ -27,6 +29,7 @@ from treevmap.pipeline.bind.sizes import measure
 from treevmap.pipeline.bind.suspects import warn_of_inputs
 from treevmap.pipeline.chunks.sources import Sources, with_aliases_marked
 from treevmap.pipeline.collect.collector import Collector
+from treevmap.runtime.level import Level
 from treevmap.tree.dims import Dims
 from treevmap.tree.search import nearby
 from treevmap.tree.spec import Constant
@@ -54,8 +57,12 @@ def bind(
     binding: Binding,
     is_traced: bool = False,
     keeps_common: bool = True,
+    numbers: Sequence[int] | None = None,
 ) -> Program:
-    """Without `keeps_common`, even what all members of a stack hold is stacked."""
+    """Without `keeps_common`, even what all members of a stack hold is stacked.
+
+    `numbers` are those of the examples, if they are part of a larger batch.
+    """
     portable = is_traced or binding.compiles  # a trace would miss a write to what they share
     reader = InputReader(portable, binding.mode != "loop", keeps_common and not portable)
     if binding.name != "vmap":
@@ -69,6 +76,8 @@ def bind(
     if reader.passed and not is_traced:
         warn_of_inputs(arguments, binding.name, dims, size, reader.passed)
     is_strict, leaves = binding.mode == "strict", reader.leaves
+    watched = watched_inputs(leaves)
+    gradients = InputGradients(leaves, dims, watched, size) if watched else None
     marked = (
         leaves
         if is_strict or is_traced
@@ -76,23 +85,40 @@ def bind(
     )
     sources = Sources(marked, dims, is_strict)
     is_irregular = not is_strict and any(source.needs_loop for source in sources)
-    function = BoundFunction(arguments, binding, portable, is_irregular)
+    function = BoundFunction(
+        arguments,
+        binding,
+        portable=portable,
+        is_irregular=is_irregular,
+        gradients=gradients,
+        numbers=numbers,
+    )
     whole = None if arguments.slots else reader.leaves
     is_uneven = is_irregular or (
         whole is None and any(slot.is_uneven() for slot in arguments.slots)
     )
     return Program(
-        function,
-        sources,
-        dims,
-        size,
-        binding.randomness,
-        whole,
-        is_uneven,
-        reader.is_lazy,
-        not is_strict and not is_traced,
-        whole is None and any(type(slot) is Common for slot in arguments.slots),
+        function=function,
+        sources=sources,
+        dims=dims,
+        size=size,
+        randomness=binding.randomness,
+        whole=whole,
+        is_uneven=is_uneven,
+        is_lazy=reader.is_lazy,
+        checks_values=not is_strict and not is_traced,
+        has_common=whole is None and any(type(slot) is Common for slot in arguments.slots),
+        numbers=numbers,
+        shared_members=frozenset()
+        if whole is not None or is_traced
+        else _shared_members(arguments, leaves),
     )
+
+
+def _shared_members(arguments: Arguments, leaves: Sequence[object]) -> frozenset[int | None]:
+    shared = frozenset(map(storage_key, arguments.shared_tensors()))
+    members = [leaf.members for leaf in leaves if type(leaf) is Members] if shared else []
+    return shared.intersection(storage_key(tensor) for tensors in members for tensor in tensors)
 
 
 @dataclass(slots=True, eq=False)
@@ -103,32 +129,42 @@ class BoundFunction:
     binding: Final[Binding]
     portable: Final[bool]
     is_irregular: Final[bool]  # whether a looped input is sparse or nested, as outputs then may be
+    gradients: Final[InputGradients | None]
+    numbers: Final[Sequence[int] | None]
 
     def on_chunk(
         self, leaves: list[Tensor], rows: Rows, level: Level, watch: Watch | None
     ) -> ChunkOutput:
         arguments, binding = self.arguments, self.binding
         members = MemberExamples(arguments, leaves, None) if arguments.slots else None
+        gradients = self.gradients
         if watch is None:
+            if gradients is not None:
+                gradients.give(leaves)
             value = arguments.call(leaves if members is None else members.leaves)
         else:
             with watch(level, leaves, () if members is None else members.examples()) as go_alone:
+                if gradients is not None:
+                    gradients.give(leaves)
                 if members is not None:
                     members.refusals.go_alone = None if self.portable else go_alone
                 value = arguments.call(leaves if members is None else members.leaves)
             if members is not None:
                 members.refusals.go_alone = None
             rows = rows if self.portable or level.size == rows.count else rows.first()
+        assignments: Sequence[Assignment] = (
+            () if gradients is None else gradients.assigned(leaves, level, rows)
+        )
         if members is None and type(value) is Tensor and type(binding.out_dims) is int:
             tensor, dim = level.unwrap(value)
             if dim == binding.out_dims and type(tensor) is Tensor:  # the usual case needs no reader
-                return ChunkOutput(rows, FIRST_LEAF, (Stacked(tensor, dim),))
+                return ChunkOutput(rows, FIRST_LEAF, (Stacked(tensor, dim),), assignments)
         reader_class = OutputReader if binding.reader is None else binding.reader
         reader = reader_class(arguments, members, level, binding.keeps_rows, self.portable)
         spec, found = reader.read(value, binding.out_dims)
-        return ChunkOutput(
-            rows, spec, found, () if members is None else self._assigned(members, level, rows)
-        )
+        if members is not None:
+            assignments = [*assignments, *self._assigned(members, level, rows)]
+        return ChunkOutput(rows, spec, found, assignments)
 
     def _assigned(
         self, members: MemberExamples, level: Level | None, rows: Rows
@@ -140,39 +176,45 @@ class BoundFunction:
         ]
 
     def _values(
-        self, examples: Iterable[Sequence[Tensor]], start: int, together: Together | None
-    ) -> Iterator[tuple[MemberExamples | None, object]]:
-        """What the function returns for each example."""
-        arguments = self.arguments
-        if together is not None:
-            all_members = [
-                MemberExamples(arguments, leaves, row) for row, leaves in enumerate(examples, start)
+        self, examples: Iterable[Sequence[Tensor]], start: int, in_groups: InGroups | None
+    ) -> Iterator[tuple[Sequence[Tensor], MemberExamples | None, object]]:
+        """The leaves and the members of each example, and what the function returns for it."""
+        arguments, numbers = self.arguments, self.numbers
+        if in_groups is not None:
+            all_leaves = [*examples]
+            built = [
+                MemberExamples(arguments, leaves, row)
+                for row, leaves in enumerate(all_leaves, start)
             ]
-            values = together(_OnLeaves(arguments), [members.leaves for members in all_members])
-            yield from zip(all_members, values, strict=True)
+            first = start if numbers is None else numbers[start]
+            values = in_groups(_OnLeaves(arguments), [members.leaves for members in built], first)
+            yield from zip(all_leaves, built, values, strict=True)
             return
         for row, leaves in enumerate(examples, start):
             members = MemberExamples(arguments, leaves, row) if arguments.slots else None
             try:
                 value = arguments.call(leaves if members is None else members.leaves)
             except Exception as error:
-                for stack in arguments.stacks[:1]:
-                    name_examples(error, stack.numbers[row : row + 1])
+                name_examples(error, () if numbers is None else numbers[row : row + 1])
                 raise
-            yield members, value
+            yield leaves, members, value
 
     def on_examples(
-        self, examples: Iterable[Sequence[Tensor]], rows: Rows, together: Together | None = None
+        self, examples: Iterable[Sequence[Tensor]], rows: Rows, in_groups: InGroups | None = None
     ) -> ChunkOutput:
         arguments, dims = self.arguments, self.binding.out_dims
         collector = Collector(rows, frees_chunks=False)
         alike: list[Tensor] = []  # lone tensors of one kind, which are cheaper to join directly
-        assignments: list[MemberAssignment] = []
+        assignments: list[Assignment] = []
+        if (gradients := self.gradients) is not None:
+            examples = map(gradients.given_in_loop, examples)
         reader_class = IrregularReader if self.is_irregular else self.binding.reader or OutputReader
         kind, joins_alike = None, dims == 0 and reader_class.stacks_tensors
-        for row, (members, value) in enumerate(
-            self._values(examples, rows.start, together), rows.start
+        for row, (leaves, members, value) in enumerate(
+            self._values(examples, rows.start, in_groups), rows.start
         ):
+            if gradients is not None:
+                assignments += gradients.assigned(leaves, None, Rows(row, 1))
             if members is not None and members.watched:
                 assignments += self._assigned(members, None, Rows(row, 1))
             if type(value) is Tensor and joins_alike and len(alike) == row - rows.start:
@@ -195,6 +237,9 @@ class BoundFunction:
         return title_of(self.arguments.func, self.binding.name)
 
     def path_of(self, index: int) -> str:
+        for owner, gradient in self.gradients.index_of.items() if self.gradients else ():
+            if gradient == index:
+                return f"{self.path_of(owner)}.grad"
         return self.arguments.path_of(Leaf(index))
 
     def shared_tensors(self) -> list[Tensor]:
@@ -214,7 +259,7 @@ class BoundFunction:
 
 
 class _OnLeaves:
-    """The user's function, as one of the leaves of an example."""
+    """Adapts `func` to take a flat list of leaves. `nearby` finds `func` and `shared` in it."""
 
     def __init__(self, arguments: Arguments) -> None:
         self.call, self.func, self.shared = arguments.call, arguments.func, arguments.shared

@@ -116,9 +116,7 @@ class InputReader(Reader):
             self.batched.append((shape[batch_dim], batch_dim, value))
             self.is_lazy = self.is_lazy or container.is_lazy
             if type(value) is Examples:
-                stack = self._stack(None, value.members)
-                stack.numbers = value.numbers
-                return stack
+                return self._stack(None, value.members)
             if type(value) is Ensemble:
                 self.stacks.append(self.need_merger().ensemble(container, value))
                 return self.stacks[-1]

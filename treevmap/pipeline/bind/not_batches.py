@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from treevmap.compat.kernels import is_in_call
 from treevmap.core.errors import Problem
 from treevmap.core.spec import TreeSpec
+from treevmap.runtime.frame import is_in_call
 from treevmap.tree.search import holds_data
 from treevmap.tree.spec import Node
 

@@ -1,6 +1,5 @@
 """Reads what the function returned into a `ChunkOutput`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,14 +7,13 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.tensors import as_plain_tensor, storage_key
-from treevmap.compat.transforms import Level
 from treevmap.containers.plain import is_record
 from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import container_for
 from treevmap.containers.standins import StandIn
 from treevmap.core.errors import OutputMismatchError, Problem
 from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked
-from treevmap.core.spec import TreeSpec
+from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.members.examples import MemberExamples
 from treevmap.members.lineage import stack_behind
 from treevmap.members.slots import is_stateful
@@ -23,14 +21,15 @@ from treevmap.members.unsplit import Unsplit, UnsplitReader
 from treevmap.pipeline.bind.arguments import Arguments
 from treevmap.pipeline.bind.reader import Reader
 from treevmap.pipeline.bind.suspects import warn_of_output
-from treevmap.pipeline.collect.numbers import condense_number, is_number
-from treevmap.pipeline.collect.reductions import condense
+from treevmap.pipeline.collect.numbers import ReducedNumber, is_number, reduced_number
+from treevmap.pipeline.collect.reductions import REDUCTIONS
 from treevmap.rules.factored.tensor import as_dense
+from treevmap.runtime.level import Level
 from treevmap.tree.dims import Dims, without_lone_tuple
 from treevmap.tree.equality import same_values
 from treevmap.tree.flatten import Plan, flatten
 from treevmap.tree.search import captured_by, tensors_in
-from treevmap.tree.spec import Constant
+from treevmap.tree.spec import Constant, Node
 
 
 class OutputReader(Reader):
@@ -46,9 +45,9 @@ class OutputReader(Reader):
 
     def __init__(
         self,
-        arguments: Arguments | None,
-        members: MemberExamples | None,
-        level: Level | None,
+        arguments: Arguments | None = None,
+        members: MemberExamples | None = None,
+        level: Level | None = None,
         keeps_rows: bool = True,
         portable: bool = False,
     ) -> None:
@@ -93,7 +92,7 @@ class OutputReader(Reader):
             is_view = isinstance(dim, str) or self._is_shared(tensor)
             tensor = tensor.expand(level.size, *tensor.shape).movedim(0, place)
             tensor = tensor if is_view else tensor.clone(memory_format=torch.contiguous_format)
-        return condense(dim, tensor) if isinstance(dim, str) else Stacked(tensor, place)
+        return REDUCTIONS[dim].of_rows(tensor) if isinstance(dim, str) else Stacked(tensor, place)
 
     def _place(self, dim: int, ndim: int) -> int:
         if not -ndim <= dim < ndim:
@@ -109,7 +108,7 @@ class OutputReader(Reader):
         return id(tensor) in self.arguments.shared_ids()
 
     def _is_batched(self, value: object) -> bool:
-        return self.level is not None and any(map(self.level.batches, tensors_in(value)))
+        return self.level is not None and any(map(self.level.maps, tensors_in(value)))
 
     def has_rows(self, tensor: Tensor) -> bool:
         """Whether a tensor whose class says that it is unbatched differs between examples."""
@@ -127,13 +126,14 @@ class OutputReader(Reader):
         if type(dim) is not str or not is_number(value) or self._is_in_batch():
             return Reader.constant(self, value, dim)
         count = 1 if self.level is None else self.level.size
-        return self.leaf(condense_number(dim, value, count), None)
+        return self.leaf(reduced_number(REDUCTIONS[dim], value, count), None)
 
-    def _is_setting(self, cls: type, key: object, value: object) -> bool:
-        """A number in a private field, or in one that an argument of the class holds it in too."""
-        if not is_number(value) or _is_private(key):
-            return is_number(value)
-        return self.arguments is not None and self.arguments.holds(cls, key, value)
+    def _mark_settings(self, node: Node) -> None:
+        """A number that an argument of the same class holds in the same field is a setting."""
+        for key, child in node.children():
+            if type(child) is Leaf and type(number := self.leaves[child.index]) is ReducedNumber:
+                is_setting = self.arguments and self.arguments.holds(node.cls, key, number.constant)
+                number.is_setting = bool(is_setting)
 
     def _is_in_batch(self) -> bool:
         """Numbers within a container that has a batch shape describe it, not an example."""
@@ -171,7 +171,10 @@ class OutputReader(Reader):
                 return self._per_row(value, container, dim, stack.container)
             if container.stack is not None and container.stack_dim is None:
                 return self._per_row(value, container, dim, None)
-        return Reader.node(self, value, container, dim)
+        node = Reader.node(self, value, container, dim)
+        if container.inferred and type(dim) is str and isinstance(node, Node):
+            self._mark_settings(node)
+        return node
 
     def plan(
         self, value: object, container: Container, children: Children, meta: object, dim: Dims
@@ -190,8 +193,7 @@ class OutputReader(Reader):
                 self.refuse_lone_module(value)
             if container.inferred and type(dim) is str:
                 pairs = by_key(children).items()
-                is_setting = functools.partial(self._is_setting, type(value))
-                return meta, [0 if is_setting(k, v) else dim for k, v in pairs], None
+                return meta, [0 if _is_private(k) and is_number(v) else dim for k, v in pairs], None
             return Reader.plan(self, value, container, children, meta, dim)
         ndim = len(container.batch_shape(meta)) + 1
         return self.match_within(value, container, children, meta, dim, ndim)

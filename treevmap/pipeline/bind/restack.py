@@ -15,16 +15,12 @@ from treevmap.pipeline.bind.outputs import OutputReader
 from treevmap.pipeline.collect.collector import Collector
 
 
-class _TreeReader(OutputReader):
-    option, remedy = "dim", ""
-
-
 def stack_trees(trees: Sequence[object], dim: int, root: str) -> object:
     """`root` starts the paths in errors."""
     collector = Collector(Rows(0, len(trees)), frees_chunks=False, root=root)
     for row, tree in enumerate(trees):
-        reader = _TreeReader(None, None, None)
-        reader.root = root
+        reader = OutputReader()
+        reader.root, reader.option, reader.remedy = root, "dim", ""
         collector.add(ChunkOutput(Rows(row, 1), *reader.read(tree, dim)))
     return collector.result()
 

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from treevmap.core.errors import Problem
+from treevmap.core.events import emit, listeners
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program, Source
 from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.loans import Lender, give_back
+from treevmap.watch.storages import Unread
 
 _LENT = torch.empty(0, device="cpu")  # holds the place of a copy
 
@@ -51,15 +53,22 @@ class Job:
             rows = Rows(start, size if left > size else left)  # min() would fix a symbolic size
             tensors = [*map(next, columns)]
             loans = () if lender is None else lender.lend(rows, tensors)
-            output = execute(program, Chunk(rows, tensors))
+            if listeners:
+                emit("chunk", program.numbers_of(rows)[0])
+            if program.shared_members:
+                with Unread(program.shared_members) as unread:
+                    output = execute(program, Chunk(rows, tensors))
+            else:
+                output = execute(program, Chunk(rows, tensors))
             if loans:
-                stale = output.ran_on_members
-                give_back(program, [x for x in loans if not (stale and x.source.gathers)])
+                if output.ran_on_members:
+                    loans = [loan for loan in loans if not loan.source.gathers]
+                give_back(program, loans, unread.keys if program.shared_members else ())
             deliver(output)
             for assignment in output.assignments:
-                assignment.apply()
+                assignment()
             del output, loans, tensors  # before the next chunk allocates
-            self.left -= rows.count
+            self.left = self.left - rows.count  # torch.jit.trace makes sizes tensors, so no `-=`
             if left <= size:
                 return
             start, left = start + size, left - size

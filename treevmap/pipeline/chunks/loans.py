@@ -2,19 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.tensors import has_no_views, uncounted_writes, version
+from treevmap.compat.tensors import has_no_views, storage_key, uncounted_writes, version
 from treevmap.compat.transforms import layers, physical
 from treevmap.core.errors import WriteToAlias
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
 from treevmap.watch.overlap import overlapping
-from treevmap.watch.writes import WriteTracker, count_write, were_written
+from treevmap.watch.writes import WriteTracker, count_write, countable, were_written
 
 
 class Loan:
@@ -80,21 +80,16 @@ class Lender:
         return loans
 
 
-def countable(copy: Callable[[], Tensor]) -> Tensor:
-    """Inference tensors do not count their writes."""
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-        return copy()
-    with torch.inference_mode(False), torch.no_grad():
-        return copy()
+def give_back(program: Program, loans: Sequence[Loan], unread: Collection[int | None] = ()) -> None:
+    """Write back all that was changed, or else nothing.
 
-
-def give_back(program: Program, loans: Sequence[Loan]) -> None:
-    """Write back all that was changed, or else nothing."""
+    A shared argument whose storage is `unread` cannot have missed a write to a copy.
+    """
     answers = were_written([loan.tracker for loan in loans])
     written = [loan for loan, was_written in zip(loans, answers, strict=True) if was_written]
     if not written:
         return
-    aliased = _aliased(program, [program.sources[loan.index] for loan in written])
+    aliased = _aliased(program, [program.sources[loan.index] for loan in written], unread)
     for index in {loan.index: None for loan in written}:
         if (text := program.sources[index].refuse_write_back(aliased)) is not None:
             raise WriteToAlias(text, path=program.function.path_of(index))
@@ -102,9 +97,14 @@ def give_back(program: Program, loans: Sequence[Loan]) -> None:
         loan.give_back()
 
 
-def _aliased(program: Program, written: Sequence[Source]) -> set[int]:
+def _aliased(
+    program: Program, written: Sequence[Source], unread: Collection[int | None]
+) -> set[int]:
     """The ids of the arguments that share memory with another, if any of `written` may."""
     sources, shared = program.sources, program.function.shared_tensors()
+    shared = (
+        [tensor for tensor in shared if storage_key(tensor) not in unread] if unread else shared
+    )
     # Two sources of members may hold one tensor, in different rows.
     listed = [t for source in sources if source.gathers for t in source.tensors()]
     whole = [t for source in sources if not source.gathers for t in source.tensors()]

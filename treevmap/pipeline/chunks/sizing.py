@@ -3,20 +3,21 @@
 import logging
 import math
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from treevmap.compat.devices import autocast_is_on
 from treevmap.compat.transforms import physical
 from treevmap.compat.wording import is_out_of_memory
+from treevmap.core.backoff import Backoff, remember
 from treevmap.core.errors import MemoryBudgetWarning, Problem
-from treevmap.core.lines import warn_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program, Source
 from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.chunks.machine import free_memory
 from treevmap.pipeline.chunks.meter import Cost, Meter
+from treevmap.runtime.lines import warn_user
 from treevmap.watch.writes import WriteTracker
 
 log = logging.getLogger("treevmap")
@@ -28,8 +29,6 @@ _BYTES_PER_OP = 36 << 10
 _ALWAYS_FREE = 64 * _MIB  # below this, asking the system costs more than it is worth
 _SMALL = _MIB
 _SECOND_PROBE = 4
-_LONGEST_CEILING = 64  # calls
-_REMEMBERED_SIGNATURES = 64
 
 
 def parse_budget(text: str) -> int:
@@ -47,14 +46,6 @@ def parse_budget(text: str) -> int:
 
 class Budget(NamedTuple):
     limit: int | None  # in bytes, or None for "auto"
-
-
-class _Ceiling(NamedTuple):
-    """A size that was learned by running out of memory. The shortage may pass, so it expires."""
-
-    size: int
-    calls_left: int
-    calls: int  # twice as many each time that the larger size fails again
 
 
 Signature = tuple[object, ...]
@@ -84,7 +75,7 @@ class Sizer:
         self.budget = budget.limit
         self.scale = scale  # for work that comes later and cannot be measured now
         self.costs: dict[Signature, Cost] = {}
-        self.ceilings: dict[Signature, _Ceiling] = {}
+        self.ceilings = Backoff(shortest=1)  # the sizes that were left after running out of memory
         self.small: dict[Signature, int] = {}
         self.warned = False
 
@@ -97,19 +88,18 @@ class Sizer:
         program = job.program
         signature = _signature(program)
         cost = self.costs.get(signature) or self._learn(job, eager, signature)
-        size, ceiling = min(self._size(cost, program), job.rows.count), self.ceilings.get(signature)
-        if ceiling is not None and ceiling.calls_left:
-            size = min(size, ceiling.size)
-            self.ceilings[signature] = ceiling._replace(calls_left=ceiling.calls_left - 1)
+        size, ceilings = min(self._size(cost, program), job.rows.count), self.ceilings.setbacks
+        before, ceiling = ceilings.get(signature), self.ceilings.begin_call(signature)
+        size = size if ceiling is None else min(size, ceiling)
         title = program.function.title()
         log.debug("%s: chunks of %d examples, %.1f MiB each", title, size, cost.of(size) / _MIB)
         while job.left:
             size = self._advance(job, execute, size, job.left, signature)
-        if ceiling is not None and self.ceilings.get(signature) is ceiling:  # the shortage is over
-            self.ceilings.pop(signature, None)
-        if signature in self.costs and signature not in self.ceilings:
+        if ceiling is None and ceilings.get(signature) is before:  # the shortage is over
+            ceilings.pop(signature, None)
+        if signature in self.costs and signature not in ceilings:
             small = cost.largest_size(min(_SMALL, self.budget or _SMALL))
-            self._remember(self.small, signature, small)
+            remember(self.small, signature, small)
 
     def _learn(self, job: Job, eager: Executor, signature: Signature) -> Cost:
         """Measure the first two chunks, which are small and whose results count."""
@@ -130,13 +120,8 @@ class Sizer:
             self._advance(job, measured, size, size, signature)
             cost = meters[-1][0].cost(meters[-1][1], copied_each, meters[0])
         if size > 1 or job.left > 1:  # else the batch was too small to learn from
-            self._remember(self.costs, signature, cost)
+            remember(self.costs, signature, cost)
         return cost
-
-    def _remember(self, table: dict[Any, Any], signature: Any, value: Any) -> None:
-        if signature not in table and len(table) >= _REMEMBERED_SIGNATURES:
-            table.clear()  # one step, so threads need no lock, which Ctrl-C could leave held
-        table[signature] = value
 
     def _size(self, cost: Cost, program: Program) -> int:
         if self.budget is None:
@@ -197,16 +182,9 @@ class Sizer:
             size = min(size, job.left - stop) // 2
             if spoiled == job.left or not size or not is_out_of_memory(error):
                 raise
-            self._lower_ceiling(signature, size)
+            self.ceilings.note(signature, size)
             log.debug("%s: out of memory, now chunks of %d", job.program.function.title(), size)
         return size
-
-    def _lower_ceiling(self, signature: Signature, size: int) -> None:
-        old = self.ceilings.get(signature)
-        calls = (
-            1 if old is None else min(_LONGEST_CEILING, old.calls * (1 if old.calls_left else 2))
-        )
-        self._remember(self.ceilings, signature, _Ceiling(size, calls, calls))
 
 
 def _hides_writes(source: Source) -> bool:

@@ -9,29 +9,16 @@ from torch import Tensor
 from treevmap.compat.tensors import (
     as_single_view,
     autograd_forbids_writes,
-    copy_all,
     is_dense,
-    requires_grad,
+    is_differentiated,
     version,
 )
 from treevmap.core.errors import Problem
-from treevmap.core.program import Source
+from treevmap.core.program import WRITE_TO_ALIAS, Source
 from treevmap.core.rows import Rows
 from treevmap.watch.overlap import overlapping
 
 _VIEWS_AT_ONCE = 1024  # bounds the memory of the views themselves
-_WRITE_TO_ALIAS = (
-    "shares memory with another argument or example, and the function writes to it. Here it had "
-    "to be copied, so the other would miss the write. Pass a clone."
-)
-WRITE_TO_COMMON = (
-    "is one tensor in several members, and the function writes to it. Give each member its own, "
-    'or use mode="loop".'
-)
-
-
-def is_differentiated(tensor: Tensor) -> bool:
-    return torch.is_grad_enabled() and requires_grad(tensor)
 
 
 def _views_of_leaf(tensor: Tensor, size: int, dim: int, count: int | None) -> Iterator[Tensor]:
@@ -106,7 +93,7 @@ class Dense(Source):
             self.tensor.movedim(self.dim, 0)[rows.picked] = value.movedim(self.dim, 0)
 
     def refuse_write_back(self, aliased: set[int]) -> str | None:
-        return _WRITE_TO_ALIAS if aliased and id(self.tensor) in aliased else None
+        return WRITE_TO_ALIAS if aliased and id(self.tensor) in aliased else None
 
     def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
         if is_differentiated(chunk):
@@ -153,39 +140,6 @@ def with_aliases_marked(
     ]
 
 
-class Members(Source):
-    """The same tensor of every member of a stack. Only one chunk is stacked at a time."""
-
-    __slots__ = ("members",)
-    dim, gathers = 0, True
-
-    def __init__(self, members: Sequence[Tensor]) -> None:
-        self.members = members
-
-    def tensors(self) -> Sequence[Tensor]:
-        return self.members
-
-    def must_copy(self, rows: Rows, size: int) -> bool:
-        return True
-
-    def copies(self, rows: Rows, size: int) -> Iterator[Tensor]:
-        stop = rows.start + rows.count
-        for start in range(rows.start, stop, size):
-            yield torch.stack([*self.members[start : min(stop, start + size)]])
-
-    def write_back(self, rows: Rows, value: Tensor) -> None:
-        targets = [self.members[row] for row in rows.numbers()]
-        if is_differentiated(value) or not copy_all(targets, value):
-            for position, target in enumerate(targets):
-                target.copy_(value[position])
-
-    def refuse_write_back(self, aliased: set[int]) -> str | None:
-        ids = {*map(id, self.members)}
-        if len(ids) < len(self.members):
-            return WRITE_TO_COMMON
-        return None if ids.isdisjoint(aliased) else _WRITE_TO_ALIAS
-
-
 class Irregular(Dense):
     """A sparse or nested tensor. Its rows are not views, and torch cuts only COO tensors."""
 
@@ -217,7 +171,7 @@ class Irregular(Dense):
     def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
         if chunk.is_nested and self.dim == 0:
             return chunk.unbind()[rows.start : rows.start + rows.count]
-        return map(chunk.select, repeat(self.dim), rows.numbers())
+        return map(chunk.select, repeat(self.dim), rows.positions())
 
     def refuse_write_back(self, aliased: set[int]) -> str | None:
         return "is sparse or nested, and the function writes to a copy of it. Write to a clone."

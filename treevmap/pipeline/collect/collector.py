@@ -108,5 +108,5 @@ def _reordered(leaf: OutputLeaf, order: Rows) -> OutputLeaf:
         index = order.picked.to(leaf.tensor.device)
         return Stacked(leaf.tensor.index_select(leaf.dim, index), leaf.dim)
     if isinstance(leaf, Listed):
-        return Listed(leaf.join, [leaf.values[position] for position in order.numbers()])
+        return Listed(leaf.join, [leaf.values[position] for position in order.positions()])
     return leaf

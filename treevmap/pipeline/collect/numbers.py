@@ -1,15 +1,14 @@
 """Reduces Python numbers, exactly as Python would."""
 
 import enum
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from treevmap.core.errors import Problem
 from treevmap.core.output import Reduced
 from treevmap.core.rows import Rows
+from treevmap.pipeline.collect.reductions import Mean, Reduction
 
 
 def is_number(value: object) -> bool:
@@ -17,52 +16,44 @@ def is_number(value: object) -> bool:
     return (isinstance(value, Number) or is_numpy_bool) and not isinstance(value, enum.Enum)
 
 
-def _log_add(a: float, b: float) -> float:
-    high, low = max(a, b), min(a, b)
-    return high + math.log1p(math.exp(low - high)) if math.isfinite(a + b) else _larger(a, b)
-
-
-def _larger(a: Any, b: Any) -> Any:
-    return a if a > b or a != a else b  # NaN spreads, as in torch
-
-
-class _Reduction(NamedTuple):
-    repeat: Callable[[Any, int], Any]  # for one value in that many rows
-    merge: Callable[[Any, Any], Any]
-    of_none: Any
-
-
-_SUM = _Reduction(lambda value, count: value * count, lambda a, b: a + b, 0)
-_REDUCTIONS = {
-    "sum": _SUM,
-    "mean": _SUM._replace(of_none=math.nan),
-    "max": _Reduction(lambda value, _: value, _larger, None),
-    "min": _Reduction(lambda value, _: value, lambda a, b: a if a < b or a != a else b, None),
-    "logsumexp": _Reduction(lambda value, count: value + math.log(count), _log_add, -math.inf),
-}
-
-
 @dataclass(slots=True, eq=False)
 class ReducedNumber(Reduced):
-    name: Final[str]
+    kind: Final[type[Reduction]]
     value: Final[Any]
+    constant: Final[Any]  # what every row returned, or None if they differ
+    is_setting: bool  # every row returned what an argument holds in the same field
 
     def merged(self, other: "ReducedNumber") -> "ReducedNumber":
-        return ReducedNumber(self.name, _REDUCTIONS[self.name].merge(self.value, other.value))
+        is_constant = self.constant is not None and _are_equal(self.constant, other.constant)
+        return ReducedNumber(
+            self.kind,
+            self.kind.merge_numbers(self.value, other.value),
+            constant=self.constant if is_constant else None,
+            is_setting=is_constant and self.is_setting and other.is_setting,
+        )
 
     def result(self, rows: Rows) -> object:
-        return self.value / rows.count if self.name == "mean" and rows.count else self.value
+        if self.is_setting:
+            return self.constant
+        return self.value / rows.count if self.kind is Mean and rows.count else self.value
 
     def emptied(self) -> "ReducedNumber":
-        return condense_number(self.name, self.value, 0)
+        return self if self.is_setting else reduced_number(self.kind, self.value, 0)
 
     def describe(self) -> str:
-        return f"a Python number, by {self.name!r}"
+        return f"a Python number, by {self.kind.name!r}"
 
 
-def condense_number(name: str, value: object, count: int) -> ReducedNumber:
+def _are_equal(a: Any, b: Any) -> bool:
+    return bool(a == b or (a != a and b != b))
+
+
+def reduced_number(
+    kind: type[Reduction], value: object, count: int, is_setting: bool = False
+) -> ReducedNumber:
     """For `count` rows that all returned `value`."""
-    reduction = _REDUCTIONS[name]
-    if count == 0 and reduction.of_none is None:
-        raise Problem(f"cannot be reduced by {name!r}, as the batch is empty.", IndexError)
-    return ReducedNumber(name, reduction.of_none if count == 0 else reduction.repeat(value, count))
+    if count:
+        return ReducedNumber(kind, kind.repeat_number(value, count), value, is_setting)
+    if kind.of_no_numbers is None:
+        raise Problem(f"cannot be reduced by {kind.name!r}, as the batch is empty.", IndexError)
+    return ReducedNumber(kind, kind.of_no_numbers, constant=None, is_setting=False)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.tensors import has_values, requires_grad
+from treevmap.compat.tracing import is_jit_tracing
 from treevmap.compat.transforms import is_wrapped, vmap_levels
 from treevmap.core.errors import mismatch
 from treevmap.core.output import Listed, OutputLeaf, PerRow, Reduced, Repeated, Stacked
@@ -102,7 +103,7 @@ class Fold(Sink):
         if self.state is None:
             assert isinstance(leaf, Reduced)
             self.state = leaf
-        elif isinstance(leaf, type(self.state)):
+        elif type(leaf) is type(self.state):
             self.state = self.state.merged(leaf)
         else:
             raise mismatch(self.state.describe(), leaf.describe())
@@ -154,7 +155,8 @@ def sink_for(leaf: OutputLeaf, rows: Rows, frees_chunks: bool) -> Sink:
         return Fold()
     tensor, dim = leaf.tensor, leaf.dim
     is_plain = has_values(tensor) and tensor.layout is torch.strided and not requires_grad(tensor)
-    if not (frees_chunks and is_plain):
+    # On a batch of another size, a trace of copies into one buffer would leave memory unset.
+    if not (frees_chunks and is_plain) or is_jit_tracing():
         return Concatenate(leaf)
     shape = (*tensor.shape[:dim], rows.count, *tensor.shape[dim + 1 :])
     return Gather(tensor.new_empty(shape), dim, rows)  # unlike torch.empty, it joins an outer vmap

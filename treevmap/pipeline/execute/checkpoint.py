@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from treevmap.compat.backward import after_backward
 from treevmap.compat.devices import back_on, device_types
 from treevmap.compat.generators import is_default
-from treevmap.compat.graph import hooks_paused, is_older_than, next_node_number
-from treevmap.compat.kernels import within_call
+from treevmap.compat.graph import after_backward, hooks_paused
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.errors import Problem
@@ -25,6 +24,7 @@ from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.machine import release_freed_memory
 from treevmap.pipeline.execute.compiled import Compiled
+from treevmap.runtime.frame import in_new_frame
 from treevmap.watch.draws import RngSnapshot
 from treevmap.watch.journal import Journal
 from treevmap.watch.writes import WriteTracker
@@ -49,7 +49,7 @@ class _Recorder(Journal):
         self.reads: dict[int | None, Tensor] = {}
         self.views: set[tuple[Any, ...]] = set()
         self.bytes = 0
-        self.first_node = next_node_number()
+        self.made = WeakIdKeyDictionary()  # views that the run made, and tensors that it wrote to
         self.trainable: dict[int, Tensor] = {}  # those from before the run that require grad
         self.announced: set[int | None] = set()  # made unseen, as by NumPy, on every run
 
@@ -60,10 +60,14 @@ class _Recorder(Journal):
                 self.announced.add(storage_key(tensor))
             elif (key := storage_key(tensor)) not in self.fresh and key not in self.announced:
                 self.reads.setdefault(key, tensor)
-                if tensor.requires_grad and is_older_than(tensor, self.first_node):
+                if tensor.requires_grad and tensor not in self.made:
                     self.trainable[id(tensor)] = tensor
                 if key is not None:
                     self.views.add((key, tensor.storage_offset(), tensor.shape, tensor.dtype))
+
+    def aliased(self, tensor: Tensor) -> None:
+        if storage_key(tensor) not in self.fresh:
+            self.made[tensor] = True
 
     def allocated(self, tensor: Tensor, is_marked: bool) -> None:
         self.bytes += tensor.nbytes if tensor.is_cpu and is_dense(tensor) else 0
@@ -205,7 +209,7 @@ class _Replay:
         with contextlib.ExitStack() as stack:
             for device, dtype, enabled in self.autocasts:
                 stack.enter_context(torch.autocast(device, dtype, enabled))
-            with back_on(self.device), torch.enable_grad(), within_call():
+            with back_on(self.device), torch.enable_grad():
                 output = self._run(chunk, journal)
         trial, tensors = self.trial, _tensors_of(output)
         first, second = (trial.journal, trial.again().journal) if trial else (self.journal, journal)
@@ -257,7 +261,7 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, None, *ctx.replay.backward(grads)
+        return None, None, *in_new_frame(True, ctx.replay.backward, grads)
 
 
 class Checkpointed:

@@ -11,14 +11,16 @@ from torch.compiler import is_compiling
 
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.tracing import dynamo_is_waiting
-from treevmap.compat.transforms import current_level, forward_ad_is_on, new_level
+from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.errors import Problem
+from treevmap.core.events import emit, listeners
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.loans import Lender, give_back
 from treevmap.pipeline.chunks.sources import Dense
 from treevmap.pipeline.execute.vectorized import vectorized
+from treevmap.runtime.level import TracedLevel
 
 Compiler = Callable[[Executor], Executor]
 
@@ -31,8 +33,9 @@ def _body(program: Program, chunk: Chunk) -> ChunkOutput:
         return output
     # A size that is read from a shape can become symbolic.
     size = chunk.tensors[0].shape[program.dims[0]] if chunk.tensors else chunk.rows.count
+    level = TracedLevel(size, program.randomness) if is_compiling() else None
     try:
-        return vectorized(program, chunk, None, new_level(size, program.randomness))
+        return vectorized(program, chunk, None, level)
     except Problem:  # a graph break in a try block makes Dynamo give up this whole frame
         raise
 
@@ -67,6 +70,8 @@ class Compiled:
             rows, tensors
         )
         tensors = [tensor if tensor.requires_grad else tensor.detach() for tensor in tensors]
+        if listeners:
+            emit("compiled", program.numbers_of(chunk.rows)[0])
         output = self.body(program, Chunk(chunk.rows, tensors))
         give_back(program, loans)
         # CUDA graphs reuse their output buffers on the next run.

@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from treevmap.compat.dispatch import DispatchMode, raw_access
+from treevmap.compat.dispatch import DispatchMode, no_function_modes, raw_access
 from treevmap.compat.generators import started_accelerator
-from treevmap.compat.graph import next_node_number, nodes_behind
-from treevmap.compat.threads import thread_flag
+from treevmap.compat.graph import nodes_behind
 from treevmap.compat.transforms import layers
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
@@ -19,6 +19,8 @@ from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
+from treevmap.runtime.frame import frame_with
+from treevmap.watch.interception import Caller
 from treevmap.watch.journal import undone
 from treevmap.watch.storages import tensors_among
 
@@ -55,26 +57,47 @@ def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
     """A made-up example shows what the output is like."""
     failures = []
     for floats, integers in _FILLS:
-        first_node = next_node_number()
         pairs = enumerate(zip(chunk.tensors, program.dims, strict=True))
         example = [
             _stand_in(t, dim, functools.partial(floats, i), integers) for i, (t, dim) in pairs
         ]
         try:
-            with undone(), _making_up(), _checked():
+            with undone(), frame_with(is_made_up=True), _checked(), _Earlier() as earlier:
                 output = on_one_row(program, Chunk(Rows(0, 1), example))
         except Exception as error:
             failures.append(error)
             continue
         # Zero times the derivative at a made-up point could be NaN.
         tensors = [layer for leaf in output.leaves for t in leaf.tensors() for layer in layers(t)]
-        for node in nodes_behind(tensors, since=first_node):
-            node.register_hook(_zero_gradients)
+        for node in nodes_behind(tensors, ends=earlier.nodes):
+            if not hasattr(node, "variable"):  # that of a leaf serves other graphs too
+                node.register_hook(_zero_gradients)
         return _emptied(output, chunk.rows)
     with contextlib.suppress(RuntimeError, IndexError, ValueError), undone():
         return vectorized(program, chunk)
     failures[0].add_note("treevmap: the batch is empty, so this ran on a made-up example.")
     raise failures[0]
+
+
+class _Earlier(Caller):
+    """Finds where the graph of a run ends: at the `nodes` of the tensors that it did not make."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes: set[object] = set()
+        self.seen = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._note(tensors_among((*args, *(kwargs or {}).values())), self.nodes)
+        result = func(*args, **kwargs or {})
+        self._note(tensors_among([result]), set())
+        return result
+
+    def _note(self, tensors: list[Tensor], nodes: set[object]) -> None:
+        with no_function_modes():
+            for layer in [layer for t in tensors for layer in layers(t) if layer not in self.seen]:
+                self.seen[layer] = True
+                nodes.add(layer.grad_fn)
 
 
 class _TriedOnHost(DispatchMode):
@@ -127,17 +150,3 @@ def _stand_in(
         values = floats(shape) if is_inexact else torch.tensor(integers, device="cpu")
     row = values.to(empty.device, empty.dtype).expand(shape).unsqueeze(dim)
     return torch.cat([empty, row], dim)  # gradients and outer maps reach it as they do `empty`
-
-
-is_made_up, _begin_making_up, _end_making_up = thread_flag("treevmap.made_up")
-
-
-@contextlib.contextmanager
-def _making_up() -> Iterator[None]:
-    is_outermost = not is_made_up()
-    try:
-        _begin_making_up()
-        yield
-    finally:
-        if is_outermost:
-            _end_making_up()

@@ -1,12 +1,33 @@
 """Lets the batching rules keep products factored while a chunk runs."""
 
-import torch
+from collections.abc import Callable
+from typing import Any
 
-from treevmap.compat.backward import without_needless_graphs
-from treevmap.compat.transforms import current_level, forward_ad_is_on
+import torch
+from torch.compiler import is_compiling
+
+from treevmap.compat.replaceable import BACKWARD_OF_GRAD
+from treevmap.compat.transforms import current_level, forward_ad_is_on, is_last_derivative
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
-from treevmap.rules.factored.catching import begin_factoring, end_factoring
+from treevmap.runtime.frame import current_frame, frame_with, is_in_call
+from treevmap.runtime.installs import GRAD_WITHOUT_GRAPH
+
+
+@GRAD_WITHOUT_GRAPH.part
+def _spare_graphs() -> None:
+    """The graph of a backward pass keeps every activation alive, which doubles the peak memory."""
+
+    def sparing(original: Callable[..., Any]) -> Callable[..., Any]:
+        def backward(outputs: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+            is_of_grad = not args and options == {"create_graph": True}  # vjp passes more
+            if is_of_grad and not is_compiling() and is_in_call() and is_last_derivative():
+                options = {"create_graph": False}
+            return original(outputs, inputs, *args, **options)
+
+        return backward
+
+    GRAD_WITHOUT_GRAPH.replace(BACKWARD_OF_GRAD, sparing)
 
 
 class Factoring:
@@ -16,11 +37,11 @@ class Factoring:
     def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
         if current_level() is not None or forward_ad_is_on():  # only the outermost map factors
             return self.execute(program, chunk)
-        begin_factoring()
-        try:
+        with frame_with(is_factoring=True):
             if torch.is_grad_enabled():
                 return self.execute(program, chunk)
-            with without_needless_graphs():
+            try:
+                GRAD_WITHOUT_GRAPH.hold(id(chunk), current_frame())
                 return self.execute(program, chunk)
-        finally:
-            end_factoring()
+            finally:
+                GRAD_WITHOUT_GRAPH.release(id(chunk))

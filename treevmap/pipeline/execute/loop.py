@@ -5,38 +5,36 @@ from itertools import repeat
 
 from torch import Tensor
 
+from treevmap.core.events import emit, listeners
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Chunk, Program, Together
+from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.loans import Lender, Loan, give_back
 from treevmap.pipeline.chunks.sources import Aliased, source_of
-from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.draws import DrawPolicy
 
 
-def loop(program: Program, chunk: Chunk, together: Together | None = None) -> ChunkOutput:
-    """With `together`, examples that agree in their shapes still run as one."""
+def loop(program: Program, chunk: Chunk, in_groups: InGroups | None = None) -> ChunkOutput:
+    """With `in_groups`, examples that agree in their shapes still run as one batch."""
     loans: list[Loan] = []
     rows, run = chunk.rows, program.function.on_examples
     examples = _examples(program, chunk, loans)
-    start = RngSnapshot(must_repeat=program.randomness == "same")
-    if program.randomness == "different" or together is not None:
-        output = run(examples, rows, together)
+    if listeners:
+        emit("loop", program.numbers_of(rows)[0])
+    if program.randomness == "different" or in_groups is not None:
+        output = run(examples, rows, in_groups)
     else:
-        with start:
-            output = run(
-                _rewound(examples, start) if program.randomness == "same" else examples, rows
-            )
-        if program.randomness == "error":
-            start.forbid_draws()
+        with DrawPolicy(program.randomness) as draws:
+            output = run(_each_as_a_run(examples, draws), rows)
     give_back(program, loans)
     return output
 
 
-def _rewound(
-    examples: Iterable[Sequence[Tensor]], start: RngSnapshot
+def _each_as_a_run(
+    examples: Iterable[Sequence[Tensor]], draws: DrawPolicy
 ) -> Iterator[Sequence[Tensor]]:
     for leaves in examples:
-        start.rewind()
+        draws.start_run()
         yield leaves
 
 

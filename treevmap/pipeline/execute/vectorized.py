@@ -1,15 +1,20 @@
 """Runs a chunk as one call under a vmap level."""
 
+import functools
+
 import torch
+from torch.compiler import is_compiling
 
 from treevmap.compat import wording
-from treevmap.compat.transforms import Level, new_level
 from treevmap.core.errors import LoopDifferenceWarning
-from treevmap.core.lines import is_raised_by_user, warn_user
+from treevmap.core.events import emit, listeners, running_examples
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program, Watch
+from treevmap.runtime.kernels import mark_trace
+from treevmap.runtime.level import Level, TracedLevel
+from treevmap.runtime.lines import is_raised_by_user, warn_user
 from treevmap.watch.draws import one_stream_of_draws
-from treevmap.watch.lookups import lookups, was_any_written
+from treevmap.watch.lookups import was_any_written
 
 _AUTO = 'treevmap: torch cannot vectorize this. mode="auto" runs it, and gives the loop\'s answer.'
 _FLOW = f"{_AUTO} For an if or a while, treevmap.cond and treevmap.while_loop are faster."
@@ -49,28 +54,31 @@ _NOTES = (
 def vectorized(
     program: Program, chunk: Chunk, watch: Watch | None = None, level: Level | None = None
 ) -> ChunkOutput:
-    level = level or new_level(chunk.rows.count, program.randomness)
-    if not (is_traced := level.is_traced):
-        outer, lookups.copies = lookups.copies, []
+    if level is None and is_compiling():
+        level = TracedLevel(chunk.rows.count, program.randomness)
+    elif level is None:
+        examples = functools.partial(program.numbers_of, chunk.rows)
+        level = Level(chunk.rows.count, program.randomness, examples)
     try:
         with level.opened() as level.number:
-            leaves = level.wrap(chunk.tensors, program.dims)
+            if is_traced := level.is_traced:
+                mark_trace()
+            elif listeners:
+                emit("run", running_examples())
+            leaves = level.wrap_all(chunk.tensors, program.dims)
             if program.randomness != "same" or is_traced:
                 output = program.function.on_chunk(leaves, chunk.rows, level, watch)
             else:
                 with one_stream_of_draws():
                     output = program.function.on_chunk(leaves, chunk.rows, level, watch)
-        # Auto mode mends those of its own level.
-        if not is_traced and lookups.copies and was_any_written(level.number + (watch is not None)):
-            warn_user(LoopDifferenceWarning(f"{program.function.title()}: {_LOST_WRITE}"))
-        return output
     except RuntimeError as error:
         if not is_raised_by_user(error):
             _advise(error, chunk)
         raise
-    finally:
-        if not is_traced:
-            lookups.copies = outer
+    # Auto mode repairs writes to `x[i]` itself, so there we warn only for inner maps.
+    if not is_traced and level.lookups and was_any_written(level, level.number + bool(watch)):
+        warn_user(LoopDifferenceWarning(f"{program.function.title()}: {_LOST_WRITE}"))
+    return output
 
 
 def _advise(error: Exception, chunk: Chunk) -> None:

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import DispatchMode, no_autocast
-from treevmap.compat.kernels import below_this_level
-from treevmap.compat.threads import thread_flag
 from treevmap.rules.factored import handlers  # noqa: F401 - fills the table
 from treevmap.rules.factored.tensor import Factored, Product, view_of
 from treevmap.rules.factored.terms import Block
+from treevmap.runtime.frame import current_frame
+from treevmap.runtime.kernels import below_this_level
 
-is_factoring, begin_factoring, end_factoring = thread_flag("treevmap.factoring")
+
+def is_factoring() -> bool:
+    return current_frame().is_factoring
 
 
 class _Catch(DispatchMode):

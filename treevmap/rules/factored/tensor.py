@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import WrapperTensor, no_dispatch_modes, written_by
+from treevmap.core.events import emit, listeners, running_examples
 from treevmap.rules.factored.terms import Block
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}  # they may return NotImplemented
@@ -42,6 +43,8 @@ class Product:
 
     def dense(self) -> Tensor:
         if self.values is None:
+            if listeners:
+                emit("dense gradient", running_examples())
             values = joined([block.dense().flatten(1) for block in self.blocks])
             values = values.square_() if self.is_squared else values
             values = values if self.weights is None else values.mul_(self.weights)

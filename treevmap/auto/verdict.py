@@ -1,0 +1,62 @@
+"""What becomes of a run of auto mode, as a pure function of what the run saw."""
+
+import enum
+from dataclasses import dataclass
+
+from treevmap.auto.stops import Stop
+
+
+@dataclass(slots=True, kw_only=True)
+class Findings:
+    """What one run saw. A field only ever goes from False to True."""
+
+    is_in_order: bool = False  # all examples before its first have run, and none after it
+    is_second_try: bool = False  # it repeats a run that wrote to shared tensors
+    stop: Stop | None = None  # why it could not go on for all rows
+    raised: bool = False
+    differs_from_loop: bool = False  # even for its first example
+    read_a_draw: bool = False  # so the loop has to draw anew what this run drew for all rows
+    drew_outside_torch: bool = False  # Python's and NumPy's generators are never rewound
+    wrote_shared: bool = False  # to a tensor, a buffer or a gradient that other examples see
+    wrote_alias: bool = False  # to an input that the function also reaches in another way
+    wrote_with_history: bool = False  # to the caller's tensor, and autograd cannot forget that
+    has_graph: bool = False  # its results or its gradients lead back through all rows
+
+    @property
+    def order_matters(self) -> bool:
+        return self.wrote_shared or self.wrote_alias
+
+
+class Verdict(enum.Enum):
+    ALL_ROWS = enum.auto()  # the run counts for all its examples
+    FIRST_ROW = enum.auto()  # it counts for the first. The others are planned anew
+    TRY_AGAIN = enum.auto()  # it does not count. A second one shows which of its writes recur
+    REGROUP = enum.auto()  # it does not count, but other groups or more care may work
+    LOOP = enum.auto()
+
+
+def verdict(run: Findings) -> Verdict:
+    if run.raised:  # the loop shows whether that was the function's own error
+        return Verdict.LOOP
+    if run.stop is None:
+        return Verdict.ALL_ROWS
+    if _first_row_counts(run, run.stop):
+        return Verdict.FIRST_ROW
+    # Python flags such as `initialized` cannot be rolled back. So the function runs again, and the
+    # writes that do not recur are kept.
+    if run.wrote_shared and not run.is_second_try:
+        return Verdict.TRY_AGAIN
+    return Verdict.REGROUP if run.stop.has_plan() and not run.order_matters else Verdict.LOOP
+
+
+def _first_row_counts(run: Findings, stop: Stop) -> bool:
+    if run.differs_from_loop and not run.wrote_with_history:
+        return False
+    if run.order_matters:
+        return run.is_in_order
+    if run.read_a_draw:
+        return False
+    # The graph holds the other rows too, and their zero gradients may turn into NaN. So such a run
+    # counts only if it has had effects that a new run would repeat.
+    has_effects = stop.may_pass or run.drew_outside_torch or run.wrote_with_history
+    return has_effects or not run.has_graph

@@ -1,0 +1,91 @@
+"""The dispatcher's operators, and the keys that kernels are registered for."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
+from torch._C import _dispatch_tls_is_dispatch_key_excluded as is_key_excluded
+from torch._C import _ExcludeDispatchKeyGuard as excluding_keys
+from torch._C import _IncludeDispatchKeyGuard as including_key
+from torch._ops import OpOverload as Op
+from torch.library import Library
+
+__all__ = ["Op", "excluding_keys", "has_kernel", "including_key", "is_key_excluded"]
+
+AT_RANDOM_OPS = "VmapMode"  # of torch's legacy vmap. All but the random ops fall through it
+BATCHED = "FuncTorchBatched"  # reached at each vmap level that batches an argument
+AT_EACH_VMAP = "FuncTorchVmapMode"  # reached just before that, whatever the arguments
+ABOVE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"  # reached before any transform sees the op
+
+
+def has_batching_rule(name: str) -> bool:
+    return has_kernel(name, BATCHED) or has_kernel(name, "FuncTorchBatchedDecomposition")
+
+
+def aten_op(name: str) -> Op | None:
+    """The op called "add.Tensor" or "sin", unless this torch lacks it."""
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    if not torch._C._dispatch_has_kernel(f"aten::{name.removeprefix('aten::')}"):
+        return None
+    op: Op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return op
+
+
+def aten_names() -> list[str]:
+    return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+
+
+def ops_without_rule() -> Iterator[Op]:
+    """Those that torch runs in a hidden loop, or refuses."""
+    for name in aten_names():
+        if not name.endswith("out") and not has_batching_rule(name):
+            op = aten_op(name)
+            if op is not None and not any(argument.is_out for argument in op._schema.arguments):
+                yield op
+
+
+def past_this_level(op: Op, args: Any, kwargs: Any) -> Any:
+    """Call `op`, none of whose arguments the innermost vmap batches."""
+    keys = torch.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)
+    with excluding_keys(keys):
+        return op(*args, **kwargs)
+
+
+def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """`op` in simpler ops, as torch itself defines it."""
+    if has_kernel(op.name(), "CompositeImplicitAutograd"):
+        return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[op](*args, **kwargs)
+
+
+key_named: Callable[[str], Any] = functools.cache(torch._C._dispatch_key_parse)
+
+
+def autocast_key(device_type: str) -> str:
+    return f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
+
+
+def twin_for_numbers(op: Op) -> Op | None:
+    """The overload to call in place of `op` when its second argument is a Python number."""
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+    twin = getattr(op.overloadpacket, "Scalar", None) if takes_numbers else None
+    return None if twin is op else twin
+
+
+def named_arguments(op: Op, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, with the defaults."""
+    arguments = op._schema.arguments
+    given = {a.name: a.default_value for a in arguments if a.has_default_value()}
+    return given | dict(zip([a.name for a in arguments], args, strict=False)) | kwargs
+
+
+def remove_kernels(library: Library) -> None:
+    library._destroy()
+
+
+def set_key_included(key: str, is_included: bool) -> None:
+    torch._C._dispatch_tls_set_dispatch_key_included(key_named(key), is_included)

@@ -1,0 +1,16 @@
+"""The private names in torch that `runtime.installs` replaces, each as its owner and its name."""
+
+import torch
+from torch._functorch import apis, eager_transforms
+from torch.autograd import function
+from torch.nn.modules import module
+
+VMAP_IMPL = apis, "vmap_impl"  # every torch.vmap calls it
+BACKWARD_OF_GRAD = eager_transforms, "_autograd_grad"  # the backward pass of torch.func.grad
+KEYS_OF_HIGHER_ORDER_OP = torch._ops, "_compute_keyset"
+HAS_SETUP_CONTEXT = function, "_is_setup_context_defined"
+FUNCTION_CALL = function, "custom_function_call"  # Function.apply calls it under a transform
+BIND_ARGUMENTS = function, "_bind_default_args"
+SEED_OTHER_DEVICES = torch.random, "_seed_custom_device"  # torch.manual_seed calls it
+BUFFER_HOOKS = module, "_global_buffer_registration_hooks"
+SCRIPT_CALLS = (torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")

@@ -1,0 +1,1 @@
+"""All the state that treevmap keeps in torch: the frame of a call, and what is installed."""

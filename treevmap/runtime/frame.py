@@ -1,0 +1,96 @@
+"""The frame: all that kernels and watchers need to know of the call that they run in.
+
+It lives in torch's thread state, so a device's backward thread sees it too.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from treevmap.compat.ambient import ambient_state, restore_ambient_state
+from treevmap.compat.operators import AT_RANDOM_OPS, set_key_included
+from treevmap.compat.threads import (
+    drop_thread_value,
+    has_thread_value,
+    set_thread_value,
+    thread_value,
+)
+from treevmap.runtime.installs import release_all
+from treevmap.runtime.lines import is_raised_by_user
+
+T = TypeVar("T")
+_KEY = "treevmap.frame"
+
+
+class Frame:
+    """A new frame starts with the values of the one around it."""
+
+    is_call = False  # False around a `cond` or a `kernel` that plain torch.vmap runs
+    handled: BaseException | None = None  # what the caller was handling when the call began
+    level: Any = None  # the innermost `Level` that treevmap has opened
+    draw_observers: tuple[Callable[[Any], None], ...] = ()  # told of each random op
+    uneven_draws: list[Any] | None = None  # see `forbid_later_draws`
+    autocast_devices: tuple[str, ...] = ()  # on which autocast acts before vmap
+    auto_runs: tuple[Any, ...] = ()  # the `Context` of each run of auto mode
+    is_factoring = False  # whether products may be kept as factors
+    is_made_up = False  # whether the example only stands in for an empty batch
+    mapped_rnns: list[Any] | None = None  # the RNNs that have cached mapped weights
+
+
+_OUTSIDE = Frame()
+
+
+def current_frame() -> Frame:
+    return thread_value(_KEY) if has_thread_value(_KEY) else _OUTSIDE
+
+
+def is_in_call() -> bool:
+    return current_frame().is_call
+
+
+def in_new_frame(is_call: bool, work: Callable[..., T], *args: Any) -> T:
+    """`work(*args)`. However that ends, torch's state is then as it was before."""
+    found, frame, outer = ambient_state(), Frame(), current_frame()
+    if outer is not _OUTSIDE:
+        vars(frame).update(vars(outer))
+    frame.is_call, frame.handled = is_call or outer.is_call, sys.exception()
+    try:
+        set_thread_value(_KEY, frame)
+        result = work(*args)
+        drop_thread_value(_KEY) if outer is _OUTSIDE else set_thread_value(_KEY, outer)
+        return result
+    except BaseException as error:
+        interrupt = interrupt_behind(error)
+        if interrupt is not None:  # it may have come between a change and its undoing
+            restore_ambient_state(found, interrupt, error)
+            set_key_included(AT_RANDOM_OPS, bool(outer.draw_observers))
+        release_all(frame)
+        drop_thread_value(_KEY) if outer is _OUTSIDE else set_thread_value(_KEY, outer)
+        if interrupt is None or interrupt is error:
+            raise
+        raise interrupt from None
+
+
+def interrupt_behind(error: BaseException | None) -> BaseException | None:
+    """The Ctrl-C that `error` is, or that made one of torch's cleanups fail with `error`."""
+    while error is not None and error is not current_frame().handled:
+        if isinstance(error, KeyboardInterrupt):
+            return error
+        error = None if is_raised_by_user(error) else error.__context__
+    return None
+
+
+class frame_with:
+    """Changes fields of the current frame for the length of a `with` block."""
+
+    def __init__(self, **values: object) -> None:
+        self.values = values
+
+    def __enter__(self) -> None:
+        self.frame = current_frame()
+        assert self.frame is not _OUTSIDE
+        self.before = {name: getattr(self.frame, name) for name in self.values}
+        vars(self.frame).update(self.values)
+
+    def __exit__(self, *exception: object) -> None:
+        vars(self.frame).update(self.before)

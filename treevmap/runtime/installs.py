@@ -1,0 +1,138 @@
+"""The one table of all that treevmap installs in torch. Importing treevmap installs nothing.
+
+The file that needs a kernel or a replaced name adds it to a row, with `@ROW.part`.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.library import Library
+
+from treevmap.compat.operators import Op, remove_kernels
+from treevmap.compat.tracing import never_compiled
+
+_lock = threading.RLock()
+
+
+@dataclass(eq=False)
+class Install:
+    """Kernels and replaced names that go into torch as one. The docs show the first three fields.
+
+    Ctrl-C can cut `install` or `remove` short at any line, so both can be repeated.
+    """
+
+    what: str
+    when: str
+    why: str
+    is_installed: bool = False
+    parts: list[Callable[[], object]] = field(default_factory=list)
+    holders: dict[object, object] = field(default_factory=dict)  # each with its frame, if any
+    libraries: dict[tuple[str, str], Library] = field(default_factory=dict)
+    originals: dict[tuple[object, str], object] = field(default_factory=dict)
+    handlers: dict[tuple[Op, str], list[Any]] = field(default_factory=dict)  # see `override`
+
+    def part(self, add: Callable[[], object]) -> None:
+        """`install` will call `add`, which calls `add_kernel` or `replace`."""
+        self.parts.append(add)
+
+    def install(self) -> None:
+        if self.is_installed:
+            return
+        with _lock:
+            if not self.is_installed:
+                self.remove()  # what an interrupted attempt has left
+                for add in self.parts:
+                    add()
+                self.is_installed = True
+
+    def remove(self) -> None:
+        with _lock:
+            self.is_installed = False
+            for (owner, name), original in self.originals.items():
+                setattr(owner, name, original)
+            self.originals.clear()
+            self.handlers.clear()
+            while self.libraries:
+                remove_kernels(self.libraries.popitem()[1])
+
+    def hold(self, holder: object, frame: object = None) -> None:
+        """Keep it installed until `release(holder)`, or until the call of `frame` fails."""
+        with _lock:
+            self.holders[holder] = frame
+            self.install()
+
+    def release(self, holder: object) -> None:
+        with _lock:
+            self.holders.pop(holder, None)
+            if not self.holders:
+                self.remove()
+
+    def library(self, namespace: str, kind: str = "IMPL") -> Library:
+        if (namespace, kind) not in self.libraries:
+            self.libraries[namespace, kind] = Library(namespace, kind)
+        return self.libraries[namespace, kind]
+
+    def add_kernel(self, op: Op, key: str, kernel: Callable[..., Any]) -> None:
+        """`kernel` gets the dispatch keys, and then the arguments of `op`."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns that it overrides a kernel
+            library = self.library("aten")
+            library.impl(op, never_compiled(kernel), key, with_keyset=True, allow_override=True)
+
+    def replace(self, place: tuple[object, str], make: Callable[[Any], object]) -> None:
+        """Set the attribute at `place` to `make(original)`."""
+        original = self.originals[place] = vars(place[0])[place[1]]
+        setattr(*place, make(original))
+
+
+RULES = Install(
+    what="Batching rules, the ops `treevmap::below` and `treevmap::mark_trace`, and "
+    "`RNNBase.flatten_parameters`",
+    when="From the first call on",
+    why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped",
+)
+RANDOM_OPS = Install(
+    what="Kernels for random ops under the key `VmapMode`, and `torch._ops._compute_keyset`",
+    when="From the first call that has to see draws",
+    why="Draws are repeated or forbidden for one thread alone",
+)
+VALUE_READS = Install(
+    what="Kernels for `item`, `is_nonzero` and `squeeze` of mapped tensors",
+    when="From the first call in auto mode",
+    why="torch's own code asks for a value on which all examples agree",
+)
+AUTOCAST = Install(
+    what="Kernels for autocast's ops under the key `TESTING_ONLY_GenericMode`",
+    when="From the first call in auto mode under autocast",
+    why="Autocast has to see an op before vmap changes it",
+)
+HIDDEN_CALLS = Install(
+    what="The names behind `Function.apply`, TorchScript calls, `manual_seed` and buffer hooks",
+    when="While auto mode, a branch or a checkpoint watches the function",
+    why="No function mode sees these calls",
+)
+GRAD_WITHOUT_GRAPH = Install(
+    what="`torch._functorch.eager_transforms._autograd_grad`",
+    when="While a map keeps factors under `no_grad`",
+    why="`torch.func.grad` would keep a graph that nothing can use",
+)
+PATCH = Install(
+    what="`torch._functorch.apis.vmap_impl`",
+    when="Within `patch()`",
+    why="`torch.vmap` goes through treevmap",
+)
+TABLE = (RULES, RANDOM_OPS, VALUE_READS, AUTOCAST, HIDDEN_CALLS, GRAD_WITHOUT_GRAPH, PATCH)
+
+
+def release_all(frame: object) -> None:
+    """After a failed call, whose `with` blocks Ctrl-C may have cut short."""
+    with contextlib.suppress(RuntimeError):  # once this thread no longer holds the lock
+        while True:
+            _lock.release()
+    for row in (HIDDEN_CALLS, GRAD_WITHOUT_GRAPH):
+        for holder in [*[h for h, owner in [*row.holders.items()] if owner is frame], None]:
+            row.release(holder)  # None finishes a release that was cut short

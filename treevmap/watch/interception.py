@@ -1,0 +1,174 @@
+"""Sees the calls that no mode sees, by replacing names in torch for as long as someone listens."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from treevmap.compat.dispatch import FunctionMode, dispatch_modes, function_modes, without_mode
+from treevmap.compat.replaceable import (
+    BIND_ARGUMENTS,
+    BUFFER_HOOKS,
+    FUNCTION_CALL,
+    HAS_SETUP_CONTEXT,
+    SCRIPT_CALLS,
+    SEED_OTHER_DEVICES,
+)
+from treevmap.compat.transforms import current_level
+from treevmap.runtime.frame import current_frame
+from treevmap.runtime.installs import HIDDEN_CALLS
+
+_APPLY = vars(torch.autograd.Function)["apply"]
+
+
+class Listener:
+    """A function mode or a dispatch mode that is told of those calls in its own thread."""
+
+    def on_buffer(self, module: nn.Module, name: str) -> None:
+        """Before a buffer is assigned."""
+
+    def on_seed(self) -> None:
+        """Before torch.manual_seed."""
+
+    def listen(self) -> None:
+        HIDDEN_CALLS.hold(id(self), current_frame())
+
+    def stop_listening(self) -> None:
+        HIDDEN_CALLS.release(id(self))
+
+
+class Caller(FunctionMode, Listener):
+    """A function mode that also sees the calls of autograd Functions and of TorchScript."""
+
+    def __enter__(self) -> Self:
+        self.listen()
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        self.stop_listening()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise NotImplementedError
+
+
+def _listening() -> list[Listener]:
+    return [mode for mode in (*function_modes(), *dispatch_modes()) if isinstance(mode, Listener)]
+
+
+def _caller() -> Caller | None:
+    """The innermost, if Dynamo is not at work."""
+    modes = [] if torch.compiler.is_compiling() else function_modes()
+    return next((mode for mode in reversed(modes) if isinstance(mode, Caller)), None)
+
+
+class Apply:
+    """`cls.apply`, also where a subclass has replaced that."""
+
+    def __init__(self, cls: type) -> None:
+        self.__name__ = f"{cls.__name__}.apply"
+        self.apply = _APPLY.__get__(None, cls)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.apply(*args, **kwargs)
+
+
+class _NoThenYes:
+    """Function.apply asks twice whether a Function has setup_context.
+
+    A no spares its arguments from being bound. A yes then admits it under a transform.
+    """
+
+    was_asked = False
+
+    def __bool__(self) -> bool:
+        answer, self.was_asked = self.was_asked, True
+        return answer
+
+
+def _has_setup_context(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda method: original(method) or (_caller() is not None and _NoThenYes())
+
+
+def _watched(original: Callable[..., Any], as_func: Callable[[Any], Any]) -> Callable[..., Any]:
+    """`original(callee, ...)`, which a caller sees as a call of `as_func(callee)`."""
+
+    def call(callee: Any, *args: Any, **kwargs: Any) -> Any:
+        if (caller := _caller()) is None:
+            return original(callee, *args, **kwargs)
+        with without_mode(caller):
+            return caller.__torch_function__(as_func(callee), (), args, kwargs)
+
+    return call
+
+
+def _is_watched_transform() -> bool:
+    return current_level() is not None and _caller() is not None
+
+
+class _SetupContext:
+    """Where Function.apply is C++, it looks for this name, and then binds the arguments."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    def __get__(self, instance: object, cls: type) -> Any:
+        return self if _is_watched_transform() else self.original.__get__(instance, cls)
+
+
+def _bind_arguments(original: Callable[..., Any]) -> Callable[..., Any]:
+    def bind(forward: Any, args: Any, kwargs: Any) -> Any:
+        # The caller applies the Function anew, which binds them.
+        return (args, kwargs or {}) if _is_watched_transform() else original(forward, args, kwargs)
+
+    return bind
+
+
+def _telling_of_seeds(original: Callable[[int], None]) -> Callable[[int], None]:
+    def seed_other_devices(seed: int) -> None:
+        for listener in _listening():
+            listener.on_seed()
+        original(seed)
+
+    return seed_other_devices
+
+
+class _BufferHooks(OrderedDict[int, Any]):
+    """Stands in for torch's table, since changing that would upset a thread that is reading it."""
+
+    def __init__(self, original: dict[int, Any]) -> None:
+        self.original = original
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        self.original[key] = hook
+
+    def __delitem__(self, key: int) -> None:
+        del self.original[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.original
+
+    def values(self) -> Any:
+        return [*self.original.values(), _tell_of_buffer]
+
+
+def _tell_of_buffer(module: nn.Module, name: str, value: object) -> None:
+    for listener in _listening():
+        listener.on_buffer(module, name)
+
+
+@HIDDEN_CALLS.part
+def _replace_names() -> None:
+    replace = HIDDEN_CALLS.replace
+    replace(HAS_SETUP_CONTEXT, _has_setup_context)
+    replace(FUNCTION_CALL, lambda original: _watched(original, Apply))
+    replace(SEED_OTHER_DEVICES, _telling_of_seeds)
+    replace(BUFFER_HOOKS, _BufferHooks)
+    for place in SCRIPT_CALLS:
+        replace(place, lambda original: _watched(original, lambda script: script))
+    if not isinstance(_APPLY, classmethod):  # torch 2.16
+        replace((torch.autograd.Function, "setup_context"), _SetupContext)
+        replace(BIND_ARGUMENTS, _bind_arguments)

@@ -1,0 +1,100 @@
+"""Sees the random ops of one thread, through a dispatch key that costs the others nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import DispatchKeySet
+
+from treevmap.compat.dispatch import no_function_modes
+from treevmap.compat.operators import (
+    AT_RANDOM_OPS,
+    Op,
+    aten_names,
+    aten_op,
+    excluding_keys,
+    has_kernel,
+    including_key,
+    key_named,
+    named_arguments,
+)
+from treevmap.compat.replaceable import KEYS_OF_HIGHER_ORDER_OP
+from treevmap.runtime.frame import current_frame, frame_with
+from treevmap.runtime.installs import RANDOM_OPS
+
+_RANDOM_WORDS = (
+    *("rand", "normal", "uniform", "bernoulli", "dropout", "multinomial", "poisson", "binomial"),
+    *("cauchy", "exponential", "geometric", "gamma", "dirichlet", "rrelu", "attention", "rnn"),
+)
+DrawObserver = Callable[[torch.Generator | torch.device], None]
+
+
+def _source_of_draws(op: Op, args: Any, kwargs: Any) -> torch.Generator | torch.device | None:
+    """The op's generator, or the device whose default one it uses. None if it draws nothing."""
+    given = named_arguments(op, args, kwargs)
+    if any(given.get(name, 1) == 0 for name in ("dropout_p", "dropout", "train", "training")):
+        return None
+    devices = (value.device for value in given.values() if isinstance(value, torch.Tensor))
+    return given.get("generator") or given.get("device") or next(devices, torch.device("cpu"))
+
+
+def _observe(op: Op, is_known_to_torch: bool) -> None:
+    found = torch.library.get_kernel(op, key_named(AT_RANDOM_OPS)) if is_known_to_torch else None
+    below = DispatchKeySet(key_named(AT_RANDOM_OPS))
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        observers = current_frame().draw_observers
+        if found is not None and not observers:
+            return found.call_boxed(keys, *args, **kwargs)
+        with no_function_modes(), excluding_keys(below):
+            if (source := _source_of_draws(op, args, kwargs)) is not None:
+                for observer in observers:
+                    observer(source)
+            return op(*args, **kwargs)
+
+    RANDOM_OPS.add_kernel(op, AT_RANDOM_OPS, kernel)
+
+
+def _without_our_key(keys_of: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.cond and its kin dispatch in Python, and raise for a key that they do not know."""
+    return lambda *args: keys_of(*args).remove(key_named(AT_RANDOM_OPS))
+
+
+@RANDOM_OPS.part
+def _add_kernels() -> None:
+    RANDOM_OPS.replace(KEYS_OF_HIGHER_ORDER_OP, _without_our_key)
+    for name in aten_names():
+        is_known = has_kernel(name, AT_RANDOM_OPS)
+        if (is_known or any(word in name for word in _RANDOM_WORDS)) and (op := aten_op(name)):
+            is_composite = has_kernel(name, "CompositeImplicitAutograd")
+            if is_known or (torch.Tag.nondeterministic_seeded in op.tags and not is_composite):
+                _observe(op, is_known)
+
+
+def while_observing_draws(op: Op, handler: Callable[..., Any]) -> None:
+    """`handler(op, *args)` then runs in place of `op`, which must be a composite."""
+    below = DispatchKeySet(key_named(AT_RANDOM_OPS))
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        result = handler(op, *args) if current_frame().draw_observers else NotImplemented
+        return op.redispatch(keys - below, *args) if result is NotImplemented else result
+
+    RANDOM_OPS.part(lambda: RANDOM_OPS.add_kernel(op, AT_RANDOM_OPS, kernel))
+
+
+class observing_draws:
+    """`observer` is told of each random op of this thread, before it runs."""
+
+    def __init__(self, observer: DrawObserver) -> None:
+        self.observer = observer
+
+    def __enter__(self) -> None:
+        RANDOM_OPS.install()
+        self.change = frame_with(draw_observers=(*current_frame().draw_observers, self.observer))
+        self.key = including_key(key_named(AT_RANDOM_OPS))
+        self.change.__enter__()
+        self.key.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self.key.__exit__(*exception)
+        self.change.__exit__(*exception)
