@@ -16,6 +16,7 @@ import torch
 import treevmap
 from benchmarks import control_flow, gradients, headline, jobs, memory, ranks, speed
 from benchmarks.timing import Timing, Workload, race, seconds
+from benchmarks.untouched import untouched
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -42,29 +43,35 @@ def machine(device):
 
 def races(workloads, device, header):
     rows = []
-    for workload in workloads:
-        timings = race(workload, device)
-        ours, baseline = timings.pop("treevmap"), timings.pop(workload.baseline)
-        ratio = f"**{baseline.median / ours.median:.2f}**"
-        others = "; ".join(f"{name}: {timing}" for name, timing in timings.items())
-        rows.append([workload.title, ours, baseline, ratio, others][: len(header)])
-        print(*rows[-1], sep=" | ", flush=True)
+    with untouched(workloads, device) as timer:
+        for workload in workloads():
+            timings = race(workload, device, timer)
+            ours, baseline = timings.pop("treevmap"), timings.pop(workload.baseline)
+            ratio = f"**{baseline.median / ours.median:.2f}**"
+            others = "; ".join(f"{name}: {timing}" for name, timing in timings.items())
+            rows.append([workload.title, ours, baseline, ratio, others][: len(header)])
+            print(*rows[-1], sep=" | ", flush=True)
     return table(header, rows)
+
+
+def after_a_call(device):
+    treevmap.vmap(torch.sin)(torch.ones(2))
+    return races(speed.small_ops, device, ["Ops", "After a call", "Untouched", "Ratio"])
 
 
 def against_torch(device):
     header = ["Workload", "treevmap", "torch.vmap", "Ratio", "Other peers"]
-    return races(speed.against_torch(), device, header)
+    return races(speed.against_torch, device, header)
 
 
 def whole_jobs(device):
     header = ["Workload", "treevmap", "Loop", "Ratio", "Other peers"]
-    return races(jobs.against_loop(), device, header)
+    return races(jobs.against_loop, device, header)
 
 
 def against_loop(device):
     header = ["Workload", 'mode="auto"', "Loop", "Ratio"]
-    return races(control_flow.against_loop(), device, header)
+    return races(control_flow.against_loop, device, header)
 
 
 def per_example_gradients(device):
@@ -140,14 +147,10 @@ def two_ranks(device):
 def plot(device):
     from matplotlib.figure import Figure
 
-    sizes, x = (8, 32, 128, 512, 2048, 8192), torch.randn(8192, 64)
-    times, peaks = [], []
-    for size in sizes:
-        contenders = {}
-        for name, library in (("treevmap", "treevmap"), ("torch.vmap", "torch")):
-            torch.manual_seed(0)
-            contenders[name] = functools.partial(memory.make("sum", library, size), x)
-        timings = race(Workload("", contenders, tolerance=1e-2), device)
+    sizes, times, peaks = memory.SIZES, [], []
+    with untouched(memory.sums_by_size, device) as timer:
+        all_timings = [race(workload, device, timer) for workload in memory.sums_by_size()]
+    for size, timings in zip(sizes, all_timings, strict=True):
         times.append([timing.median * 1e3 for timing in timings.values()])
         peaks.append(memory.peaks("sum", device, size))
     figure = Figure(figsize=(9, 3.4), layout="constrained")
@@ -177,6 +180,7 @@ SECTIONS = [
     machine,
     whole_jobs,
     against_torch,
+    after_a_call,
     against_loop,
     per_example_gradients,
     gradient_memory,

@@ -1,5 +1,6 @@
 """Peak memory, one process a run: `python -m benchmarks.memory JOB LIBRARY DEVICE [CHUNK]`."""
 
+import functools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from torch import nn
 from torch.func import grad, hessian
 
 import treevmap
+from benchmarks.timing import Workload
 
 JOBS = {
     "gather": "gather the 256 MiB result",
@@ -95,6 +97,19 @@ def in_new_process(job, library, device, chunk=128, mmap_threshold=True):
     command = [sys.executable, "-m", "benchmarks.memory", job, library, device, str(chunk)]
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
     return json.loads(output)
+
+
+SIZES = (8, 32, 128, 512, 2048, 8192)
+
+
+def sums_by_size():
+    x = torch.randn(8192, 64)
+    for size in SIZES:
+        contenders = {}
+        for name, library in (("treevmap", "treevmap"), ("torch.vmap", "torch")):
+            torch.manual_seed(0)
+            contenders[name] = functools.partial(make("sum", library, size), x)
+        yield Workload(str(size), contenders, tolerance=1e-2)
 
 
 def peaks(job, device, chunk=128, mmap_threshold=True):

@@ -46,8 +46,19 @@ def overhead() -> Iterator[Workload]:
     td = TensorDict(tree, [8])
     others = {"loop": lambda: torch.stack(td.unbind(0))}
     yield Workload("identity, TensorDict of 10x10", both(lambda t: t, td) | others)
-    locked = td.clone().lock_()
-    yield Workload("the same, locked", both(lambda t: t, locked))
+    critics = [
+        nn.Sequential(nn.Linear(17, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+        for _ in range(4)
+    ]
+    observation = torch.randn(17)
+
+    def critic(params):
+        with params.to_module(critics[0]):
+            return critics[0](observation)
+
+    for title, locked in (("a locked TensorDict", True), ("TensorDictParams", False)):
+        params = TensorDict.from_modules(*critics, lock=locked, as_module=not locked)
+        yield Workload(f"4 small MLPs on one observation, from {title}", both(critic, params))
 
     data = Data(torch.randn(1000, 3), torch.randn(1000, 3), batch_size=[1000])
     others = {
@@ -66,6 +77,21 @@ def overhead() -> Iterator[Workload]:
         "`sin` forward and backward, 1600x2000, `chunk_size=2`",
         {k: lambda f=f: torch.autograd.grad(f().sum(), wide) for k, f in forwards.items()},
     )
+
+
+def small_ops() -> Iterator[Workload]:
+    """Both contenders are plain torch.vmap. The first runs where the rules are installed."""
+    x = torch.randn(8, 4, 4)
+    mask = x[0] > 0
+    ops = {
+        "`a @ a`": lambda a: a @ a,
+        "`a == a`": lambda a: a == a,
+        "`where(mask, a, a)`": lambda a: torch.where(mask, a, a),
+        "`a + a`, which has no such rule": lambda a: a + a,
+    }
+    for title, op in ops.items():
+        run = functools.partial(torch.vmap(lambda a, op=op: [op(a) for _ in range(10)][0]), x)  # noqa: RUF015
+        yield Workload(title, {"treevmap": run, "torch.vmap": run})
 
 
 def clipping_job():

@@ -61,19 +61,28 @@ def seconds(run: Callable[[], Any], repeats: int, device: str) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def race(workload: Workload, device: str) -> dict[str, Timing]:
-    """Check that all contenders agree, then time them in interleaved rounds."""
+def race(workload: Workload, device: str, untouched: Any = None) -> dict[str, Timing]:
+    """Check that all contenders agree, then time them in interleaved rounds.
+
+    Those that are named after torch.vmap are timed by `untouched`.
+    """
+
+    def time_of(name: str, repeats: int) -> float:
+        if name.endswith("torch.vmap"):
+            return untouched(workload.title, name, repeats)
+        return seconds(workload.contenders[name], repeats, device)
+
     want = comparable(workload.contenders[workload.baseline]())
     tolerance = {"rtol": workload.tolerance, "atol": workload.tolerance}
     estimates = {}
     for name, run in workload.contenders.items():
         torch.testing.assert_close(comparable(run()), want, **tolerance)
-        estimates[name] = seconds(run, 1, device)
+        estimates[name] = min(time_of(name, 1) for _ in range(1 + name.endswith("torch.vmap")))
     del want
     timings = {name: Timing() for name in workload.contenders}
     for number in range(ROUNDS):
-        for name, run in workload.contenders.items():
+        for name in workload.contenders:
             if number < 3 or number * estimates[name] < SECONDS_EACH:
                 repeats = max(1, round(SAMPLE_SECONDS / estimates[name]))
-                timings[name].samples.append(seconds(run, repeats, device))
+                timings[name].samples.append(time_of(name, repeats))
     return timings

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import assert_same, loop
-from support import chunk_length, identity, new_generator, use_test_device
+from support import chunk_length, counted, identity, new_generator, use_test_device
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -103,6 +103,14 @@ def tensordicts():
     assert vmap(identity)(lazy_stack([TensorDict(a=torch.ones(())) for _ in range(3)])).shape == (
         3,
     )
+
+
+@scenario
+def ragged_examples_run_in_groups():
+    rows = [torch.ones(1 + number % 2) for number in range(24)]
+    func = counted(lambda td: td["x"].sum())
+    got = vmap(func, mode="auto")(lazy_stack([TensorDict(x=row) for row in rows]))
+    assert got.tolist() == [1, 2] * 12 and func.calls <= 3
 
 
 @scenario

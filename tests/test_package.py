@@ -1,4 +1,5 @@
 import ast
+import collections
 import graphlib
 import re
 import subprocess
@@ -86,3 +87,17 @@ def test_a_missing_private_name_says_which_versions_work():
     program = "import torch; del torch._C._functorch._unwrap_batched; import treevmap"
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert "ImportError" in error and "works with torch 2.11 to 2.16" in error
+
+
+def test_no_three_files_have_one_name():
+    names = collections.Counter(name.rpartition(".")[2] for name in SOURCES)
+    assert max(names.values()) < 3
+
+
+def test_only_the_frame_holds_state_for_a_thread():
+    users = [
+        n
+        for n, s in SOURCES.items()
+        if re.search(r"threading\.local|ContextVar|set_thread_value", s)
+    ]
+    assert {layer_of(name) for name in users} == {"runtime", "compat"}

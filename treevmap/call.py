@@ -1,7 +1,9 @@
 """One call, from top to bottom: bind, schedule, execute, collect, rebuild."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch.compiler import is_compiling
@@ -18,7 +20,6 @@ from treevmap.core.program import Chunk, Executor, InGroups, Program
 from treevmap.core.rows import Rows
 from treevmap.options import Options
 from treevmap.pipeline.bind.function import bind
-from treevmap.pipeline.bind.plan import TensorsPlan
 from treevmap.pipeline.bind.suspects import warn_of_reduced_constants
 from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.chunks.sizing import Budget, Sizer
@@ -31,6 +32,7 @@ from treevmap.pipeline.execute.factoring import Factoring
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.pipeline.out import Target
+from treevmap.pipeline.plan import TensorsPlan
 from treevmap.rules import general as _  # noqa: F401 - it adds the rules to their row of the table
 from treevmap.runtime.frame import in_new_frame
 from treevmap.runtime.installs import RULES
@@ -105,6 +107,8 @@ class MappedFunction:
             if dynamo_is_waiting():
                 return torch.compiler.disable(MappedFunction.enter)(self, args, kwargs)
             RULES.install()
+            if (plan := self.plan) is not None and not kwargs and (size := plan.size_of(args)):
+                return in_new_frame(True, plan.run, args, size)
             if self.ranks is not None:
                 return in_new_frame(True, self.ranks, self, args, kwargs)
             return in_new_frame(True, self.call, args, kwargs)
@@ -118,12 +122,10 @@ class MappedFunction:
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
     ) -> object:
         binding, history = self.options.binding, self.history
-        plan = None if is_traced or kwargs else self.plan
-        if plan is not None and (program := plan.bind(args)) is not None:
-            return self.complete(program)
         program = bind(self.func, args, kwargs, binding, is_traced, history.keeps_common)
-        if not (is_traced or kwargs) and TensorsPlan.suits(args, binding):
-            self.plan = TensorsPlan(program)
+        is_whole = self.is_plain and not (self.factors or is_traced or kwargs)
+        if is_whole and self.plan is None and TensorsPlan.suits(args, binding):
+            self.plan = TensorsPlan(program, cast(int, self.options.chunk_size or sys.maxsize))
         if not program.has_common or is_traced:
             return self.complete(program, is_traced)
         inputs = WriteTracker([t for source in program.sources for t in source.tensors()])

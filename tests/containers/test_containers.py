@@ -2,6 +2,7 @@ import collections
 import collections.abc
 import dataclasses
 import functools
+import gc
 import logging
 import types
 import typing
@@ -14,11 +15,12 @@ import pytest
 import torch
 import transformers
 from oracle import loop
-from support import identity, needs_torchscript
+from support import counted, identity, needs_torchscript
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
+import treevmap
 from treevmap import register, stack, unstack, vmap
 
 Pair = collections.namedtuple("Pair", "x unit")
@@ -369,3 +371,19 @@ def test_torch_geometric_data(chunk_size, mode):
     got = vmap(func, chunk_size=chunk_size, mode=mode)(Data(x=x, edge_index=edges))
     assert got.stores[0]._parent() is got
     assert_close((got.x, got.y), (loop(lambda r, e: r[e[0]], x, edges), x.sum((1, 2))))
+
+
+def test_a_class_of_the_user_may_be_called_tensor():
+    cls = type("Tensor", (), {"__init__": lambda self, v: setattr(self, "v", v)})
+    treevmap.register(cls, lambda t: ((t.v,), None), lambda children, _: cls(*children))
+    assert vmap(lambda t: t.v * 2)(cls(torch.ones(2))).tolist() == [2, 2]
+
+
+def test_refusing_a_deep_tree_searches_it_only_a_few_times(monkeypatch):
+    link, tree = dataclasses.make_dataclass("Link", ["next"]), torch.ones(2)
+    for _ in range(5000):
+        tree = link(tree)
+    monkeypatch.setattr(gc, "get_referents", look := counted(gc.get_referents))
+    with pytest.raises(ValueError, match="nested too deeply"):
+        vmap(lambda t: t)(tree)
+    assert look.calls < 20 * 5000

@@ -491,3 +491,13 @@ def test_statistics_under_any_name_reach_the_members(compiler):
     compiled = compiler is not None and (lambda f: torch.compile(f, backend=compiler))
     vmap(func, chunk_size=2, compile=compiled)(td)
     assert_close(td["mu"], x.mean(1) / 10)
+
+
+def test_a_nested_example_of_a_locked_tensordict_cannot_be_unlocked_alone():
+    def func(td):
+        with pytest.raises(RuntimeError, match="locked graph"):
+            td["a", "b"].unlock_()
+        return td.unlock_().set(("a", "b", "y"), td["a", "b", "x"])
+
+    td = TensorDict({"a": {"b": {"x": torch.ones(2)}}}, [2]).lock_()
+    assert vmap(func)(td)["a", "b", "y"].tolist() == [1, 1] and td["a", "b"].is_locked

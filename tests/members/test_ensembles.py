@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from support import chunk_length, identity
+from support import chunk_length, counted, identity, may_loop, needs_torchscript
 from torch import nn
 from torch.func import functional_call, stack_module_state
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
+import treevmap
 from treevmap import LoopFallbackWarning, grad, stack, unstack, vmap
 
 
@@ -375,3 +376,86 @@ def test_what_cannot_be_stacked():
 
     with pytest.raises(RuntimeError, match=r"member\.note cannot stay stacked"):
         vmap(note, mode="loop")(stack([a, b]), torch.arange(2))
+
+
+def test_a_member_may_be_a_shared_argument_too(mode, chunk_size):
+    members, x = nn.ModuleList(nn.BatchNorm1d(2) for _ in range(3)), torch.randn(4, 2)
+    twins = copy.deepcopy(members)
+    mapped = vmap(lambda m, first: m(x) * first.weight, (0, None), mode=mode, chunk_size=chunk_size)
+    assert_close(mapped(members, members[0]), torch.stack([m(x) * twins[0].weight for m in twins]))
+    assert_close(members.state_dict(), twins.state_dict())
+
+
+def test_reading_what_was_written_to_such_a_member_is_refused():
+    members, x = nn.ModuleList(nn.BatchNorm1d(2) for _ in range(3)), torch.randn(4, 2)
+    with pytest.raises(ValueError, match=r"running_mean.*shares memory"):
+        vmap(lambda m, first: m(x) + first.running_mean, (0, None))(members, members[0])
+    assert members[0].num_batches_tracked == 0
+
+
+def test_an_error_of_the_user_is_not_retried():
+    @counted
+    def fail(member):
+        raise RuntimeError("bad input in my vmap step")
+
+    common = nn.Linear(2, 2)
+    with pytest.raises(RuntimeError, match="bad input"):
+        vmap(fail)(nn.ModuleList(nn.Sequential(common, nn.Linear(2, 2)) for _ in range(3)))
+    assert fail.calls == 1
+
+
+def normed(activation=nn.Tanh):
+    return nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), activation(), nn.Linear(5, 2))
+
+
+def torchrl_mlp():
+    from torchrl.modules import MLP
+
+    return MLP(3, 2, num_cells=[4, 4])
+
+
+@may_loop
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("kind", [treevmap.stack, nn.ModuleList])
+@pytest.mark.parametrize(
+    "make",
+    [
+        torchrl_mlp,
+        lambda: torch.jit.script(normed()),
+        lambda: torch.jit.trace(normed().eval(), torch.ones(4, 3)),
+        lambda: nn.Sequential(torch.jit.script(normed()), nn.Linear(2, 2)),
+    ],
+)
+def test_members_of_other_libraries(make, kind, mode):
+    members, twins = ([(torch.manual_seed(i), make())[1] for i in range(3)] for _ in range(2))
+    ensemble, x = kind(members), torch.randn(4, 3)
+    weights = [*ensemble.parameters()]
+    got, want = vmap(lambda m: m(x), mode=mode)(ensemble), torch.stack([m(x) for m in twins])
+    assert_close(got, want)
+    (got.square().sum() + want.square().sum()).backward()
+    first = next(ensemble.parameters())
+    assert first is weights[0]
+    assert_close(
+        first.grad if kind is nn.ModuleList else first.grad[0], next(twins[0].parameters()).grad
+    )
+    assert_close(treevmap.unstack(ensemble)[1].state_dict(), twins[1].state_dict())
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_scripts_with_other_code_are_refused():
+    with pytest.raises(ValueError, match=r"member\.2 differs"):
+        treevmap.stack([torch.jit.script(normed()), torch.jit.script(normed(nn.ReLU))])
+
+
+def test_members_whose_iterators_differ_are_refused():
+    members = [nn.Linear(2, 2), nn.Linear(2, 2)]
+    members[0].rest, members[1].rest = iter([1]), iter([2])
+    with pytest.raises(ValueError, match=r"member\.rest differs"):
+        treevmap.stack(members)
+
+
+def test_a_saved_ensemble_names_its_class_as_it_always_has():
+    saved = pickle.dumps(treevmap.stack([nn.Linear(2, 2), nn.Linear(2, 2)]))
+    assert b"treevmap.containers.ensembles" in saved and saved.count(b"treevmap") == 1

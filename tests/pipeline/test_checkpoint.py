@@ -1,8 +1,10 @@
+import concurrent.futures
 import copy
 import functools
 
 import pytest
 import torch
+from oracle import loop
 from support import counted, new_generator
 from torch import nn
 from torch.func import grad
@@ -171,3 +173,56 @@ def test_meta_tensors(chunk_size):
     x = torch.ones(4, 3, device="meta", requires_grad=True)
     vmap(torch.sin, chunk_size=chunk_size, checkpoint=True)(x).sum().backward()
     assert x.grad.is_meta and x.grad.shape == x.shape
+
+
+def test_a_tensor_whose_graph_another_thread_made():
+    w, v = torch.randn(4, 4, requires_grad=True), torch.randn(4, requires_grad=True)
+    x, scaled = torch.randn(6, 4), [w * 2 for _ in range(50)][-1]
+    mapped = vmap(lambda r: (r @ scaled.T * v).sin(), chunk_size=3, checkpoint=True)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        got = pool.submit(mapped, x).result()
+    want = (x @ (w * 2).T * v).sin()
+    assert_close(*[torch.autograd.grad(y.sum(), (w, v)) for y in (got, want)])
+
+
+def test_a_gradient_that_the_backward_thread_made():
+    def outer_gradient(mapped):
+        for _ in range(30):  # a device's thread counts its nodes apart from ours
+            (slope,) = torch.autograd.grad((x @ w).sin().sum(), w, create_graph=True)
+        return torch.autograd.grad(
+            mapped(lambda r: (r @ (w - slope) + r @ slope).sin())(x).sum(), w
+        )
+
+    w, x = torch.randn(4, 4, requires_grad=True), torch.randn(6, 4)
+    got = outer_gradient(lambda f: vmap(f, chunk_size=3, checkpoint=True))
+    assert_close(got, outer_gradient(lambda f: lambda x: loop(f, x)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_an_empty_batch_leaves_the_graph_of_another_thread_alone(checkpoint):
+    w = torch.randn(4, requires_grad=True)
+    scaled = [w * 2 for _ in range(50)][-1]
+    mapped = vmap(lambda r: ((r - r) * scaled).sqrt(), checkpoint=checkpoint)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        nothing = pool.submit(mapped, torch.ones(0, 4)).result()
+    assert_close(torch.autograd.grad(nothing.sum() + scaled.sum(), w)[0], torch.full((4,), 2.0))
+
+
+@pytest.mark.parametrize("options", [{"checkpoint": True}, {"chunk_size": "1GiB"}])
+def test_an_op_on_lists_that_writes_to_a_view(options, mode):
+    def func(r):
+        y = r * w
+        torch._foreach_mul_([y[:2]], 3.0)
+        return y.sin()
+
+    x, w = torch.randn(4, 3), torch.randn(3, requires_grad=True)
+    got, want = vmap(func, mode=mode, **options)(x), loop(func, x)
+    assert_close(*[torch.autograd.grad(y.sum(), w) for y in (got, want)])
+
+
+def test_a_second_run_of_another_shape_is_refused():
+    shape, w = [(2, 2)], torch.ones(4, requires_grad=True)
+    y = vmap(lambda r: (r * w).view(shape[0]), checkpoint=True)(torch.ones(3, 4))
+    shape[0] = (4, 1)
+    with pytest.raises(RuntimeError, match="ran differently"):
+        y.sum().backward()

@@ -3,7 +3,7 @@ import concurrent.futures
 import pytest
 import torch
 from oracle import assert_same, loop
-from support import counted, identity, new_generator
+from support import counted, identity, needs_torchscript, new_generator
 from torch import nn
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp
@@ -224,3 +224,28 @@ def test_a_loop_reads_each_output_when_it_is_returned(chunk_size, wrap, grad):
     buffer, x = torch.zeros(2), torch.randn(5, 2, requires_grad=grad)
     got = vmap(lambda r: wrap(buffer.copy_(r)), mode="loop", chunk_size=chunk_size)(x)
     assert_same(got, wrap(x))
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
+def test_jit_trace(chunk_size):
+    mapped, x = vmap(lambda r: r.square().sum(), chunk_size=chunk_size), torch.randn(5, 3)
+    assert_close(torch.jit.trace(lambda v: mapped(v), torch.randn(5, 3))(x), x.square().sum(1))
+
+
+def test_later_calls_of_another_kind():
+    mapped = vmap(lambda a, b=1, *c: (a + b, "unit") if a.dim() else a + b, chunk_size=4)
+    x, y = torch.randn(3), torch.randn(3, 2)
+    for args in [
+        (x, x),
+        (x, x),
+        (y, x),
+        (y,),
+        (x, x, x),
+        (x[:0], x[:0]),
+        (x.repeat(2), x.repeat(2)),
+    ]:
+        assert_same(mapped(*args), vmap(mapped.__wrapped__)(*args))
+    for bad in [(x, x[:2]), (x, x[0])]:
+        with pytest.raises(ValueError, match=r"sizes differ|out of range"):
+            mapped(*bad)

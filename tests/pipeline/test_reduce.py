@@ -1,5 +1,7 @@
 import collections
+import contextlib
 import dataclasses
+import functools
 import logging
 import math
 
@@ -8,12 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_same
-from support import identity
+from support import identity, may_loop
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch.func import grad, jacfwd
 from torch.testing import assert_close
 
-from treevmap import vmap
+from treevmap import LoopDifferenceWarning, map_over, vmap
 
 TORCH = {
     "sum": torch.sum,
@@ -136,6 +138,7 @@ def test_python_numbers_are_reduced(name, mode, chunk_size):
         assert value == pytest.approx(want) and type(value) is type(want)
 
 
+@pytest.mark.filterwarnings("ignore:.*for every example")
 def test_which_numbers_are_reduced(chunk_size, mode):
     @dataclasses.dataclass
     class Tally:
@@ -174,3 +177,52 @@ def test_an_arguments_settings_are_not_reduced():
 def test_the_mean_of_large_ints_and_numpy_bools():
     assert vmap(identity, reduce="mean")(torch.full((8,), 2**62)) == 2.0**62
     assert vmap(lambda r: r.cpu().numpy().sum() > 0, reduce="sum", mode="loop")(torch.ones(4)) == 4
+
+
+def test_a_blanket_reduce_warns_once_of_a_constant(mode, chunk_size):
+    def func(r):
+        return {"loss": r, "n": 1, "none": 0, "settings": {"lr": 0.5}}
+
+    mapped = vmap(func, reduce="sum", mode=mode, chunk_size=chunk_size)
+    with pytest.warns(LoopDifferenceWarning, match=r"\['lr'\] is 0.5 .* into 2.0") as caught:
+        assert (
+            mapped(torch.ones(4))["settings"]["lr"] == mapped(torch.ones(4))["settings"]["lr"] == 2
+        )
+    assert len(caught) == 1 and caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("reduce", "warns"),
+    [
+        ({"a": ("sum", "sum"), "b": "sum"}, False),
+        ({"a": "sum", "b": "sum"}, True),
+        ({"a": ("sum", None), ...: "sum"}, True),
+        ("mean", False),
+        ("max", False),
+        ("logsumexp", True),
+    ],
+)
+def test_naming_a_constant_silences_the_warning(reduce, warns):
+    calls = (vmap(lambda r: {"a": (r, 2), "b": 3}, reduce=reduce),)
+    for call in (*calls, functools.partial(map_over, calls[0].__wrapped__, reduce=reduce)):
+        with pytest.warns(LoopDifferenceWarning) if warns else contextlib.nullcontext():
+            assert call(torch.ones(4))["b"] >= 3
+
+
+@may_loop
+@pytest.mark.parametrize("mode", ["auto", "loop"])
+def test_a_count_that_equals_an_input_for_some_examples(mode, chunk_size):
+    state = dataclasses.make_dataclass("State", ["v", "n", "dt"])
+    mapped = vmap(
+        lambda s: state(s.v, int(s.v > 0), s.dt), reduce="sum", mode=mode, chunk_size=chunk_size
+    )
+    got = mapped(state(torch.tensor([-1.0, 1, 2, -2]), 0, 0.1))
+    assert (got.n, got.dt) == (2, 0.1)
+
+
+def test_a_sum_whose_later_chunks_depend_on_an_outer_map():
+    def total(scale):
+        func = lambda r: r * scale if r > 1 else r  # noqa: E731
+        return vmap(func, reduce="sum", mode="loop")(torch.arange(4.0))
+
+    assert vmap(total)(torch.tensor([1.0, 2.0])).tolist() == [6, 11]

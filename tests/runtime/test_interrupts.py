@@ -10,7 +10,8 @@ import pytest
 import torch
 from support import DEVICE
 
-from treevmap import vmap
+from treevmap import cond, vmap
+from treevmap.runtime.frame import current_frame
 
 
 def ambient():
@@ -24,6 +25,9 @@ def ambient():
         str(torch._C._dispatch_tls_local_include_set()),
         str(torch._C._dispatch_tls_local_exclude_set()),
         torch._C._autograd._top_saved_tensors_default_hooks(True),
+        torch.autograd.function.custom_function_call,
+        torch._functorch.eager_transforms._autograd_grad,
+        current_frame(),
     )
 
 
@@ -66,6 +70,7 @@ def branch(r):
         (torch.sin, {"chunk_size": "auto", "reduce": "sum"}, 1),
         (branch, {"mode": "loop"}, 1),
         (branch, {"mode": "auto"}, 3),
+        (lambda r: cond(r > 0, torch.sin, torch.cos, r), {"mode": "auto"}, 3),
     ],
 )
 def test_every_moment(func, options, stride):

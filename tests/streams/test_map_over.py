@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_same
-from support import counted, identity, needs_torchscript
+from support import counted, host_only, identity, needs_torchscript
 from tensordict import TensorDict, lazy_stack
 from torch import nn
 from torch.testing import assert_close
@@ -482,3 +482,49 @@ def test_auto_groups_a_ragged_lazy_stack():
     want = torch.stack([f({"x": x}) for x in rows])
     assert_close(got, want)
     assert_close(torch.autograd.grad(got.sum(), rows), torch.autograd.grad(want.sum(), rows))
+
+
+class Refilling(torch.utils.data.Dataset):
+    def __init__(self):
+        self.buffer = torch.zeros(2)
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return self.buffer.fill_(index)
+
+
+def windows_of_an_array():
+    buffer = np.zeros(4, "f")
+    for number in range(3):
+        buffer[:] = number
+        yield torch.from_numpy(buffer[number : number + 2])
+
+
+def cleared_afterwards():
+    for number in range(3):
+        buffer = np.full(2, number, "f")
+        yield torch.from_numpy(buffer)
+        buffer[:] = 0
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("make", [Refilling, windows_of_an_array, cleared_afterwards])
+def test_writes_of_a_stream_that_torch_does_not_count(make, context, mode):
+    with context():
+        assert [*map(float, map_over(torch.sum, make(), mode=mode))] == [0, 2, 4]
+
+
+@host_only
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_stream_that_repeats_a_sparse_tensor(layout):
+    def stream():
+        matrix = torch.eye(2).to_sparse(layout=layout)
+        for factor in (1, 1, 2):
+            matrix.values().mul_(factor)
+            yield matrix
+
+    assert [*map(float, map_over(lambda m: m.to_dense().sum(), stream()))] == [2, 2, 4]

@@ -92,6 +92,10 @@ class ModuleView(nn.Module):
         object.__setattr__(self, "viewed", viewed)
         object.__setattr__(self, "__dict__", vars(viewed))
 
+    def __getattr__(self, name: str) -> Any:
+        """A TorchScript module keeps even `training` in C++."""
+        return type(self.viewed).__getattr__(self.viewed, name)
+
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         """An RNN's own method would hand its stacked weights to cuDNN."""
         for module in self.viewed.modules() if recurse else [self.viewed]:
@@ -142,7 +146,7 @@ def refresh_cached_weights(rnn: nn.RNNBase) -> None:
 def open_script(module: Any) -> tuple[dict[str, Any], Any]:
     """The attributes of a scripted or traced module, and the code of its methods."""
     native = module._c
-    found = torch._C._jit_debug_module_iterators(native)["named_attributes"]
+    found = torch._C._jit_debug_module_iterators(native)["named_attributes"]  # type: ignore[attr-defined]
     attributes = {name: dict(module._modules.items()).get(name, value) for name, value in found}
     code = [native._get_method(name).code_with_constants for name in native._method_names()]
     return attributes, [(re.sub(r"___torch_mangle_\d+\.", "", text), held) for text, held in code]

@@ -36,5 +36,4 @@ def break_graph() -> None:
     torch._dynamo.graph_break()
 
 
-def is_jit_tracing() -> bool:
-    return bool(torch._C._is_tracing())
+is_jit_tracing = torch._C._is_tracing

@@ -21,6 +21,7 @@ from treevmap.containers.standins import StandIn
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
 )
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 # Passed on whole, whatever they refer to.
 OPAQUE = (
     type,
@@ -65,7 +66,7 @@ def container_for(cls: type) -> Container | None:
         return getattr(_Traceable, _attribute_for(cls))  # type: ignore[no-any-return]
     if (container := protocol.BY_CLASS.get(cls)) is not None:
         return container
-    if cls in ATOMS:
+    if cls in ATOMS or cls in PLAIN_TENSORS:
         return None
     if cls in plain.BUILTIN:
         return plain.BUILTIN[cls]

@@ -169,7 +169,7 @@ def _unflatten(children: Any, meta: _Meta) -> Any:
 
 def _lock(td: Any) -> None:
     """`lock_()` would lock each nested tensordict again, though that was rebuilt locked."""
-    entries = td._tensordict.values() if type(td) is TensorDict else [None]
+    entries: Any = td._tensordict.values() if type(td) is TensorDict else [None]
     nested = [entry for entry in entries if type(entry) is not torch.Tensor]
     if any(type(entry) is not TensorDict or not entry._is_locked for entry in nested):
         td.lock_()

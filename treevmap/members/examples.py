@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from treevmap.compat.tensors import version
-from treevmap.containers.modules import stands_for
+from treevmap.containers.modules import SCRIPT, stands_for
 from treevmap.containers.plain import Attribute, blank, take_over
 from treevmap.containers.protocol import by_key
 from treevmap.containers.standins import StandIn, TensorStandIn, origin_of
@@ -133,6 +133,8 @@ class MemberExamples:
                     'mode="auto".'
                 )
             changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}
+            if container is SCRIPT:  # it may hand out another Python object for the same tensor
+                changed = {k: v for k, v in changed.items() if not same(before.get(k), v, True)}
             if not changed and not removed:
                 continue
             if container.update is None:

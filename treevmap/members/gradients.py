@@ -1,6 +1,7 @@
 """Gives each example its rows of an input's `.grad`, and takes back what is assigned to that."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,7 +77,7 @@ class InputGradients:
 
 def watched_inputs(leaves: Sequence[Any]) -> list[int]:
     with no_function_modes():
-        return [index for index, leaf in enumerate(leaves) if _is_watched(leaf)]
+        return [*itertools.compress(range(len(leaves)), map(_is_watched, leaves))]
 
 
 def _is_watched(leaf: Any) -> bool:

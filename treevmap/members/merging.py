@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from types import NoneType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.parameter import is_lazy
@@ -18,7 +19,7 @@ from treevmap.compat.tensors import as_plain_tensor
 from treevmap.containers.ensembles import Ensemble, common_parts
 from treevmap.containers.modules import MODULE, SCRIPT
 from treevmap.containers.protocol import Children, Container, by_key
-from treevmap.containers.registry import ATOMS, container_for
+from treevmap.containers.registry import ATOMS, PLAIN_TENSORS, container_for
 from treevmap.containers.standins import ABSENT
 from treevmap.containers.subclasses import SUBCLASS
 from treevmap.core.errors import Problem, shorten
@@ -42,7 +43,6 @@ from treevmap.tree.spec import Constant, Node, accessor
 
 S = TypeVar("S", bound=Slot)
 OR_AUTO = ', or use mode="auto"'  # the remedy that only a map has
-_PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
 _kind_of = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -95,7 +95,7 @@ class Merger:
             return Constant(first)
         if (tie := tuple(map(id, values))) in self.ties:
             return self.ties[tie]
-        if classes <= _PLAIN_TENSORS and len({*map(_kind_of, values)}) == 1:
+        if classes <= PLAIN_TENSORS and len({*map(_kind_of, values)}) == 1:
             return self.ties.setdefault(tie, self._tensors(values))
         container = _container_of(first)
         if is_tensor(first) and (plain := _without_differing_labels(values)) is not None:
@@ -105,6 +105,8 @@ class Merger:
                 raise Problem(f"is not initialized yet. Call each member once{OR_AUTO}.")
             if not (odd := _first_difference([_is_like(first, value) for value in values])):
                 return self.ties.setdefault(tie, self._tensors(values))
+        elif container is SCRIPT and self._is_common(values):
+            return Constant(first)
         elif container is not None and _must_open(container, first):
             is_quick = container is MODULE and len(classes) == 1 and not is_compiling()
             if is_quick and (columns := attribute_columns(values)) is not None:
@@ -136,6 +138,10 @@ class Merger:
         )
         if may_be_common and self._is_common(values):
             return self.add(Common(values), is_common=True)
+        if not (is_stacked or values[0].layout in (torch.strided, torch.sparse_coo)):
+            raise Problem(
+                f"has the layout {values[0].layout}, which cannot be stacked. Make it dense{OR_AUTO}."
+            )
         return self.add_leaf(values[0] if is_stacked else Members(values), 0)
 
     def _link(self, refs: Sequence[object]) -> WeakLink | None:
@@ -195,7 +201,7 @@ def _difference(first: object, other: object, row: int) -> Problem:
 
 def _without_differing_labels(values: Sequence[Any]) -> list[Tensor] | None:
     """Tensors that differ in their class or attributes still stack, as they do in torch."""
-    if {*map(type, values)} <= _PLAIN_TENSORS or not all(map(is_tensor, values)):
+    if {*map(type, values)} <= PLAIN_TENSORS or not all(map(is_tensor, values)):
         return None
     labels = [SUBCLASS.flatten(v)[1] if _container_of(v) is SUBCLASS else None for v in values]
     return [*map(as_plain_tensor, values)] if _first_difference(labels) else None

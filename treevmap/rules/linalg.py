@@ -18,10 +18,22 @@ from treevmap.runtime.level import Level
 
 
 def _is_factored() -> bool:
-    return is_factoring() and is_in_backward()
+    return is_in_backward() and is_factoring()
 
 
-@rule("mm", replaces=True, when=lambda a, _: level_of(a[0]) < level_of(a[1]) or _is_factored())
+def _is_thin(left: Tensor, right: Tensor) -> bool:
+    """Folding moves the examples and the result once, which pays if they are the smaller part."""
+    rows, inner, columns = *left.shape[-2:], right.shape[-1]
+    return columns * (rows + inner) <= rows * inner or columns == 1
+
+
+def _may_gain(args: Sequence[Tensor], _: object) -> bool:
+    left, right = args
+    are_matrices = level_of(left) < level_of(right) and left.dim() == right.dim() == 2
+    return (are_matrices and _is_thin(left, right)) or _is_factored()
+
+
+@rule("mm", replaces=True, when=_may_gain)
 @rule("bmm", replaces=True, when=lambda args, _: level_of(args[0]) != level_of(args[1]))
 def _product(level: Level, op: Op, left: Tensor, right: Tensor) -> Any:
     ndim = 2 if op is torch.ops.aten.mm.default else 3
@@ -30,9 +42,7 @@ def _product(level: Level, op: Op, left: Tensor, right: Tensor) -> Any:
     if ndim == 2 and level.maps(left) and level.maps(right):
         return products.of_matrices(level, left, right)
     if not level.maps(left):
-        # Folding moves the examples and the result once, which pays if they are the smaller part.
-        rows, inner, columns = *left.shape[-2:], right.shape[-1]
-        if columns * (rows + inner) <= rows * inner or columns == 1:
+        if _is_thin(left, right):
             return level.unfold(op(level.fold(right.mT, -2), left.mT), -2).mT.contiguous()
     elif ndim == 3 and not level.maps(right):
         return level.unfold(op(level.fold(left, 1), right), 1).contiguous()

@@ -96,7 +96,7 @@ RULES = Install(
     why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped",
 )
 RANDOM_OPS = Install(
-    what="Kernels for random ops under the key `VmapMode`, and `torch._ops._compute_keyset`",
+    what="Kernels for random ops under the key `VmapMode`, and the function that finds the keys of `torch.cond` and its kin",
     when="From the first call that has to see draws",
     why="Draws are repeated or forbidden for one thread alone",
 )
@@ -116,12 +116,12 @@ HIDDEN_CALLS = Install(
     why="No function mode sees these calls",
 )
 GRAD_WITHOUT_GRAPH = Install(
-    what="`torch._functorch.eager_transforms._autograd_grad`",
+    what="The function behind the backward pass of `torch.func.grad`",
     when="While a map keeps factors under `no_grad`",
     why="`torch.func.grad` would keep a graph that nothing can use",
 )
 PATCH = Install(
-    what="`torch._functorch.apis.vmap_impl`",
+    what="The function behind every `torch.vmap`",
     when="Within `patch()`",
     why="`torch.vmap` goes through treevmap",
 )

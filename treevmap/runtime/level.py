@@ -34,17 +34,20 @@ class Level:
     opened that.
     """
 
-    __slots__ = ("examples", "frame", "lookups", "number", "outer", "randomness", "size")
+    __slots__ = ("find", "frame", "lookups", "number", "outer", "randomness", "size")
     is_traced = False
 
     def __init__(
         self,
         size: int,
         randomness: str = "",
-        examples: Callable[[], Numbers] = list,
+        examples: Callable[[], Numbers] | None = None,
         number: int = 0,
     ) -> None:
-        self.size, self.randomness, self.examples, self.number = size, randomness, examples, number
+        self.size, self.randomness, self.find, self.number = size, randomness, examples, number
+
+    def examples(self) -> Numbers:
+        return [range(self.size)] if self.find is None else self.find()
 
     def opened(self) -> AbstractContextManager[int]:
         return self

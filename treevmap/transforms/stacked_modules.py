@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treevmap.containers.ensembles import Ensemble, Path
-from treevmap.containers.registry import ATOMS
+from treevmap.containers.modules import SCRIPT
+from treevmap.containers.registry import ATOMS, container_for
 from treevmap.core.errors import Problem
 from treevmap.core.spec import TreeSpec
 from treevmap.members.merging import OR_AUTO
@@ -36,7 +38,7 @@ def stack_modules(members: Sequence[nn.Module]) -> Ensemble:
             memo[id(tensors[0])] = _like(tensors[0], torch.stack([t.detach() for t in tensors]))
             continue
         raise Problem(problem, path=stack.path_of(reader.leaves.index(source), "member"))
-    return Ensemble(copy.deepcopy(members[0], memo), len(members), tuple(common))
+    return Ensemble(_copy_of(members[0], memo), len(members), tuple(common))
 
 
 def unstack_modules(ensemble: Ensemble) -> list[nn.Module]:
@@ -44,7 +46,7 @@ def unstack_modules(ensemble: Ensemble) -> list[nn.Module]:
     stack = reader.tree(ensemble, 0)
     common = {id(part): part for _, part in _common(stack, ())}
     return [
-        copy.deepcopy(
+        _copy_of(
             ensemble.viewed,
             common | {id(t): _like(t, t.detach()[row].clone()) for t in reader.leaves},
         )
@@ -52,9 +54,19 @@ def unstack_modules(ensemble: Ensemble) -> list[nn.Module]:
     ]
 
 
+def _copy_of(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """`memo` has replacements by id. TorchScript's own copy would ignore them."""
+    for part in reversed([*module.modules()]):
+        if container_for(type(part)) is SCRIPT and id(part) not in memo:
+            attributes, meta = SCRIPT.flatten(part)
+            memo[id(part)] = SCRIPT.unflatten(copy.deepcopy(attributes, memo), meta)
+    return copy.deepcopy(module, memo)
+
+
 def _like(model: Tensor, data: Tensor) -> Tensor:
-    is_parameter = isinstance(model, nn.Parameter)
-    return nn.Parameter(data, model.requires_grad) if is_parameter else data
+    if isinstance(model, nn.Parameter):
+        return nn.Parameter(data, model.requires_grad)
+    return data.requires_grad_(model.requires_grad and model.is_leaf)  # as a loaded script has it
 
 
 def _common(spec: TreeSpec, path: Path) -> Iterator[tuple[Path, object]]:

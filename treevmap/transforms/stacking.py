@@ -23,7 +23,9 @@ T = TypeVar("T")
 def _is_member(tree: object) -> bool:
     """A module that was registered as a container, such as TensorDictParams, is not."""
     is_plain = isinstance(tree, (nn.ModuleList, Ensemble)) or registered(type(tree)) is None
-    return isinstance(tree, nn.Module) and is_plain and holds_data(tree)
+    return (
+        isinstance(tree, nn.Module) and is_plain and (holds_data(tree) or bool(tree.state_dict()))
+    )
 
 
 def stack(trees: Iterable[T], dim: int = 0) -> T:

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from treevmap.containers.plain import is_record
 from treevmap.containers.protocol import Children, Container, by_key
-from treevmap.containers.registry import ATOMS, container_for
+from treevmap.containers.registry import ATOMS, PLAIN_TENSORS, container_for
 from treevmap.containers.standins import StandIn
 from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF, Leaf, TreeSpec
@@ -23,7 +23,6 @@ DEPTH_LIMIT = 200  # a few Python frames a level must fit the default recursion 
 _MAX_DEPTH = DEPTH_LIMIT + 4  # leaves room for the tuple or dict that a function wraps it in
 _SHALLOW = 4
 _NESTABLE = frozenset({tuple, list, dict})
-_ONLY_TENSORS = {Tensor}
 # A container's metadata, the dims of its children (one for all, or a list), and its own dim.
 Plan = tuple[object, Dims, int | None]
 
@@ -80,7 +79,7 @@ class Flattener:
     def part(self, value: object, dim: Dims) -> TreeSpec:
         cls = type(value)
         is_uniform = type(dim) in LEAF_DIMS
-        if cls is Tensor and is_uniform and dim is not None:
+        if cls in PLAIN_TENSORS and is_uniform and dim is not None:
             return self.leaf(value, dim)
         if (
             self.is_leaf is not None
@@ -118,7 +117,11 @@ class Flattener:
 
     def all_leaves(self, values: Collection[object], dim: Dims) -> range | None:
         """Take children in one step, if all are plain tensors with one dim."""
-        if (type(dim) is not int and type(dim) is not str) or {*map(type, values)} != _ONLY_TENSORS:
+        if (
+            (type(dim) is not int and type(dim) is not str)
+            or not PLAIN_TENSORS.issuperset(map(type, values))
+            or not values
+        ):
             return None
         start = len(self.dims)
         self.leaves += values

@@ -106,7 +106,7 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
 
 
 def overlaps_in_part(a: Tensor, b: Tensor) -> bool:
-    """For views of one storage, as one example has them. Like torch, it judges only gapless ones."""
+    """For one example's views of a storage. Like torch, it judges only those without gaps."""
     ours, theirs = _region(a, 0), _region(b, 1)
     pairs = (a, ours), (b, theirs)
     if any(region.end - region.start != t.numel() * t.element_size() for t, region in pairs):

@@ -159,6 +159,18 @@ class BoundFunction:
             tensor, dim = level.unwrap(value)
             if dim == binding.out_dims and type(tensor) is Tensor:  # the usual case needs no reader
                 return ChunkOutput(rows, FIRST_LEAF, (Stacked(tensor, dim),), assignments)
+        return self.read(value, members, level, rows, assignments)
+
+    def read(
+        self,
+        value: object,
+        members: MemberExamples | None,
+        level: Level,
+        rows: Rows,
+        assignments: Sequence[Assignment],
+    ) -> ChunkOutput:
+        """The output of a vectorized run that returned `value`."""
+        arguments, binding = self.arguments, self.binding
         reader_class = OutputReader if binding.reader is None else binding.reader
         reader = reader_class(arguments, members, level, binding.keeps_rows, self.portable)
         spec, found = reader.read(value, binding.out_dims)

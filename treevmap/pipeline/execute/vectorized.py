@@ -1,8 +1,9 @@
 """Runs a chunk as one call under a vmap level."""
 
-import functools
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.compat import wording
@@ -57,8 +58,7 @@ def vectorized(
     if level is None and is_compiling():
         level = TracedLevel(chunk.rows.count, program.randomness)
     elif level is None:
-        examples = functools.partial(program.numbers_of, chunk.rows)
-        level = Level(chunk.rows.count, program.randomness, examples)
+        level = Level(chunk.rows.count, program.randomness, lambda: program.numbers_of(chunk.rows))
     try:
         with level.opened() as level.number:
             if is_traced := level.is_traced:
@@ -72,18 +72,24 @@ def vectorized(
                 with one_stream_of_draws():
                     output = program.function.on_chunk(leaves, chunk.rows, level, watch)
     except RuntimeError as error:
-        if not is_raised_by_user(error):
-            _advise(error, chunk)
+        advise_on(error, chunk.tensors)
         raise
     # Auto mode repairs writes to `x[i]` itself, so there we warn only for inner maps.
-    if not is_traced and level.lookups and was_any_written(level, level.number + bool(watch)):
-        warn_user(LoopDifferenceWarning(f"{program.function.title()}: {_LOST_WRITE}"))
+    if not is_traced and level.lookups:
+        warn_of_lost_writes(program, level, level.number + bool(watch))
     return output
 
 
-def _advise(error: Exception, chunk: Chunk) -> None:
+def warn_of_lost_writes(program: Program, level: Level, least_level: int) -> None:
+    if was_any_written(level, least_level):
+        warn_user(LoopDifferenceWarning(f"{program.function.title()}: {_LOST_WRITE}"))
+
+
+def advise_on(error: Exception, inputs: Sequence[Tensor]) -> None:
+    if is_raised_by_user(error):
+        return
     note = next((note for applies, note in _NOTES if applies(error)), None)
-    if note != _RANDOM and any(t.is_nested or t.layout != torch.strided for t in chunk.tensors):
+    if note != _RANDOM and any(t.is_nested or t.layout != torch.strided for t in inputs):
         note = _IRREGULAR
     is_ours = str(error).startswith("vmap(") or "mode=" in str(error)
     if note is not None and not is_ours and note not in getattr(error, "__notes__", ()):
