@@ -140,7 +140,7 @@ class Merger:
             return self.add(Common(values), is_common=True)
         if not (is_stacked or values[0].layout in (torch.strided, torch.sparse_coo)):
             raise Problem(
-                f"has the layout {values[0].layout}, which cannot be stacked. Make it dense{OR_AUTO}."
+                f"is {values[0].layout}, which cannot be stacked. Make it dense{OR_AUTO}."
             )
         return self.add_leaf(values[0] if is_stacked else Members(values), 0)
 

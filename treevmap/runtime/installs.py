@@ -96,7 +96,8 @@ RULES = Install(
     why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped",
 )
 RANDOM_OPS = Install(
-    what="Kernels for random ops under the key `VmapMode`, and the function that finds the keys of `torch.cond` and its kin",
+    what="Kernels for random ops under the key `VmapMode`, and the function "
+    "that finds the keys of `torch.cond` and its kin",
     when="From the first call that has to see draws",
     why="Draws are repeated or forbidden for one thread alone",
 )
