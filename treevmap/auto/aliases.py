@@ -19,10 +19,10 @@ from treevmap.watch.writes import count_write
 
 
 class Frozen(NamedTuple):
-    """A copy that the loop would have as a view. A write to either would part the two."""
+    """A copy where a loop has a view. Neither it nor its base would see a write to the other."""
 
-    position: int  # of the call that made it
-    mend: Callable[[], object] = lambda: None  # makes it a view for the first row
+    position: int  # the number of the torch call that made the copy
+    mend: Callable[[], object] = lambda: None  # turns the copy's first row into the loop's view
 
 
 class ChunkAliases:
@@ -44,7 +44,7 @@ class ChunkAliases:
 
     @functools.cached_property
     def writable(self) -> set[int]:
-        """Those in which each row has memory of its own."""
+        """The indices of the inputs in which no other row or argument shares a row's memory."""
         tensors, sources = self.tensors, self.program.sources
         owners = collections.Counter(
             map(storage_key, (*tensors, *self.program.function.shared_tensors()))
@@ -65,7 +65,7 @@ class RunAliases:
     def __init__(self, chunk: ChunkAliases, inputs: Sequence[Tensor], is_copy: bool) -> None:
         self.chunk, self.inputs, self.is_copy = chunk, inputs, is_copy
         self.index_of = {storage_key(tensor): index for index, tensor in enumerate(inputs)}
-        self.fresh: dict[int | None, int] = {}  # made unbatched in this run, with the position
+        self.fresh: dict[int | None, int] = {}  # unmapped and new, with the call that made each
         self.frozen: dict[int | None, list[Frozen]] = {}
         self.before: dict[int, Tensor] = {}  # the inputs that were written to, as they were
         self.shared_writes = UndoLog()  # writes that other examples can see
@@ -78,7 +78,7 @@ class RunAliases:
     def keep_input(self, index: int) -> None:
         if index not in self.before:
             self.chunk.written.add(index)
-            count_write(self.inputs[index])  # it may go through .data
+            count_write(self.inputs[index])  # torch does not count a write through .data
             with raw_access():
                 self.before[index] = layers(self.inputs[index])[-1].clone()
 
@@ -92,7 +92,7 @@ class RunAliases:
             with torch.inference_mode(tensor.is_inference()), raw_access():
                 log = UndoLog()
                 log.keep(tensor.narrow(dim, first_row, count))
-                for view, _ in log.tensors.values():  # it lacks the repeats of an expanded tensor
+                for view, _ in log.tensors.values():  # the log drops the repeats of expanded dims
                     view.copy_(before.narrow(dim, first_row, count)[tuple(map(slice, view.shape))])
 
     def freeze(self, tensors: Sequence[Tensor], frozen: Frozen) -> None:
@@ -101,7 +101,7 @@ class RunAliases:
             self.frozen.setdefault(key, []).append(frozen)
             if key is not None and len(self.frozen[key]) == 1:
                 storage = layers(tensor)[-1].untyped_storage()
-                # A later storage may get its address.
+                # Forget the key when the storage is freed, as a new one may get the same address.
                 weakref.finalize(storage, _thaw, weakref.ref(self), key).atexit = False
 
 

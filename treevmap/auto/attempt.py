@@ -191,13 +191,13 @@ class Attempt(Watcher):
                     else func(*args, **kwargs)
                 )
         except Exception:
-            watcher.log.undo()  # it will be called again
+            watcher.log.undo()  # `func` will be called again, and must not write twice
             raise
 
     def _recover(
         self, reason: str, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Make a call that vmap refused in another way. The function must not see the refusal."""
+        """Find another way to make a call that vmap refused. The function must not see that."""
         if self.level.is_alone:
             return _FAILED
         context, targets = (
@@ -230,7 +230,7 @@ class Attempt(Watcher):
         return _FAILED
 
     def _made(self, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Note the tensors of a result, which are not all simply mapped."""
+        """Record the new tensors in a result that is anything but one mapped, plain tensor."""
         context, given = self.context, None
         for tensor in tensors_among((result,)):
             if self.level.maps(tensor):
@@ -300,7 +300,7 @@ class Attempt(Watcher):
 
 _FAILED: Any = object()
 _METADATA, _PURE = Kind.METADATA, Kind.PURE  # an enum is slow to look up
-_SCALING = frozenset(SCALING)  # their rule is for two tensors, and they are too common to ask it
+_SCALING = frozenset(SCALING)  # common calls, so their rule is skipped unless given two tensors
 _NO_TENSORS = frozenset({int, float, bool, str, slice, type(None), torch.dtype})
 
 

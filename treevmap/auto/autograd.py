@@ -1,7 +1,8 @@
 """Classic autograd inside the function.
 
-Rows are independent, so a gradient of the real tensors, which hold all rows, is each row's own.
-That does not hold for a gradient with respect to a tensor that the examples share.
+A *real* tensor is the one under vmap's wrapper, which holds all rows. Rows are independent, so each
+row of a real tensor's gradient is that example's own gradient. That does not hold for a gradient
+with respect to a tensor that the examples share.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,7 +36,7 @@ def _listed(tensors: Any) -> list[Any]:
 
 
 def _is_classic(context: Context, tensors: Sequence[Any]) -> bool:
-    """False where torch.func is calling, which vmap handles."""
+    """Whether this is plain autograd. A call from inside torch.func is left to vmap."""
     are_tensors = all(isinstance(tensor, Tensor) for tensor in tensors)
     return (
         are_tensors and context.level.is_innermost() and not any(map(is_gradient_wrapper, tensors))
@@ -47,7 +48,7 @@ def _is_made_leaf(context: Context, tensor: Tensor) -> bool:
 
 
 def _like(context: Context, tensor: Tensor, real: Tensor | None) -> Tensor | None:
-    """`real` is laid out as the real tensor of `tensor` is."""
+    """Wrap `real` as a mapped tensor, with its rows on the same dim as those of `tensor`."""
     return None if real is None else context.level.wrap(real, peeled(tensor)[1] or 0)
 
 
@@ -93,7 +94,7 @@ def _requires_grad(context: Context, func: Any, tensor: Tensor) -> Any:
 
 
 def _is_input(context: Context, tensor: Tensor) -> bool:
-    """Such a tensor was given its example's `.grad`, and what is assigned to that goes back."""
+    """Whether `tensor` is an input, whose `.grad` comes from the caller and is written back."""
     return any(tensor is leaf for leaf in context.inputs) and not _is_made_leaf(context, tensor)
 
 
@@ -122,7 +123,7 @@ def _graph_attribute(context: Context, func: Any, tensor: Tensor, *value: Any) -
 
 
 def _needs_rows(context: Context, tensor: Tensor, reason: str) -> None:
-    """A tensor that this run made gets rows in the next one. Any other is shared."""
+    """Go on alone. If this run made the unmapped `tensor`, the next run makes it mapped."""
     position = context.memory.fresh.get(storage_key(tensor))
     context.stop(Stop(user_line(), reason, redo=() if position is None else (position,)))
 
@@ -257,7 +258,7 @@ def _flag_alone(context: Context, func: Any, tensor: Tensor, *args: Any, **kwarg
 def _attribute_alone(context: Context, func: Any, tensor: Tensor, *value: Any) -> Any:
     context.findings.differs_from_loop |= _is_flagged_unseen(context, tensor)
     if func in _GRADIENT and _is_input(context, tensor):
-        context.findings.differs_from_loop = True  # only a loop's example follows a backward pass
+        context.findings.differs_from_loop = True  # only in a loop does backward update this .grad
         return func(tensor, *value)
     if members := context.members_of(tensor):
         return func(members[0], *value)
@@ -273,7 +274,7 @@ def _attribute_alone(context: Context, func: Any, tensor: Tensor, *value: Any) -
 
 
 def _settle_gradients(context: Context, leaves: Sequence[Tensor]) -> None:
-    """The function is about to use or change the gradients of `leaves`."""
+    """Apply the deferred gradients, undoably, before the function uses a shared leaf's `.grad`."""
     memory = context.memory
     shared = [leaf for leaf in leaves if leaf.is_leaf and not _is_of_example(context, leaf)]
     owed = [leaf for gradients in context.gradients for leaf, _ in gradients.sums]

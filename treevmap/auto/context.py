@@ -50,7 +50,7 @@ def _is_hooked(tensor: Tensor) -> bool:
 
 
 class Context:
-    """`careful` are the positions of the calls that earlier runs had to redo."""
+    """`careful` numbers the torch calls that must take a safer way, as earlier runs found out."""
 
     def __init__(
         self,
@@ -65,15 +65,15 @@ class Context:
         self.trusted, self.findings = trusted, findings
         self.level = FirstRowLevel(program, chunk.rows)
         self.escapes = Escapes(self.level)
-        self.made_alone: list[weakref.ref[Tensor]] = []  # plain tensors, after it went on alone
+        self.made_alone: list[weakref.ref[Tensor]] = []  # the tensors made since the run went alone
         self.position = 0  # how many torch calls the function has made
-        self.refusal: Exception | None = None  # that the function must not get away with catching
-        self.reads_hooked = False  # a backward pass for all rows would call its hooks only once
+        self.refusal: Exception | None = None  # raised again after the run, if the function hid it
+        self.reads_hooked = False  # it read a tensor with hooks, which must run for each example
         self.draws: Seeding | None = None
         self.inputs: Sequence[Tensor] = ()
         self.members: Sequence[object] = ()
         self.uses_input_gradients = False
-        self.made_leaves: list[Tensor] = []  # the real tensors that the function made require grad
+        self.made_leaves: list[Tensor] = []  # all rows of each tensor set to require grad here
         self.gradients: list[PendingGradients] = []  # that shared tensors have yet to get
         self.is_under_grad = inside_reverse_mode_transform()
         shares_draws = program.randomness == "same"
@@ -86,7 +86,7 @@ class Context:
             self._set_apart(leaf)
 
     def _set_apart(self, leaf: Tensor) -> None:
-        """A gradient of the example must leave out other paths to the caller's tensor."""
+        """Make `leaf` a view, so that its gradient leaves out other uses of the caller's tensor."""
         if level_of(leaf) != self.level.number:
             return
         rows, dim = peeled(leaf)
@@ -118,7 +118,7 @@ class Context:
         self.stop(Stop(user_line(), reason, remedy, may_pass=may_pass))
 
     def first_row_for(self, reason: str) -> int:
-        """Go on alone, and tell the position of the row."""
+        """Go on alone, and return the position of the example that the run goes on for."""
         self.go_alone(Stop(user_line(), reason, is_ragged=True))
         return self.chunk.rows.first().start
 
@@ -139,7 +139,7 @@ class Context:
     # ------------------------------------------------------------ reads and new tensors
 
     def note_reads(self, value: object, raises: bool = True) -> None:
-        """An input that is also read as a whole would show the writes of other rows too soon."""
+        """Note reads of a whole input, as by a closure: they would see later rows' writes early."""
         chunk = self.memory.chunk
         for tensor in tensors_among((value,)):
             self.reads_hooked = self.reads_hooked or _is_hooked(tensor)
@@ -156,7 +156,7 @@ class Context:
                         raise Stopped
 
     def _conflict(self) -> None:
-        self.findings.differs_from_loop |= self.memory.is_copy  # the other way reads the original
+        self.findings.differs_from_loop |= self.memory.is_copy  # the alias missed writes to a copy
         self.findings.wrote_alias = True
         self.go_alone(Stop(user_line(), "it writes to an input that it also reads in another way"))
 
@@ -253,7 +253,7 @@ class Context:
         memory.keep_input(index)
 
     def before_write_alone(self, tensor: Tensor) -> bool:
-        """Whether the tensor is the caller's own, so that autograd's record of it would stay."""
+        """Make a write undoable. True if `tensor` is the caller's, whose history would keep it."""
         memory, key = self.memory, storage_key(tensor)
         self._check_frozen(key)
         if (index := memory.index_of.get(key)) is not None:

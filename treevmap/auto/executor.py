@@ -15,7 +15,7 @@ class AutoHistory:
     """What the calls of one mapped function have shown."""
 
     def __init__(self) -> None:
-        self.looped: set[str] = set()  # the lines that were warned of
+        self.looped: set[str] = set()  # the user's lines already warned of as causing a loop
         self.kept: set[str] = set()
         self.hopeless = Backoff(shortest=4)  # the settings of calls that loop without trying
 

@@ -73,7 +73,7 @@ class Groups:
         self.waiting: list[_Result] = []
         self.pending: list[_Group] = []
         self.runs_left = _FREE_RUNS + chunk.rows.count // _ROWS_PER_RUN
-        self.passed: set[str] = set()  # the places of stops that later rows were let to try again
+        self.passed: set[str] = set()  # the user's lines whose stop has had its one retry
         self.keeps: bool | None = False  # whether Python keeps tensors. None once that is settled
         self.trusted: dict[int, Generator] = {}
         self.draws = DrawPolicy(program.randomness)  # as of the last commit
@@ -94,7 +94,7 @@ class Groups:
         return self._loop_over_the_rest()
 
     def _run(self, group: _Group, first_writes: UndoLog | None = None) -> None:
-        """`first_writes` makes it a second try: they are what the first wrote to shared tensors."""
+        """Run `group`. A second try gets `first_writes`, the first try's shared writes."""
         chunk, loans = self._take(group)
         memory = RunAliases(self.memory, chunk.tensors, is_copy=chunk is not self.chunk)
         is_next = not self.waiting and group.first == self.committed
@@ -152,7 +152,7 @@ class Groups:
         return Chunk(Rows(rows.start, count, group.positions), tensors), loans
 
     def _attempt(self, context: Context) -> ChunkOutput | None:
-        """None if the function raised. The loop then shows whether that was its own error."""
+        """The run's output, or None if it raised. A loop then shows whether vmap was at fault."""
         program, output = self.program, None
         try:
             with self.draws:
@@ -177,7 +177,7 @@ class Groups:
         return output
 
     def _undo(self, context: Context, first_writes: UndoLog | None) -> None:
-        """Of `first_writes`, those that did not recur were a set-up, and stay."""
+        """Undo a run's writes. `first_writes` that did not recur were a lazy set-up, and stay."""
         context.memory.restore_inputs()
         context.memory.shared_writes.undo()
         if first_writes is not None:

@@ -28,7 +28,7 @@ def _would_transpose(context: Context, index: Any) -> bool:
 
 
 def _without_masks(context: Context, tensor: Tensor, index: Any) -> Any:
-    """`index`, with the places of each mapped mask instead of the mask."""
+    """`index`, with each mapped mask replaced by the indices of its true entries."""
     items = index if type(index) is tuple else (index,)
     if not any(is_mask(context, item) for item in items):
         return index
@@ -82,12 +82,12 @@ def _value_or_zeros(values: dict[int, int], tensor: Tensor) -> Any:
     if id(tensor) in values:
         return values[id(tensor)]
     if tensor.dtype is torch.bool and not is_wrapped(tensor):
-        return tensor.cpu()  # its count is a shape
+        return tensor.cpu()  # a mask's values decide the shape of the result
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
 def _unsaved(context: Context, index: Any) -> Any:
-    """Autograd saves a mapped integer, where the loop has a Python int that may go on changing."""
+    """Copy the mapped ints in `index`: autograd saves them, and the function may change them."""
     return map_tensors(lambda t: t.clone() if _is_mapped_int(context, t) else t, index)
 
 

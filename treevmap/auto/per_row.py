@@ -1,4 +1,4 @@
-"""Makes one call that cannot be batched once for each row, while the rest stays vectorized."""
+"""Loops over the rows for one torch call that cannot be batched. The rest stays vectorized."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any

@@ -51,7 +51,7 @@ def _value(context: Context, func: Any, tensor: Tensor, *args: Any) -> Any:
 
 
 def _int(context: Context, func: Any, tensor: Tensor) -> Any:
-    """Rows that round alike agree."""
+    """Truncate first, so that rows with different floats but the same `int` stay together."""
     is_mapped_float = context.level.maps(tensor) and tensor.is_floating_point()
     return _value(context, func, tensor.trunc() + 0.0 if is_mapped_float else tensor)
 
@@ -105,7 +105,7 @@ def _new_from_scalars(context: Context, func: Any, like: Tensor, data: Any, **kw
 def _read_data(context: Context, func: Any, tensor: Tensor) -> Any:
     if is_batchedtensor(tensor) and level_of(tensor) == context.level.number:
         rows, dim = peeled(tensor)
-        if not is_wrapped(rows):  # unlike those through detach, its writes are not counted
+        if not is_wrapped(rows):  # not detach: autograd must not count writes through .data
             with context.level.lifted():
                 rows = rows.data
             return context.level.wrap(rows, dim or 0)
@@ -124,7 +124,7 @@ def _assign_data(context: Context, func: Any, tensor: Tensor, value: Tensor) -> 
 
 
 def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Strides decide which it is, and those of a batch can differ from a strided example's."""
+    """Strides decide whether `func` copies, so it may for a batch and not for an example."""
     result = in_format(func, *args, **kwargs) if func in FORMATTING else NotImplemented
     if not args or not context.memory.chunk.has_strided_rows or not context.level.maps(args[0]):
         return result
@@ -169,13 +169,16 @@ def _raw_memory(context: Context, func: Any, tensor: Tensor, *args: Any, **kwarg
 def _reshape_in_place(
     context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """The example's own view would change, and not the batch."""
+    """In a loop this reshapes only the example's view of an input, so the run goes on alone."""
     is_input = storage_key(tensor) in context.memory.index_of
     return context.cannot(f"it calls {func.__name__} on an input") if is_input else NotImplemented
 
 
 def scalars_on_device(level: FirstRowLevel, args: Any, kwargs: Any, targets: Any) -> Any:
-    """The arguments, if any had to move: torch takes a host scalar anywhere, but not a batch."""
+    """The arguments with mapped CPU scalars moved to the others' device, or None if none moved.
+
+    torch lets a CPU scalar mix with tensors on any device, but not a batch of such scalars.
+    """
     tensors = tensors_among((*args, *kwargs.values()))
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     scalars = {id(t) for t in tensors if t.is_cpu and not t.dim() and level.maps(t)}
@@ -186,7 +189,7 @@ def scalars_on_device(level: FirstRowLevel, args: Any, kwargs: Any, targets: Any
 
 
 def with_out_copied(context: Context, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """vmap refuses `out=`."""
+    """vmap refuses `out=`, so call `func` without it and copy the result there."""
     out, kwargs = kwargs["out"], {name: v for name, v in kwargs.items() if name != "out"}
     result = func(*args, **kwargs)
     if (result.shape, result.dtype) != (out.shape, out.dtype) or requires_grad(result):

@@ -1,4 +1,4 @@
-"""Ops whose shape depends on values. Rows in which as many entries count run together."""
+"""Ops whose output shape depends on values. Rows that give the same shape run as one group."""
 
 from collections.abc import Callable
 from typing import Any
@@ -53,7 +53,7 @@ def _masked_select(context: Context, func: Any, x: Tensor, mask: Tensor, **optio
 def _unique(context: Context, func: Any, x: Tensor, **options: Any) -> Any:
     if options.get("dim") is not None or not context.level.maps(x) or not x.numel():
         return NotImplemented
-    if x.is_floating_point() and requires_grad(x):  # it has no derivative
+    if x.is_floating_point() and requires_grad(x):  # `unique` has no derivative
         return NotImplemented
     flat = x.reshape(-1)
     ordered, order = (flat, None) if "consecutive" in func.__name__ else flat.sort()

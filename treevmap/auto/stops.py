@@ -15,7 +15,7 @@ class Stop:
     reason: Final[str]
     remedy: Final[str] = ""
     labels: Final[Tensor | None] = None  # one for each row: those with equal ones can run together
-    redo: Final[tuple[int, ...]] = ()  # the positions of calls that must be made with more care
+    redo: Final[tuple[int, ...]] = ()  # the numbers of the torch calls that must take a safer way
     may_pass: Final[bool] = False  # whether later rows may get past it, as after a lazy set-up
     is_ragged: Final[bool] = False  # it read an entry that differs in shape, or a string
 

@@ -59,7 +59,7 @@ def is_random(context: Context, tensor: Tensor) -> bool:
 
 
 def split(context: Context, labels: Tensor) -> Any:
-    with raw_access():  # announce them, so that a checkpoint does not take them for the user's data
+    with raw_access():  # show a checkpoint that the labels are new, and not the user's data
         torch.ops.aten.lift_fresh(labels)
     context.stop(Stop(user_line(), TOO_FEW, FLOW, labels=labels))
 
@@ -79,7 +79,7 @@ def _labels(rows: Tensor) -> Tensor | None:
 
 
 def _agreed(op: Op, args: Any, kwargs: Any) -> Any:
-    """torch's Python functions, its C++ and TorchScript ask where no mode sees it.
+    """The kernel for value reads that no watcher sees: in torch's own code and in TorchScript.
 
     Only a value on which all rows agree is answered. Otherwise the whole call is made row by row.
     """

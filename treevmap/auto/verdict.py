@@ -14,8 +14,8 @@ class Findings:
     is_second_try: bool = False  # it repeats a run that wrote to shared tensors
     stop: Stop | None = None  # why it could not go on for all rows
     raised: bool = False
-    differs_from_loop: bool = False  # even for its first example
-    read_a_draw: bool = False  # so the loop has to draw anew what this run drew for all rows
+    differs_from_loop: bool = False  # not even the first example's result can be trusted
+    read_a_draw: bool = False  # Python read a random value, so a loop has to draw it anew
     drew_outside_torch: bool = False  # Python's and NumPy's generators are never rewound
     wrote_shared: bool = False  # to a tensor, a buffer or a gradient that other examples see
     wrote_alias: bool = False  # to an input that the function also reaches in another way

@@ -33,10 +33,10 @@ saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while D
 
 # The grad mode, the depth of the transform stack, the function modes, the depth of the dispatch
 # modes, the saved tensor hooks, whether overrides of torch's functions are off, and the dispatch
-# keys that are.
+# keys that are excluded.
 AmbientState = tuple[bool, int, Sequence[object], int, object, bool, torch.DispatchKeySet]
 
-_LEAVE = {  # torch has a function for all of them, which in 2.11 leaves two at a time
+_LEAVE = {  # torch's one function for leaving any transform leaves two at a time in 2.11
     TransformType.Vmap: _vmap_decrement_nesting,
     TransformType.Grad: _grad_decrement_nesting,
     TransformType.Jvp: _jvp_decrement_nesting,
@@ -91,4 +91,4 @@ def restore_ambient_state(state: AmbientState, *errors: BaseException) -> None:
     if _dispatch_tls_local_exclude_set() != excluded:
         guard = torch._C._ForceDispatchKeyGuard(_dispatch_tls_local_include_set(), excluded)
         guard.__enter__()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(guard))  # freeing it would undo it
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(guard))  # leak it: freeing resets the keys

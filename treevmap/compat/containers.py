@@ -79,7 +79,7 @@ def close_module(cls: type, attributes: dict[str, Any], books: Books) -> nn.Modu
 
 
 def _gone() -> None:
-    """In place of a weak reference, it makes an RNN look up a weight that is computed."""
+    """Acts as a dead weak reference, which makes an RNN look up a computed weight again."""
 
 
 class ModuleView(nn.Module):

@@ -59,7 +59,7 @@ class without_function_modes:
 
 class FunctionMode(TorchFunctionMode):
     def __exit__(self, *exception: object) -> None:
-        """Ctrl-C can strike while torch has this mode off the stack. An error would hide it."""
+        """Pop this mode only if it is on top: Ctrl-C can strike while torch has taken it off."""
         depth = torch._C._len_torch_function_stack()
         if depth and torch._C._get_function_stack_at(depth - 1) is self:
             torch._C._pop_torch_function_stack()
@@ -75,11 +75,11 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """torch's way imports Dynamo, which takes a second, and then slows every op."""
+        """With True, torch imports Dynamo, which takes a second, and then slows every op."""
         return False
 
     def __enter__(self) -> Self:
-        """torch's way also sets flags for the whole process, which threads would garble."""
+        """torch's own `__enter__` also sets process-wide flags, which threads would garble."""
         torch._C._push_on_torch_dispatch_stack(self)
         return self
 

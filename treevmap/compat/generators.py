@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 
 class _BehindModule:
-    """A default generator that its backend shows only through the functions that all must have."""
+    """Acts as the default generator of a backend that offers only `get_` and `set_rng_state`."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.module, self._cdata = device, torch.get_device_module(device), id(self)
@@ -32,7 +32,7 @@ def identity_of(generator: Generator) -> int:
 
 
 def default_generator(device: torch.device) -> Generator | None:
-    """This starts the device's backend."""
+    """The default generator of `device`, if it has one. Asking starts the device's backend."""
     if device.type in ("cpu", "meta"):
         return torch.default_generator if device.type == "cpu" else None
     module = torch.get_device_module(device)
@@ -54,7 +54,7 @@ def started_accelerator() -> torch.device | None:
 
 
 def accelerator_generators(device: torch.device | None = None) -> list[Generator]:
-    """That of `device`, or else that of the current one if an accelerator has been started."""
+    """The default generator of `device`, or else of the current accelerator if it has started."""
     device = device or started_accelerator()
     generator = None if device is None else default_generator(device)
     return [] if generator is None else [generator]

@@ -37,5 +37,5 @@ def hooks_paused(tensor: Tensor) -> Iterator[None]:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call it when the running backward pass ends."""
+    """Call `callback` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

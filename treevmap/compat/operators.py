@@ -38,7 +38,7 @@ def aten_names() -> list[str]:
 
 
 def ops_without_rule() -> Iterator[Op]:
-    """Those that torch runs in a hidden loop, or refuses."""
+    """The aten ops without a batching rule, which torch's vmap loops over or refuses."""
     for name in aten_names():
         if not name.endswith("out") and not has_batching_rule(name):
             op = aten_op(name)

@@ -123,12 +123,12 @@ def peeled(tensor: Tensor) -> tuple[Tensor, int | None]:
 
 
 UNUSED_LEVEL = 63  # the last that torch allows
-DEAD_LEVEL = -2  # that of a wrapper whose transform has ended
+DEAD_LEVEL = -2  # the level of a wrapper whose transform has ended
 _RANDOMNESS = {RandomnessType.Same: "same", RandomnessType.Different: "different"}
 
 
 def only_level_of(tensor: Tensor) -> int | None:
-    """The level of its one wrapper, or -1 for a plain tensor. None if it has several."""
+    """The level of the one wrapper of `tensor`, -1 if it has none, or None if it has several."""
     level = maybe_get_level(tensor)
     return None if level != -1 and is_wrapped(get_unwrapped(tensor)) else level
 

@@ -99,13 +99,13 @@ _members: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def stands_for(example: object, member: object) -> None:
-    """A stacked parameter does not say whether it is trainable, but the member's does."""
+    """Link `example` to `member`, whose parameters show which of the stacked ones are trainable."""
     if isinstance(example, nn.Module) and not is_compiling():
         _members[example] = member
 
 
 def trainable_parameters(module: nn.Module) -> dict[str, Tensor]:
-    """By name, with tied ones once."""
+    """The parameters that require grad, by name. Tied ones appear once."""
     found: dict[int, tuple[str, Tensor]] = {}
     for prefix, part in module.named_modules():
         original = part if is_compiling() else _members.get(part, part)

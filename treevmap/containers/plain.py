@@ -133,7 +133,7 @@ def _unflatten_collection(children: dict[Any, Any], meta: Any) -> Any:
 
 
 def _update_collection(obj: Any, changed: dict[Any, Any]) -> None:
-    """Past the class's own methods, which ran when the function assigned to its example."""
+    """Apply `changed` without the class's own setters, which have already run on the example."""
     meta = _flatten_collection(obj)[1]
     if len(meta) == 1:
         set_attributes(obj, changed)

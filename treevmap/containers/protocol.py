@@ -28,7 +28,7 @@ class Container:
     inferred: bool = False
     # It is an uninitialized parameter, which the function materializes for all examples at once.
     is_lazy: bool = False
-    # As a member of a stack it is handed out as a copy, so `update` serves only when it is within.
+    # A loop gets a copy of such a member, so `update` is used only if it is nested in a member.
     is_copied: bool = False
 
 

@@ -18,7 +18,7 @@ def _length(value: object) -> int | None:
 
 
 def _flatten(tensor: Tensor) -> tuple[dict[str, Tensor], Any]:
-    # A loop would index it. That shows the class of an example, and which attributes have rows.
+    # Index the tensor as a loop would, to learn an example's class and which attributes have rows.
     cls, attributes = type(tensor[...]), dict(vars(tensor))
     if cls is not type(tensor):
         attributes = vars(tensor[...])

@@ -120,7 +120,7 @@ def _flatten(value: Any) -> tuple[Children, _Meta]:
         entries = td._tensordict
     elif issubclass(cls, LazyStackedTensorDict) and td.tensordicts:
         members = td.tensordicts
-        if len({member.is_locked for member in members}) > 1:  # they run as one
+        if len({member.is_locked for member in members}) > 1:  # members must agree to be merged
             members = [member.clone(False) for member in members]
         if wrapper is not None:
             members = [_wrap(_unwrap(m)[0], wrapper, _non_tensors_of(value)) for m in members]
@@ -277,7 +277,7 @@ register(
 
 
 def _unflatten_lazy(_: object, meta: Any) -> Any:
-    """tensordict batches it in a hook of the module, once that has materialized it."""
+    """Note the dim and level, by which tensordict batches the parameter once it is initialized."""
     parameter, dim = meta
     parameter.in_dim, parameter.vmap_level = dim, current_level()
     return parameter

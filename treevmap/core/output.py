@@ -146,7 +146,7 @@ class ChunkOutput:
     spec: Final[TreeSpec]
     leaves: Final[Sequence[OutputLeaf]]
     assignments: Final[Sequence[Assignment]] = ()
-    ran_on_members: Final[bool] = False  # so their stacked copies are stale, and must not go back
+    ran_on_members: Final[bool] = False  # if so, the members' stacked copies must not go back
 
     def results(self, root: str = "output") -> list[object]:
         if type(self.leaves) is AllStacked:

@@ -38,7 +38,7 @@ class Source:
         raise NotImplementedError
 
     def copies(self, rows: Rows, size: int) -> Iterator[Tensor]:
-        """The same in new memory, each made only when it is asked for."""
+        """Like `views`, but as copies, each made only when it is asked for."""
         raise NotImplementedError
 
     def write_back(self, rows: Rows, value: Tensor) -> None:
@@ -62,7 +62,7 @@ Watch = Callable[[Level, Sequence[Tensor], Sequence[object]], AbstractContextMan
 class InGroups(Protocol):
     """Gives `[func(example) for example in examples]`, and runs those that agree as one batch."""
 
-    has_grouped: bool  # whether any ever did
+    has_grouped: bool  # whether any examples have run as one batch so far
 
     def __call__(
         self, func: Callable[..., object], examples: list[list[object]], first_number: int
@@ -113,7 +113,7 @@ class Program:
     is_uneven: Final[bool] = False
     # Some leaves are yet to be initialized, which takes one vectorized run of all rows.
     is_lazy: Final[bool] = False
-    checks_values: Final[bool] = False  # of copies, to notice writes that nobody counts
+    checks_values: Final[bool] = False  # compare loans by value, to see uncounted writes
     has_common: Final[bool] = False  # tensors that all members of a stack hold, and that lack rows
     is_in_order: Final[bool] = True  # False if other examples lie between its rows
     numbers: Final[Sequence[int] | None] = None  # of its rows, if they are part of a larger batch

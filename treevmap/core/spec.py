@@ -27,7 +27,7 @@ class TreeSpec:
         return type(other) is type(self)
 
     def bare(self) -> "TreeSpec":
-        """Without what may differ between examples, as a tensor's class may in torch.stack."""
+        """This spec without a tensor's subclass, which may differ by example, as in `stack`."""
         return self
 
     def describe(self) -> str:

@@ -56,7 +56,7 @@ class Refusals:
 
 
 class MemberExamples:
-    """Builds the example of each stack. With `row`, it is for that example of a loop.
+    """Builds the example of each stack: for all rows, or with `row` for one row of a loop.
 
     `leaves` are those given, followed by the values of the slots.
     """
@@ -95,7 +95,7 @@ class MemberExamples:
         return example
 
     def _guarded(self, slot: Common) -> object:
-        """A write is refused only after the run. So it meets a copy, where that costs little."""
+        """A common tensor, copied if that is cheap: a write is refused only after the run."""
         tensor = cast(Tensor, slot.members[0])
         if is_compiling():
             return tensor

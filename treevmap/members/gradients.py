@@ -34,13 +34,13 @@ class InputGradients:
                 dims.append(dims[index])
 
     def give(self, leaves: Sequence[Tensor]) -> None:
-        """`leaves` are those of a vectorized run."""
+        """Set `.grad` of each of a run's `leaves` to the leaf that holds its gradient."""
         with no_function_modes():
             for index, gradient in self.index_of.items():
                 leaves[index].grad = leaves[gradient]
 
     def given_in_loop(self, leaves: Sequence[Tensor]) -> Sequence[Tensor]:
-        """An example is a view, which has to be told to keep what a backward pass gives it."""
+        """Like `give`. A loop's inputs are views, which get a `.grad` only with `retain_grad`."""
         with no_function_modes():
             for index in self.watched if current_level() is None else ():  # transforms refuse it
                 if leaves[index].requires_grad and not isinstance(self.leaves[index], Members):

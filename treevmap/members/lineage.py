@@ -11,8 +11,8 @@ from treevmap.tree.equality import same
 def stack_behind(members: MemberExamples, value: object, container: Container) -> Stack | None:
     """The input stack that `value` is to be stacked like: lazy in gives lazy out.
 
-    It is one whose example `value` is, or else one whose members have the class of `value` and one
-    of its keys, or its whole set of keys, that no dense input has.
+    That is the stack whose example is `value` itself. Failing that, it is a stack of the same class
+    that has a key, or the whole set of keys, in common with `value` and with no dense input.
     """
     stacks = [
         s for s in members.arguments.stacks if s.container and type(s.members[0]) is type(value)

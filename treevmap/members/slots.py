@@ -42,7 +42,7 @@ class Slot(TreeSpec):
         return ""
 
     def in_row(self, row: int) -> object:
-        """What a loop gets, if it ever asks."""
+        """The slot's value for example `row` of a loop. None for slots that a loop never reads."""
         return None
 
     def is_uneven(self) -> bool:
@@ -124,7 +124,7 @@ class Stack(Slot):
         self.container, self.problem = container, problem
 
     def in_row(self, row: int) -> object:
-        """A stateful member itself. Any other in new containers, so that new keys stay private."""
+        """The member itself if stateful or listed. Else it is rebuilt, to keep new keys off it."""
         member = self.members[row]
         if self.container is None or is_stateful(member):
             return member

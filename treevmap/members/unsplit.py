@@ -64,7 +64,7 @@ class UnsplitReader(Flattener):
 
 
 class Unsplit(PerRow):
-    """It splits only when asked, so that a compiled graph need not know the number of rows."""
+    """One object for each row, built late so that a compiled graph need not count the rows."""
 
     __slots__ = ("leaves", "spec", "varies")
 

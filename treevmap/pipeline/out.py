@@ -56,7 +56,7 @@ class Target:
         self.ends = _ends(spec)
         self.tensors = {p: tensors[end.index] for p, end in self.ends.items() if type(end) is Leaf}
         self.collector: Collector | None = None
-        self.reduced: dict[str, int] = {}  # with the index of the leaf
+        self.reduced: dict[str, int] = {}  # by path: the index of each reduced output leaf
         self.unmapped: dict[str, Tensor] = {}
         self.aliases_inputs = False
         self._check_memory()
@@ -132,7 +132,7 @@ class Target:
         return sinks
 
     def _open_unmapped(self, ends: dict[str, TreeSpec]) -> dict[str, TreeSpec]:
-        """Replace the outputs whose dim is None by their own ends, and note their tensors."""
+        """Replace each output whose dim is None by the `_ends` within it, and note its tensors."""
         opened: dict[str, TreeSpec] = {path: end for path, end in ends.items() if type(end) is Leaf}
         for root, constant in ends.items():
             if isinstance(constant, Constant):

@@ -28,7 +28,7 @@ def process_group(group: Any) -> Any:
 
 
 class Round:
-    """What this rank sends at the end of a step, and what all ranks sent, in their order."""
+    """What this rank sends at the end of `Ranks.round`, and what all ranks sent, by rank."""
 
     sent: object = None
     received: list[Any]
@@ -87,7 +87,7 @@ class Ranks:
         return tensor.to(self.carrier(tensor.device)).contiguous()
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
-        """As bytes, since backends lack some dtypes."""
+        """Every rank's `tensor`. They travel as bytes, since backends lack some dtypes."""
         sent = self._sendable(tensor.resolve_conj()).reshape(-1).view(torch.uint8)
         received = [torch.empty_like(sent) for _ in range(self.count)]
         if tensor.numel():

@@ -56,7 +56,7 @@ def _pickled(leaf: OutputLeaf, rows: Rows) -> bytes:
 
 
 def _rows_from(entry: Entry, ranks: Ranks) -> list[object]:
-    """Tensors of the sender's accelerator come to ours, so that no rank touches another's."""
+    """Unpickle a rank's rows. Tensors of its accelerator are loaded onto this rank's instead."""
 
     def place(storage: Any, location: str) -> Any:
         device = ranks.device or torch.device(location.partition(":")[0])

@@ -45,7 +45,7 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
-    """torch then picks the kernel from the real tensors, as it would for a batch made by hand."""
+    """Fold the examples in before torch picks a kernel, so it picks as for an ordinary batch."""
     tensors, ndim = (query, key, value), query.dim()
     are_alike = all(t.dim() == ndim and t.shape[:-3] == query.shape[:-3] for t in tensors)
     if dropout or not are_alike or ndim != 4 or (mask is not None and mask.dim() > ndim):
@@ -79,14 +79,14 @@ def _unfused(
 
 @rule(_CPU_KERNEL, f"{_CPU_KERNEL}_backward")
 def _cpu_kernel(level: Level, op: Op, *args: Any, **options: Any) -> Any:
-    """Under `grad`, which has picked the kernel already."""
+    """Reached under `grad`, which picks the CPU's fused kernel before vmap sees the op."""
     options["attn_mask"] = _folded_mask(level, options.get("attn_mask"), args[0])
     folded = [_last_dim_dense(level.fold(arg)) if isinstance(arg, Tensor) else arg for arg in args]
     return tuple(map(level.unfold, op(*folded, **options)))
 
 
 def _last_dim_dense(tensor: Tensor) -> Tensor:
-    """The kernel assumes so, without checking."""
+    """The CPU's fused kernel assumes a stride of 1 in the last dim, without checking."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
@@ -111,7 +111,7 @@ def _multi_head(
     q, k, v = (
         functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts
     )
-    loop_is_fast = not (torch.is_grad_enabled() and requires_grad(q))  # it takes this path too
+    loop_is_fast = not (torch.is_grad_enabled() and requires_grad(q))  # a loop would be fused too
     if mask is not None:
         is_additive = mask.is_floating_point() and not loop_is_fast
         mask = mask if is_additive else torch.where(mask.bool(), -math.inf, 0.0).to(q.dtype)
@@ -123,7 +123,7 @@ def _multi_head(
         mixed, weights = weights @ v, weights.mean(1) if averages_weights else weights
     else:
         mixed = functional.scaled_dot_product_attention(q, k, v, mask)
-        if mask is not None and loop_is_fast:  # a row that is all masked has no zeros there
+        if mask is not None and loop_is_fast:  # the fused op gives NaN if all keys are masked
             mixed = mixed.masked_fill(mask.isneginf().all(-1, keepdim=True), math.nan)
     return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 

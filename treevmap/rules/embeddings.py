@@ -34,7 +34,7 @@ def _embedding(
     else:
         ids, count = level.rows(indices), len(table)
         starts = torch.arange(level.size, device=ids.device).view(-1, *[1] * indices.dim()) * count
-        # What is outside its own table must be outside all of them.
+        # A bad index becomes -1, so that it raises and does not read another example's table.
         places = torch.where((ids >= 0) & (ids < count), ids + starts, -1)
         rows = level.wrap(op(level.fold(table), places, -1, False, sparse))
     if scales_grad:
@@ -71,7 +71,7 @@ def _embedding_bag(
     places = torch.arange(len(indices), device=indices.device)
     offsets = torch.arange(len(indices) + 1, device=indices.device).gather(
         0, offsets.long()
-    )  # checked
+    )  # `gather` checks that the offsets are in range
     bags = torch.searchsorted(offsets.contiguous(), places, right=True) - 1
     if padding is not None:
         bags = torch.where(indices == padding % len(table), count, bags)  # a spare bag

@@ -85,7 +85,10 @@ def _batch_norm(level: Level, op: Op, x: Tensor, *args: Any) -> Any:
 
 @rule("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", replaces=True)
 def _count_update(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
-    """torch does not count the write to the running statistics. The latest rule runs first."""
+    """Counts the write to the running statistics, which torch does not.
+
+    It is registered last, so it runs before `_batch_norm`.
+    """
     for tensor in written_by(op, args, kwargs):
         if tensor is not None:
             count_write(tensor)

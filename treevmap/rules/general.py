@@ -1,4 +1,4 @@
-"""Rules that each cover a whole class of ops, of those that the other files leave."""
+"""Rules that each cover a whole class of ops, for the ops that no other file has a rule for."""
 
 import functools
 from typing import Any
@@ -71,7 +71,7 @@ def _through_twin(level: Level, op: Op, target: Tensor, *args: Any, **kwargs: An
         return NotImplemented
     tensors = tensors_among((target, *args, *kwargs.values()))
     is_recorded = torch.is_grad_enabled() and any(map(requires_grad, tensors))
-    result = twin(target.clone() if is_recorded else target, *args, **kwargs)  # it may be saved
+    result = twin(target.clone() if is_recorded else target, *args, **kwargs)  # autograd saves it
     if result.shape != target.shape:
         raise Refused(
             f"vmap: {op.name()} cannot write a result of shape {list(result.shape)} into a tensor "

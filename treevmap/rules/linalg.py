@@ -101,7 +101,7 @@ def _solve(level: Level, op: Op, matrix: Tensor, sides: Tensor, **options: Any) 
     if level.maps(matrix) or matrix.dim() < 2 or not sides.dim() or (is_vector and not left):
         return NotImplemented
     sides = sides[..., None] if is_vector else sides
-    sides = sides[(None,) * (matrix.dim() - sides.dim())]  # or it might pass for vectors
+    sides = sides[(None,) * (matrix.dim() - sides.dim())]  # else torch may read it as vectors
     dim = -1 if left else -2
     result, *factors = op(matrix, level.fold(sides, dim), **options)
     result = level.unfold(result, dim)

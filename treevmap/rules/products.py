@@ -18,7 +18,7 @@ _SMALLEST = 1024  # entries. For less, the bookkeeping costs more than the matri
 
 
 def _applies(level: Level, entries: int, *tensors: Tensor) -> bool:
-    """At the level of the call itself, and to real, plain tensors of one dtype."""
+    """Whether to keep factors: only at the outermost level, for plain floats of one dtype."""
     if level.number != 1 or entries < _SMALLEST or not is_factoring():
         return False
     rows = [*map(level.rows, tensors)]
@@ -27,7 +27,7 @@ def _applies(level: Level, entries: int, *tensors: Tensor) -> bool:
 
 
 def _private_copy(factor: Tensor) -> Tensor:
-    """The function may yet write to the tensor that it came from."""
+    """A copy, since the user's function may still write to the tensor behind `factor`."""
     wide = widened(factor)
     return (
         wide.clone(memory_format=torch.contiguous_format) if wide is factor else wide.contiguous()

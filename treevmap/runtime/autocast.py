@@ -28,7 +28,7 @@ _BEFORE_VMAP = "TESTING_ONLY_GenericMode"  # the only free key that comes before
 
 
 def _autocast_keys() -> dict[str, str]:
-    """By device type."""
+    """The name of autocast's dispatch key for each device type."""
     return {d: autocast_key(d) for d in device_types()}
 
 

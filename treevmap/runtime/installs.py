@@ -130,7 +130,7 @@ TABLE = (RULES, RANDOM_OPS, VALUE_READS, AUTOCAST, HIDDEN_CALLS, GRAD_WITHOUT_GR
 
 
 def release_all(frame: object) -> None:
-    """After a failed call, whose `with` blocks Ctrl-C may have cut short."""
+    """Release what the failed call of `frame` holds, as Ctrl-C may have cut its `with`s short."""
     with contextlib.suppress(RuntimeError):  # once this thread no longer holds the lock
         while True:
             _lock.release()

@@ -34,7 +34,7 @@ def override(row: Install, op: Op, key: str, handler: Handler, when: Test | None
         return
     handlers = row.handlers[op, key] = [(handler, when)]
     found = torch.library.get_kernel(op, key_named(key))
-    # A number in the place of a tensor reaches a Python kernel bare, and cannot be handed on so.
+    # A Python kernel may get a number in place of a tensor, which only the Scalar overload takes.
     for_numbers = twin_for_numbers(op)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:

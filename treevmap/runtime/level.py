@@ -30,8 +30,8 @@ Numbers = Sequence[Sequence[int]]
 class Level:
     """A vmap level of `size` rows. While it is entered, `number` is torch's name for it.
 
-    `examples()` tells which they are. A batching rule gets one for the level at hand, whoever has
-    opened that.
+    `examples()` gives the numbers of its examples. A batching rule gets a `Level` for the innermost
+    vmap, even if plain `torch.vmap` opened that.
     """
 
     __slots__ = ("find", "frame", "lookups", "number", "outer", "randomness", "size")
@@ -91,7 +91,7 @@ class Level:
         return zip(*pairs) if tensors else ((), ())  # noqa: B905
 
     def fold(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """The examples one after the other along their `dim`."""
+        """Concatenate the tensors of all examples along `dim`. `unfold` is the inverse."""
         dim %= tensor.dim()
         return self.rows(tensor).movedim(0, dim).flatten(dim, dim + 1)
 

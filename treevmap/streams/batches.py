@@ -31,7 +31,7 @@ def _are_strings(values: Any) -> bool:
 
 
 def _with_columns(batch: Row) -> tuple[Row, list[Sequence[object]]]:
-    """Marks the lists of strings that are as long as the batch, and gives them too."""
+    """`batch` with each list of one string per example wrapped in `Examples`, and those lists."""
     leaves, spec = flatten(dict(enumerate(batch)), is_leaf=_are_strings, opens_records=True)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
     lists = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
@@ -67,11 +67,11 @@ class Batches:
         self.draws = DrawPolicy(options.binding.randomness)
 
     def _mapped(self, columns: list[Sequence[object]]) -> MappedFunction:
-        """For a batch that has these columns of strings."""
+        """The mapped function for a batch with these columns of strings."""
         options = changed(self.options, {"reader": CollatingReader}) if columns else self.options
         may_switch = options.binding.mode == "strict" and options.compiler is None
         if may_switch and any(len({*column}) > 1 for column in columns):
-            options = changed(options, {"mode": "auto"})  # only it can read strings that differ
+            options = changed(options, {"mode": "auto"})  # strict mode cannot read such strings
         return MappedFunction(self.func, options, self.history, RaggedGroups)
 
     def run(self, batch: Row, deliver: DeliverNumbered) -> None:

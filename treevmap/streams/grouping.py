@@ -39,7 +39,8 @@ class Grouping:
 
     def run(self, window: Window, deliver: DeliverNumbered) -> None:
         groups = [group for group in window.groups.values() if len(group) > 1]
-        # Auto mode cannot watch plain calls, so it parts from the loop's order only for a gain.
+        # Grouping reorders examples, and auto mode cannot check that in unwatched plain calls.
+        # So it groups only if at least half of the examples would gain.
         if self.mode == "auto" and 2 * sum(map(len, groups)) < len(window.rows):
             groups = []
         left = dict.fromkeys(range(len(window.rows)))
@@ -69,7 +70,7 @@ class Grouping:
         left: dict[int, None],
         deliver: DeliverNumbered,
     ) -> None:
-        """The positions that have run are taken out of `left`."""
+        """Run the examples at `positions`, and take each out of `left` once it has an output."""
 
         def deliver_chunk(numbers: Sequence[int], output: ChunkOutput) -> None:
             deliver(numbers, output)
@@ -118,7 +119,7 @@ _SHARED_WRITE = (
 
 
 def listed(output: ChunkOutput) -> list[object]:
-    """What a `ListReader` read."""
+    """What each example returned, from an output that a `ListReader` read."""
     leaf = output.leaves[0]
     assert isinstance(leaf, PerRow)
     return leaf.objects(output.rows)

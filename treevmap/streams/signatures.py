@@ -16,7 +16,7 @@ from treevmap.tree.search import is_array
 
 
 class Signatures:
-    """Equal signatures are only a quick sign: merging the examples has the last word.
+    """Gives each example a hashable key. Examples with equal keys may still fail to merge.
 
     It must not outlive the examples, as it knows objects by their ids.
     """

@@ -1,4 +1,4 @@
-"""A stream may change what it has yielded, which a loop would not mind, but reading ahead does."""
+"""Keeps copies of items that were read ahead, since a stream may reuse what it has yielded."""
 
 import copy
 import itertools
@@ -57,7 +57,7 @@ def _read(item: object) -> tuple[list[Tensor], TreeSpec]:
 
 
 class Snapshots:
-    """Of the items of one window."""
+    """The items of one window, as they were when the stream yielded them."""
 
     def __init__(self) -> None:
         self.latest: dict[int, WriteTracker] = {}  # by the id of the tensor

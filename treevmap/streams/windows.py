@@ -64,7 +64,7 @@ def _is_stream(iterable: object) -> bool:
 
 
 def windows(iterables: Sequence[Any], least: int, reads_ahead: bool) -> Iterator[Window]:
-    """`least`: how many examples a window should be able to hold. Each is emptied after use."""
+    """Yields windows with room for `least` examples or more. Each is emptied after its use."""
     are_lists = all(type(iterable) in (list, tuple) for iterable in iterables)
     most = max(least, _OF_LISTS if are_lists else _OF_STREAMS) if reads_ahead or are_lists else 1
     streams = [column for column, source in enumerate(iterables) if most > 1 and _is_stream(source)]

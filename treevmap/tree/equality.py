@@ -46,7 +46,7 @@ def _dense_parts(tensor: Tensor) -> Sequence[Tensor]:
 
 
 def any_differs(a: Tensor, b: Tensor) -> Tensor:
-    """As a tensor, so that the host need not wait for it. NaN equals NaN."""
+    """Whether any entry differs, as a tensor so that the host need not wait. NaN equals NaN."""
     differs = physical((a != b) & ((a == a) | (b == b)))
     with raw_access():
         return differs.any()
@@ -104,7 +104,7 @@ def same(a: Any, b: Any, interchangeable: bool = False, depth: int = 0) -> bool:
         return a.keys() == b.keys() and all(same(a[k], b[k], interchangeable, depth) for k in a)
     if is_array(a):
         return same(a.tolist(), b.tolist())
-    if cls is weakref.ref:  # one that is dead referred to an object of its own run
+    if cls is weakref.ref:  # a dead reference pointed to an object that its run made
         return a() is b() or a() is None or b() is None
     if cls is object:
         return False

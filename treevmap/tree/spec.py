@@ -63,7 +63,7 @@ class Passed(Constant):
 
 
 class CopiedForEachRun(Constant):
-    """A shared argument, of which each run gets its container's idea of a copy."""
+    """A value that each run gets as `share(value)`, usually a shallow copy."""
 
     __slots__ = ("share",)
 

@@ -47,7 +47,7 @@ class Escapes:
                 yield held, _line(code, offset)
 
     def disable(self) -> None:
-        """Make any use of them raise. A later level of this number would take them for its own."""
+        """Make any use of an escaped tensor raise, or a later level would take it for its own."""
         for tensor, _ in self.take_escaped() if self.made else ():
             rows, dim = self.level.unwrap(tensor)
             if dim is not None:
@@ -55,7 +55,7 @@ class Escapes:
                     take_place(tensor, wrap_at(rows, dim, UNUSED_LEVEL))
 
     def rows_of(self, tensor: Tensor) -> Tensor:
-        """The rows of an escaped tensor, along dim 0. Of an inner map, it takes the last."""
+        """The rows of an escaped tensor, along dim 0. Inner maps give their last row."""
         number, inner_dims = self.level.number, []
         while level_of(tensor) != number:  # all wrappers come off first: ended levels refuse any op
             tensor, dim = peeled(tensor)
@@ -86,7 +86,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 
 def still_alive(refs: Sequence["weakref.ref[Tensor]"]) -> list[Tensor]:
-    """Without those that only garbage holds."""
+    """The tensors of `refs` that survive a garbage collection."""
     if any(ref() is not None for ref in refs):
         gc.collect()
     return [tensor for ref in refs if (tensor := ref()) is not None]

@@ -24,7 +24,7 @@ _APPLY = vars(torch.autograd.Function)["apply"]
 
 
 class Listener:
-    """A function mode or a dispatch mode that is told of those calls in its own thread."""
+    """A function mode or a dispatch mode that is told of its thread's buffer changes and seeds."""
 
     def on_buffer(self, module: nn.Module, name: str) -> None:
         """Before a buffer is assigned."""
@@ -60,13 +60,13 @@ def _listening() -> list[Listener]:
 
 
 def _caller() -> Caller | None:
-    """The innermost, if Dynamo is not at work."""
+    """The innermost active `Caller`. None if there is none, or while compiling."""
     modes = [] if torch.compiler.is_compiling() else function_modes()
     return next((mode for mode in reversed(modes) if isinstance(mode, Caller)), None)
 
 
 class Apply:
-    """`cls.apply`, also where a subclass has replaced that."""
+    """torch's own `Function.apply` for `cls`, even if `cls` overrides `apply`."""
 
     def __init__(self, cls: type) -> None:
         self.__name__ = f"{cls.__name__}.apply"
@@ -94,7 +94,7 @@ def _has_setup_context(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _watched(original: Callable[..., Any], as_func: Callable[[Any], Any]) -> Callable[..., Any]:
-    """`original(callee, ...)`, which a caller sees as a call of `as_func(callee)`."""
+    """Wrap `original(callee, ...)`, so that a `Caller` sees it as a call of `as_func(callee)`."""
 
     def call(callee: Any, *args: Any, **kwargs: Any) -> Any:
         if (caller := _caller()) is None:
@@ -121,7 +121,7 @@ class _SetupContext:
 
 def _bind_arguments(original: Callable[..., Any]) -> Callable[..., Any]:
     def bind(forward: Any, args: Any, kwargs: Any) -> Any:
-        # The caller applies the Function anew, which binds them.
+        # The `Caller` will apply the Function again, and the arguments are bound then.
         return (args, kwargs or {}) if _is_watched_transform() else original(forward, args, kwargs)
 
     return bind

@@ -29,7 +29,7 @@ class UndoLog:
         return bool(self.tensors or self.buffers or self.gradients)
 
     def keep(self, tensor: Tensor) -> None:
-        """`tensor` is under no transform."""
+        """Save the values of `tensor`, which must not be wrapped by any transform."""
         with raw_access():
             if (key := storage_key(tensor)) is None:
                 self.tensors.setdefault((id(tensor),), (tensor, tensor.clone()))

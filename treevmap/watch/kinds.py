@@ -10,7 +10,7 @@ from treevmap.watch.storages import tensors_among
 
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _IN_PLACE_OPERATORS = ("__setitem__", *[f"__i{name}__" for name in _AUGMENTED.split()])
-# They write, or may, without a name that says so.
+# Functions with these words in their names may write in place, though no underscore says so.
 _UNDECLARED = ("batch_norm", "instance_norm", "fake_quant", "rrelu_with_noise")
 _METADATA = "dim size numel __len__ ndimension is_floating_point is_complex element_size __hash__"
 _ATTRIBUTES = "shape ndim dtype device layout is_cuda is_cpu is_meta is_sparse is_nested"
@@ -36,7 +36,7 @@ def writes_first_argument(func: Any) -> bool:
 
 
 def kind_of(func: Any) -> Kind:
-    """Only the kinds of torch's own functions are kept, so that none of the user's stays alive."""
+    """Classify `func`. Only torch's functions are cached, as `KINDS` would keep a user's alive."""
     name, module = getattr(func, "__name__", ""), getattr(func, "__module__", None)
     is_torchs = type(func).__module__ == "builtins" and (module or "torch").split(".")[0] == "torch"
     if not is_torchs or any(word in name for word in _UNDECLARED):

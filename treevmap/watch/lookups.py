@@ -1,4 +1,4 @@
-"""`x[i]` with a mapped scalar `i` is a copy, so a write to it misses `x`. This notices those."""
+"""Notices writes to `x[i]` with a mapped scalar `i`: that is a copy, so they never reach `x`."""
 
 from torch import Tensor
 

@@ -82,7 +82,7 @@ def overlapping(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
             positions = [i for i in positions if not tensors[i].is_nested and tensors[i].numel()]
             regions = {i: _region(physical(tensors[i]), i) for i in positions}
             for a, b in _meetings([*regions.values()]):
-                if any(_meetings([regions[a], regions[b]])):  # alone, they may fold further
+                if any(_meetings([regions[a], regions[b]])):  # a pair may fold further
                     yield min(a, b), max(a, b)
 
 
@@ -101,12 +101,12 @@ def same_rows(a: Tensor, a_dim: int, b: Tensor, b_dim: int) -> bool:
 
 
 def span_of(tensor: Tensor) -> tuple[int, int]:
-    """The bytes of its storage from its first to its last."""
+    """The range of bytes in its storage that `tensor` reaches, gaps included."""
     return _region(physical(tensor), 0)[:2]
 
 
 def overlaps_in_part(a: Tensor, b: Tensor) -> bool:
-    """For one example's views of a storage. Like torch, it judges only those without gaps."""
+    """Whether two views of a storage overlap but differ. As in torch, one with gaps never does."""
     ours, theirs = _region(a, 0), _region(b, 1)
     pairs = (a, ours), (b, theirs)
     if any(region.end - region.start != t.numel() * t.element_size() for t, region in pairs):

@@ -72,7 +72,7 @@ def _add_kernels() -> None:
 
 
 def while_observing_draws(op: Op, handler: Callable[..., Any]) -> None:
-    """`handler(op, *args)` then runs in place of `op`, which must be a composite."""
+    """While draws are observed, run `handler(op, *args)` in place of the composite `op`."""
     below = DispatchKeySet(key_named(AT_RANDOM_OPS))
 
     def kernel(keys: Any, *args: Any) -> Any:

@@ -102,7 +102,7 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 class Unread(StorageWatcher):
-    """Takes from `keys` each storage that an op reads or writes."""
+    """Leaves in `keys` only the storages that no op has read or written."""
 
     def __init__(self, keys: Iterable[int | None]) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ class Watcher(Caller):
     def allow_writes(self, key: int | None) -> Collection[int]:
         """An inner branch has a row for each example in the storage `key`, so it may write there.
 
-        Gives the levels that this watcher has picked its own examples from.
+        If this watcher runs a branch itself, returns the levels that its examples came from.
         """
         raise NotImplementedError
 
@@ -39,7 +39,10 @@ class Supervisor(Protocol):
         """A bool, to make it a plain `if` or `while`. Else the predicate to go by."""
 
     def after_branches(self, failure: str, results: list[Tensor], aliased: list[Tensor]) -> None:
-        """`failure` is why they could not run, if so. In a loop, a result is one of `aliased`."""
+        """`failure` is why the branches could not run, or empty if they did.
+
+        A plain `if` would return one of `aliased` itself, where `results` hold a copy.
+        """
 
 
 def watchers() -> list[Watcher]:

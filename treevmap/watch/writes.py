@@ -16,7 +16,7 @@ _updates: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictio
 
 
 def count_write(tensor: Tensor) -> None:
-    """For a write that torch may not count."""
+    """Tell every `WriteTracker` of a write that torch's version counter may miss."""
     if storage_key(tensor) is not None:
         storage = physical(tensor).untyped_storage()
         _updates[storage] = _updates.get(storage, 0) + 1
@@ -47,7 +47,7 @@ class WriteTracker:
                 self.values = [physical(tensor).clone() for tensor in tensors]
 
     def _is_counted_as_written(self, index: int) -> bool:
-        """Without a count, as in a trace, any tensor but a trainable one may have been."""
+        """Where no count exists, as in a trace, assume a write unless the tensor requires grad."""
         tensor, count = self.tensors[index], self.counts[index]
         if count is None and not self.values:
             return not requires_grad(tensor)
@@ -84,7 +84,7 @@ def were_written(trackers: Sequence[WriteTracker]) -> list[bool]:
 
 
 def countable(copy: Callable[[], Tensor]) -> Tensor:
-    """Inference tensors do not count their writes."""
+    """Call `copy` outside inference mode, since inference tensors do not count their writes."""
     if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
         return copy()
     with torch.inference_mode(False), torch.no_grad():

@@ -72,7 +72,7 @@ class Arguments:
     named: Final[dict[str, TreeSpec]]
     keywords: Final[dict[str, object]]  # passed on untouched, except those in `named`
     shared: Final[list[object]]  # the values whose dim is None
-    batched: Final[list[tuple[int, int, object]]]  # containers, after their size and mapped dim
+    batched: Final[list[tuple[int, int, object]]]  # (size, mapped dim, container)
     stacks: Final[list[Stack]]
     slots: Final[Sequence[Slot]]  # that build the examples of the stacks
     known_ids: Final[set[int]]

@@ -36,7 +36,7 @@ class InputReader(Reader):
         self.merger: Merger | None = None
         self.stacks: list[Stack] = []
         self.shared: list[object] = []
-        self.batched: list[tuple[int, int, object]] = []  # containers, after their size and dim
+        self.batched: list[tuple[int, int, object]] = []  # (size, mapped dim, container)
 
     def argument(
         self, func: Callable[..., object], key: int | str, value: object, dim: Dims, is_named: bool

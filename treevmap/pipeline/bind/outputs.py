@@ -88,7 +88,7 @@ class OutputReader(Reader):
             tensor = tensor if found == place else tensor.movedim(found, place)
         elif level is None:  # a copy, as the next example may overwrite it
             tensor = torch.stack([tensor], place)
-        else:  # it ignored the mapped inputs
+        else:  # the output does not depend on the mapped inputs
             is_view = isinstance(dim, str) or self._is_shared(tensor)
             tensor = tensor.expand(level.size, *tensor.shape).movedim(0, place)
             tensor = tensor if is_view else tensor.clone(memory_format=torch.contiguous_format)
@@ -181,7 +181,7 @@ class OutputReader(Reader):
     ) -> TreeSpec | Plan:
         if not children and isinstance(value, Tensor) and self.has_rows(value):
             return self.leaf(value, dim)
-        # Stacks are the costly case, and their metadata is shapes.
+        # A stack's metadata is not searched for tensors: that is slow, and it holds only shapes.
         may_hide = meta is not None and container.stack_dim is None and not container.inferred
         if may_hide and not self.portable and self._is_batched(meta):
             raise Problem(
@@ -201,7 +201,7 @@ class OutputReader(Reader):
     def _per_row(
         self, value: object, container: Container, dim: int, stack: Container | None
     ) -> TreeSpec:
-        """Keep `value` row by row. With `stack`, even if all rows are alike."""
+        """Keep `value` as one object for each row. Without `stack`, equal rows may share one."""
         meta = container.flatten(value)[1]
         ndim = 1 if container.batch_shape is None else len(container.batch_shape(meta)) + 1
         join = _Join((stack or container).stack, self.wrap_dim(dim, ndim, value))

@@ -16,7 +16,7 @@ from treevmap.pipeline.collect.collector import Collector
 
 
 def stack_trees(trees: Sequence[object], dim: int, root: str) -> object:
-    """`root` starts the paths in errors."""
+    """Stack the leaves of `trees` along `dim`. `root` starts the paths in errors."""
     collector = Collector(Rows(0, len(trees)), frees_chunks=False, root=root)
     for row, tree in enumerate(trees):
         reader = OutputReader()
@@ -26,7 +26,7 @@ def stack_trees(trees: Sequence[object], dim: int, root: str) -> object:
 
 
 def restack_assignments(arguments: Arguments, size: int) -> None:
-    """All of them, or else none."""
+    """Stack and apply what the function assigned to ensembles. On an error, none is applied."""
     slots = [slot for slot in arguments.slots if isinstance(slot, Stateful) and slot.assigned]
     try:
         changes = [_stacked(slot, size, arguments.path_of(slot)) for slot in slots]

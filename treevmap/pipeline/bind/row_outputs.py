@@ -19,7 +19,7 @@ from treevmap.tree.spec import Constant
 
 
 class IrregularReader(OutputReader):
-    """For the examples of sparse and nested inputs, whose outputs may be like them."""
+    """Reads an example's output when inputs are sparse or nested, as the output may be too."""
 
     stacks_tensors = False
 

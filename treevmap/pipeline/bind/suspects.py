@@ -24,7 +24,10 @@ _REGISTER = "Teach treevmap the class with treevmap.register, or keep the shape 
 def warn_of_inputs(
     arguments: Arguments, name: str, dims: list[int], size: int, passed: list[object]
 ) -> None:
-    """`dims` are those of the leaves. `passed` rules most calls out without a search."""
+    """Warn of lists and shapes that describe the whole batch, but reach each example unchanged.
+
+    `passed` holds the arguments' non-tensor values, which rule most calls out without a search.
+    """
     if len(passed) < size and not any(map(_may_hold_shape, passed)):
         return
     title = title_of(arguments.func, name)
@@ -47,7 +50,7 @@ def warn_of_inputs(
 def warn_of_output(
     func: Callable[..., object], root: TreeSpec, leaves: list[object], passed: list[object]
 ) -> None:
-    """`leaves` are as one example has them."""
+    """Warn of an example's shape that is stored in the output. `leaves` lack the batch dim."""
     if not any(map(_may_hold_shape, passed)):
         return
     title = title_of(func)
@@ -108,14 +111,14 @@ def _is_column(spec: TreeSpec, size: int) -> bool:
 
 
 def _leaves_of_object(spec: TreeSpec) -> list[int]:
-    """Nothing, unless `spec` is of a class that nobody registered."""
+    """The indices of the leaves in `spec` if nobody registered its class, and else none."""
     if not isinstance(spec, Node) or not spec.container.inferred:
         return []
     return [part.index for _, part in spec.walk() if type(part) is Leaf]
 
 
 def _shapes_in(spec: TreeSpec, path: str) -> Iterator[tuple[str, torch.Size]]:
-    """Those in the fields of an object and in its built-in containers."""
+    """Each `torch.Size`, with its path, in an object's fields and their built-in containers."""
     for key, child in spec.children():
         if type(child) is Passed:
             yield from ((path + spec.accessor(key), shape) for shape in _shapes(child.value))

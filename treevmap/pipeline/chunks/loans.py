@@ -34,7 +34,7 @@ class Loan:
             return physical(self.tensor).grad_fn
 
     def give_back(self) -> None:
-        """Autograd records and counts this if it did so for the function's write."""
+        """Write the copy back. Autograd records and counts that only as it did the function's."""
         is_unrecorded = layers(self.tensor)[-1].requires_grad and self._history() is self.history
         value, targets = self.tensor, self.source.tensors()
         is_uncounted = self.version is not None and version(value) == self.version
@@ -46,7 +46,7 @@ class Loan:
                 value = value.narrow(self.source.dim, 0, self.rows.count)
             self.source.write_back(self.rows, value)
         for target in targets if is_uncounted and not self.source.gathers else ():
-            count_write(target)  # it may be a copy in turn
+            count_write(target)  # the target may itself be a loan, whose tracker must see this
 
 
 class Lender:
@@ -83,7 +83,7 @@ class Lender:
 def give_back(program: Program, loans: Sequence[Loan], unread: Collection[int | None] = ()) -> None:
     """Write back all that was changed, or else nothing.
 
-    A shared argument whose storage is `unread` cannot have missed a write to a copy.
+    `unread` are storages that the function never read, so they cannot have missed a write.
     """
     answers = were_written([loan.tracker for loan in loans])
     written = [loan for loan, was_written in zip(loans, answers, strict=True) if was_written]

@@ -17,8 +17,8 @@ class Cost(NamedTuple):
 
     moments: tuple[tuple[float, float], ...]
     shared_reads: int  # bytes of tensors, such as weights, that every chunk reads again
-    ops: int  # every chunk pays Python for each
-    writes: bool  # to a tensor that outlives the run
+    ops: int  # how many ops ran. Every chunk pays Python's overhead for each
+    writes: bool  # whether the run wrote to a tensor that it did not make
     device: torch.device  # where the work happens
 
     def of(self, size: int) -> float:
@@ -33,14 +33,14 @@ class Meter(StorageWatcher):
 
     def __init__(self, mapped: Sequence[Tensor]) -> None:
         super().__init__()
-        # A storage may also be shared as a whole, as in K(X, X), so it takes the span to tell.
+        # In K(X, X) one storage is both mapped and shared, so only byte ranges tell the two apart.
         self.spans: dict[int | None, list[tuple[int, int]]] = {}
         for tensor in filter(is_dense, mapped):
             self.spans.setdefault(storage_key(tensor), []).append(span_of(tensor))
         self.marked = {storage_key(tensor) for tensor in mapped if not is_dense(tensor)}
         self.ops = 0
         self.alive = [0, 0]  # fixed, growing
-        self.most_growing = {0: 0}  # for each amount of fixed bytes
+        self.most_growing = {0: 0}  # the peak of growing bytes, by the fixed bytes then alive
         self.reads: dict[Any, int] = {}
         self.writes = False
         self.finalizers: list[Any] = []
@@ -86,7 +86,7 @@ class Meter(StorageWatcher):
         super().__exit__(*exception)
 
     def cost(self, size: int, copied_each: float, earlier: "tuple[Meter, int] | None") -> Cost:
-        """`copied_each`: bytes an example that were gathered before the run."""
+        """The cost seen for `size` examples. `copied_each`: bytes stacked for each beforehand."""
         # Memory can grow without deriving from the inputs, as random draws do.
         unexplained = 0.0
         if earlier is not None and size > earlier[1]:

@@ -22,10 +22,10 @@ _VIEWS_AT_ONCE = 1024  # bounds the memory of the views themselves
 
 
 def _views_of_leaf(tensor: Tensor, size: int, dim: int, count: int | None) -> Iterator[Tensor]:
-    """Views that may be updated under no_grad, as a whole leaf may.
+    """Chunks of an autograd leaf, as views that may be updated under no_grad like the leaf.
 
-    Once its `count` of writes has moved, the later ones count their writes apart. Otherwise each
-    would spoil what autograd saved of the earlier ones.
+    Once the leaf's version is no longer `count`, each later chunk gets its own version counter.
+    Otherwise a write to one chunk would invalidate what autograd saved of the earlier chunks.
     """
     apart = None
     for position, view in enumerate(tensor.split(size, dim)):
@@ -107,7 +107,7 @@ class Dense(Source):
 
 
 class Aliased(Dense):
-    """It shares memory with another argument, which would miss a write to a copy."""
+    """A tensor that is never copied, as another argument shares its memory and must see writes."""
 
     __slots__ = ()
 
@@ -126,7 +126,7 @@ class Aliased(Dense):
 def with_aliases_marked(
     leaves: Sequence[Tensor | Source], dims: Sequence[int], shared: Callable[[], list[Tensor]]
 ) -> Sequence[Tensor | Source]:
-    """Only tensors that require grad are ever copied, so only those matter."""
+    """Wrap overlapping leaves in `Aliased`. That matters only if some leaf is differentiated."""
     by_id = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
     if not any(map(is_differentiated, by_id.values())):
         return leaves

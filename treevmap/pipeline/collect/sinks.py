@@ -59,7 +59,7 @@ class Gather(Sink):
 
     def __init__(self, whole: Tensor, dim: int, rows: Rows) -> None:
         self.whole, self.dim, self.start = whole, dim, rows.start
-        self.views: list[Tensor] = []  # for the next chunks, last first: cutting many is cheaper
+        self.views: list[Tensor] = []  # for the next chunks, last first; cut in bulk for speed
         self.rest: Concatenate | None = None
 
     def add(self, rows: Rows, leaf: OutputLeaf) -> None:

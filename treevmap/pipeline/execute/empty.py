@@ -45,7 +45,7 @@ def _shares(position: int, shape: torch.Size) -> Tensor:
     return torch.tensor(1 / max(1, shape[-1] if shape else 1), device="cpu")
 
 
-# The floats and the integers of each stand-in example that is tried.
+# The floats and the integers of each made-up example that is tried.
 _FILLS = ((_fractions, 0), (_identities, 1), (_identities, 0), (_shares, 0))
 
 
@@ -54,7 +54,7 @@ def on_no_rows(mode: str) -> Executor:
 
 
 def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
-    """A made-up example shows what the output is like."""
+    """Run a made-up example to learn the output's structure, and return that with no rows."""
     failures = []
     for floats, integers in _FILLS:
         pairs = enumerate(zip(chunk.tensors, program.dims, strict=True))
@@ -70,7 +70,7 @@ def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
         # Zero times the derivative at a made-up point could be NaN.
         tensors = [layer for leaf in output.leaves for t in leaf.tensors() for layer in layers(t)]
         for node in nodes_behind(tensors, ends=earlier.nodes):
-            if not hasattr(node, "variable"):  # that of a leaf serves other graphs too
+            if not hasattr(node, "variable"):  # a leaf's node serves other graphs too, so no hook
                 node.register_hook(_zero_gradients)
         return _emptied(output, chunk.rows)
     with contextlib.suppress(RuntimeError, IndexError, ValueError), undone():
@@ -101,7 +101,7 @@ class _Earlier(Caller):
 
 
 class _TriedOnHost(DispatchMode):
-    """A made-up index may be bad. The host's kernel raises, where a GPU's ends the process."""
+    """Tries ops on the CPU first, where a bad made-up index raises. A GPU ends the process."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.name()

@@ -19,7 +19,7 @@ def is_factoring() -> bool:
 
 
 class _Catch(DispatchMode):
-    """It acts below autograd, which so records the op as usual."""
+    """Returns a `Factored` for `op`. It acts below autograd, so the op is recorded as usual."""
 
     def __init__(self, op: Any, shape: Sequence[int], block_of: Callable[..., Block]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -38,7 +38,7 @@ def caught(
     """`op(*args)`, which has `shape`, held as `block_of(*args)`."""
 
     def run() -> Any:
-        with no_autocast(), _Catch(op, shape, block_of):  # the op that it stands for has been cast
+        with no_autocast(), _Catch(op, shape, block_of):  # autocast has cast `args` already
             return op(*args)
 
     return below_this_level(run, args[0])

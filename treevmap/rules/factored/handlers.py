@@ -58,7 +58,7 @@ def _view(op: Any, x: Factored, *args: Any, **kwargs: Any) -> Any:
 
 @_handles(aten.select.int)
 def _example(op: Any, x: Factored, dim: int, index: int) -> Any:
-    """Auto mode asks for one, when a run goes on with its first row alone."""
+    """Selects one example's values, as auto mode does when a run goes on alone."""
     is_example = x.product.count > 1 and dim == x.dim_of_examples()
     values = x.product.example(index % x.product.count) if is_example else None
     if values is None:

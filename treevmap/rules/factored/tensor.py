@@ -54,7 +54,7 @@ class Product:
         return self.values
 
     def example(self, index: int) -> Tensor | None:
-        """The values of one example without those of the others, once."""
+        """One example's values, built without the others'. Only one index can be taken this way."""
         if self.values is not None or not self.is_linear():
             return None
         if self.taken is None:
@@ -78,7 +78,7 @@ class Factored(WrapperTensor):
         return self.product.dense().as_strided(self.shape, self.stride(), self.storage_offset())
 
     def take_layout_of(self, changed: Tensor) -> None:
-        """After an op such as `t_()` on the dense value."""
+        """Adopt the shape and strides that an op such as `t_()` gave to the dense value."""
         values, start = self.product.dense(), changed.storage_offset()
         if values.untyped_storage() is not changed.untyped_storage():
             raise RuntimeError("vmap: set_() cannot replace a mapped tensor. Assign a new one.")
@@ -90,7 +90,7 @@ class Factored(WrapperTensor):
         return None if self.product.taken else self.dim_of_examples()
 
     def dim_of_examples(self) -> int | None:
-        """None unless the other dims go through each example's entries exactly once."""
+        """The examples' dim, or None unless the other dims cover each example's entries once."""
         product, reach, found = self.product, 1, None
         if product.values is not None or self.numel() != product.count * product.width:
             return None
@@ -138,4 +138,4 @@ def as_dense(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Factored):
         return tensor
     dense = tensor.dense()
-    return tensor.clone() if tensor.requires_grad else dense  # by now that gives a plain one too
+    return tensor.clone() if tensor.requires_grad else dense  # once dense, a clone is plain

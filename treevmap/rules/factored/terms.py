@@ -12,7 +12,7 @@ from torch import Tensor
 
 # Below this share of its parts' sizes, a norm from Gram matrices has lost too many digits.
 _LEAST_SHARE = 2e-3
-# Beside a factor whose square is larger, one whose square underflows could still matter.
+# If one factor's square exceeds this, the other's may underflow though their product matters.
 _LOPSIDED = 1e12
 
 
@@ -158,7 +158,7 @@ class Block(NamedTuple):
     origin: "Block | None" = None
 
     def _empty(self, *leading: int) -> Tensor:
-        """It derives from no input, so the memory meter counts a sum's as fixed."""
+        """Not `new_empty`: the memory meter must not count a sum as growing with the chunk."""
         like = self.terms[0][1]
         return torch.empty(*leading, *self.shape, dtype=like.dtype, device=like.device)
 
@@ -169,7 +169,7 @@ class Block(NamedTuple):
         return values if self.scale is None else values * self.scale
 
     def scaled_terms(self) -> Iterator[Term]:
-        if (scale := self.scale) is not None and not scale.is_cpu:  # there it is known to be finite
+        if (scale := self.scale) is not None and not scale.is_cpu:  # a CPU's scale is finite
             scale = scale + scale * 0  # infinity becomes NaN, which no later op hides
         return (term if scale is None else term.scaled(scale) for term in self.terms)
 
@@ -189,7 +189,7 @@ class Block(NamedTuple):
         return dense
 
     def _zeros_or_nans(self) -> Tensor | None:
-        """To add to each example, if a scale that is NaN would not reach all entries."""
+        """For sparse terms, an addend that spreads a scale that is not finite to all entries."""
         if self.scale is None or self.scale.is_cpu:
             return None
         is_sparse = not any(isinstance(term, (Outer, Full)) for term in self.terms)
@@ -200,21 +200,21 @@ class Block(NamedTuple):
         return Block(self.shape, [term.picked(rows) for term in self.terms], scale).dense()
 
     def sum(self) -> Tensor:
-        """Over the examples."""
+        """The sum of all examples' matrices."""
         total = self._empty()
         for index, term in enumerate(self.scaled_terms()):
             term.add_sum_to(total, is_first=index == 0)
         return total if (zeros := self._zeros_or_nans()) is None else total.add_(zeros.sum())
 
     def sum_of_squares(self) -> Tensor:
-        """Over the examples, entry by entry."""
+        """The sum of all examples' matrices, each squared entry by entry."""
         term = next(self.scaled_terms())
         if len(self.terms) == 1 and isinstance(term, Outer) and term.left.shape[1] == 1:
             return Block(self.shape, [Outer(term.left.square(), term.right.square())]).sum()
         return torch.sum(self.dense().square_(), 0, out=self._empty())
 
     def dot(self, other: Tensor) -> Tensor:
-        """Of each example's matrix with `other`."""
+        """The inner product of each example's matrix with `other`."""
         first, *rest = (term.dot(other) for term in self.terms)
         return self._times_scale(sum(rest, first))
 
@@ -246,7 +246,7 @@ class Block(NamedTuple):
         return total
 
     def _hold_in_full(self, mask: Tensor) -> Tensor:
-        """So that a clipped sum adds up the very values whose norms were taken."""
+        """Store the masked examples densely, so that a clipped sum and the norms agree exactly."""
         if self.origin is not None:
             self.origin._replace(scale=None)._hold_in_full(mask)
         rows = mask.nonzero()[:, 0]
