@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 from oracle import loop
-from support import counted, may_loop
+from support import counted, host_only, may_loop
 from torch import nn
 from torch.testing import assert_close
 
@@ -156,3 +156,73 @@ def test_ops_on_lists(op):
 
     x, y = torch.rand(2, 4, 3) + 0.1
     assert_close(vmap(func)(x, y), loop(func, x, y))
+
+
+@may_loop
+@pytest.mark.parametrize("mode", ["auto", "loop"])
+def test_autograd_grad_leaves_the_gradients_alone(mode):
+    def slope(weight):
+        return torch.autograd.grad(weight.sin().sum(), weight, create_graph=True)[0]
+
+    ensemble, members, _ = trained(treevmap.stack)
+    vmap(lambda member: slope(member.weight), mode=mode)(ensemble)
+    assert_alike(ensemble, members)
+    x = torch.ones(2, 2, requires_grad=True)
+    vmap(slope, mode=mode)(x).sum().backward()
+    assert_close(x.grad, -x.sin())
+
+
+@may_loop
+@pytest.mark.parametrize("mode", ["auto", "loop"])
+def test_retain_grad_gives_the_new_gradient(mode):
+    def func(r):
+        r.retain_grad()
+        r.square().sum().backward()
+        return r.grad
+
+    x = torch.ones(2, 2, requires_grad=True)
+    assert [vmap(func, mode=mode)(x).sum() for _ in range(2)] == [8, 8] and x.grad.sum() == 16
+
+
+@may_loop
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_an_update_by_hand(mode, has_gradient):
+    x = torch.ones(2, 2, requires_grad=True)
+    x.grad = torch.ones(2, 2) if has_gradient else None
+    with torch.no_grad():
+        vmap(lambda r: r.mul_(0.5).sum(), mode=mode)(x)
+    assert x.sum() == 2 and (x.grad is not None) == has_gradient
+
+
+@may_loop
+def test_gradients_that_are_arguments_too(mode):
+    weights = [torch.ones(2, requires_grad=True) for _ in range(3)]
+    for weight in weights:
+        weight.grad = torch.ones(2)
+    treevmap.map_over(
+        lambda w, g: g.add_(w.detach()), weights, [w.grad for w in weights], mode=mode
+    )
+    assert [weight.grad.sum() for weight in weights] == [4] * 3
+
+
+@may_loop
+@pytest.mark.parametrize("inner", ["strict", "auto"])
+def test_in_a_nested_map_and_in_a_branch(mode, inner):
+    def clipped(r):
+        return nn.utils.clip_grad_norm_([r], 1.0)
+
+    x = torch.ones(2, 2, 4, requires_grad=True)
+    x.grad = torch.ones(2, 2, 4)
+    assert_close(vmap(vmap(clipped, mode=inner), mode=mode)(x), torch.full((2, 2), 2.0))
+    x.grad.fill_(1)
+    some = vmap(lambda r, p: treevmap.cond(p, clipped, lambda _: 0.0, r), mode=mode)
+    assert_close(some(x, torch.tensor([True, False])), torch.tensor([8**0.5, 0]))
+    assert_close(x.grad[:, 0, 0], torch.tensor([8**-0.5, 1]))
+
+
+@host_only
+def test_sparse_gradients():
+    members = nn.ModuleList(nn.Embedding(3, 2, sparse=True) for _ in range(2))
+    for row, member in enumerate(members):
+        member(torch.tensor(row)).sum().backward()
+    assert vmap(lambda m: m.weight.grad[:, 0])(members).tolist() == [[1, 0, 0], [0, 1, 0]]

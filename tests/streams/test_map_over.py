@@ -1,3 +1,4 @@
+import collections.abc
 import copy
 import functools
 import itertools
@@ -495,6 +496,13 @@ class Refilling(torch.utils.data.Dataset):
         return self.buffer.fill_(index)
 
 
+class RefillingSequence(collections.abc.Sequence):
+    __init__, __len__ = Refilling.__init__, Refilling.__len__
+
+    def __getitem__(self, index):
+        return self.buffer.fill_(range(3)[index])
+
+
 def windows_of_an_array():
     buffer = np.zeros(4, "f")
     for number in range(3):
@@ -510,7 +518,9 @@ def cleared_afterwards():
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("make", [Refilling, windows_of_an_array, cleared_afterwards])
+@pytest.mark.parametrize(
+    "make", [Refilling, RefillingSequence, windows_of_an_array, cleared_afterwards]
+)
 def test_writes_of_a_stream_that_torch_does_not_count(make, context, mode):
     with context():
         assert [*map(float, map_over(torch.sum, make(), mode=mode))] == [0, 2, 4]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treevmap.auto.context import Context
 from treevmap.auto.stops import Stop, Stopped
+from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.graph import has_hooks, nodes_behind
 from treevmap.compat.tensors import (
     requires_grad,
@@ -20,7 +21,13 @@ from treevmap.compat.tensors import (
     storage_key,
     take_place,
 )
-from treevmap.compat.transforms import is_gradient_wrapper, is_wrapped, level_of, peeled
+from treevmap.compat.transforms import (
+    is_batchedtensor,
+    is_gradient_wrapper,
+    is_wrapped,
+    level_of,
+    peeled,
+)
 from treevmap.runtime.lines import user_line
 from treevmap.watch.storages import map_tensors
 
@@ -95,7 +102,10 @@ def _requires_grad(context: Context, func: Any, tensor: Tensor) -> Any:
 
 def _is_input(context: Context, tensor: Tensor) -> bool:
     """Whether `tensor` is an input, whose `.grad` comes from the caller and is written back."""
-    return any(tensor is leaf for leaf in context.inputs) and not _is_made_leaf(context, tensor)
+    with no_function_modes():  # an inner map may have given it one
+        is_given = is_batchedtensor(tensor) and tensor.grad is not None
+    is_input = is_given or any(tensor is leaf for leaf in context.inputs)
+    return is_input and not _is_made_leaf(context, tensor)
 
 
 def _graph_attribute(context: Context, func: Any, tensor: Tensor, *value: Any) -> Any:

@@ -1,20 +1,26 @@
 """Gives each example its rows of an input's `.grad`, and takes back what is assigned to that."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+import warnings
+import weakref
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.tensors import is_dense
+from treevmap.compat.graph import after_backward
+from treevmap.compat.tensors import is_dense, version
 from treevmap.compat.transforms import current_level
 from treevmap.core.output import Assignment
 from treevmap.core.rows import Rows
 from treevmap.members.source import Members
 from treevmap.runtime.level import Level
+
+_GIVEN = "_has_given_gradient"  # marks a view with a `.grad`, for an inner map to find
 
 
 class InputGradients:
@@ -27,9 +33,12 @@ class InputGradients:
         self.leaves, self.dims, self.watched, self.size = leaves, dims, watched, size
         self.index_of: dict[int, int] = {}  # of each gradient, by the index of its input
         self.cleared: dict[int, int] = {}  # by input: how many rows have been assigned None
-        for index in watched:
-            if (gradient := _gradient_of(leaves[index])) is not None:
-                self.index_of[index] = len(leaves)
+        gradients = {i: found for i in watched if (found := _gradient_of(leaves[i])) is not None}
+        # The caller may pass a gradient as an argument too, and the two must stay one tensor.
+        known = {_identity(leaves[i], dims[i]): i for i in range(len(leaves)) if gradients}
+        for index, gradient in gradients.items():
+            self.index_of[index] = known.setdefault(_identity(gradient, dims[index]), len(leaves))
+            if self.index_of[index] == len(leaves):
                 leaves.append(gradient)
                 dims.append(dims[index])
 
@@ -39,23 +48,48 @@ class InputGradients:
             for index, gradient in self.index_of.items():
                 leaves[index].grad = leaves[gradient]
 
-    def given_in_loop(self, leaves: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Like `give`. A loop's inputs are views, which get a `.grad` only with `retain_grad`."""
-        with no_function_modes():
-            for index in self.watched if current_level() is None else ():  # transforms refuse it
-                if leaves[index].requires_grad and not isinstance(self.leaves[index], Members):
-                    leaves[index].retain_grad()
+    def given_in_loop(
+        self, of_members: Collection[int], leaves: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """Like `give`. The weights at `of_members` also follow a backward pass."""
         self.give(leaves)
+        for index in self.index_of:
+            vars(leaves[index])[_GIVEN] = True
+        with no_function_modes():
+            has_graph = (
+                torch.is_grad_enabled() and current_level() is None
+            )  # transforms refuse hooks
+            for index in self.watched if has_graph else ():
+                view = leaves[index]
+                if not view.requires_grad or view.is_leaf or type(self.leaves[index]) is Members:
+                    continue
+                if index in of_members:
+                    view.retain_grad()
+                    view.register_hook(
+                        functools.partial(_only_in_backward, weakref.ref(view), self.leaves[index])
+                    )
+                elif index in self.index_of:
+                    view.register_hook(
+                        functools.partial(
+                            _retain_afresh, weakref.ref(view), leaves[self.index_of[index]]
+                        )
+                    )
         return leaves
 
     def assigned(
-        self, leaves: Sequence[Tensor], level: Level | None, rows: Rows
+        self,
+        leaves: Sequence[Tensor],
+        level: Level | None,
+        rows: Rows,
+        of_members: Collection[int] = (),
     ) -> list[Assignment]:
         found: list[Assignment] = []
         with no_function_modes():
             for index in self.watched:
                 given = leaves[self.index_of[index]] if index in self.index_of else None
-                if has_gradient_field(leaf := leaves[index]) and (new := leaf.grad) is not given:
+                if level is None and leaves[index].retains_grad and index not in of_members:
+                    continue  # autograd has filled it, and adds to the input's gradient by itself
+                if (new := _read_gradient(leaves[index])) is not given:
                     value = None if new is None else _rows_of(new, level)
                     found.append(functools.partial(self._assign, index, rows, value))
         return found
@@ -75,6 +109,27 @@ class InputGradients:
             leaf.grad = None
 
 
+def _only_in_backward(ref: "weakref.ref[Tensor]", weight: Tensor, _: Tensor) -> None:
+    """`retain_grad` acts in `autograd.grad` too. Undo it unless `weight.grad` changed too."""
+
+    def state() -> object:
+        return weight.grad is None or (id(weight.grad), version(weight.grad))
+
+    if (view := ref()) is not None:
+        before, gradient = state(), view.grad
+        after_backward(lambda: setattr(view, "grad", gradient) if state() == before else None)
+
+
+def _retain_afresh(ref: "weakref.ref[Tensor]", given: Tensor, _: Tensor) -> None:
+    """A function that calls `retain_grad` on its example gets only the new gradient."""
+    if (view := ref()) is not None and view.retains_grad and view.grad is given:
+        view.grad = None
+
+
+def _identity(leaf: Any, dim: int) -> tuple[int, ...]:
+    return dim, *map(id, leaf.members if type(leaf) is Members else [leaf])
+
+
 def watched_inputs(leaves: Sequence[Any]) -> list[int]:
     with no_function_modes():
         return [*itertools.compress(range(len(leaves)), map(_is_watched, leaves))]
@@ -84,25 +139,35 @@ def _is_watched(leaf: Any) -> bool:
     if type(leaf) is Members:
         return any(map(_is_watched, leaf.members))
     if leaf.requires_grad:
-        return has_gradient_field(leaf) and is_dense(leaf)
+        return (_has_gradient_field(leaf) or _GIVEN in vars(leaf)) and is_dense(leaf)
     return leaf.grad is not None
 
 
-def has_gradient_field(tensor: Tensor) -> bool:
+def _has_gradient_field(tensor: Tensor) -> bool:
     """torch warns when `.grad` of any other tensor is read."""
-    return tensor.is_leaf or tensor.retains_grad
+    try:
+        return tensor.retains_grad or tensor.is_leaf
+    except RuntimeError:  # it is a view that was made and written to under no_grad
+        return False
+
+
+def _read_gradient(tensor: Tensor) -> Tensor | None:
+    if _has_gradient_field(tensor):
+        return tensor.grad
+    with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+        return tensor.grad  # a loop's example, which may have been given one
+    return None
 
 
 def _gradient_of(leaf: Any) -> Tensor | Members | None:
     """A member without a gradient counts as having zeros, if another has one."""
     tensors = leaf.members if type(leaf) is Members else [leaf]
-    gradients = [t.grad if has_gradient_field(t) else None for t in tensors]
-    if all(gradient is None or not is_dense(gradient) for gradient in gradients):
+    found = [*map(_read_gradient, tensors)]
+    if all(gradient is None for gradient in found):
         return None
-    if type(leaf) is not Members:
-        return gradients[0]
-    pairs = zip(tensors, gradients, strict=True)
-    return Members([torch.zeros_like(t) if gradient is None else gradient for t, gradient in pairs])
+    pairs = zip(tensors, found, strict=True)
+    dense = [torch.zeros_like(t) if g is None else g.to_dense().to(t.dtype) for t, g in pairs]
+    return Members(dense) if type(leaf) is Members else dense[0]
 
 
 def _rows_of(gradient: Tensor, level: Level | None) -> Tensor:

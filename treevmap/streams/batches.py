@@ -18,7 +18,7 @@ from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.execute.loop import loop
 from treevmap.streams.part import DeliverNumbered, run_part
 from treevmap.streams.ragged import RaggedGroups
-from treevmap.streams.windows import Row
+from treevmap.streams.windows import Items
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
 from treevmap.watch.draws import DrawPolicy
@@ -30,7 +30,7 @@ def _are_strings(values: Any) -> bool:
     return bool(given) and all(isinstance(value, (str, bytes)) for value in given)
 
 
-def _with_columns(batch: Row) -> tuple[Row, list[Sequence[object]]]:
+def _with_columns(batch: Items) -> tuple[Items, list[Sequence[object]]]:
     """`batch` with each list of one string per example wrapped in `Examples`, and those lists."""
     leaves, spec = flatten(dict(enumerate(batch)), is_leaf=_are_strings, opens_records=True)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
@@ -74,7 +74,7 @@ class Batches:
             options = changed(options, {"mode": "auto"})  # strict mode cannot read such strings
         return MappedFunction(self.func, options, self.history, RaggedGroups)
 
-    def run(self, batch: Row, deliver: DeliverNumbered) -> None:
+    def run(self, batch: Items, deliver: DeliverNumbered) -> None:
         start, (args, columns) = self.count, _with_columns(batch)
         mapped = self._mapped(columns)
         try:

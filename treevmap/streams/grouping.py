@@ -15,7 +15,7 @@ from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
 from treevmap.runtime.lines import warn_user
 from treevmap.streams.part import DeliverNumbered, run_part
-from treevmap.streams.windows import Row, Window
+from treevmap.streams.windows import Items, Window
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
 from treevmap.watch.draws import DrawPolicy
@@ -102,7 +102,7 @@ def _are_shared(written: list[Tensor], window: Window) -> bool:
     return any(held[a][1] != held[b][1] for a, b in overlapping([tensor for tensor, _ in held]))
 
 
-def _in_new_containers(row: Row) -> Any:
+def _in_new_containers(row: Items) -> Any:
     tensors, spec = flatten(row)
     return spec.unflatten(tensors)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from treevmap.streams.signatures import Signatures
@@ -13,28 +14,28 @@ from treevmap.streams.snapshots import Snapshots
 _BYTES = 64 << 20
 _OF_STREAMS, _OF_LISTS = 1024, 16384  # examples
 
-Row = Sequence[object]  # an example's item of each iterable
+Items = Sequence[object]  # an example's item of each iterable
 
 
 @dataclass(slots=True, eq=False)
 class Window:
     start: int  # the number of its first example
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Items] = field(default_factory=list)
     groups: dict[Hashable, list[int]] = field(default_factory=dict)  # positions, by signature
     signatures: Signatures = field(default_factory=Signatures)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Items) -> None:
         self.groups.setdefault(self.signatures.of(row), []).append(len(self.rows))
         self.rows.append(row)
 
-    def row(self, number: int) -> Row:
+    def row(self, number: int) -> Items:
         return self.rows[number - self.start]
 
     def clear(self) -> None:
         self.rows, self.groups, self.signatures = [], {}, Signatures()
 
 
-def zipped(iterables: Sequence[Any]) -> Iterator[Row]:
+def zipped(iterables: Sequence[Any]) -> Iterator[Items]:
     return zip(*map(_items, iterables), strict=True)
 
 
@@ -60,7 +61,9 @@ def length_of(iterables: Sequence[Any], batched: bool) -> int | None:
 
 def _is_stream(iterable: object) -> bool:
     """Whether it makes each item when asked, and so might refill the last one."""
-    return isinstance(iterable, Dataset) or not isinstance(iterable, (Collection, itertools.repeat))
+    is_built_in = type(iterable).__module__ in ("builtins", "collections")
+    is_stored = isinstance(iterable, (Tensor, itertools.repeat))
+    return not (is_stored or (is_built_in and isinstance(iterable, Collection)))
 
 
 def windows(iterables: Sequence[Any], least: int, reads_ahead: bool) -> Iterator[Window]:
