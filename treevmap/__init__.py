@@ -9,7 +9,9 @@ from treevmap.core.errors import (
     OutputMismatchError,
     PerExampleValueError,
 )
-from treevmap.flow.control import cond, while_loop
+from treevmap.flow.branches import cond, switch
+from treevmap.flow.scan import scan
+from treevmap.flow.while_loop import while_loop
 from treevmap.transforms.gradients import grad, grad_and_value, hessian, jacfwd, jacrev
 from treevmap.transforms.kernel import kernel
 from treevmap.transforms.patching import patch
@@ -31,7 +33,9 @@ __all__ = [
     "map_over",
     "patch",
     "register",
+    "scan",
     "stack",
+    "switch",
     "unstack",
     "vmap",
     "while_loop",

@@ -55,7 +55,7 @@ def check_options(
     binding = Binding(
         in_dims=_in_dims(func, in_dims),
         out_dims=with_reduce(_dims("out_dims", out_dims), _reductions(reduce)),
-        batch_size=None if batch_size is None else _count("batch_size", batch_size, 0),
+        batch_size=None if batch_size is None else check_count("batch_size", batch_size, 0),
         randomness=_choice("randomness", randomness, ("error", "different", "same"), RuntimeError),
         mode=_choice("mode", mode, ("strict", "auto", "loop"), ValueError),
         compiles=compile is not False,
@@ -99,7 +99,7 @@ def _conflict(options: Options, out_dims: object, group: object) -> str | None:
 def _chunk_size(value: object) -> int | Budget | None:
     if isinstance(value, str):
         return Budget(None if value == "auto" else parse_budget(value))
-    return None if value is None else _count("chunk_size", value, 1)
+    return None if value is None else check_count("chunk_size", value, 1)
 
 
 def _reductions(reduce: object) -> object:
@@ -117,7 +117,7 @@ def _choice(name: str, value: Any, choices: tuple[str, ...], kind: type[Exceptio
     return value
 
 
-def _count(name: str, value: Any, least: int) -> int:
+def check_count(name: str, value: Any, least: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:

@@ -110,10 +110,14 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
     return [given.get(name) for name in writes]
 
 
-class WrapperTensor(torch.Tensor):
-    """A tensor without memory of its own. Our dispatch modes see the ops that it runs instead."""
+class PlainSubclass(torch.Tensor):
+    """torch's functions treat its instances as plain tensors, and return plain ones."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class WrapperTensor(PlainSubclass):
+    """A tensor without memory of its own. Our dispatch modes see the ops that it runs instead."""
 
     @classmethod
     def wrapping(

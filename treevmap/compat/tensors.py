@@ -170,3 +170,8 @@ def uncounted_writes(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
 
 def is_differentiated(tensor: Tensor) -> bool:
     return torch.is_grad_enabled() and requires_grad(tensor)
+
+
+def is_true_for_all(flags: Tensor) -> bool:
+    """For all entries and all examples. Unlike `all()`, vmap lets Python read it."""
+    return bool(torch._is_all_true(flags))

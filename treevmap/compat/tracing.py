@@ -1,6 +1,6 @@
 """What Dynamo and torch.export need from code that they trace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -37,3 +37,25 @@ def break_graph() -> None:
 
 
 is_jit_tracing = torch._C._is_tracing
+
+
+def dynamo_function_call() -> tuple[object, str]:
+    """The place of the method by which Dynamo traces `Function.apply`."""
+    return torch._dynamo.variables.misc.AutogradFunctionVariable, "call_apply"
+
+
+def traced_tensors(variables: Sequence[Any]) -> list[torch.Tensor]:
+    """The fake tensors of those of Dynamo's variables that are tensors."""
+    found = [variable.realize() for variable in variables]
+    tensors = [v for v in found if isinstance(v, torch._dynamo.variables.TensorVariable)]
+    return [variable.as_proxy().node.meta["example_value"] for variable in tensors]
+
+
+def trace_as_one_call(function: Any, *call: Any) -> Any:
+    """Make Dynamo put a Function's `apply` into its graph, and not the ops of its forward."""
+    allowed = torch._dynamo.trace_rules._allowed_callable_ids
+    allowed.add(id(function.fn_cls))
+    try:
+        return function.call_method(call[0], "apply", *call[1:])
+    finally:
+        allowed.remove(id(function.fn_cls))

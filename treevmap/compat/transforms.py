@@ -201,3 +201,6 @@ def is_last_derivative() -> bool:
         and not CGradInterpreterPtr(innermost).prevGradMode()
         and all(layer.key() == TransformType.Vmap for layer in outer)
     )
+
+
+VMAP = TransformType.Vmap

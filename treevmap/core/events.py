@@ -8,12 +8,12 @@ from typing import Literal
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import user_line
 
-Kind = Literal["chunk", "run", "split", "loop", "dense gradient", "compiled"]
+EventKind = Literal["chunk", "run", "split", "loop", "dense gradient", "compiled"]
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    kind: Kind
+    kind: EventKind
     line: str  # of the user's code
     examples: Sequence[int]  # their numbers in the whole batch of the outermost map concerned
     reason: str = ""
@@ -22,7 +22,7 @@ class Event:
 listeners: list[Callable[[Event], None]] = []
 
 
-def emit(kind: Kind, examples: Sequence[int], reason: str = "", line: str = "") -> None:
+def emit(kind: EventKind, examples: Sequence[int], reason: str = "", line: str = "") -> None:
     event = Event(kind=kind, line=line or user_line(), examples=examples, reason=reason)
     for listener in tuple(listeners):
         listener(event)

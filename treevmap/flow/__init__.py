@@ -1,1 +1,1 @@
-"""`cond` and `while_loop`: control flow in which each example goes its own way."""
+"""`cond`, `switch`, `while_loop` and `scan`: each example goes its own way."""

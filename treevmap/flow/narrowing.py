@@ -15,7 +15,7 @@ from treevmap.compat.dispatch import (
     no_function_modes,
     without_function_modes,
 )
-from treevmap.compat.tensors import has_no_views, is_dense, storage_key
+from treevmap.compat.tensors import storage_key
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import (
     layers,
@@ -27,6 +27,8 @@ from treevmap.compat.transforms import (
     without_dead_wrappers,
 )
 from treevmap.core.errors import Problem
+from treevmap.flow.filling import is_new, write_or_give_rows
+from treevmap.flow.numbers import NumberTensor
 from treevmap.flow.subset import SUBSET_LEVEL, Move, Subset, Take, union
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import user_line
@@ -42,10 +44,11 @@ T = TypeVar("T")
 # These concern a tensor's place in the graph, which a narrowed copy does not have.
 _AS_GIVEN = frozenset(
     {
-        *(Tensor.requires_grad_, torch.autograd.grad),
+        *(Tensor.requires_grad_, torch.autograd.grad, Tensor.grad.__get__),  # type: ignore[union-attr]
         *(Tensor.requires_grad.__get__, Tensor.requires_grad.__set__),  # type: ignore[attr-defined]
     }
 )
+_SET_GRADIENT = Tensor.grad.__set__  # type: ignore[union-attr]
 _NO_TENSORS = frozenset({int, float, bool, str, type(None), torch.dtype})
 
 
@@ -115,7 +118,7 @@ class Narrowing(Watcher):
         if not self._is_captured(tensor):
             return tensor
         with without_function_modes():
-            if type(tensor) is Tensor:
+            if type(tensor) in (Tensor, NumberTensor):
                 return _Descend(self)(without_dead_wrappers(tensor))
             parts, spec = flatten(tensor)  # a subclass goes around the copy again
             moved = [_Descend(self)(t) if self._is_captured(t) else t for t in parts]
@@ -161,7 +164,7 @@ class Narrowing(Watcher):
                 else type(arg) not in _NO_TENSORS
             ):
                 narrowed_args[index] = map_tensors(narrowed, arg)
-        if kind is _PURE and not kwargs:
+        if kind is _PURE and not kwargs and func != _SET_GRADIENT:
             result = func(*narrowed_args)
         else:
             result = self._with_writes(
@@ -175,19 +178,19 @@ class Narrowing(Watcher):
         for tensor in () if type(result) in _NO_TENSORS else tensors_among((result,)):
             if level_of(tensor) == self.level.number:
                 self.escapes.add_without_place(tensor)
-            elif (
-                is_dense(tensor)
-                and has_no_views(tensor)
-                and id(tensor) not in map(id, narrowed_args)
-            ):
+            elif is_new(tensor, narrowed_args):
                 self.fresh.add(storage_key(tensor))
         return result
 
     def _with_writes(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func == _SET_GRADIENT and self.original_of(args[0]) is not None:
+            raise Problem(
+                f'{user_line()} assigns to .grad in a branch. Use mode="auto".', RuntimeError
+            )
         if kind is not Kind.OPAQUE:
             for target in targets_of(kind, args, kwargs):
                 self._before_write(target, self.level.number in vmap_levels(target))
-            return func(*args, **kwargs)
+            return write_or_give_rows(func, args, kwargs, self.fresh)
         given = tensors_among((*args, *kwargs.values()))
         with_rows = {storage_key(t) for t in given if self.level.number in vmap_levels(t)}
         with OpaqueWrites(lambda t: self._before_write(t, storage_key(t) in with_rows)):

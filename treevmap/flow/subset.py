@@ -18,6 +18,8 @@ from treevmap.compat.dispatch import no_function_modes, no_transforms, raw_acces
 from treevmap.compat.transforms import (
     all_rows,
     current_level,
+    forward_ad_is_on,
+    is_wrapped,
     level_of,
     top_transform,
     unwrap_at,
@@ -194,7 +196,9 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: Any, rows: Tensor, marker: Tensor, move: Move) -> Any:
-        return move.at_vmap((current_level() or 0) + 1, rows, dims[0])
+        rows, dim = move.at_vmap((current_level() or 0) + 1, rows, dims[0])
+        # Forward mode writes the tangent in the result's layout, which must not be expanded.
+        return rows.contiguous() if forward_ad_is_on() else rows, dim
 
 
 @dataclass(slots=True)
@@ -227,7 +231,8 @@ class Take(_Between):
         return Take(self.subset, self.remaining[:-1], passed)(rows), None
 
     def finish(self, tensor: Tensor) -> Tensor:
-        if len(self.passed) == 1:
+        # Under an outer map, index_select saves the tensor, to which a branch may yet write.
+        if len(self.passed) == 1 and not is_wrapped(tensor):
             return tensor.index_select(0, self.subset.index(self.passed[0], tensor.device))
         if self.passed:
             return tensor[self.indices(tensor.device)]

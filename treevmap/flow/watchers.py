@@ -37,6 +37,7 @@ class Supervisors:
 
     def __init__(self) -> None:
         self.all = [*filter(None, (watcher.begin_flow() for watcher in watchers()))]
+        self.tries_left = len(self.all)  # each failure makes at least one of them go on alone
 
     def decide(self, predicate: Tensor | bool) -> Tensor | bool:
         for supervisor in self.all:
@@ -52,7 +53,8 @@ class Supervisors:
         try:
             result = run(record)
         except Exception as error:
-            if is_final(error):
+            self.tries_left -= 1
+            if is_final(error) or self.tries_left < 0:
                 raise
             result, failure = FAILED, first_sentence(error)
         if still_alive(record.kept):

@@ -60,6 +60,7 @@ class TensorsPlan:
         level = Level(size, self.program.randomness)
         try:
             with level as number:
+                level.frame.inputs = args
                 value = self.func(*map(wrap_at, args, self.dims, repeat(number)))
                 result, dim = unwrap_at(value, number) if type(value) is Tensor else (None, -1)
                 if type(result) is not Tensor or dim is None or dim != self.out_dims:

@@ -21,6 +21,7 @@ from treevmap.rules import (  # noqa: F401 - they come first
     recurrent,
     rnn_caches,
     statistics,
+    torch_cond,
 )
 from treevmap.rules.dtypes import promoted
 from treevmap.rules.registry import add_rule, rule

@@ -81,9 +81,15 @@ def _lengths(level: Level, lengths: Tensor | Sequence[int]) -> Any:
 
 @rule("_ctc_loss", "_ctc_loss.Tensor")
 def _ctc(
-    level: Level, op: Op, scores: Tensor, targets: Tensor, ours: Any, theirs: Any, *rest: Any
+    level: Level,
+    op: Op,
+    scores: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    *rest: Any,
 ) -> Any:
-    lengths = _lengths(level, ours), _lengths(level, theirs)
+    lengths = _lengths(level, input_lengths), _lengths(level, target_lengths)
     return tuple(map(level.unfold, op(level.fold(scores, 1), level.fold(targets), *lengths, *rest)))
 
 

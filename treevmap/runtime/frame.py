@@ -4,8 +4,10 @@ It lives in torch's thread state, so a device's backward thread sees it too.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from treevmap.compat.ambient import ambient_state, restore_ambient_state
 from treevmap.compat.operators import AT_RANDOM_OPS, set_key_included
@@ -32,6 +34,10 @@ class Frame:
     uneven_draws: list[Any] | None = None  # see `forbid_later_draws`
     autocast_devices: tuple[str, ...] = ()  # on which autocast acts before vmap
     auto_runs: tuple[Any, ...] = ()  # the `Context` of each run of auto mode
+    inputs: Sequence[Tensor] = ()  # of the run, whose precision a Python float takes
+    is_in_loop = False  # whether a `while_loop` or a `scan` is running
+    recorder: Any = None  # the `Recorder` that takes down the run, to compile it
+    met_flow = False  # whether Dynamo stopped at a `cond`, a `while_loop` or a `scan`
     is_factoring = False  # whether products may be kept as factors
     is_made_up = False  # whether the example only stands in for an empty batch
     mapped_rnns: list[Any] | None = None  # the RNNs that have cached mapped weights
@@ -53,6 +59,7 @@ def in_new_frame(is_call: bool, work: Callable[..., T], *args: Any) -> T:
     found, frame, outer = ambient_state(), Frame(), current_frame()
     if outer is not _OUTSIDE:
         vars(frame).update(vars(outer))
+        frame.is_in_loop &= not is_call
     frame.is_call, frame.handled = is_call or outer.is_call, sys.exception()
     try:
         set_thread_value(_KEY, frame)

@@ -28,6 +28,7 @@ class Install:
     what: str
     when: str
     why: str
+    stays: bool = True  # else it is installed only while someone holds it
     is_installed: bool = False
     parts: list[Callable[[], object]] = field(default_factory=list)
     holders: dict[object, object] = field(default_factory=dict)  # each with its frame, if any
@@ -90,7 +91,8 @@ class Install:
 
 
 RULES = Install(
-    what="Batching rules, the ops `treevmap::below` and `treevmap::mark_trace`, and "
+    what="Batching rules, the ops `treevmap::below` and `treevmap::mark_trace`, the rule of "
+    "`torch.cond`, and "
     "`RNNBase.flatten_parameters`",
     when="From the first call on",
     why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped",
@@ -115,18 +117,35 @@ HIDDEN_CALLS = Install(
     what="The names behind `Function.apply`, TorchScript calls, `manual_seed` and buffer hooks",
     when="While auto mode, a branch or a checkpoint watches the function",
     why="No function mode sees these calls",
+    stays=False,
 )
 GRAD_WITHOUT_GRAPH = Install(
     what="The function behind the backward pass of `torch.func.grad`",
     when="While a map keeps factors under `no_grad`",
     why="`torch.func.grad` would keep a graph that nothing can use",
+    stays=False,
+)
+TRACED_FUNCTIONS = Install(
+    what="The method by which Dynamo traces `Function.apply`",
+    when="From the first map that Dynamo traces",
+    why="A Function of mapped tensors would lose its backward",
 )
 PATCH = Install(
     what="The function behind every `torch.vmap`",
     when="Within `patch()`",
     why="`torch.vmap` goes through treevmap",
+    stays=False,
 )
-TABLE = (RULES, RANDOM_OPS, VALUE_READS, AUTOCAST, HIDDEN_CALLS, GRAD_WITHOUT_GRAPH, PATCH)
+TABLE = (
+    RULES,
+    RANDOM_OPS,
+    VALUE_READS,
+    AUTOCAST,
+    HIDDEN_CALLS,
+    GRAD_WITHOUT_GRAPH,
+    TRACED_FUNCTIONS,
+    PATCH,
+)
 
 
 def release_all(frame: object) -> None:
@@ -134,6 +153,6 @@ def release_all(frame: object) -> None:
     with contextlib.suppress(RuntimeError):  # once this thread no longer holds the lock
         while True:
             _lock.release()
-    for row in (HIDDEN_CALLS, GRAD_WITHOUT_GRAPH):
+    for row in [row for row in TABLE if not row.stays]:
         for holder in [*[h for h, owner in [*row.holders.items()] if owner is frame], None]:
             row.release(holder)  # None finishes a release that was cut short

@@ -14,10 +14,16 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.operators import ABOVE_TRANSFORMS, Op, key_named, twin_for_numbers
 from treevmap.compat.threads import has_thread_value, set_thread_value, thread_value
-from treevmap.compat.tracing import never_compiled
-from treevmap.compat.transforms import watch_top_level
+from treevmap.compat.tracing import (
+    constant_while_tracing,
+    dynamo_function_call,
+    never_compiled,
+    trace_as_one_call,
+    traced_tensors,
+)
+from treevmap.compat.transforms import is_wrapped, physical, watch_top_level
 from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import RULES, Install
+from treevmap.runtime.installs import RULES, TRACED_FUNCTIONS, Install
 
 Test = Callable[[Any, Any], bool]  # of an op's args and kwargs
 Handler = Callable[[Op, Any, Any], Any]
@@ -59,8 +65,30 @@ def mark_trace() -> None:
     """
     if not is_dynamo_compiling():
         _mark_trace()
-    elif not is_exporting():
+    elif _keep_backwards() and not is_exporting():
         torch.ops.treevmap.mark_trace.default()
+
+
+@constant_while_tracing
+def _keep_backwards() -> bool:
+    TRACED_FUNCTIONS.install()
+    return True
+
+
+@TRACED_FUNCTIONS.part
+def _replace_tracing() -> None:
+    """Dynamo inlines `forward` if no argument requires grad, and a mapped tensor never says so."""
+
+    def keeping(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call_apply(function: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+            tensors = traced_tensors([*args, *kwargs.values()]) if _is_in_traced_call() else ()
+            hides_grad = any(is_wrapped(t) and physical(t).requires_grad for t in tensors)
+            trace = trace_as_one_call if hides_grad and torch.is_grad_enabled() else original
+            return trace(function, translator, args, kwargs)
+
+        return call_apply
+
+    TRACED_FUNCTIONS.replace(dynamo_function_call(), keeping)
 
 
 def _mark_trace() -> None:

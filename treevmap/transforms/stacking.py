@@ -9,11 +9,8 @@ from torch import nn
 from treevmap.containers.ensembles import Ensemble
 from treevmap.containers.protocol import registered
 from treevmap.core.errors import Problem
-from treevmap.members.examples import MemberExamples
-from treevmap.pipeline.bind.arguments import read_arguments
-from treevmap.pipeline.bind.inputs import InputReader
 from treevmap.pipeline.bind.restack import stack_trees
-from treevmap.pipeline.bind.sizes import measure
+from treevmap.pipeline.bind.unstacked import Unstacked
 from treevmap.transforms.stacked_modules import stack_modules, unstack_modules
 from treevmap.tree.search import holds_data
 
@@ -64,17 +61,7 @@ def unstack(tree: T, dim: int = 0) -> list[T]:
     """
     if isinstance(tree, Ensemble) and dim == 0:
         return cast(list[T], unstack_modules(tree))
-    reader = InputReader(portable=False, merges=False)
-    reader.option, reader.remedy = "dim", ""
     try:
-        arguments = read_arguments(reader, lambda tree: tree, [tree], {}, operator.index(dim))
-        if not reader.leaves and not reader.batched:
-            raise Problem("there is no tensor to unstack.")
-        size = measure(reader, arguments, None)
+        return [*Unstacked(lambda tree: tree, tree, operator.index(dim), None).each()]
     except Problem as problem:
         raise problem.public("unstack") from None
-    columns = [leaf.unbind(dim) for leaf, dim in zip(reader.leaves, reader.dims, strict=True)]
-    examples = (
-        MemberExamples(arguments, [column[row] for column in columns], row) for row in range(size)
-    )
-    return [cast(T, arguments.call(members.leaves)) for members in examples]

@@ -147,10 +147,14 @@ def forbid_later_draws(draws: RngSnapshot) -> None:
 @contextlib.contextmanager
 def one_stream_of_draws() -> Iterator[None]:
     """Around a run with `randomness="same"`. It enforces `forbid_later_draws`."""
-    snapshots: list[RngSnapshot] = []
-    with frame_with(uneven_draws=snapshots):
+    with frame_with(uneven_draws=[]):
         yield
-    if any(snapshot.moved() for snapshot in snapshots):
+        refuse_uneven_draws()
+
+
+def refuse_uneven_draws() -> None:
+    """To be called before any rewind, which would hide such draws."""
+    if any(snapshot.moved() for snapshot in current_frame().uneven_draws or ()):
         raise Problem(
             'with randomness="same", it draws after a cond or while_loop in which examples drew '
             'different amounts. Draw before that, or use randomness="different" or mode="auto".',

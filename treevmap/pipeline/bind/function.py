@@ -1,5 +1,6 @@
 """Binds the arguments of a call to the user's function, which leaves a flat `Program`."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final
@@ -219,14 +220,18 @@ class BoundFunction:
         alike: list[Tensor] = []  # lone tensors of one kind, which are cheaper to join directly
         assignments: list[Assignment] = []
         if (gradients := self.gradients) is not None:
-            examples = map(gradients.given_in_loop, examples)
+            specs = [
+                spec for stack in arguments.stacks if stack.is_stacked for _, spec in stack.walk()
+            ]
+            of_members = {spec.index for spec in specs if type(spec) is Leaf}
+            examples = map(functools.partial(gradients.given_in_loop, of_members), examples)
         reader_class = IrregularReader if self.is_irregular else self.binding.reader or OutputReader
         kind, joins_alike = None, dims == 0 and reader_class.stacks_tensors
         for row, (leaves, members, value) in enumerate(
             self._values(examples, rows.start, in_groups), rows.start
         ):
             if gradients is not None:
-                assignments += gradients.assigned(leaves, None, Rows(row, 1))
+                assignments += gradients.assigned(leaves, None, Rows(row, 1), of_members)
             if members is not None and members.watched:
                 assignments += self._assigned(members, None, Rows(row, 1))
             if type(value) is Tensor and joins_alike and len(alike) == row - rows.start:

@@ -27,7 +27,7 @@ class InputReader(Reader):
     With `keeps_common`, what all members hold is not stacked.
     """
 
-    option = "in_dims"
+    option, size_option = "in_dims", "batch_size"
     remedy = "To share it between examples, give it None in in_dims."
 
     def __init__(self, portable: bool, merges: bool, keeps_common: bool = False) -> None:

@@ -61,7 +61,7 @@ def _sizes_differ(reader: InputReader, arguments: Arguments, batch_size: int | N
         if size not in indices:
             groups.setdefault(size, []).append(f"a {type(value).__name__} (batch dim {dim})")
     if batch_size is not None:
-        groups.setdefault(batch_size, []).append("batch_size")
+        groups.setdefault(batch_size, []).append(reader.size_option)
     ranked = sorted(groups, key=lambda size: -len(groups[size]))
     has_list = any(map(_is_long_list, arguments.positional))
     most = 2 if has_list or len(ranked) > _MOST_SIZES else 12

@@ -59,7 +59,7 @@ def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
     for floats, integers in _FILLS:
         pairs = enumerate(zip(chunk.tensors, program.dims, strict=True))
         example = [
-            _stand_in(t, dim, functools.partial(floats, i), integers) for i, (t, dim) in pairs
+            _made_up(t, dim, functools.partial(floats, i), integers) for i, (t, dim) in pairs
         ]
         try:
             with undone(), frame_with(is_made_up=True), _checked(), _Earlier() as earlier:
@@ -141,7 +141,7 @@ def _emptied(output: ChunkOutput, rows: Rows) -> ChunkOutput:
     return ChunkOutput(rows, output.spec, leaves)
 
 
-def _stand_in(
+def _made_up(
     empty: Tensor, dim: int, floats: Callable[[torch.Size], Tensor], integers: int
 ) -> Tensor:
     shape = torch.Size(size for index, size in enumerate(empty.shape) if index != dim)

@@ -11,6 +11,7 @@ from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.loans import Lender, Loan, give_back
 from treevmap.pipeline.chunks.sources import Aliased, source_of
+from treevmap.runtime.frame import current_frame
 from treevmap.watch.draws import DrawPolicy
 
 
@@ -19,6 +20,7 @@ def loop(program: Program, chunk: Chunk, in_groups: InGroups | None = None) -> C
     loans: list[Loan] = []
     rows, run = chunk.rows, program.function.on_examples
     examples = _examples(program, chunk, loans)
+    current_frame().inputs = chunk.tensors
     if listeners:
         emit("loop", program.numbers_of(rows)[0])
     if program.randomness == "different" or in_groups is not None:

@@ -63,8 +63,10 @@ def vectorized(
         with level.opened() as level.number:
             if is_traced := level.is_traced:
                 mark_trace()
-            elif listeners:
-                emit("run", running_examples())
+            else:
+                level.frame.inputs = chunk.tensors
+                if listeners:
+                    emit("run", running_examples())
             leaves = level.wrap_all(chunk.tensors, program.dims)
             if program.randomness != "same" or is_traced:
                 output = program.function.on_chunk(leaves, chunk.rows, level, watch)

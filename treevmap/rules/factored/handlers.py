@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_dispatch_modes
-from treevmap.rules.factored.tensor import HANDLERS, Factored, Product, joined, view_of
+from treevmap.rules.factored.tensor import HANDLERS, Factored, Product, side_by_side, view_of
 from treevmap.rules.factored.terms import Block, full, widened
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -223,7 +223,7 @@ def _sum(op: Any, x: Factored, dims: Any, keepdim: bool = False, dtype: Any = No
         return NotImplemented
     if dim is not None and dims == {dim} and not keepdim:
         sums = [b.sum_of_squares() if product.is_squared else b.sum() for b in product.blocks]
-        total = joined([part.flatten() for part in sums])
+        total = side_by_side([part.flatten() for part in sums])
         total = total if product.weights is None else total.mul_(product.weights)
         total = total.to(dtype or x.dtype)
         return total.as_strided(_without(x.shape, dim), _without(x.stride(), dim)).contiguous()

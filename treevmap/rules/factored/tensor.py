@@ -45,7 +45,7 @@ class Product:
         if self.values is None:
             if listeners:
                 emit("dense gradient", running_examples())
-            values = joined([block.dense().flatten(1) for block in self.blocks])
+            values = side_by_side([block.dense().flatten(1) for block in self.blocks])
             values = values.square_() if self.is_squared else values
             values = values if self.weights is None else values.mul_(self.weights)
             self.values, self.blocks = values.to(self.dtype), ()
@@ -60,11 +60,11 @@ class Product:
         if self.taken is None:
             rows = torch.tensor([index], device=self.device)
             parts = [block.picked(rows).flatten() for block in self.blocks]
-            self.taken = index, joined(parts).to(self.dtype)
+            self.taken = index, side_by_side(parts).to(self.dtype)
         return self.taken[1] if self.taken[0] == index else None
 
 
-def joined(parts: list[Tensor]) -> Tensor:
+def side_by_side(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 

@@ -1,0 +1,78 @@
+"""Lets a branch or a loop's body write mapped values to a new tensor that has no rows yet.
+
+That is what it takes to change a shared tensor there: write to a clone, and return that.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.dispatch import FunctionMode
+from treevmap.compat.tensors import (
+    has_no_views,
+    is_dense,
+    is_held_only_by_python,
+    storage_key,
+    take_place,
+)
+from treevmap.compat.tracing import never_compiled
+from treevmap.compat.transforms import current_level, level_of
+from treevmap.compat.wording import is_refusal_of_vmap
+from treevmap.watch.kinds import KINDS, Kind, kind_of
+from treevmap.watch.storages import tensors_among
+from treevmap.watch.watcher import watchers
+
+
+def write_or_give_rows(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], fresh: Collection[int | None]
+) -> Any:
+    """Call an in-place `func`. `fresh` are the storages that the branch or the body has made."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        target = args[0] if args else None
+        is_fresh = isinstance(target, Tensor) and storage_key(target) in fresh
+        if not (is_fresh and is_refusal_of_vmap(error) and is_held_only_by_python(args[0])):
+            raise
+    target, operands = args[0], tensors_among((*args[1:], *kwargs.values()))
+    has_rows = functools.reduce(
+        operator.and_, [t.new_ones((), dtype=torch.bool) for t in (target, *operands)]
+    )
+    with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
+        take_place(target, torch.where(has_rows, target, target))
+    return func(*args, **kwargs)
+
+
+class Filling(FunctionMode):
+    """For code that all examples run. Where only some do, `Narrowing` does the same."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fresh: set[int | None] = set()
+
+    @never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (KINDS.get(func) or kind_of(func)) is _IN_PLACE:
+            return write_or_give_rows(func, args, kwargs or {}, self.fresh)
+        result = func(*args, **kwargs or {})
+        if type(result) is Tensor and level_of(result) != current_level() and is_new(result, args):
+            self.fresh.add(storage_key(result))
+        return result
+
+
+def is_new(result: Tensor, args: Sequence[object]) -> bool:
+    return is_dense(result) and has_no_views(result) and id(result) not in map(id, args)
+
+
+def filling() -> AbstractContextManager[object]:
+    """A watcher sees to such writes itself, and outside a map they need no help."""
+    return _NOTHING if current_level() is None or watchers() else Filling()
+
+
+_IN_PLACE, _NOTHING = Kind.IN_PLACE, contextlib.nullcontext()

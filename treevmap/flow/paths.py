@@ -1,0 +1,112 @@
+"""What `cond` and `while_loop` share: deciding a predicate, and running code for a subset."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treevmap.compat.dispatch import without_function_modes
+from treevmap.compat.tracing import constant_while_tracing, dynamo_is_waiting
+from treevmap.compat.transforms import is_batched, level_of, randomness_at
+from treevmap.core.errors import Problem
+from treevmap.core.events import emit, listeners
+from treevmap.core.spec import FIRST_LEAF
+from treevmap.flow.narrowing import Narrowing
+from treevmap.flow.numbers import NumberTensor, for_the_caller
+from treevmap.flow.outcomes import Outcome
+from treevmap.flow.subset import Split, Subset, split_by
+from treevmap.flow.watchers import BranchRecord, Supervisors
+from treevmap.runtime.frame import current_frame, in_new_frame, is_in_call
+from treevmap.tree.flatten import flatten
+from treevmap.watch.draws import RngSnapshot
+
+T = TypeVar("T")
+
+
+@constant_while_tracing
+def note_flow_in_trace() -> bool:
+    if is_in_call():
+        current_frame().met_flow = True
+    return True
+
+
+def enter_flow(name: str, work: Callable[..., T], *args: object) -> T:
+    """The edge between the caller and `cond`, `while_loop` or `scan`."""
+    if is_compiling() or dynamo_is_waiting():
+        note_flow_in_trace()
+        return torch.compiler.disable(enter_flow)(name, work, *args)  # type: ignore[no-any-return]
+    try:
+        # Plain torch.vmap opens no frame.
+        return for_the_caller(work(*args) if is_in_call() else in_new_frame(False, work, *args))
+    except Problem as problem:
+        raise problem.public(name) from None
+
+
+def check(predicate: object, name: str, **functions: object) -> None:
+    if isinstance(predicate, Tensor) and predicate.numel() != 1:
+        raise Problem(
+            f"{name} has shape {list(predicate.shape)}, but each example needs one truth value. "
+            "Reduce it with any() or all(), or use torch.where to choose entry by entry.",
+            RuntimeError,
+        )
+    for role, function in functions.items():
+        if not callable(function):
+            raise Problem(f"{role} must be a function, not a {type(function).__name__}.", TypeError)
+
+
+def decide(
+    predicate: Tensor | bool, supervisors: Supervisors, outer: Narrowing | None
+) -> Split | bool:
+    if isinstance(predicate, Tensor) and outer is not None:
+        predicate = outer.narrowed(predicate)
+    predicate = supervisors.decide(predicate)
+    is_mapped = isinstance(predicate, Tensor) and is_batched(predicate)
+    return split_by(predicate) if is_mapped else bool(predicate)  # type: ignore[arg-type]
+
+
+def run_narrowed(
+    subset: Subset, outer: Narrowing | None, record: BranchRecord, run: Callable[[Narrowing], Any]
+) -> Outcome:
+    """What `run` returns for the examples of `subset`."""
+    narrowing = Narrowing(subset, outer)
+    if listeners:
+        emit("split", subset.examples()[0], "a branch")
+    try:
+        path = narrowing.run(lambda _: as_outcome(narrowing, run(narrowing), record))
+    finally:
+        record.settle(narrowing.escapes)
+    narrowing.write_back()
+    return path
+
+
+def as_outcome(narrowing: Narrowing, tree: Any, record: BranchRecord) -> Outcome:
+    if type(tree) is Tensor and level_of(tree) != narrowing.level.number and not record.is_wanted:
+        return Outcome(narrowing.subset, FIRST_LEAF, [tree], with_rows=[False], are_numbers=[False])
+    with without_function_modes():
+        leaves, spec = flatten(tree)
+        by_id = {id(leaf): narrowing.rows(leaf) for leaf in leaves}
+        for leaf in leaves if record.is_wanted else ():
+            original = leaf if by_id[id(leaf)] is None else narrowing.original_of(leaf)
+            record.handed_back += [] if original is None else [original]
+    rows = [by_id[id(leaf)] for leaf in leaves]
+    return Outcome(
+        narrowing.subset,
+        spec,
+        leaves=[leaf if part is None else part for leaf, part in zip(leaves, rows, strict=True)],
+        with_rows=[part is not None for part in rows],
+        are_numbers=[type(leaf) is NumberTensor for leaf in leaves],
+    )
+
+
+def shared_draws(subset: Subset) -> RngSnapshot | None:
+    """With `randomness="same"`, a loop starts each example from one state of the generators."""
+    return RngSnapshot() if {*map(randomness_at, subset.levels)} == {"same"} else None
+
+
+def unchanged(subset: Subset, tree: object) -> Outcome:
+    with without_function_modes():
+        leaves, spec = flatten(tree)
+    are_numbers = [type(leaf) is NumberTensor for leaf in leaves]
+    return Outcome(subset, spec, leaves, with_rows=[False] * len(leaves), are_numbers=are_numbers)

@@ -1,0 +1,122 @@
+"""`scan`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from treevmap.api import vmap
+from treevmap.compat.dispatch import no_function_modes
+from treevmap.compat.transforms import is_batched
+from treevmap.core.errors import Problem, shorten
+from treevmap.flow.filling import filling
+from treevmap.flow.numbers import NumberTensor, with_tensors_for_numbers
+from treevmap.flow.paths import check, enter_flow
+from treevmap.options import check_count, check_flag
+from treevmap.pipeline.bind.restack import stack_trees
+from treevmap.pipeline.bind.unstacked import Unstacked
+from treevmap.runtime.frame import frame_with
+from treevmap.tree.flatten import flatten
+
+Carry = TypeVar("Carry")
+
+
+def scan(
+    f: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Carry, Any]:
+    """`carry, y = f(carry, x)` for each `x` along dim 0 of `xs`. Gives the last carry and all `y`.
+
+    >>> import torch, treevmap
+    >>> def running_sum(xs):
+    ...     return treevmap.scan(lambda total, x: (total + x, total + x), 0, xs)
+    >>> treevmap.vmap(running_sum)(torch.tensor([[1, 2, 3], [4, 5, 6]]))[1].tolist()
+    [[1, 3, 6], [4, 9, 15]]
+
+    Under `vmap(..., compile=True)`, `f` is compiled once for all steps.
+
+    Args:
+        f: One step. The carry, `x` and `y` can be any container, and `y` may be None.
+        init: The first carry. Python numbers in it, and in `y`, become tensors.
+        xs: A tensor or container with the steps along dim 0. With None, `f` gets None.
+        length: The number of steps, if there is no `xs`.
+        reverse: Go from the last `x` to the first. Each `y` stays at the position of its `x`.
+    """
+    result: tuple[Carry, Any] = enter_flow("scan", _scan, f, init, xs, length, reverse)
+    return result
+
+
+def _scan(f: Any, init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
+    check(None, "", f=f)
+    check_flag("reverse", reverse)
+    if xs is None and length is None:
+        raise Problem("it needs xs, or the number of steps as length.", TypeError)
+    steps = Unstacked(
+        lambda xs: xs, xs, 0, None if length is None else check_count("length", length, 0)
+    )
+    carry = with_tensors_for_numbers(init, steps.tensors)
+
+    def step(carry: Any, x: Any) -> tuple[Any, Any]:
+        result = f(carry, x)
+        if type(result) is not tuple or len(result) != 2:
+            raise Problem(
+                f"f must return a tuple (carry, y), not {shorten(repr(result))}. If a step has no "
+                "output, return (carry, None).",
+                TypeError,
+            )
+        carry, y = result
+        return with_tensors_for_numbers(carry), y if y is None else with_tensors_for_numbers(
+            y, steps.tensors
+        )
+
+    with frame_with(is_in_loop=True):
+        if not steps.size:  # as for an empty batch, a made-up step shows what `y` is like
+            ys_of = vmap(lambda x: step(carry, x)[1], randomness="different", batch_size=0)
+            return carry, ys_of(xs)
+        order = -1 if reverse else 1
+        ys: list[Any] = []
+        # Only a tensor of the carry that has no rows yet can need help with a write.
+        lacks_rows = any(
+            type(t) is not NumberTensor and not is_batched(t) for t in flatten(carry)[0]
+        )
+        for x in steps.each()[::order]:
+            if lacks_rows and not ys:
+                with filling():
+                    carry, y = step(carry, x)
+            else:
+                carry, y = step(carry, x)
+            ys.append(y)
+        return carry, _stacked(ys[::order])
+
+
+def _stacked(ys: Sequence[Any]) -> Any:
+    """What `stack_trees` gives. That reads each step on its own, which is slow."""
+    try:
+        return _stacked_columns(ys)
+    except _Irregular:
+        return stack_trees(ys, 0, "y")
+
+
+class _Irregular(Exception):
+    """The steps' outputs are not plain containers of tensors that agree."""
+
+
+def _stacked_columns(ys: Sequence[Any]) -> Any:
+    first, kinds = ys[0], {*map(type, ys)}
+    if kinds == {type(None)}:
+        return None
+    if kinds <= {Tensor, NumberTensor}:
+        with no_function_modes():
+            are_alike = len({(y.shape, y.dtype) for y in ys}) == 1
+        if are_alike:
+            return torch.stack([*ys])
+    if kinds in ({tuple}, {list}) and len({*map(len, ys)}) == 1:
+        return type(first)(map(_stacked_columns, zip(*ys, strict=True)))
+    if kinds == {dict} and all(y.keys() == first.keys() for y in ys):
+        return {key: _stacked_columns([y[key] for y in ys]) for key in first}
+    raise _Irregular
