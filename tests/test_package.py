@@ -16,7 +16,18 @@ SOURCES = {
 }
 # From the top down. A module may import from its own layer and from those below.
 LAYERS = [
-    *("transforms", "flow", "api", "streams", "ranks", "call", "options", "auto", "pipeline"),
+    *(
+        "transforms",
+        "flow",
+        "api",
+        "streams",
+        "ranks",
+        "call",
+        "options",
+        "staging",
+        "auto",
+        "pipeline",
+    ),
     *("members", "rules", "watch", "tree", "containers", "core", "runtime", "compat"),
 ]
 
@@ -56,7 +67,14 @@ def test_the_flat_layers_know_no_trees_and_few_know_the_options():
     assert not layers_that_import("bind", "tree", "containers") & {"chunks", "collect", "core"}
     assert "execute" not in layers_that_import("bind")
     assert "chunks" not in layers_that_import("collect")
-    assert layers_that_import("options") <= {"api", "call", "streams", "ranks", "transforms"}
+    assert layers_that_import("options") <= {
+        "api",
+        "call",
+        "streams",
+        "ranks",
+        "transforms",
+        "flow",
+    }
 
 
 def test_the_core_types_have_no_field_of_any_type():

@@ -26,7 +26,7 @@ from treevmap.pipeline.chunks.sizing import Budget, Sizer
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.pipeline.collect.progress import Deliver, counting_rows
 from treevmap.pipeline.execute.checkpoint import Checkpointed
-from treevmap.pipeline.execute.compiled import Compiled, Compiler
+from treevmap.pipeline.execute.compiled import Compiled, Compiler, MetFlow, can_run_compiled
 from treevmap.pipeline.execute.empty import on_no_rows
 from treevmap.pipeline.execute.factoring import Factoring
 from treevmap.pipeline.execute.loop import loop
@@ -37,6 +37,7 @@ from treevmap.rules import general as _  # noqa: F401 - it adds the rules to the
 from treevmap.runtime.frame import in_new_frame
 from treevmap.runtime.installs import RULES
 from treevmap.runtime.lines import is_raised_by_user
+from treevmap.staging.executor import Staged
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.writes import WriteTracker
 
@@ -60,6 +61,7 @@ class History:
         self.sizer = Sizer(size, 2 if options.checkpoint else 1) if type(size) is Budget else None
         # Dynamo compiles again for sizes 0 and 1, which is not worth it for one leftover row.
         self.compiled = None if compiler is None else make_compiled(compiler, 1 if size == 1 else 2)
+        self.not_compiled: set[str] = set()  # the user's lines already warned of
         self.auto = AutoHistory()
         self.ragged = AutoHistory()  # of the groups that examples of different shapes run in
         self.keeps_common = True  # whether the function can run on members' common tensors
@@ -211,6 +213,27 @@ class MappedFunction:
             return 1 if streams else _LOOP_CHUNK
         return rows.count or 1
 
+    def _compiling(self, compiled: Compiled, eager: Executor, checkpoints: bool) -> Executor | None:
+        """Dynamo traces a strict function without control flow. Any other is staged."""
+        if not can_run_compiled():
+            return None
+        is_auto = self.options.binding.mode == "auto"
+        staged: Executor = Staged(self.options.compiler, eager, is_auto, self.history.not_compiled)
+        staged = Checkpointed(staged) if checkpoints else staged
+        if is_auto or compiled.has_flow:
+            return staged
+        chosen: Executor = Checkpointed(eager, compiled) if checkpoints else compiled
+
+        def execute(program: Program, chunk: Chunk) -> ChunkOutput:
+            nonlocal chosen
+            try:
+                return chosen(program, chunk)
+            except MetFlow:
+                chosen = staged
+            return staged(program, chunk)
+
+        return execute
+
     def _executors(
         self, compiled: Compiled | None, is_chunked: bool, is_traced: bool
     ) -> tuple[Executor, Executor]:
@@ -226,9 +249,10 @@ class MappedFunction:
             eager = Auto(self.history.auto, in_groups)
         if self.factors and not is_traced and options.binding.mode != "loop":
             eager = Factoring(eager)
-        execute = compiled or eager
-        if options.checkpoint and torch.is_grad_enabled():
-            execute, eager = Checkpointed(eager, compiled), Checkpointed(eager)
+        checkpoints = options.checkpoint and torch.is_grad_enabled()
+        execute = self._compiling(compiled, eager, checkpoints) if compiled else None
+        eager = Checkpointed(eager) if checkpoints else eager
+        execute = execute or eager
         if options.binding.randomness == "same" and is_chunked:
             draws = DrawPolicy("same")
             return partial(draws.call, execute), partial(draws.call, eager)

@@ -58,7 +58,7 @@ def check_options(
         batch_size=None if batch_size is None else check_count("batch_size", batch_size, 0),
         randomness=_choice("randomness", randomness, ("error", "different", "same"), RuntimeError),
         mode=_choice("mode", mode, ("strict", "auto", "loop"), ValueError),
-        compiles=compile is not False,
+        compiles=compile is not False and mode == "strict",
         keeps_rows=out is None,
     )
     check_flag("checkpoint", checkpoint)
@@ -82,11 +82,8 @@ def check_options(
 
 
 def _conflict(options: Options, out_dims: object, group: object) -> str | None:
-    if options.compiler is not None and options.binding.mode != "strict":
-        return (
-            f"compile cannot be combined with mode={options.binding.mode!r}, which has to run "
-            "Python on real values"
-        )
+    if options.compiler is not None and options.binding.mode == "loop":
+        return "compile cannot be combined with mode='loop', which runs each example in Python"
     if options.checkpoint and options.out is not None:
         return "checkpoint cannot be combined with out, which holds no gradients"
     if options.checkpoint and group is not None:

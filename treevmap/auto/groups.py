@@ -5,7 +5,6 @@ inputs, and are thrown away if the order turns out to matter.
 """
 
 import itertools
-import traceback
 from typing import NamedTuple
 
 import torch
@@ -29,7 +28,7 @@ from treevmap.pipeline.chunks.sources import source_of
 from treevmap.pipeline.collect.collector import join_groups
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
-from treevmap.runtime.lines import is_user_file, user_line
+from treevmap.runtime.lines import line_of
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.journal import UndoLog
 from treevmap.watch.watcher import watchers
@@ -164,7 +163,7 @@ class Groups:
                 settle_kept(context, None)
                 raise
             output, found = None, context.findings
-            found.stop = found.stop or Stop(_place(error), _reason(error))
+            found.stop = found.stop or Stop(line_of(error), _reason(error))
         known_lines = None if output is None else self.known_lines | self.kept
         kept, lines = settle_kept(context, known_lines)
         self.kept.update(lines)
@@ -268,9 +267,3 @@ def _cause(run: Findings) -> Stop:
 
 def _reason(error: Exception) -> str:
     return str(error).split(". ")[0] if isinstance(error, Problem) else first_sentence(error)
-
-
-def _place(error: Exception) -> str:
-    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
-    found = [f"{name}:{line}" for name, line in frames if is_user_file(name)]
-    return found[-1] if found else user_line()

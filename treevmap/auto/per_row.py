@@ -12,6 +12,7 @@ from treevmap.auto.values import is_random, split
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.wording import is_out_of_memory
+from treevmap.runtime.frame import refuse_recording
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.journal import OpaqueWrites
 from treevmap.watch.storages import map_tensors, tensors_among
@@ -24,6 +25,7 @@ def call_per_row(
     mapped = {id(t): t for t in tensors_among((*args, *kwargs.values())) if level.maps(t)}
     if not level.is_innermost() or context.is_careful():
         context.cannot(reason)
+    refuse_recording("it makes a call there for each example")
     with level.lifted():
         columns = {key: level.rows(tensor).unbind() for key, tensor in mapped.items()}
         results, drew = _results(context, reason, func, (args, kwargs), columns)

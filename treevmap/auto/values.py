@@ -38,10 +38,16 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
         with raw_access():
             rows = torch.tensor(answered, dtype=rows.dtype, device="cpu")
     with raw_access(), no_dispatch_modes():
-        rows = physical(rows).cpu()
+        rows = _on_host(rows)
         if (labels := _labels(rows)) is None:
             return rows[0].tolist()
     split(context, labels)
+
+
+def _on_host(rows: Tensor) -> Tensor:
+    if (recorder := current_frame().recorder) is not None:
+        recorder.before_read(physical(rows))
+    return physical(rows).cpu()
 
 
 def _at_level(tensor: Tensor, number: int) -> Tensor:
@@ -97,7 +103,7 @@ def _agreed(op: Op, args: Any, kwargs: Any) -> Any:
         return NotImplemented  # in a loop, torch refuses it for an argument such as `alpha=`
     rows = rows.bool() if op is torch.ops.aten.is_nonzero.default else rows
     with raw_access(), no_dispatch_modes():
-        rows = physical(rows).cpu()
+        rows = _on_host(rows)
         return rows[0].item() if _labels(rows) is None else NotImplemented
 
 

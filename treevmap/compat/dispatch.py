@@ -11,6 +11,7 @@ from torch._C import _DisableTorchDispatch as no_dispatch_modes
 from torch.overrides import TorchFunctionMode
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 
 from treevmap.compat.tracing import never_compiled
@@ -22,6 +23,7 @@ __all__ = [
     "no_dispatch_modes",
     "no_function_modes",
     "no_transforms",
+    "without_dispatch_modes",
 ]
 
 

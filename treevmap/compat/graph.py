@@ -39,3 +39,8 @@ def hooks_paused(tensor: Tensor) -> Iterator[None]:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_custom_node(node: object) -> bool:
+    """Whether an autograd.Function has made it."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)

@@ -89,3 +89,21 @@ def remove_kernels(library: Library) -> None:
 
 def set_key_included(key: str, is_included: bool) -> None:
     torch._C._dispatch_tls_set_dispatch_key_included(key_named(key), is_included)
+
+
+def argument_names(op: Op) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+_aten = torch.ops.aten
+IS_ALL_TRUE = _aten._is_all_true.default
+# The ops by which torch checks values, and what all entries of their first argument must be.
+CHECKS: dict[Op, int] = {
+    IS_ALL_TRUE: True,
+    _aten._assert_async.default: True,
+    _aten._assert_async.msg: True,
+    _aten._linalg_check_errors.default: 0,
+}
+READS = frozenset({_aten._local_scalar_dense.default, _aten.item.default, _aten.is_nonzero.default})
+RESHAPES = frozenset({_aten.view.default, _aten._unsafe_view.default, _aten._reshape_alias.default})
+CAST = _aten._to_copy.default

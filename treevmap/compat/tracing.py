@@ -59,3 +59,44 @@ def trace_as_one_call(function: Any, *call: Any) -> Any:
         return function.call_method(call[0], "apply", *call[1:])
     finally:
         allowed.remove(id(function.fn_cls))
+
+
+def trace_functional(
+    function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], decomposes: bool
+) -> torch.fx.GraphModule:
+    """Trace `function` on tensors of these shapes, dtypes and devices, with no op left in place.
+
+    If it `decomposes`, only core ops are left. Some of those have other gradients at their kinks.
+    """
+    from torch._decomp import core_aten_decompositions, get_decompositions
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    aten = torch.ops.aten
+    table: dict[Any, Any] = get_decompositions([aten.dot, aten.mv, aten.addmm, aten.stack])
+    if decomposes:
+        more = [aten.linalg_vector_norm, aten._softmax, aten._log_softmax]
+        table |= {**core_aten_decompositions(), **get_decompositions(more)}
+        # Fused kernels for attention are faster than their parts.
+        table = {op: rule for op, rule in table.items() if "attention" not in op.name()}
+    table.pop(aten.detach.default, None)
+    with FakeTensorMode():
+        fakes = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in inputs]
+    graph: torch.fx.GraphModule = make_fx(torch.func.functionalize(function), table, "fake")(*fakes)
+    graph.graph.eliminate_dead_code()
+    return graph
+
+
+def with_dynamic_size(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """An alias of `tensor`, which tells Dynamo to compile for any size of `dim`."""
+    alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+    torch._dynamo.maybe_mark_dynamic(alias, dim)
+    return alias
+
+
+# Inductor stops fusing at 64 ops, and would then pass lanes through memory.
+ONE_LOOP_OPTIONS: dict[str, Any] = {"max_fusion_size": 10_000}
+
+
+def is_failure_of_compiler(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)

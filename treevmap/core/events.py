@@ -8,7 +8,7 @@ from typing import Literal
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import user_line
 
-EventKind = Literal["chunk", "run", "split", "loop", "dense gradient", "compiled"]
+EventKind = Literal["chunk", "run", "split", "loop", "dense gradient", "compiled", "not compiled"]
 
 
 @dataclass(frozen=True, slots=True)

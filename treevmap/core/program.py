@@ -59,6 +59,10 @@ class Source:
 Watch = Callable[[Level, Sequence[Tensor], Sequence[object]], AbstractContextManager[Any]]
 
 
+# Gives the output of a run. It gets a function that reads the output through a level.
+Complete = Callable[[Callable[[Level], ChunkOutput]], ChunkOutput]
+
+
 class InGroups(Protocol):
     """Gives `[func(example) for example in examples]`, and runs those that agree as one batch."""
 
@@ -73,7 +77,12 @@ class FlatFunction(Protocol):
     """The user's function, from one tensor for each source to a flat output."""
 
     def on_chunk(
-        self, leaves: list[Tensor], rows: Rows, level: Level, watch: Watch | None
+        self,
+        leaves: list[Tensor],
+        rows: Rows,
+        level: Level,
+        watch: Watch | None,
+        complete: Complete | None = None,
     ) -> ChunkOutput:
         """Call it once for all `rows`. `level` batches the leaves."""
 

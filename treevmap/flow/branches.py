@@ -28,9 +28,10 @@ from treevmap.flow.paths import (
     shared_draws,
     unchanged,
 )
+from treevmap.flow.recorded import Flow
 from treevmap.flow.subset import Split
 from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
-from treevmap.runtime.frame import is_in_call
+from treevmap.runtime.frame import current_frame, is_in_call
 from treevmap.watch.draws import forbid_later_draws, refuse_uneven_draws
 
 T = TypeVar("T")
@@ -131,6 +132,8 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
     if not is_in_call() and not is_batched(pred):
         return true_fn(*operands) if pred else false_fn(*operands)
     beside = [*[operand for operand in operands if isinstance(operand, Tensor)], pred]
+    if (recorder := current_frame().recorder) is not None and recorder.is_mapped(pred):
+        return Flow(recorder).cond(pred, (true_fn, false_fn), operands, beside)
     supervisors, outer = Supervisors(), innermost_narrowing()
     places: dict[str, Place] = {}  # within the operands, that a branch assigned to
     while isinstance(taken := decide(pred, supervisors, outer), Split):

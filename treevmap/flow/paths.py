@@ -26,16 +26,16 @@ T = TypeVar("T")
 
 
 @constant_while_tracing
-def note_flow_in_trace() -> bool:
-    if is_in_call():
-        current_frame().met_flow = True
+def _tell_of_flow(is_traced: bool) -> bool:
+    if (on_flow := current_frame().on_flow) is not None:
+        on_flow(is_traced)
     return True
 
 
 def enter_flow(name: str, work: Callable[..., T], *args: object) -> T:
     """The edge between the caller and `cond`, `while_loop` or `scan`."""
+    _tell_of_flow(is_compiling())
     if is_compiling() or dynamo_is_waiting():
-        note_flow_in_trace()
         return torch.compiler.disable(enter_flow)(name, work, *args)  # type: ignore[no-any-return]
     try:
         # Plain torch.vmap opens no frame.

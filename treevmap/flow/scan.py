@@ -8,18 +8,20 @@ from torch import Tensor
 
 from treevmap.api import vmap
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.transforms import is_batched
+from treevmap.compat.transforms import current_level, is_batched
 from treevmap.core.errors import Problem, shorten
 from treevmap.flow.filling import filling
 from treevmap.flow.numbers import NumberTensor, with_tensors_for_numbers
 from treevmap.flow.paths import check, enter_flow
+from treevmap.flow.recorded import Flow
 from treevmap.options import check_count, check_flag
 from treevmap.pipeline.bind.restack import stack_trees
 from treevmap.pipeline.bind.unstacked import Unstacked
-from treevmap.runtime.frame import frame_with
+from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.tree.flatten import flatten
 
 Carry = TypeVar("Carry")
+_MOST_UNROLLED = 16  # steps, where another transform keeps a scan from being recorded as a loop
 
 
 def scan(
@@ -78,6 +80,12 @@ def _scan(f: Any, init: Any, xs: Any, length: int | None, reverse: bool) -> tupl
         if not steps.size:  # as for an empty batch, a made-up step shows what `y` is like
             ys_of = vmap(lambda x: step(carry, x)[1], randomness="different", batch_size=0)
             return carry, ys_of(xs)
+        recorder = current_frame().recorder
+        is_short = steps.size <= (
+            1 if recorder and recorder.level.number == current_level() else _MOST_UNROLLED
+        )
+        if recorder is not None and not is_short:
+            return Flow(recorder).scan(step, carry, steps, reverse)
         order = -1 if reverse else 1
         ys: list[Any] = []
         # Only a tensor of the carry that has no rows yet can need help with a write.

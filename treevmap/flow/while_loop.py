@@ -14,6 +14,7 @@ from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.numbers import as_number, with_numbers_beside, with_tensors_for_numbers
 from treevmap.flow.outcomes import Outcome, joined
 from treevmap.flow.paths import check, decide, enter_flow, run_narrowed, shared_draws, unchanged
+from treevmap.flow.recorded import Flow
 from treevmap.flow.subset import Split
 from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
 from treevmap.runtime.frame import current_frame, frame_with
@@ -41,7 +42,10 @@ def while_loop(cond_fn: Callable[[T], Tensor | bool], body_fn: Callable[[T], T],
 def _while_loop(cond_fn: Any, body_fn: Any, state: Any) -> Any:
     check(None, "", cond_fn=cond_fn, body_fn=body_fn)
     with frame_with(is_in_loop=True):
-        return _Loop(cond_fn, body_fn).run(with_tensors_for_numbers(state))
+        state = with_tensors_for_numbers(state)
+        if (recorder := current_frame().recorder) is not None:
+            return Flow(recorder).while_loop(cond_fn, body_fn, state)
+        return _Loop(cond_fn, body_fn).run(state)
 
 
 class _Loop:

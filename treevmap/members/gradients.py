@@ -33,7 +33,8 @@ class InputGradients:
         self.leaves, self.dims, self.watched, self.size = leaves, dims, watched, size
         self.index_of: dict[int, int] = {}  # of each gradient, by the index of its input
         self.cleared: dict[int, int] = {}  # by input: how many rows have been assigned None
-        gradients = {i: found for i in watched if (found := _gradient_of(leaves[i])) is not None}
+        found = {index: _gradient_of(leaves[index]) for index in watched}
+        gradients = {index: gradient for index, gradient in found.items() if gradient is not None}
         # The caller may pass a gradient as an argument too, and the two must stay one tensor.
         known = {_identity(leaves[i], dims[i]): i for i in range(len(leaves)) if gradients}
         for index, gradient in gradients.items():

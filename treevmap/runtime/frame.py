@@ -37,7 +37,7 @@ class Frame:
     inputs: Sequence[Tensor] = ()  # of the run, whose precision a Python float takes
     is_in_loop = False  # whether a `while_loop` or a `scan` is running
     recorder: Any = None  # the `Recorder` that takes down the run, to compile it
-    met_flow = False  # whether Dynamo stopped at a `cond`, a `while_loop` or a `scan`
+    on_flow: Callable[[bool], None] | None = None  # told of control flow, and if Dynamo traces it
     is_factoring = False  # whether products may be kept as factors
     is_made_up = False  # whether the example only stands in for an empty batch
     mapped_rnns: list[Any] | None = None  # the RNNs that have cached mapped weights
@@ -52,6 +52,12 @@ def current_frame() -> Frame:
 
 def is_in_call() -> bool:
     return current_frame().is_call
+
+
+def refuse_recording(reason: str) -> None:
+    """For code that gets at the values of tensors without an op, which a record would miss."""
+    if (recorder := current_frame().recorder) is not None:
+        recorder.refuse(reason)
 
 
 def in_new_frame(is_call: bool, work: Callable[..., T], *args: Any) -> T:

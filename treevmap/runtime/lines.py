@@ -5,6 +5,7 @@ import dis
 import functools
 import os
 import sys
+import traceback
 import warnings
 from types import FrameType
 
@@ -45,3 +46,10 @@ def user_line() -> str:
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return "?" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def line_of(error: BaseException) -> str:
+    """The last line of the user's code that `error` has passed."""
+    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    found = [f"{name}:{line}" for name, line in frames if is_user_file(name)]
+    return found[-1] if found else user_line()

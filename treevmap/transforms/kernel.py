@@ -18,7 +18,7 @@ from treevmap.core.errors import Problem
 from treevmap.core.names import title_of
 from treevmap.core.spec import TreeSpec
 from treevmap.rules.factored.tensor import as_dense
-from treevmap.runtime.frame import in_new_frame
+from treevmap.runtime.frame import in_new_frame, refuse_recording
 from treevmap.tree.flatten import flatten
 from treevmap.watch.draws import DrawPolicy, RngSnapshot
 from treevmap.watch.overlap import shares_memory
@@ -217,6 +217,7 @@ def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[s
             return outputs
         return [outputs[i] for _, i in sorted(specs[0].positions_in(spec, "output").items())]
 
+    refuse_recording("it calls a foreign kernel")
     results = _Flat(run, folds)(*inputs)
     return specs[0].unflatten([*results])
 

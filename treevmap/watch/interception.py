@@ -68,8 +68,8 @@ def _caller() -> Caller | None:
 class Apply:
     """torch's own `Function.apply` for `cls`, even if `cls` overrides `apply`."""
 
-    def __init__(self, cls: type) -> None:
-        self.__name__ = f"{cls.__name__}.apply"
+    def __init__(self, cls: Any) -> None:
+        self.cls, self.__name__ = cls, f"{cls.__name__}.apply"
         self.apply = _APPLY.__get__(None, cls)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -70,7 +70,7 @@ class StorageWatcher(DispatchMode):
                 self.marked.update(map(storage_key, written))
             for tensor in [result] if type(result) is Tensor else tensors_among((result,)):
                 key = storage_key(tensor)
-                if key not in keys or _is_new_constant(func, tensor):
+                if key not in keys or is_new_constant(func, tensor):
                     keys.add(key)
                     self.fresh.add(key)
                     (self.marked.add if is_marked else self.marked.discard)(key)
@@ -80,7 +80,7 @@ class StorageWatcher(DispatchMode):
         return result
 
 
-def _is_new_constant(op: Any, tensor: Tensor) -> bool:
+def is_new_constant(op: Any, tensor: Tensor) -> bool:
     """torch.tensor fills its memory unseen, then announces it. from_numpy borrows its memory."""
     return op is torch.ops.aten.lift_fresh.default and tensor.untyped_storage().resizable()
 

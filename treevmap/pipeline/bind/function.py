@@ -12,7 +12,7 @@ from treevmap.compat.tensors import storage_key
 from treevmap.core.errors import Problem, name_examples
 from treevmap.core.names import name_of, title_of
 from treevmap.core.output import Assignment, ChunkOutput, Stacked
-from treevmap.core.program import InGroups, Program, Watch
+from treevmap.core.program import Complete, InGroups, Program, Watch
 from treevmap.core.rows import Rows
 from treevmap.core.spec import FIRST_LEAF, Leaf
 from treevmap.members.examples import MemberExamples
@@ -134,11 +134,15 @@ class BoundFunction:
     numbers: Final[Sequence[int] | None]
 
     def on_chunk(
-        self, leaves: list[Tensor], rows: Rows, level: Level, watch: Watch | None
+        self,
+        leaves: list[Tensor],
+        rows: Rows,
+        level: Level,
+        watch: Watch | None,
+        complete: Complete | None = None,
     ) -> ChunkOutput:
-        arguments, binding = self.arguments, self.binding
+        arguments, gradients = self.arguments, self.gradients
         members = MemberExamples(arguments, leaves, None) if arguments.slots else None
-        gradients = self.gradients
         if watch is None:
             if gradients is not None:
                 gradients.give(leaves)
@@ -153,6 +157,23 @@ class BoundFunction:
             if members is not None:
                 members.refusals.go_alone = None
             rows = rows if self.portable or level.size == rows.count else rows.first()
+        if complete is None:
+            return self._output(value, members, leaves, rows, level)
+        return complete(
+            lambda all_rows: self._output(
+                value, members, leaves, Rows(rows.start, all_rows.size), all_rows
+            )
+        )
+
+    def _output(
+        self,
+        value: object,
+        members: MemberExamples | None,
+        leaves: list[Tensor],
+        rows: Rows,
+        level: Level,
+    ) -> ChunkOutput:
+        gradients, binding = self.gradients, self.binding
         assignments: Sequence[Assignment] = (
             () if gradients is None else gradients.assigned(leaves, level, rows)
         )

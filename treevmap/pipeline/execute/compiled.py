@@ -20,6 +20,7 @@ from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.loans import Lender, give_back
 from treevmap.pipeline.chunks.sources import Dense
 from treevmap.pipeline.execute.vectorized import vectorized
+from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.runtime.level import TracedLevel
 
 Compiler = Callable[[Executor], Executor]
@@ -40,6 +41,10 @@ def _body(program: Program, chunk: Chunk) -> ChunkOutput:
         raise
 
 
+class MetFlow(BaseException):
+    """Stops Dynamo's trace, before anything has run. Dynamo would wrap an `Exception`."""
+
+
 class Compiled:
     """Lives as long as the mapped function. Chunks of under `smallest` rows run eagerly."""
 
@@ -49,11 +54,15 @@ class Compiled:
         code = _body.__code__.replace(co_name=name, co_qualname=name)
         self.body = compiler(FunctionType(code, _body.__globals__, name))
         self.smallest = smallest
+        self.has_flow = False  # if so, the function is staged instead
+
+    def _on_flow(self, is_traced: bool) -> None:
+        self.has_flow = True
+        if is_traced and current_frame().level is None:
+            raise MetFlow
 
     def accepts(self, chunk: Chunk) -> bool:
-        """Compiled code can run neither under an eager transform nor on dual tensors."""
-        is_transformed = current_level() is not None or forward_ad_is_on()
-        return chunk.rows.count >= self.smallest and not is_transformed
+        return chunk.rows.count >= self.smallest and can_run_compiled()
 
     def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
         if not self.accepts(chunk):
@@ -72,11 +81,17 @@ class Compiled:
         tensors = [tensor if tensor.requires_grad else tensor.detach() for tensor in tensors]
         if listeners:
             emit("compiled", program.numbers_of(chunk.rows)[0])
-        output = self.body(program, Chunk(chunk.rows, tensors))
+        with frame_with(on_flow=self._on_flow):
+            output = self.body(program, Chunk(chunk.rows, tensors))
         give_back(program, loans)
         # CUDA graphs reuse their output buffers on the next run.
         leaves = [leaf.cloned() for leaf in output.leaves]
         return ChunkOutput(chunk.rows, output.spec, leaves, output.assignments)
+
+
+def can_run_compiled() -> bool:
+    """Compiled code can run neither under an eager transform nor on dual tensors."""
+    return current_level() is None and not forward_ad_is_on()
 
 
 def _has_gaps(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from treevmap.compat import wording
 from treevmap.core.errors import LoopDifferenceWarning
 from treevmap.core.events import emit, listeners, running_examples
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Chunk, Program, Watch
+from treevmap.core.program import Chunk, Complete, Program, Watch
 from treevmap.runtime.kernels import mark_trace
 from treevmap.runtime.level import Level, TracedLevel
 from treevmap.runtime.lines import is_raised_by_user, warn_user
@@ -53,7 +53,11 @@ _NOTES = (
 
 
 def vectorized(
-    program: Program, chunk: Chunk, watch: Watch | None = None, level: Level | None = None
+    program: Program,
+    chunk: Chunk,
+    watch: Watch | None = None,
+    level: Level | None = None,
+    complete: Complete | None = None,
 ) -> ChunkOutput:
     if level is None and is_compiling():
         level = TracedLevel(chunk.rows.count, program.randomness)
@@ -69,10 +73,10 @@ def vectorized(
                     emit("run", running_examples())
             leaves = level.wrap_all(chunk.tensors, program.dims)
             if program.randomness != "same" or is_traced:
-                output = program.function.on_chunk(leaves, chunk.rows, level, watch)
+                output = program.function.on_chunk(leaves, chunk.rows, level, watch, complete)
             else:
                 with one_stream_of_draws():
-                    output = program.function.on_chunk(leaves, chunk.rows, level, watch)
+                    output = program.function.on_chunk(leaves, chunk.rows, level, watch, complete)
     except RuntimeError as error:
         advise_on(error, chunk.tensors)
         raise

@@ -1,0 +1,117 @@
+"""What a recorded run is made of. It holds no tensors, so it can be the key of compiled code."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Variable(str):
+    """The name of a tensor within a block."""
+
+    __slots__ = ()
+
+
+class Form(NamedTuple):
+    """What a variable holds for one example. A tensor that is not `mapped` is the same for all."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    mapped: bool
+    requires_grad: bool
+
+
+class Instruction(NamedTuple):
+    """`op` is one of torch's ops, a `Branches`, a `Scan`, a `While` or `EXPECT`."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[Variable, ...]
+
+    def inputs(self) -> list[Variable]:
+        return variables_among((*self.args, *self.kwargs.values()))
+
+
+EXPECT = "expect"  # Python was told that all entries of the first argument equal the second
+
+
+class Draw(NamedTuple):
+    """Random numbers that depend on no tensor. `fill(empty, *args)` makes any amount of them."""
+
+    fill: Any
+    args: tuple[Any, ...]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Block:
+    """A function of one example. Blocks are equal if they compute the same."""
+
+    inputs: list[Variable]
+    draws: dict[Variable, Draw]
+    instructions: list[Instruction]
+    results: list[Variable]
+    forms: dict[Variable, Form]
+
+    @functools.cached_property
+    def text(self) -> str:
+        """Unlike the numbers themselves, text tells 1 from 1.0 and 0.0 from -0.0."""
+        instructions, forms = [*map(tuple, self.instructions)], [*map(tuple, self.forms.values())]
+        return repr((self.inputs, self.draws, instructions, self.results, forms))
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Block) and self.text == other.text
+
+
+class Branches(NamedTuple):
+    """Its instruction's arguments are the predicate, the inputs of `true`, and those of `false`."""
+
+    true: Block
+    false: Block
+
+
+class Scan(NamedTuple):
+    """Its instruction's arguments are the carry, the `xs`, and what the body captures.
+
+    The body gives the next carry and the `y`. In `xs` and `ys` the steps lie along dim 1.
+    """
+
+    body: Block
+    steps: range
+    stacked: int  # how many of the body's results are `y`
+
+
+class While(NamedTuple):
+    """Its instruction's arguments are the state, which begins with the predicate, and what is captured."""
+
+    body: Block
+
+
+def variables_among(values: Iterable[Any]) -> list[Variable]:
+    found = []
+    for value in values:
+        if type(value) is Variable:
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += variables_among(value)
+    return found
+
+
+def filled_in(value: Any, find: Any, kind: type = Variable) -> Any:
+    """`value` with `find(part)` in place of each part of that `kind`."""
+    if isinstance(value, kind):
+        return find(value)
+    if isinstance(value, dict):
+        return {key: filled_in(item, find, kind) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [filled_in(item, find, kind) for item in value]
+    return value
