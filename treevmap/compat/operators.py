@@ -107,3 +107,16 @@ CHECKS: dict[Op, int] = {
 READS = frozenset({_aten._local_scalar_dense.default, _aten.item.default, _aten.is_nonzero.default})
 RESHAPES = frozenset({_aten.view.default, _aten._unsafe_view.default, _aten._reshape_alias.default})
 CAST = _aten._to_copy.default
+
+
+def makes_one_new_tensor(op: Op) -> bool:
+    """Whether its schema and its kind of kernel say so, and all its tensors are positional."""
+    schema, is_composite = op._schema, has_kernel(op.name(), "CompositeImplicitAutograd")
+    returns = [str(value.type) for value in schema.returns if value.alias_info is None]
+    keywords = [a for a in schema.arguments if a.kwarg_only and "Tensor" in str(a.type)]
+    hides_view = op in RESHAPES or is_composite
+    return (
+        returns == ["Tensor"]
+        and len(schema.returns) == 1
+        and not (schema.is_mutable or keywords or hides_view)
+    )

@@ -1,5 +1,6 @@
 """What torch knows of a tensor beyond its values: its memory, its views and its writes."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -175,3 +176,6 @@ def is_differentiated(tensor: Tensor) -> bool:
 def is_true_for_all(flags: Tensor) -> bool:
     """For all entries and all examples. Unlike `all()`, vmap lets Python read it."""
     return bool(torch._is_all_true(flags))
+
+
+key_of_storage = operator.attrgetter("_cdata")  # as `storage_key` gives it

@@ -87,15 +87,29 @@ def trace_functional(
     return graph
 
 
-def with_dynamic_size(tensor: torch.Tensor, dim: int) -> torch.Tensor:
-    """An alias of `tensor`, which tells Dynamo to compile for any size of `dim`."""
-    alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
-    torch._dynamo.maybe_mark_dynamic(alias, dim)
+def for_any_size(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
+    """A new tensor object with standard strides. Dynamo compiles it for any size of `dim`."""
+    alias = tensor.contiguous().view(-1).view(tensor.shape)
+    alias = alias if alias.requires_grad else alias.detach()
+    if dim is not None:
+        torch._dynamo.maybe_mark_dynamic(alias, dim)
     return alias
 
 
-# Inductor stops fusing at 64 ops, and would then pass lanes through memory.
-ONE_LOOP_OPTIONS: dict[str, Any] = {"max_fusion_size": 10_000}
+def compiled_as_one_loop(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Inductor's code for a graph from Dynamo. It trusts its caller to have checked the sizes."""
+    from torch._inductor.compile_fx import compile_fx
+
+    # Inductor would stop fusing at 64 ops, and pass the values between the parts through memory.
+    options = {"max_fusion_size": 10_000, "size_asserts": False}
+    return compile_fx(graph, inputs, config_patches=options)
+
+
+def keeping_saved_tensors() -> Any:
+    """In this context, compiled code gets a backward pass that can run more than once."""
+    import torch._functorch.config
+
+    return torch._functorch.config.patch(donated_buffer=False)
 
 
 def is_failure_of_compiler(error: Exception) -> bool:

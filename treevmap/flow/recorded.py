@@ -30,8 +30,9 @@ from treevmap.pipeline.bind.outputs import OutputReader
 from treevmap.pipeline.bind.unstacked import Unstacked
 from treevmap.runtime.lines import user_line
 from treevmap.staging.blocks import Branches, Scan, Variable, While
-from treevmap.staging.recorder import Record, Recorder
+from treevmap.staging.recorder import Recorder
 from treevmap.staging.scopes import Memory, NotRecordable, Value, layout_of
+from treevmap.staging.tracking import Record
 from treevmap.tree.equality import same_values
 from treevmap.tree.flatten import flatten
 from treevmap.watch.watcher import watchers
@@ -185,7 +186,10 @@ class Flow:
             *[given + self._captured(step.record) for step in (true, false)],
         ]
         rows = self.recorder.add_flow(
-            Branches(true.record.block, false.record.block), args, samples, forms
+            Branches(true.record.block, false.record.block, [t.dtype for t in samples]),
+            args,
+            samples,
+            forms,
         )
         both = [a and b for a, b in zip(first.are_numbers, second.are_numbers, strict=True)]
         return _Tree(first.spec, rows, both)
@@ -232,6 +236,7 @@ class Flow:
             ):
                 raise self._refusal("a step writes in place to a tensor that others can see")
             memory.is_stale = True
+            self.recorder.recent.clear()
         return variables
 
     def _agree(self, a: _Step, b: _Step) -> bool:

@@ -1,11 +1,13 @@
 """What a recorded run is made of. It holds no tensors, so it can be the key of compiled code."""
 
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+
+from treevmap.compat.operators import Op
 
 
 class Variable(str):
@@ -28,14 +30,15 @@ class Instruction(NamedTuple):
     """`op` is one of torch's ops, a `Branches`, a `Scan`, a `While` or `EXPECT`."""
 
     op: Any
-    args: tuple[Any, ...]
+    args: Sequence[Any]
     kwargs: dict[str, Any]
-    outputs: tuple[Variable, ...]
+    outputs: Sequence[Variable]
 
     def inputs(self) -> list[Variable]:
         return variables_among((*self.args, *self.kwargs.values()))
 
 
+_name = functools.cache(str)
 EXPECT = "expect"  # Python was told that all entries of the first argument equal the second
 
 
@@ -55,12 +58,14 @@ class Block:
     instructions: list[Instruction]
     results: list[Variable]
     forms: dict[Variable, Form]
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
     @functools.cached_property
     def text(self) -> str:
         """Unlike the numbers themselves, text tells 1 from 1.0 and 0.0 from -0.0."""
-        instructions, forms = [*map(tuple, self.instructions)], [*map(tuple, self.forms.values())]
-        return repr((self.inputs, self.draws, instructions, self.results, forms))
+        calls = [(_name(op) if type(op) is Op else op, *rest) for op, *rest in self.instructions]
+        edges = [tuple(self.forms[name]) for name in (*self.inputs, *self.draws, *self.results)]
+        return repr((self.inputs, self.draws, calls, self.results, edges, self.default_dtype))
 
     def __repr__(self) -> str:
         return self.text
@@ -77,6 +82,10 @@ class Branches(NamedTuple):
 
     true: Block
     false: Block
+    dtypes: list[torch.dtype]  # of the outputs. A branch may give a number of another one
+
+    def blocks(self) -> tuple[Block, Block]:
+        return self.true, self.false
 
 
 class Scan(NamedTuple):
@@ -108,10 +117,18 @@ def variables_among(values: Iterable[Any]) -> list[Variable]:
 
 def filled_in(value: Any, find: Any, kind: type = Variable) -> Any:
     """`value` with `find(part)` in place of each part of that `kind`."""
-    if isinstance(value, kind):
-        return find(value)
-    if isinstance(value, dict):
-        return {key: filled_in(item, find, kind) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [filled_in(item, find, kind) for item in value]
-    return value
+        return [
+            find(item)
+            if isinstance(item, kind)
+            else item
+            if type(item) in _ATOMS
+            else filled_in(item, find, kind)
+            for item in value
+        ]
+    if type(value) is dict:
+        return {key: filled_in(item, find, kind) for key, item in value.items()}
+    return find(value) if isinstance(value, kind) else value
+
+
+_ATOMS = frozenset({int, float, bool, type(None)})

@@ -4,12 +4,11 @@ Since the record is the key of the compiled code, that code cannot be stale.
 """
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treevmap.auto.aliases import ChunkAliases, RunAliases
 from treevmap.auto.attempt import Attempt
@@ -18,9 +17,9 @@ from treevmap.auto.kept import settle_kept
 from treevmap.auto.stops import Stop
 from treevmap.auto.verdict import Findings
 from treevmap.compat.dispatch import no_autocast, without_dispatch_modes, without_function_modes
-from treevmap.compat.tensors import is_dense, storage_key
-from treevmap.compat.tracing import never_compiled
-from treevmap.compat.transforms import is_wrapped, without_top_level
+from treevmap.compat.tensors import storage_key
+from treevmap.compat.tracing import keeping_saved_tensors
+from treevmap.compat.transforms import without_top_level
 from treevmap.compat.wording import is_out_of_memory
 from treevmap.core.errors import LoopFallbackWarning, first_sentence
 from treevmap.core.events import emit, listeners
@@ -29,12 +28,12 @@ from treevmap.core.program import Chunk, Executor, Program
 from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.runtime.frame import frame_with, in_new_frame, interrupt_behind
 from treevmap.runtime.level import Level
-from treevmap.runtime.lines import is_user_file, line_of, warn_user
-from treevmap.staging.recorder import Record, Recorder
+from treevmap.runtime.lines import line_of, warn_user
+from treevmap.staging.recorder import Recorder
 from treevmap.staging.runner import Runner, Unexpected
 from treevmap.staging.scopes import NotRecordable
+from treevmap.staging.tracking import Record, is_plain_tensor
 from treevmap.watch.draws import RngSnapshot
-from treevmap.watch.interception import Apply, Caller
 
 
 class Staged:
@@ -85,9 +84,7 @@ class _Run:
             Level(1, program.randomness, lambda: program.numbers_of(rows))
         )
         pairs = zip(chunk.tensors, program.dims, strict=True)
-        self.is_plain = all(
-            type(t) in (Tensor, nn.Parameter) and is_dense(t) for t in chunk.tensors
-        )
+        self.is_plain = all(map(is_plain_tensor, chunk.tensors))
         firsts = [tensor.narrow(dim, 0, 1) for tensor, dim in pairs] if self.is_plain else []
         samples, self.parameters = recorder.parameters(firsts)
         self.sample, self.draws = Chunk(rows, samples), RngSnapshot(must_repeat=False)
@@ -135,7 +132,6 @@ class _Run:
         with (
             frame_with(recorder=self.recorder),
             self.recorder,
-            _ForeignCode(self.recorder),
             watching as go_alone,
         ):
             yield go_alone
@@ -235,29 +231,6 @@ class _Outputs(Level):
             yield
 
 
-class _ForeignCode(Caller):
-    """Refuses what could reach the one example's memory without an op."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def on_seed(self) -> None:
-        self.recorder.refuse("it sets a seed")
-
-    @never_compiled
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if type(func) is Apply and func.cls.vmap is not torch.autograd.Function.vmap:
-            if is_user_file(inspect.getfile(func.cls.vmap)):
-                self.recorder.refuse(f"{func.__name__} has a vmap rule of its own")
-        elif func in _RAW_READS and self.recorder.is_mapped(args[0]) and not is_wrapped(args[0]):
-            self.recorder.refuse("it reads the value of a tensor")
-        return func(*args, **kwargs or {})
-
-
-_RAW_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-
-
 class _Differentiable(torch.autograd.Function):
     """Compiled code has one derivative. For more, backward runs the same graphs again, eagerly."""
 
@@ -265,7 +238,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, run: Any, *inputs: Tensor) -> Any:
         ctx.run, ctx.draws = run, RngSnapshot(must_repeat=False)
         cut = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
-        with torch.enable_grad(), ctx.draws:
+        with torch.enable_grad(), ctx.draws, keeping_saved_tensors():
             results = run(cut, False)
         ctx.count = len(inputs)
         ctx.save_for_backward(*inputs, *cut, *results)
@@ -299,9 +272,6 @@ def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     if not pairs:
         return [None] * count
     outputs, seeds = zip(*pairs, strict=True)
-    found = iter(
-        torch.autograd.grad(
-            outputs, wanted, seeds, retain_graph=True, create_graph=is_again, allow_unused=True
-        )
-    )
+    with keeping_saved_tensors():
+        found = iter(torch.autograd.grad(outputs, wanted, seeds, True, is_again, allow_unused=True))
     return [next(found) if tensor.requires_grad else None for tensor in inputs]

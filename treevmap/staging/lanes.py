@@ -65,6 +65,7 @@ class Batcher:
 
     def __init__(self, uses_lanes: bool, has_gradients: bool) -> None:
         self.graph, self.uses_lanes = fx.Graph(), uses_lanes
+        self.has_gradients = has_gradients
         self.folds = _FOLDS if has_gradients else _FOLDS | _EXTREMES  # ties share a gradient
         self.anchor = self.graph.placeholder("anchor")
         self.count = self.graph.call_method("size", (self.anchor, 0))
@@ -232,6 +233,9 @@ class Batcher:
             result.lanes = self._spread(args[1], result, result.example.dtype)
         elif op is CAST:
             result.lanes = self._spread(args[0], result, result.example.dtype)
+        elif op is aten.tanh.default and self._has_quick_tanh(args[0]):
+            result.lanes = [self.call(_tanh, lane) for lane in self.lanes(args[0])]
+            self.arithmetic += 12 * len(result.lanes)
         elif op is aten.detach.default or torch.Tag.pointwise in getattr(op, "tags", ()):
             result.lanes = self._pointwise(op, args, kwargs, given, result)
         elif packet in self.folds and can_sum:
@@ -239,6 +243,10 @@ class Batcher:
         elif op in (aten.mm.default, aten.bmm.default) and can_sum:
             result.lanes = self._product(*args)
         return result.lanes is not None
+
+    def _has_quick_tanh(self, held: Held) -> bool:
+        is_single = held.example.dtype is torch.float32
+        return is_single and held.device.type == "cpu" and not self.has_gradients
 
     def _move(self, op: Any, args: Any, kwargs: dict[str, Any], results: list[Held]) -> bool:
         pool = [self._number(0, results[0])]  # for entries that the op fills with zeros
@@ -341,6 +349,15 @@ class Batcher:
             )
             for terms in pairs
         ]
+
+
+def _tanh(x: Tensor) -> Tensor:
+    """Within 6e-7 of the value. On the CPU, torch's own takes most of a small network's time."""
+    square = x * x
+    series = x + x * square * (
+        -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+    )
+    return series.where(square < 0.09, 1 - 2 / ((x + x).exp() + 1))
 
 
 def _like(model: Tensor | Held, is_mapped: bool) -> Held:

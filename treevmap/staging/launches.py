@@ -7,17 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from treevmap.compat.tracing import ONE_LOOP_OPTIONS, is_failure_of_compiler, with_dynamic_size
+from treevmap.compat.tracing import (
+    compiled_as_one_loop,
+    for_any_size,
+    is_failure_of_compiler,
+)
 from treevmap.core.errors import first_sentence
 from treevmap.staging.blocks import Block, Form
 from treevmap.staging.lanes import Batcher, Held, is_packed
 from treevmap.staging.scopes import NotRecordable
 from treevmap.staging.tracing import traced
+from treevmap.watch.storages import tensors_among
 
 aten = torch.ops.aten
+FEWEST_ROWS = 2  # Dynamo would compile anew for one row
 _KEPT = 128  # kernels
 _MOST_OPS = 2500  # beyond that, lanes take too long to compile
-_OPS_PER_LAUNCH = 600
+_OPS_PER_LAUNCH = 1500
 _MOST_STEPS = 16
 
 
@@ -47,13 +53,76 @@ class Kernel:
         if batcher.arithmetic > _MOST_OPS:
             batcher = self._batched(False)
         if self.is_masked and not self.has_gradients and compiler is not None:
-            self.steps = max(1, min(_OPS_PER_LAUNCH // (batcher.arithmetic + 1), _MOST_STEPS))
+            most = _OPS_PER_LAUNCH // (3 if loop and loop.is_while else 1)  # it also wastes steps
+            self.steps = max(1, min(most // (batcher.arithmetic + 1), _MOST_STEPS))
             batcher = self._batched(batcher.uses_lanes) if self.steps > 1 else batcher
         self.eager = fx.GraphModule({}, batcher.graph).forward
         is_trivial = compiler is None or not batcher.arithmetic
-        self.compiled = self.eager if is_trivial else _compiled(compiler, self.eager)
-        self.is_new, self.failure = not is_trivial, ""
+        self.compiled, self.failure = None, ""
+        self.latest: list[tuple[Any, Sequence[Any], Sequence[Any]]] = []
+        if compiler is torch.compile and not is_trivial:
+            self.compiled = torch.compile(self.eager, fullgraph=True, backend=self._inductor)
+        elif not is_trivial:
+            self.compiled = compiler(self.eager)
         del self.example
+
+    def _inductor(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        code, latest = compiled_as_one_loop(graph, inputs), self.latest
+
+        def noting(*args: Any) -> Any:
+            results = code(*args)
+            latest[:] = [(code, args, results)]
+            return results
+
+        return noting
+
+    def launcher(self, count: int) -> Callable[..., Any]:
+        """Gives the results, and a flag that all was as expected if the block expects anything.
+
+        All its calls must have the same shapes. Dynamo's checks take longer than a small launch, so
+        after one call that passed them it calls Inductor's code directly.
+        """
+        if self.compiled is None:
+            return self.eager
+        if count < FEWEST_ROWS:
+            return self._for_one_row
+        direct = None
+
+        def launch(*inputs: Tensor) -> Any:
+            nonlocal direct
+            if direct is not None:
+                return direct(inputs)
+            given, found, latest = self._checked(inputs)
+            if self.loop is not None and not self.has_gradients and latest:
+                direct = _like_call(*latest[0], given, found)
+            return found
+
+        return launch
+
+    def _checked(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Any, list[Any]]:
+        if self.failure or self.compiled is None:
+            raise NotRecordable(self.failure)
+        given = [*map(for_any_size, inputs, self.rows_dims)]
+        try:
+            return given, self.compiled(*given), [*self.latest]
+        except Exception as error:
+            if is_failure_of_compiler(error):  # trying again would take as long
+                self.failure = f"compiling it failed with {first_sentence(error)}"
+                raise NotRecordable(self.failure) from error
+            raise
+        finally:
+            self.latest.clear()
+
+    def _for_one_row(self, *inputs: Tensor) -> Any:
+        pairs = zip(inputs, self.rows_dims, strict=True)
+        results, checks = self._checked(
+            [t if dim is None else torch.cat([t, t], dim) for t, dim in pairs]
+        )[1]
+        carried = len(results) if self.loop is None else self.loop.carried
+        for index, form in enumerate(self.forms):
+            if form.mapped:
+                results[index] = results[index].narrow(rows_dim(form) + (index >= carried), 0, 1)
+        return results, checks
 
     def _batched(self, uses_lanes: bool) -> Batcher:
         block, batcher = self.block, Batcher(uses_lanes, self.has_gradients)
@@ -115,25 +184,30 @@ class Kernel:
         batcher.graph.eliminate_dead_code()
         return batcher
 
-    def __call__(
-        self, anchor: Tensor, inputs: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The results, and a flag that all was as expected, if the block expects anything."""
-        if self.failure:
-            raise NotRecordable(self.failure)
-        args = [anchor, *inputs]
-        if self.is_new:
-            pairs = zip(args, self.rows_dims, strict=True)
-            args = [arg if dim is None else with_dynamic_size(arg, dim) for arg, dim in pairs]
-        try:
-            found: tuple[list[Tensor], list[Tensor]] = self.compiled(*args)
-        except Exception as error:
-            if is_failure_of_compiler(error):  # trying again would take as long
-                self.failure = f"compiling it failed with {first_sentence(error)}"
-                raise NotRecordable(self.failure) from error
-            raise
-        self.is_new = False
-        return found
+
+def _like_call(
+    code: Any, args: Sequence[Any], results: Sequence[Any], given: list[Tensor], found: Any
+) -> Callable[[Sequence[Tensor]], Any] | None:
+    """`code(*args)` gave `results` when Dynamo made `found` from `given`. Does that for others."""
+    inputs = {id(tensor): index for index, tensor in enumerate(given)}
+    outputs = {id(tensor): index for index, tensor in enumerate((*results, *given))}
+    tensors = tensors_among(args)
+    if not (
+        {*map(id, tensors)} <= inputs.keys() and {*map(id, tensors_among(found))} <= outputs.keys()
+    ):
+        return None
+    sizes = [None if isinstance(arg, Tensor) else arg for arg in args]
+    sources = [*zip(map(inputs.get, map(id, args)), sizes, strict=True)]
+    places = [[outputs[id(tensor)] for tensor in part] for part in found]
+
+    def call(given: Sequence[Tensor]) -> Any:
+        made = (
+            *code(*[size if index is None else given[index] for index, size in sources]),
+            *given,
+        )
+        return [[made[index] for index in part] for part in places]
+
+    return call
 
 
 def rows_dim(form: Form) -> int:
@@ -144,12 +218,6 @@ def _flag(batcher: Batcher, predicate: Held) -> Held:
     flag = Held(predicate.example.reshape(()), predicate.device, True)
     result: Held = batcher.apply(aten.reshape.default, [predicate, []], {}, flag)
     return result
-
-
-def _compiled(compiler: Any, function: Callable[..., Any]) -> Any:
-    if compiler is not torch.compile:
-        return compiler(function)
-    return torch.compile(function, fullgraph=True, options=ONE_LOOP_OPTIONS)
 
 
 kernel_of = functools.lru_cache(_KEPT)(Kernel)

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.operators import argument_names, named_arguments
+from treevmap.compat.operators import (
+    CHECKS,
+    Op,
+    argument_names,
+    makes_one_new_tensor,
+    named_arguments,
+)
 from treevmap.staging.blocks import Draw
 from treevmap.watch.storages import map_tensors, tensors_among
 
@@ -66,3 +72,10 @@ def made_harmless(op: Any, args: Any, replace: Callable[[Tensor, int], Tensor]) 
         map_tensors(functools.partial(change, values[position]), arg) if position in values else arg
         for position, arg in enumerate(args)
     ]
+
+
+@functools.cache
+def is_ordinary(op: Any) -> bool:
+    """Whether `op` makes one new tensor, and needs none of the care above."""
+    is_special = type(op) is not Op or op.namespace != "aten" or is_random_op(op) or op in CHECKS
+    return not is_special and makes_one_new_tensor(op) and not _harmless_values(op)

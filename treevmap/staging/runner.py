@@ -6,7 +6,7 @@ A mapped tensor has its examples along dim 0. A tiny one is packed: flat, with t
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from treevmap.staging.blocks import Block, Branches, Form, Instruction, Scan, filled_in
 from treevmap.staging.lanes import is_packed
-from treevmap.staging.launches import Kernel, Steps, kernel_of, rows_dim
+from treevmap.staging.launches import FEWEST_ROWS, Kernel, Steps, kernel_of, rows_dim
 from treevmap.staging.ops import is_random_op
 from treevmap.staging.tracing import can_mask, is_straight
 
-_FEWEST_ROWS = 2  # Dynamo would compile anew for one row
+_STEPS_PER_COPY = 16  # copying fewer at once would use only a part of each cache line
 _FREE_ROWS = 4096  # so many take an accelerator no longer than one does
 
 
@@ -104,22 +104,17 @@ class Runner:
             raise Unexpected
         return found
 
-    def _launch(self, kernel: Kernel, anchor: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self.is_eager:
-            results, checks = kernel.eager(anchor, *inputs)
-        elif len(anchor) < _FEWEST_ROWS:
-            pairs = zip([anchor, *inputs], kernel.rows_dims, strict=True)
-            anchor, *inputs = [t if dim is None else torch.cat([t, t], dim) for t, dim in pairs]
-            results, checks = kernel(anchor, inputs)
-            carried = len(results) if kernel.loop is None else kernel.loop.carried
-            results = [
-                t.narrow(rows_dim(form) + (i >= carried), 0, 1) if form.mapped else t
-                for i, (t, form) in enumerate(zip(results, kernel.forms, strict=True))
-            ]
-        else:
-            results, checks = kernel(anchor, inputs)
-        self.checks += checks
-        return results
+    def _launcher(self, kernel: Kernel, anchor: Tensor) -> Callable[..., list[Tensor]]:
+        """For launches on contiguous tensors whose shapes stay the same."""
+        run = kernel.eager if self.is_eager else kernel.launcher(len(anchor))
+
+        def launch(*inputs: Tensor) -> list[Tensor]:
+            results: list[Tensor]
+            results, checks = run(anchor, *inputs)
+            self.checks += checks
+            return results
+
+        return launch
 
     def _block(
         self, block: Block, inputs: Sequence[Tensor], anchor: Tensor, compiles: bool
@@ -132,8 +127,7 @@ class Runner:
             wanted = [block.forms[variable] for variable in instruction.outputs]
             if type(op) is Block:
                 compiler = self.compiler if compiles and may_compile else None
-                given = _dense(args[0]) if compiler else args[0]
-                outputs = self._launch(kernel_of(op, compiler, None), anchor, given)
+                outputs = self._launcher(kernel_of(op, compiler, None), anchor)(*args[0])
             elif type(op) is Branches:
                 outputs = self._branches(op, args, forms, wanted, anchor, compiles)
             elif type(op) is Scan:
@@ -165,7 +159,7 @@ class Runner:
         count, found = self._count(predicate), []
         order = predicate.logical_not().argsort(stable=True)
         for block, inputs, rows in zip(
-            op, args[1:], order.split([count, len(order) - count]), strict=True
+            op.blocks(), args[1:], order.split([count, len(order) - count]), strict=True
         ):
             if len(rows):
                 inputs = _taken(inputs, block, rows) if len(rows) < len(order) else inputs
@@ -194,38 +188,26 @@ class Runner:
             xs = unpacked(_for_all(xs, form, count), form._replace(mapped=True))
             xs = xs.narrow(2, min(steps[0], steps[-1]), len(steps))
             xs = xs.flip(2) if steps.step < 0 else xs
-            slabs.append(packed(xs.movedim(2, 0), body.forms[variable], 1).split(size))
-        flags = (
-            torch.arange(size, device=anchor.device)
-            + torch.arange(0, len(steps), size, device=anchor.device)[:, None]
-        )
-        ys = []
-        for counts, *xs in zip((flags < len(steps)).unbind(), *slabs, strict=True):
-            if kernel is None:
-                results = self._results(
-                    body, [*carry, *[x[0] for x in xs], *captured], anchor, compiles
-                )
+            slabs.append(_slabs(packed(xs.movedim(2, 0), body.forms[variable], 1), size))
+        numbers = torch.arange(-(-len(steps) // size) * size, device=anchor.device)
+        launch, ys = kernel and self._launcher(kernel, anchor), []
+        for counts, *xs in zip((numbers < len(steps)).view(-1, size), *slabs, strict=True):
+            if kernel is None or launch is None:
+                inputs = [*carry, *[x[0] for x in xs], *captured]
+                results = self._results(body, inputs, anchor, compiles)
                 results[carried:] = [y[None] for y in results[carried:]]
             else:
-                xs = [x.contiguous() if len(x) == size else _padded(x, size) for x in xs]
-                inputs = [
-                    *carry,
-                    *xs,
-                    *captured,
-                    *_drawn(body, size, count),
-                    *[counts] * kernel.is_masked,
-                ]
-                results = self._launch(kernel, anchor, inputs)
+                flags = [counts] * kernel.is_masked
+                results = launch(*carry, *xs, *captured, *_drawn(body, size, count), *flags)
             carry = results[:carried]
             ys.append(results[carried:])
-        for column, variable, form in zip(
-            zip(*ys, strict=True), body.results[carried:], wanted[carried:], strict=True
-        ):
-            y = body.forms[variable]._replace(mapped=True)
-            parts = [unpacked(part, y).movedim(0, 2) for part in column]
-            parts[-1] = parts[-1].narrow(2, 0, len(steps) - size * (len(parts) - 1))
-            stacked = torch.cat(parts, 2)
-            carry.append(packed(stacked.flip(2) if steps.step < 0 else stacked, form))
+        for index, column in enumerate(zip(*ys, strict=True), carried):
+            form = body.forms[body.results[index]]._replace(mapped=True)
+            each = -(-_STEPS_PER_COPY // size)
+            parts = [torch.cat(column[i : i + each]) for i in range(0, len(column), each)]
+            parts[-1] = parts[-1][: len(steps) - size * each * (len(parts) - 1)]
+            stacked = torch.cat([unpacked(part, form).movedim(0, 2) for part in parts], 2)
+            carry.append(packed(stacked.flip(2) if steps.step < 0 else stacked, wanted[index]))
         return carry
 
     def _while(
@@ -236,22 +218,23 @@ class Runner:
         kernel = kernel_of(body, self.compiler, loop) if can_mask(body) and active else None
         dims = [rows_dim(body.forms[variable]) for variable in body.inputs[: len(state)]]
         state, captured, left_out = _dense(state), _dense(captured), []
+        launch = kernel and self._launcher(kernel, anchor)
         while active:
             count = len(anchor)
             is_worth_it = 2 * active <= count and count > (
-                _FEWEST_ROWS if anchor.is_cpu else _FREE_ROWS
+                FEWEST_ROWS if anchor.is_cpu else _FREE_ROWS
             )
             if active < count and (kernel is None or is_worth_it):
-                kept = active if kernel is None else max(active, _FEWEST_ROWS)
+                kept = active if kernel is None else max(active, FEWEST_ROWS)
                 order = state[0][0].logical_not().argsort(stable=True)
                 left_out.append((order, _taken(state, body, order[kept:])))
                 inputs, anchor = _taken([*state, *captured], body, order[:kept]), anchor[:kept]
                 state, captured = inputs[: len(state)], inputs[len(state) :]
-            if kernel is None:
+                launch = kernel and self._launcher(kernel, anchor)
+            if kernel is None or launch is None:
                 state = self._results(body, [*state, *captured], anchor, True)
             else:
-                draws = _drawn(body, kernel.steps, len(anchor))
-                state = self._launch(kernel, anchor, [*state, *captured, *draws])
+                state = launch(*state, *captured, *_drawn(body, kernel.steps, len(anchor)))
             active = self._count(state[0])
         for order, finished in reversed(left_out):
             inverse = torch.empty_like(order).index_copy_(
@@ -264,7 +247,6 @@ class Runner:
 
 
 def _dense(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Other strides would be compiled anew."""
     return [tensor.contiguous() for tensor in tensors]
 
 
@@ -279,8 +261,12 @@ def _taken(inputs: Sequence[Tensor], block: Block, rows: Tensor) -> list[Tensor]
     return [t.index_select(rows_dim(f), rows.to(t.device)) if f.mapped else t for t, f in pairs]
 
 
-def _padded(steps: Tensor, size: int) -> Tensor:
-    return torch.cat([steps, steps[-1:].expand(size - len(steps), *steps.shape[1:])]).contiguous()
+def _slabs(steps: Tensor, size: int) -> Iterator[Tensor]:
+    """`size` steps at a time, contiguous. The last step repeats, to fill the last slab."""
+    for part in steps.split(size * -(-_STEPS_PER_COPY // size)):
+        if missing := -len(part) % size:
+            part = torch.cat([part, part[-1:].expand(missing, *part.shape[1:])])
+        yield from part.contiguous().split(size)
 
 
 def _drawn(block: Block, steps: int, count: int) -> list[Tensor]:

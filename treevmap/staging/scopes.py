@@ -1,6 +1,8 @@
 """The blocks that are being recorded, and which variable holds the values of a real tensor."""
 
+import functools
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +11,11 @@ from torch import Tensor
 
 from treevmap.staging.blocks import Block, Draw, Form, Instruction, Variable
 
+_VARIABLE = operator.attrgetter("variable")
 Layout = tuple[Any, ...]  # where a tensor lies in its storage
+
+
+_numbered = functools.cache(lambda number: Variable(f"%{number}"))
 
 
 class Scope:
@@ -23,14 +29,12 @@ class Scope:
         self.captures: dict[int, tuple[Value | Tensor, Variable]] = {}
 
     def new(self, form: Form) -> "Value":
-        self.forms[variable := Variable(f"%{len(self.forms)}")] = form
+        self.forms[variable := _numbered(len(self.forms))] = form
         return Value(self, variable, form)
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], *forms: Form) -> "list[Value]":
         outputs = [*map(self.new, forms)]
-        self.instructions.append(
-            Instruction(op, tuple(args), kwargs, tuple([value.variable for value in outputs]))
-        )
+        self.instructions.append(Instruction(op, args, kwargs, [*map(_VARIABLE, outputs)]))
         return outputs
 
     def draw(self, draw: Draw, form: Form) -> "Value":
@@ -77,7 +81,7 @@ def layout_of(tensor: Tensor) -> Layout:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj()
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(slots=True, eq=False)
 class Memory:
     """A storage that a recorded op has made. `whole` is the present value of all of it.
 

@@ -30,7 +30,7 @@ _WIDEST_GATE = 64  # entries of a shared tensor whose gradient is still kept for
 def is_straight(instruction: Instruction) -> bool:
     """Whether all examples can run `instruction` as a part of one kernel, with shapes that stay fixed."""
     if type(instruction.op) is Branches:
-        return all(can_mask(block) and not block.draws for block in instruction.op)
+        return all(can_mask(block) and not block.draws for block in instruction.op.blocks())
     return type(instruction.op) not in (Scan, While) and not draws_numbers(
         instruction.op, instruction.args, instruction.kwargs
     )
@@ -83,8 +83,7 @@ def _replay(
             checks.append(holds if active is None else holds | ~active)
             continue
         if type(instruction.op) is Branches:
-            dtypes = [block.forms[variable].dtype for variable in instruction.outputs]
-            outputs = _both(instruction.op, args, dtypes, active, checks)
+            outputs = _both(instruction.op, args, active, checks)
         else:
             if active is not None:
                 mapped = {
@@ -103,14 +102,15 @@ def _replay(
 def _both(
     branches: Branches,
     args: Sequence[Any],
-    dtypes: list[torch.dtype],
     active: Tensor | None,
     checks: list[Tensor],
 ) -> list[Tensor]:
     predicate = args[0].reshape(())
     results = []
-    for block, inputs, taken in zip(branches, args[1:], (predicate, ~predicate), strict=True):
+    for block, inputs, taken in zip(
+        branches.blocks(), args[1:], (predicate, ~predicate), strict=True
+    ):
         values = dict(zip(block.inputs, inputs, strict=True))
         results.append(_replay(block, values, taken if active is None else taken & active, checks))
-    columns = zip(*results, dtypes, strict=True)
+    columns = zip(*results, branches.dtypes, strict=True)
     return [a.to(dtype).where(predicate, b.to(dtype)) for a, b, dtype in columns]

@@ -32,6 +32,9 @@ class Listener:
     def on_seed(self) -> None:
         """Before torch.manual_seed."""
 
+    def on_function(self, cls: Any) -> None:
+        """Before an autograd.Function is applied under a transform."""
+
     def listen(self) -> None:
         HIDDEN_CALLS.hold(id(self), current_frame())
 
@@ -69,7 +72,7 @@ class Apply:
     """torch's own `Function.apply` for `cls`, even if `cls` overrides `apply`."""
 
     def __init__(self, cls: Any) -> None:
-        self.cls, self.__name__ = cls, f"{cls.__name__}.apply"
+        self.__name__ = f"{cls.__name__}.apply"
         self.apply = _APPLY.__get__(None, cls)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +100,8 @@ def _watched(original: Callable[..., Any], as_func: Callable[[Any], Any]) -> Cal
     """Wrap `original(callee, ...)`, so that a `Caller` sees it as a call of `as_func(callee)`."""
 
     def call(callee: Any, *args: Any, **kwargs: Any) -> Any:
+        for listener in _listening() if as_func is Apply else ():
+            listener.on_function(callee)
         if (caller := _caller()) is None:
             return original(callee, *args, **kwargs)
         with without_mode(caller):
