@@ -64,3 +64,9 @@ def use_test_device():
 
 def new_generator():
     return torch.Generator(DEVICE)
+
+
+def quick_compiler(function):
+    """Leaves the kernels of a staged run as they are. Dynamo still finds the control flow."""
+    is_kernel = function.__name__ == "forward"
+    return function if is_kernel else torch.compile(function, backend="eager")

@@ -25,7 +25,7 @@ CHOICES = {
     "compile": [functools.partial(torch.compile, backend="aot_eager", fullgraph=True)],
     "group": ["started below"],
 }
-REFUSED = [{"mode", "compile"}, {"checkpoint", "out"}, {"checkpoint", "group"}]
+REFUSED = [{"checkpoint", "out"}, {"checkpoint", "group"}]
 PAIRS = [
     pytest.param({a: first, b: second}, id=f"{a}{i}-{b}{j}")
     for a, b in itertools.combinations(CHOICES, 2)
@@ -68,6 +68,7 @@ def check_draws(noise, options):
     assert (noise > 0).all() == ("randomness" in options)
 
 
+@pytest.mark.filterwarnings("ignore:.*is not compiled")  # auto mode's function writes and branches
 @pytest.mark.parametrize("pair", PAIRS)
 def test_pair(pair, group):
     torch.compiler.reset()
@@ -90,7 +91,7 @@ def test_pair(pair, group):
         }
     if "group" in pair:
         options["group"] = group
-    if set(pair) in REFUSED:
+    if set(pair) in REFUSED or ("compile" in pair and pair.get("mode") == "loop"):
         with pytest.raises(ValueError) as error:
             vmap(func, **options)
         assert all(name in str(error.value) for name in pair)

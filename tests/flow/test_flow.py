@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
+from flow_programs import OURS, PYTHON, python_cond, python_while
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_same, loop
-from support import chunk_length, counted
+from support import chunk_length, counted, not_simulated
 from tensordict import TensorDict
 from torch import nn
 from torch.func import grad, hessian, jacrev, jvp
@@ -17,20 +17,6 @@ from torch.testing import assert_close
 
 import treevmap
 from treevmap import LoopFallbackWarning, OutputMismatchError, cond, vmap, while_loop
-
-
-def python_cond(pred, true_fn, false_fn, *operands):
-    return true_fn(*operands) if pred else false_fn(*operands)
-
-
-def python_while(cond_fn, body_fn, state):
-    while cond_fn(state):
-        state = body_fn(state)
-    return state
-
-
-OURS = SimpleNamespace(cond=cond, while_loop=while_loop, map=vmap)
-PYTHON = SimpleNamespace(cond=python_cond, while_loop=python_while, map=lambda f: partial(loop, f))
 
 
 class Root(torch.autograd.Function):
@@ -471,7 +457,7 @@ def test_an_empty_batch_does_not_loop_forever(mode):
     assert mapped(torch.zeros(0, dtype=torch.long)).shape == (0,)
 
 
-def test_under_a_compiler_they_run_eagerly():
+def test_under_a_compiler():
     (x, w), compiler = data(), partial(torch.compile, backend="aot_eager")
     for program in (captures, iterates):
         want = loop(lambda row, program=program: program(PYTHON, row, w), x)
@@ -531,3 +517,98 @@ def test_a_number_that_does_not_fit_the_other_branch():
     x = torch.tensor([0, 1], dtype=torch.uint8)
     with pytest.raises(treevmap.OutputMismatchError, match="uint8"):
         vmap(lambda x: treevmap.cond(x > 0, lambda: x, lambda: -1))(x)
+
+
+def test_a_number_that_was_saved_keeps_its_value(mode):
+    def step(state):
+        t, elapsed = state
+        before = t
+        t += 0.5
+        return t, elapsed + (t - before)
+
+    ends = torch.tensor([1.0, 2.0, 0.5, 3.0])
+    elapsed = vmap(lambda end: while_loop(lambda s: s[0] < end, step, (0.0, 0.0))[1], mode=mode)
+    assert_close(elapsed(ends), ends)
+
+
+def test_numbers_in_a_float64_program():
+    def steps(end):
+        return while_loop(
+            lambda s: (s[0] < end) & (s[1] < 99), lambda s: (s[0] + 1e-3, s[1] + 1), (1e5, 0)
+        )[1]
+
+    ends = torch.tensor([1e5 + 0.0105, 1e5 + 0.0205], dtype=torch.float64)
+    assert vmap(steps)(ends).tolist() == [11, 21]
+    got = vmap(lambda end: cond(end > 1e5 + 0.015, lambda: 1e-60, lambda: 1e60))(ends)
+    assert got.tolist() == [1e60, 1e-60]
+
+
+@pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
+def test_same_draws_go_on_after_a_branch():
+    def f(v):
+        return torch.stack([cond(v > 0, lambda: torch.rand(()), v.neg) for _ in range(2)])
+
+    want = loop(lambda v: (torch.manual_seed(0), f(v))[1], SIGNS)
+    torch.manual_seed(0)
+    assert_close(vmap(f, randomness="same", mode="auto")(SIGNS), want)
+
+
+@pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
+def test_a_branch_that_needs_help_in_two_auto_maps():
+    def f(v):
+        return cond(v[0] > 0, lambda: v[v > 0].sum(), v.sum)
+
+    xs = torch.tensor([[1.0, -2], [-3, 1], [2, 1], [-1, -1]])
+    got = vmap(lambda x: vmap(lambda y: f(x + y), mode="auto")(xs), mode="auto")(xs)
+    assert_close(got, loop(lambda x: loop(lambda y: f(x + y), xs), xs))
+
+
+def test_backward_after_a_branch_wrote_in_a_nested_map():
+    def f(flow, x):
+        def inner(a, b):
+            u = a + b
+            flow.cond(b > 0, lambda: u.mul_(2) * 1, lambda: u * 1)
+            return u
+
+        return flow.map(lambda a: flow.map(partial(inner, a))(x))(x).sum()
+
+    x = SIGNS.clone().requires_grad_()
+    assert_close(*[torch.autograd.grad(f(flow, x), x) for flow in (OURS, PYTHON)])
+
+
+def test_within_jvp_within_grad():
+    def slope(w, y):
+        return jvp(lambda v: cond(y[0] > 0, lambda: y + v * v, lambda: y), (w * 1,), (y * 1,))[
+            1
+        ].sum()
+
+    func, ys = partial(grad(slope), torch.ones(3)), SIGNS[:, None].repeat(1, 3)
+    assert_close(vmap(func)(ys), loop(func, ys))
+
+
+def test_a_clone_of_the_state_can_be_filled(mode):
+    def history(flow, a, n):
+        def step(state):
+            i, h = state[0], state[1].clone()
+            h[i] = a * i
+            return i + 1, h
+
+        return flow.while_loop(lambda s: s[0] < n, step, (0, torch.zeros(6)))[1]
+
+    a, n = torch.randn(4), torch.tensor([0, 3, 1, 5])
+    assert_close(
+        vmap(partial(history, OURS), mode=mode)(a, n), loop(partial(history, PYTHON), a, n)
+    )
+
+
+@not_simulated
+def test_torchs_cond_in_two_maps_of_one_size():
+    def f(choose, a, b):
+        return choose(a > b, lambda a, b: a - 2 * b, lambda a, b: a * b, (a, b))
+
+    x, y = torch.randn(2, 3)
+    got = vmap(lambda a: vmap(partial(f, torch.cond, a))(y))(x)
+    want = loop(
+        lambda a: loop(partial(f, lambda p, t, u, args: python_cond(p, t, u, *args), a), y), x
+    )
+    assert_close(got, want)

@@ -80,6 +80,8 @@ def trace_functional(
         # Fused kernels for attention are faster than their parts.
         table = {op: rule for op, rule in table.items() if "attention" not in op.name()}
     table.pop(aten.detach.default, None)
+    # This one has neither a derivative nor a batching rule.
+    table[aten.copy.default] = lambda old, new, _=False: new.to(old).expand(old.shape).contiguous()
     with FakeTensorMode():
         fakes = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in inputs]
     graph: torch.fx.GraphModule = make_fx(torch.func.functionalize(function), table, "fake")(*fakes)

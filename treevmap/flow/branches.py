@@ -76,13 +76,6 @@ def switch(index: Tensor | int, branches: Sequence[Callable[..., T]], *operands:
 
 
 def _switch(index: Tensor, branches: Sequence[Any], operands: tuple[Any, ...]) -> Any:
-    def among(low: int, high: int, *operands: Any) -> Any:
-        if high - low == 1:
-            return branches[low](*operands)
-        middle = (low + high) // 2
-        halves = functools.partial(among, low, middle), functools.partial(among, middle, high)
-        return _cond(position < middle, *halves, operands)
-
     check(None, "", **{f"branches[{number}]": branch for number, branch in enumerate(branches)})
     if index.numel() != 1 or index.is_floating_point() or index.is_complex():
         kind = f"{index.dtype} tensor of shape {list(index.shape)}"
@@ -91,7 +84,15 @@ def _switch(index: Tensor, branches: Sequence[Any], operands: tuple[Any, ...]) -
     position = torch.where(index < 0, index + count, index)
     if not is_true_for_all((position >= 0) & (position < count)):
         raise Problem(f"an index is out of range for {count} branches. Clamp it.", IndexError)
-    return among(0, count, *operands)
+    return _among(position, branches, 0, count, *operands)
+
+
+def _among(position: Tensor, branches: Sequence[Any], low: int, high: int, *operands: Any) -> Any:
+    if high - low == 1:
+        return branches[low](*operands)
+    middle, part = (low + high) // 2, functools.partial(_among, position, branches)
+    halves = functools.partial(part, low, middle), functools.partial(part, middle, high)
+    return _cond(position < middle, *halves, operands)
 
 
 def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) -> Any:

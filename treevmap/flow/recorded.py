@@ -186,7 +186,7 @@ class Flow:
             *[given + self._captured(step.record) for step in (true, false)],
         ]
         rows = self.recorder.add_flow(
-            Branches(true.record.block, false.record.block, [t.dtype for t in samples]),
+            Branches(true.record.block, false.record.block, tuple(t.dtype for t in samples)),
             args,
             samples,
             forms,

@@ -33,6 +33,7 @@ class Instruction(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
     outputs: Sequence[Variable]
+    written: Sequence[Variable] = ()  # `op` gets copies of these, which then are the last outputs
 
     def inputs(self) -> list[Variable]:
         return variables_among((*self.args, *self.kwargs.values()))
@@ -82,7 +83,7 @@ class Branches(NamedTuple):
 
     true: Block
     false: Block
-    dtypes: list[torch.dtype]  # of the outputs. A branch may give a number of another one
+    dtypes: tuple[torch.dtype, ...]  # of the outputs. A branch may give a number of another one
 
     def blocks(self) -> tuple[Block, Block]:
         return self.true, self.false

@@ -4,6 +4,7 @@ Since the record is the key of the compiled code, that code cannot be stale.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ from treevmap.staging.runner import Runner, Unexpected
 from treevmap.staging.scopes import NotRecordable
 from treevmap.staging.tracking import Record, is_plain_tensor
 from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.escapes import still_alive
 
 
 class Staged:
@@ -91,6 +93,7 @@ class _Run:
         self.context: Context | None = None
         if owner.is_auto:
             memory = RunAliases(ChunkAliases(program, self.sample), samples, is_copy=True)
+            memory.shared_writes = recorder.shared_writes
             self.context = Context(program, self.sample, memory, (), {}, Findings())
             recorder.level = self.context.level
 
@@ -111,10 +114,8 @@ class _Run:
             reason = str(error) if type(error) is NotRecordable else first_sentence(error)
             stop = context and context.findings.stop
             recorder.refusal = recorder.refusal or stop or Stop(line_of(error), reason)
-        if context is not None:
-            context.memory.shared_writes.undo()
-            if settle_kept(context, None)[0]:
-                recorder.refuse("Python keeps a tensor that differs between examples")
+        if context is not None and still_alive([*map(weakref.ref, settle_kept(context, None)[0])]):
+            recorder.refuse("Python keeps a tensor that differs between examples")
         if recorder.refusal is not None:
             self.draws.rewind()
         return output if recorder.refusal is None else None

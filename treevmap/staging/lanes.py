@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from treevmap.compat.operators import CAST, RESHAPES, argument_names, named_arguments
+from treevmap.compat.operators import CAST, RESHAPES, Op, argument_names, named_arguments
 from treevmap.staging.blocks import Form, Variable, filled_in
+from treevmap.staging.ops import draws_numbers
 from treevmap.watch.storages import tensors_among
 
 aten = torch.ops.aten
@@ -185,16 +186,21 @@ class Batcher:
                 args[0],
             )
             args, given = [plain, *args[1:]], [plain]
-        is_mapped = any(held.is_mapped for held in given)
+        is_random = type(op) is Op and draws_numbers(op, args, kwargs)
+        is_mapped = is_random or any(held.is_mapped for held in given)
         fakes = fake if isinstance(fake, (list, tuple)) else [fake]
         results = [None if one is None else _like(one, is_mapped) for one in fakes]
         found = [result for result in results if result is not None]
-        is_small = self.uses_lanes and all(0 < one.example.numel() <= _MOST_OPS for one in found)
+        is_small = (
+            self.uses_lanes
+            and not is_random
+            and all(0 < one.example.numel() <= _MOST_OPS for one in found)
+        )
         if is_small and len(results) == 1 and all(held.constant is not None for held in given):
             found[0].constant = _evaluated(op, args, kwargs)
         may_split = is_small and is_mapped and all(map(self._fits, given))
         if not (may_split and self._in_lanes(op, args, kwargs, given, found)):
-            node = self._on_wholes(op, args, kwargs, given)
+            node = self._on_wholes(op, args, kwargs, given, is_random)
             for index, result in enumerate(results):
                 if result is not None:
                     result.whole = (
@@ -202,16 +208,19 @@ class Batcher:
                     )
         return results if fakes is fake else results[0]
 
-    def _on_wholes(self, op: Any, args: Any, kwargs: dict[str, Any], given: list[Held]) -> fx.Node:
-        if not any(held.is_mapped for held in given):
+    def _on_wholes(
+        self, op: Any, args: Any, kwargs: dict[str, Any], given: list[Held], is_random: bool
+    ) -> fx.Node:
+        if not is_random and not any(held.is_mapped for held in given):
             return self.call(
                 op, *filled_in(args, self.whole, Held), **filled_in(kwargs, self.whole, Held)
             )
         self.arithmetic += 1
         variables = {id(held): Variable(index) for index, held in enumerate(given)}
         template = filled_in((args, kwargs), lambda held: variables[id(held)], Held)
-        dims = tuple(0 if held.is_mapped else None for held in given)
-        node = self.graph.call_function(_mapped(op, *template, dims), (*map(self.whole, given),))  # type: ignore[call-arg]
+        dims = (*[0 if held.is_mapped or is_random else None for held in given], 0)
+        tensors = (*[self.whole(held, is_random) for held in given], self.anchor)
+        node = self.graph.call_function(_mapped(op, template[0], template[1], dims), tensors)
         self.mapped.add(node)
         return node
 
@@ -229,9 +238,7 @@ class Batcher:
             all(held.example.dtype is result.example.dtype for held in given)
             and result.example.element_size() != 2
         )
-        if op is aten.copy.default:
-            result.lanes = self._spread(args[1], result, result.example.dtype)
-        elif op is CAST:
+        if op is CAST:
             result.lanes = self._spread(args[0], result, result.example.dtype)
         elif op is aten.tanh.default and self._has_quick_tanh(args[0]):
             result.lanes = [self.call(_tanh, lane) for lane in self.lanes(args[0])]

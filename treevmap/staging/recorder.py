@@ -12,13 +12,13 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import DispatchMode, no_function_modes, written_by
 from treevmap.compat.operators import CAST, CHECKS, IS_ALL_TRUE, READS, RESHAPES, Op
-from treevmap.compat.tensors import is_dense, storage_key
+from treevmap.compat.tensors import storage_key
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import is_user_file
 from treevmap.staging.blocks import Form, Variable, filled_in
 from treevmap.staging.ops import as_draw, draws_numbers, is_ordinary, made_harmless
-from treevmap.staging.scopes import Layout, Memory, NotRecordable, Value, form_of, layout_of
-from treevmap.staging.tracking import Tracker
+from treevmap.staging.scopes import Memory, NotRecordable, Value, form_of, layout_of
+from treevmap.staging.tracking import Tracker, is_plain_tensor
 from treevmap.watch.interception import Listener
 from treevmap.watch.journal import UndoLog
 from treevmap.watch.storages import is_new_constant, tensors_among
@@ -124,7 +124,7 @@ class Recorder(Tracker, DispatchMode, Listener):
             return results.append(args[0].new_ones(()) if op is IS_ALL_TRUE else None)
         if is_random and (self.level.randomness != "different" or kwargs.get("generator")):
             raise NotRecordable('it draws with randomness="same", or from a generator of its own')
-        before = [(layout_of(tensor), self.variable_of(tensor)) for tensor in written]
+        layouts = [*map(layout_of, written)]
         # The one example may not get here, and must not raise for that.
         safe = made_harmless(op, args, self._harmless) if self.scope.outer is not None else args
         results.append(result := op(*safe, **kwargs))
@@ -132,8 +132,12 @@ class Recorder(Tracker, DispatchMode, Listener):
         if is_random and (draw := as_draw(op, args)) is not None:
             value = self.scope.draw(draw, form_of(result, True, False))
             self._write(result, value) if written else self.define(result, value)
+        elif layouts != [*map(layout_of, written)]:
+            # `t_()` and the like only change the layout, and the next use takes that view.
+            if op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_) or kwargs:
+                raise NotRecordable("it resizes a tensor")
         elif written:
-            self._add_write(op, args, kwargs, outputs, written, before, mapped)
+            self._add(op, args, kwargs, outputs, written, mapped)
         elif not outputs:
             if mapped:
                 raise NotRecordable(f"Python reads the result of {op}")
@@ -142,7 +146,7 @@ class Recorder(Tracker, DispatchMode, Listener):
         elif op.is_view and storage_key(outputs[0]) == storage_key(tensors[0]):
             return  # a view of a real tensor, with the shape of a mapped one
         else:
-            self._add(op, args, kwargs, outputs, {}, mapped)
+            self._add(op, args, kwargs, outputs, [], mapped)
 
     def _harmless(self, tensor: Tensor, value: int) -> Tensor:
         return torch.full_like(tensor, value) if self.is_mapped(tensor) else tensor
@@ -160,50 +164,27 @@ class Recorder(Tracker, DispatchMode, Listener):
         args: Any,
         kwargs: dict[str, Any],
         outputs: list[Tensor],
-        copies: dict[int, Variable],
-        mapped: bool,
-    ) -> bool:
-        """`copies` take the place of some tensors, by id. Gives whether a gradient flows."""
-        scope, keeps_gradient, variables = self.scope, torch.is_grad_enabled(), []
-
-        def find(tensor: Tensor) -> Variable:
-            variables.append(copies.get(id(tensor)) or self.variable_of(tensor, keeps_gradient))
-            return variables[-1]
-
-        args, kwargs = filled_in(args, find, Tensor), kwargs and filled_in(kwargs, find, Tensor)
-        has_gradient = self.has_gradients and any(scope.forms[v].requires_grad for v in variables)
-        forms = [_form_of_output(tensor, mapped, has_gradient) for tensor in outputs]
-        for tensor, value in zip(outputs, scope.add(op, args, kwargs, *forms), strict=True):
-            if type(tensor) is not Tensor or not is_dense(tensor):
-                raise NotRecordable("it uses a tensor subclass or a sparse tensor")
-            if id(tensor) not in copies:
-                self.define(tensor, value)
-        return has_gradient
-
-    def _add_write(
-        self,
-        op: Any,
-        args: Any,
-        kwargs: dict[str, Any],
-        outputs: list[Tensor],
         written: list[Tensor],
-        before: list[tuple[Layout, Variable]],
         mapped: bool,
     ) -> None:
-        """The op writes to copies, which then take the place of its targets."""
-        scope, copies = self.scope, {}
-        for tensor, (layout, variable) in zip(written, before, strict=True):
-            if layout != layout_of(tensor):
-                if op.overloadpacket in (aten.set_, aten.resize_, aten.resize_as_) or kwargs:
-                    raise NotRecordable("it resizes a tensor")
-                return  # as `t_()` does, it only changed the layout. The next use takes that view
-            copies[id(tensor)] = scope.add(_CLONE, [variable], {}, scope.forms[variable])[
-                0
-            ].variable
-        has_gradient = self._add(op, args, kwargs, outputs, copies, mapped)
-        for tensor in written:
-            form = _form_of_output(tensor, mapped, has_gradient)
-            self._write(tensor, scope.add(aten.alias.default, [copies[id(tensor)]], {}, form)[0])
+        scope, keeps_gradient, variables = self.scope, torch.is_grad_enabled(), {}
+
+        def find(tensor: Tensor) -> Variable:
+            if id(tensor) not in variables:
+                variables[id(tensor)] = self.variable_of(tensor, keeps_gradient)
+            return variables[id(tensor)]
+
+        args, kwargs = filled_in(args, find, Tensor), kwargs and filled_in(kwargs, find, Tensor)
+        has_gradient = any(scope.forms[variable].requires_grad for variable in variables.values())
+        forms = [_form_of_output(tensor, mapped, has_gradient) for tensor in (*outputs, *written)]
+        values = scope.add(op, args, kwargs, *forms, written=[*map(find, written)])
+        for tensor, value in zip(outputs, values, strict=False):
+            if not is_plain_tensor(tensor):
+                raise NotRecordable("it uses a tensor subclass or a sparse tensor")
+            if id(tensor) not in variables:
+                self.define(tensor, value)
+        for tensor, value in zip(written, values[len(outputs) :], strict=True):
+            self._write(tensor, value)
 
     def _write(self, tensor: Tensor, value: Value) -> None:
         self.memories[storage_key(tensor)].write(layout_of(tensor), value, self.scope)

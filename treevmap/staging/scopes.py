@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,9 +33,16 @@ class Scope:
         self.forms[variable := _numbered(len(self.forms))] = form
         return Value(self, variable, form)
 
-    def add(self, op: Any, args: Any, kwargs: dict[str, Any], *forms: Form) -> "list[Value]":
+    def add(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        *forms: Form,
+        written: Sequence[Variable] = (),
+    ) -> "list[Value]":
         outputs = [*map(self.new, forms)]
-        self.instructions.append(Instruction(op, args, kwargs, [*map(_VARIABLE, outputs)]))
+        self.instructions.append(Instruction(op, args, kwargs, [*map(_VARIABLE, outputs)], written))
         return outputs
 
     def draw(self, draw: Draw, form: Form) -> "Value":

@@ -1,5 +1,6 @@
 """Turns a block without loops into a graph of simple ops that change nothing in place."""
 
+import collections
 import functools
 import math
 import operator
@@ -77,7 +78,9 @@ def _replay(
             if block.forms[variable].requires_grad:
                 values[variable] = value.where(active, value.detach())
     for instruction in block.instructions:
-        args = filled_in(instruction.args, values.__getitem__)
+        copies = {variable: values[variable].clone() for variable in instruction.written}
+        find = collections.ChainMap(copies, values).__getitem__
+        args = filled_in(instruction.args, find)
         if instruction.op is EXPECT:
             holds = (args[0] == args[1]).all()
             checks.append(holds if active is None else holds | ~active)
@@ -92,9 +95,8 @@ def _replay(
                     if block.forms[variable].mapped
                 }
                 args = made_harmless(instruction.op, args, harmless)
-            outputs = tensors_among(
-                [instruction.op(*args, **filled_in(instruction.kwargs, values.__getitem__))]
-            )
+            outputs = tensors_among([instruction.op(*args, **filled_in(instruction.kwargs, find))])
+            outputs += map(copies.__getitem__, instruction.written)
         values.update(zip(instruction.outputs, outputs, strict=True))
     return [values[variable] for variable in block.results]
 

@@ -23,8 +23,8 @@ from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.machine import release_freed_memory
-from treevmap.pipeline.execute.compiled import Compiled
-from treevmap.runtime.frame import in_new_frame
+from treevmap.pipeline.execute.compiled import Compiled, MetFlow
+from treevmap.runtime.frame import frame_with, in_new_frame
 from treevmap.watch.draws import RngSnapshot
 from treevmap.watch.journal import Journal
 from treevmap.watch.writes import WriteTracker
@@ -288,7 +288,11 @@ class Checkpointed:
             # A checkpoint cannot see, and so cannot undo, the side effects of compiled code.
             pairs = zip(chunk.tensors, program.dims, strict=True)
             example = Chunk(Rows(chunk.rows.start, 1), [t.narrow(dim, 0, 1) for t, dim in pairs])
-            self.trial = self.trial or _Trial(execute, program, example)
+            if self.trial is None:
+                with frame_with(on_flow=self.compiled.on_flow):
+                    self.trial = _Trial(execute, program, example)
+                if self.compiled.has_flow:  # other examples may read what this one does not
+                    raise MetFlow
             if not self.trial.has_side_effects:
                 execute, trial = self.compiled, self.trial
         return _Replay(self, execute, program, chunk, trial).forward()

@@ -56,7 +56,7 @@ class Compiled:
         self.smallest = smallest
         self.has_flow = False  # if so, the function is staged instead
 
-    def _on_flow(self, is_traced: bool) -> None:
+    def on_flow(self, is_traced: bool) -> None:
         self.has_flow = True
         if is_traced and current_frame().level is None:
             raise MetFlow
@@ -81,7 +81,7 @@ class Compiled:
         tensors = [tensor if tensor.requires_grad else tensor.detach() for tensor in tensors]
         if listeners:
             emit("compiled", program.numbers_of(chunk.rows)[0])
-        with frame_with(on_flow=self._on_flow):
+        with frame_with(on_flow=self.on_flow):
             output = self.body(program, Chunk(chunk.rows, tensors))
         give_back(program, loans)
         # CUDA graphs reuse their output buffers on the next run.

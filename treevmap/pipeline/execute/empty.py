@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,10 +32,9 @@ _CHECKS_FLOATS = ("multinomial", "binary_cross_entropy")
 
 def _fractions(position: int, shape: torch.Size) -> Tensor:
     """Values that suit a logarithm or a probability, and that are seldom degenerate."""
-    return (
-        torch.rand(shape, generator=torch.Generator().manual_seed(position), device="cpu") / 2
-        + 0.25
-    )
+    # Not from a generator of torch, as the map around this one may forbid draws.
+    noise = bytearray(random.Random(position).randbytes(4 * math.prod(shape) + 4))
+    return torch.frombuffer(noise, dtype=torch.int32)[1:].view(shape) / 2**33 + 0.5
 
 
 def _identities(position: int, shape: torch.Size) -> Tensor:
