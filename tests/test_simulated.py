@@ -18,6 +18,7 @@ NAMES = (
     "ranks",
     "reduce",
     "sizing",
+    "staging",
 )
 
 

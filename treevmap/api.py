@@ -102,7 +102,8 @@ def vmap(
         progress: Show a bar that counts examples. A string labels it.
         mode: "strict" keeps torch's rules. "auto" also runs branches and in-place code, in groups
             or as a loop. "loop" calls `func` for each example.
-        compile: Compile the body of one chunk: True, or a function such as torch.compile.
+        compile: Compile the body of one chunk, or of each loop in it: True, or a function such as
+            torch.compile.
         group: A process group or one-dimensional DeviceMesh whose ranks share the batch.
     """
 

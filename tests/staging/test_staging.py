@@ -398,9 +398,9 @@ def test_without_a_cpp_compiler():
     from torch._inductor import config
 
     x = torch.rand(4)
-    with config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
-        with pytest.warns(LoopFallbackWarning, match="compiling it failed"):
-            got = vmap(lambda v: scan(lambda c, _: (c * 3, None), v, length=2)[0], compile=True)(x)
+    missing = config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True})
+    with missing, pytest.warns(LoopFallbackWarning, match="compiling it failed"):
+        got = vmap(lambda v: scan(lambda c, _: (c * 3, None), v, length=2)[0], compile=True)(x)
     assert_close(got, x * 9)
 
 
@@ -441,3 +441,13 @@ def test_the_quick_tanh_is_accurate():
     )
     got = staged(lambda v: cond(v == v, torch.tanh, torch.neg, v))(x)
     assert_close(got.double(), x.double().tanh(), rtol=6e-7, atol=0)
+
+
+def test_a_checkpoint_sees_the_weights_of_all_branches():
+    w, x = torch.tensor(2.0, requires_grad=True), torch.tensor([1.0, -1, -2], requires_grad=True)
+
+    def f(v):
+        torch._dynamo.graph_break()
+        return cond(v > 0, lambda: v, lambda: v * w)
+
+    assert torch.autograd.grad(staged(f, checkpoint=True)(x).sum(), w)[0] == -3

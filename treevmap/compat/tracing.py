@@ -103,7 +103,12 @@ def compiled_as_one_loop(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> 
     from torch._inductor.compile_fx import compile_fx
 
     # Inductor would stop fusing at 64 ops, and pass the values between the parts through memory.
-    options = {"max_fusion_size": 10_000, "size_asserts": False}
+    # It walks an inlined value anew for each use, which in a chain of steps can take hours.
+    options = {
+        "max_fusion_size": 10_000,
+        "size_asserts": False,
+        "realize_opcount_threshold": 16,
+    }
     return compile_fx(graph, inputs, config_patches=options)
 
 

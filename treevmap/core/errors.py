@@ -17,7 +17,7 @@ class PerExampleValueError(RuntimeError):
 
 
 class LoopFallbackWarning(UserWarning):
-    """`mode="auto"` could not vectorize the function, and ran a loop."""
+    """`mode="auto"` could not vectorize the function, or `compile=` could not compile it."""
 
 
 class LoopDifferenceWarning(UserWarning):

@@ -60,8 +60,8 @@ def _is_inexact(tensor: Tensor) -> bool:
 def _precision(beside: Sequence[Tensor]) -> torch.dtype:
     """That of the tensors `beside` a float. Without any, float64 if all the map's inputs are."""
     reals = {tensor.dtype.to_real() for tensor in beside if _is_inexact(tensor)}
-    if not reals and (level := current_frame().level) is not None:
-        inputs = {t.dtype.to_real() for t in level.inputs if _is_inexact(t)}
+    if not reals:
+        inputs = {t.dtype.to_real() for t in current_frame().inputs if _is_inexact(t)}
         reals = inputs if len(inputs) == 1 else reals
     return functools.reduce(torch.promote_types, reals, torch.get_default_dtype())
 

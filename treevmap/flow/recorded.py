@@ -141,7 +141,7 @@ class Flow:
         steps: list[_Step] = []
         for function in functions:
             steps.append(self._record(functools.partial(branch, function), (), is_branch=True))
-        tree = self._joined(predicate.rows[0], *steps, ())
+        tree = self._joined(predicate.rows[0], steps[0], steps[1], ())
         return self._built(tree, tree.rows)
 
     def _predicate(self, value: object) -> _Tree:
@@ -222,7 +222,7 @@ class Flow:
     def _carry_variables(
         self, carry: Sequence[Tensor], written: Sequence[bool], steps: Sequence[_Step]
     ) -> list[Variable]:
-        """The compiled loop writes to copies, so nothing else may look at the tensors themselves."""
+        """The compiled loop writes to copies, so nothing else may read these tensors."""
         variables, memories = self._variables(carry), [*map(self.recorder.memory_of, carry)]
         captured = [value for step in steps for value in step.record.captured]
         for memory in itertools.compress(memories, written):
@@ -266,7 +266,8 @@ class Flow:
         if xs.arguments.slots:
             raise self._refusal("its xs are a lazy stack")
         columns = self._flat([*xs.tensors]).rows
-        remaining, carry, parts = range(xs.size)[:: -1 if reverse else 1], self._flat(init), []
+        remaining, carry = range(xs.size)[:: -1 if reverse else 1], self._flat(init)
+        parts: list[_Tree] = []
         current, written = record(carry, remaining[0])
         while remaining:
             if len(parts) + 2 > _MOST_RECORDS:
@@ -337,24 +338,21 @@ class Flow:
                     self._carry_variables(rows, written, [current]),
                     self._captured(current.record),
                 ]
-                record_ = current.record
+                steady = current.record
                 rows = self.recorder.add_flow(
-                    While(record_.block), args, record_.samples, record_.forms()
+                    While(steady.block), args, steady.samples, steady.forms()
                 )
                 return self._built(state, rows[1:])
-            stay = self._record(
-                lambda given: [
-                    _Tree(FIRST_LEAF, given[:1], [False]),
-                    state._replace(rows=given[1:]),
-                ],
-                rows,
-                is_branch=False,
-            )
+            stay = self._record(functools.partial(_unchanged, state), rows, is_branch=False)
             joined = self._joined(rows[0], current, stay, rows)
             self._carry_variables(rows, written, [current])
             rows, state = joined.rows, current.trees[1]
             current, written = following, later_writes
         raise self._refusal(_PYTHON_STATE)
+
+
+def _unchanged(state: _Tree, rows: list[Tensor]) -> list[_Tree]:
+    return [_Tree(FIRST_LEAF, rows[:1], [False]), state._replace(rows=rows[1:])]
 
 
 def _holds(dtype: torch.dtype, number: torch.dtype) -> bool:

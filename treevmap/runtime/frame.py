@@ -4,8 +4,10 @@ It lives in torch's thread state, so a device's backward thread sees it too.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from treevmap.compat.ambient import ambient_state, restore_ambient_state
 from treevmap.compat.operators import AT_RANDOM_OPS, set_key_included
@@ -32,6 +34,7 @@ class Frame:
     uneven_draws: list[Any] | None = None  # see `forbid_later_draws`
     autocast_devices: tuple[str, ...] = ()  # on which autocast acts before vmap
     auto_runs: tuple[Any, ...] = ()  # the `Context` of each run of auto mode
+    inputs: Sequence[Tensor] = ()  # of the run, whose precision a Python float takes
     is_in_loop = False  # whether a `while_loop` or a `scan` is running
     recorder: Any = None  # the `Recorder` that takes down the run, to compile it
     on_flow: Callable[[bool], None] | None = None  # told of control flow, and if Dynamo traces it

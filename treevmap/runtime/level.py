@@ -34,7 +34,16 @@ class Level:
     vmap, even if plain `torch.vmap` opened that.
     """
 
-    __slots__ = ("find", "frame", "inputs", "lookups", "number", "outer", "randomness", "size")
+    __slots__ = (
+        "find",
+        "frame",
+        "lookups",
+        "number",
+        "outer",
+        "outer_inputs",
+        "randomness",
+        "size",
+    )
     is_traced = False
 
     def __init__(
@@ -55,14 +64,13 @@ class Level:
     def __enter__(self) -> int:
         self.frame = frame = current_frame()
         self.outer, frame.level = frame.level, self
-        # Those of the run. A Python float in control flow takes their precision.
-        self.inputs: Sequence[Tensor] = () if self.outer is None else self.outer.inputs
+        self.outer_inputs = frame.inputs
         self.lookups: list[Any] = []  # see `watch.lookups`
         self.number = open_level(self.size, self.randomness)
         return self.number
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self.frame.level, self.inputs = self.outer, ()
+        self.frame.level, self.frame.inputs = self.outer, self.outer_inputs
         if kind is None or current_level() == self.number:  # Ctrl-C may find it off the stack
             close_level()
 

@@ -79,7 +79,7 @@ class Block:
 
 
 class Branches(NamedTuple):
-    """Its instruction's arguments are the predicate, the inputs of `true`, and those of `false`."""
+    """Its arguments are the predicate, the inputs of `true`, and those of `false`."""
 
     true: Block
     false: Block
@@ -90,7 +90,7 @@ class Branches(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """Its instruction's arguments are the carry, the `xs`, and what the body captures.
+    """Its arguments are the carry, the `xs`, and what the body captures.
 
     The body gives the next carry and the `y`. In `xs` and `ys` the steps lie along dim 1.
     """
@@ -101,7 +101,7 @@ class Scan(NamedTuple):
 
 
 class While(NamedTuple):
-    """Its instruction's arguments are the state, which begins with the predicate, and what is captured."""
+    """Its arguments are the state, which begins with the predicate, and what the body captures."""
 
     body: Block
 

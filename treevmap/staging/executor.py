@@ -173,7 +173,7 @@ class _Run:
             id(sample): torch.ops.aten.lift_fresh(t)
             for sample, t in zip(made, results, strict=True)
         }
-        level.inputs, level.is_complete = given, True
+        level.given, level.is_complete = given, True
         return read(level)
 
     def _results(self, record: Record, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -206,14 +206,14 @@ class _Outputs(Level):
         super().__init__(size, recorded.randomness, number=recorded.number)
         self.seen: dict[int, Tensor] = {}
         self.full: dict[int, Tensor] = {}
-        self.inputs: dict[int, tuple[Tensor, int]] = {}
+        self.given: dict[int, tuple[Tensor, int]] = {}
         self.is_complete = False
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         sample, dim = super().unwrap(tensor)
         self.seen[id(sample)] = sample
-        if id(sample) in self.inputs:
-            return self.inputs[id(sample)]
+        if id(sample) in self.given:
+            return self.given[id(sample)]
         if (full := self.full.get(id(sample))) is not None:
             return (full, 0) if dim is None else (full.squeeze(dim + 1), 0)
         if dim is not None and not self.is_complete:
@@ -227,7 +227,7 @@ class _Outputs(Level):
 
     @contextlib.contextmanager
     def outside(self) -> Iterator[None]:
-        """The record has the casts of autocast already, and writes to nothing that a mode watches."""
+        """The record holds the casts of autocast, and writes to nothing that a mode watches."""
         with without_top_level(), without_function_modes(), without_dispatch_modes(), no_autocast():
             yield
 

@@ -154,7 +154,8 @@ class Batcher:
     # ------------------------------------------------------------ one graph, and one op
 
     def inline(self, example: fx.GraphModule, inputs: Sequence[Held]) -> list[Held]:
-        given, values = iter(inputs), {}  # type: ignore[var-annotated]
+        given = iter(inputs)
+        values: dict[fx.Node, Any] = {}
         for node in example.graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "placeholder":
@@ -307,10 +308,9 @@ class Batcher:
         }
         adds = op is aten.add.Tensor and not kwargs and len(numeric) == 2
         lanes = []
-        for index in range(result.example.numel()):
-            entries, keywords = filled_in(
-                (args, kwargs), lambda held: columns[id(held)][index], Held
-            )
+        for row in zip(*columns.values(), strict=True):
+            lane_of = dict(zip(columns, row, strict=True))
+            entries, keywords = filled_in((args, kwargs), functools.partial(_by_id, lane_of), Held)
             lanes.append(
                 self._fold(op, entries) if adds else self._compute(op, *entries, **keywords)
             )
@@ -365,6 +365,10 @@ def _tanh(x: Tensor) -> Tensor:
         -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
     )
     return series.where(square < 0.09, 1 - 2 / ((x + x).exp() + 1))
+
+
+def _by_id(table: dict[int, fx.Node], held: Held) -> fx.Node:
+    return table[id(held)]
 
 
 def _like(model: Tensor | Held, is_mapped: bool) -> Held:

@@ -38,9 +38,9 @@ class Steps(NamedTuple):
 class Kernel:
     """The compiled `block`, from packed tensors to packed tensors. Without a compiler it is eager.
 
-    For a loop, a launch makes `steps` steps. It takes, after the inputs of the block, the draws, and
-    for a scan a flag for each step that says whether it counts. What is new at each step, and what a
-    step gives beside its carry, has the steps along a first dim.
+    For a loop, a launch makes `steps` steps. It takes the inputs of the block, then the draws, and
+    for a scan a flag for each step that says whether it counts. What is new at each step, and what
+    a step gives beside its carry, has the steps along a first dim.
     """
 
     def __init__(self, block: Block, compiler: Any, loop: Steps | None) -> None:
@@ -48,6 +48,7 @@ class Kernel:
         self.has_gradients = any(form.requires_grad for form in block.forms.values())
         # The gradient of several steps would take long to compile, and gain little.
         self.is_masked = loop is not None and (loop.is_while or not self.has_gradients)
+        self.rows_dims: list[int | None] = []  # of the inputs
         self.example = traced(block, self.is_masked)
         batcher = self._batched(compiler is not None)
         if batcher.arithmetic > _MOST_OPS:
@@ -94,7 +95,7 @@ class Kernel:
                 return direct(inputs)
             given, found, latest = self._checked(inputs)
             if self.loop is not None and not self.has_gradients and latest:
-                direct = _like_call(*latest[0], given, found)
+                direct = _like_call(latest[0], given, found)
             return found
 
         return launch
@@ -135,7 +136,8 @@ class Kernel:
             forms.append(Form((), torch.bool, device, False, False))
         with batcher.graph.inserting_after(batcher.anchor):
             inputs = [batcher.graph.placeholder(f"x{i}") for i in reversed(range(len(forms)))][::-1]
-        self.rows_dims = [0] + [
+        self.rows_dims = [0]
+        self.rows_dims += [
             rows_dim(form) + (i in stepped) if form.mapped else None for i, form in enumerate(forms)
         ]
         self.forms = [block.forms[variable] for variable in block.results]
@@ -186,9 +188,10 @@ class Kernel:
 
 
 def _like_call(
-    code: Any, args: Sequence[Any], results: Sequence[Any], given: list[Tensor], found: Any
+    latest: Any, given: list[Tensor], found: Any
 ) -> Callable[[Sequence[Tensor]], Any] | None:
     """`code(*args)` gave `results` when Dynamo made `found` from `given`. Does that for others."""
+    code, args, results = latest
     inputs = {id(tensor): index for index, tensor in enumerate(given)}
     outputs = {id(tensor): index for index, tensor in enumerate((*results, *given))}
     tensors = tensors_among(args)

@@ -41,7 +41,7 @@ def unpacked(tensor: Tensor, form: Form) -> Tensor:
 
 @functools.lru_cache(128)
 def _parts(block: Block) -> list[tuple[Instruction, bool]]:
-    """The block's instructions, with each stretch of straight ones as one instruction whose op is a block.
+    """The instructions, with each stretch of straight ones as one whose op is a block.
 
     A flag says whether a compiler may have it.
     """
@@ -83,7 +83,7 @@ class Runner:
     def run(
         self, block: Block, inputs: Sequence[Tensor], count: int, compiles: bool
     ) -> list[Tensor]:
-        """From and to unpacked tensors. Without `compiles`, only the bodies of loops are compiled."""
+        """From and to unpacked tensors. Without `compiles`, only loop bodies are compiled."""
         forms = [block.forms[variable] for variable in block.inputs]
         everywhere = [form for form in block.forms.values() if form.mapped]
         anchor = torch.zeros(
@@ -109,10 +109,9 @@ class Runner:
         run = kernel.eager if self.is_eager else kernel.launcher(len(anchor))
 
         def launch(*inputs: Tensor) -> list[Tensor]:
-            results: list[Tensor]
             results, checks = run(anchor, *inputs)
             self.checks += checks
-            return results
+            return [*results]
 
         return launch
 
@@ -158,10 +157,13 @@ class Runner:
         predicate = _for_all(args[0], forms[0], len(anchor))[0]
         count, found = self._count(predicate), []
         order = predicate.logical_not().argsort(stable=True)
-        for block, inputs, rows in zip(
-            op.blocks(), args[1:], order.split([count, len(order) - count]), strict=True
-        ):
+        parts = order.split([count, len(order) - count])
+        for block, inputs, given, rows in zip(op.blocks(), args[1:], forms[1:], parts, strict=True):
             if len(rows):
+                inputs = [
+                    _for_all(tensor, form, len(order)) if block.forms[variable].mapped else tensor
+                    for tensor, form, variable in zip(inputs, given, block.inputs, strict=True)
+                ]
                 inputs = _taken(inputs, block, rows) if len(rows) < len(order) else inputs
                 found.append(self._results(block, inputs, anchor[: len(rows)], compiles))
         columns, inverse = zip(*found, strict=True), order.argsort()
@@ -190,7 +192,7 @@ class Runner:
             xs = xs.flip(2) if steps.step < 0 else xs
             slabs.append(_slabs(packed(xs.movedim(2, 0), body.forms[variable], 1), size))
         numbers = torch.arange(-(-len(steps) // size) * size, device=anchor.device)
-        launch, ys = kernel and self._launcher(kernel, anchor), []
+        launch, ys = None if kernel is None else self._launcher(kernel, anchor), []
         for counts, *xs in zip((numbers < len(steps)).view(-1, size), *slabs, strict=True):
             if kernel is None or launch is None:
                 inputs = [*carry, *[x[0] for x in xs], *captured]
@@ -213,12 +215,12 @@ class Runner:
     def _while(
         self, body: Block, state: list[Tensor], captured: list[Tensor], anchor: Tensor, active: int
     ) -> list[Tensor]:
-        """Finished examples go along, masked, until they are half of all. Then they are left out."""
+        """Finished examples go along, masked, and are left out once they are half of all."""
         loop = Steps(len(state), 0, is_while=True)
         kernel = kernel_of(body, self.compiler, loop) if can_mask(body) and active else None
         dims = [rows_dim(body.forms[variable]) for variable in body.inputs[: len(state)]]
         state, captured, left_out = _dense(state), _dense(captured), []
-        launch = kernel and self._launcher(kernel, anchor)
+        launch = None if kernel is None else self._launcher(kernel, anchor)
         while active:
             count = len(anchor)
             is_worth_it = 2 * active <= count and count > (
@@ -230,7 +232,7 @@ class Runner:
                 left_out.append((order, _taken(state, body, order[kept:])))
                 inputs, anchor = _taken([*state, *captured], body, order[:kept]), anchor[:kept]
                 state, captured = inputs[: len(state)], inputs[len(state) :]
-                launch = kernel and self._launcher(kernel, anchor)
+                launch = None if kernel is None else self._launcher(kernel, anchor)
             if kernel is None or launch is None:
                 state = self._results(body, [*state, *captured], anchor, True)
             else:

@@ -29,7 +29,7 @@ _WIDEST_GATE = 64  # entries of a shared tensor whose gradient is still kept for
 
 
 def is_straight(instruction: Instruction) -> bool:
-    """Whether all examples can run `instruction` as a part of one kernel, with shapes that stay fixed."""
+    """Whether all examples can run it as a part of one kernel, with shapes that stay fixed."""
     if type(instruction.op) is Branches:
         return all(can_mask(block) and not block.draws for block in instruction.op.blocks())
     return type(instruction.op) not in (Scan, While) and not draws_numbers(

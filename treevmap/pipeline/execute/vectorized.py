@@ -68,7 +68,7 @@ def vectorized(
             if is_traced := level.is_traced:
                 mark_trace()
             else:
-                level.inputs = chunk.tensors
+                level.frame.inputs = chunk.tensors
                 if listeners:
                     emit("run", running_examples())
             leaves = level.wrap_all(chunk.tensors, program.dims)
