@@ -451,3 +451,28 @@ def test_a_checkpoint_sees_the_weights_of_all_branches():
         return cond(v > 0, lambda: v, lambda: v * w)
 
     assert torch.autograd.grad(staged(f, checkpoint=True)(x).sum(), w)[0] == -3
+
+
+@host_only
+@pytest.mark.parametrize(
+    ("use", "bad"),
+    [(lambda t, i: t[i], 5), (lambda t, i: t.gather(0, i[None])[0], -1), (lambda t, i: 7 // i, 0)],
+)
+def test_no_bad_index_reaches_compiled_code(use, bad):
+    def compiler(function):
+        def launch(*args):
+            try:
+                return function(*args)
+            except Exception:
+                pytest.fail("Inductor's code would have ended the process")
+
+        return launch if function.__name__ == "forward" else quick_compiler(function)
+
+    table, x = torch.randn(5), torch.ones(4, 3, dtype=torch.long)
+    mapped = vmap(
+        lambda xs: scan(lambda c, i: (c + use(table, i), None), 0.0, xs)[0], compile=compiler
+    )
+    assert_close(mapped(x), 3.0 * use(table, x[0, 0]).expand(4))
+    x[2, 1] = bad
+    with pytest.raises((IndexError, RuntimeError), match=r"out of bounds|ZeroDivision"):
+        mapped(x)

@@ -29,7 +29,7 @@ from treevmap.core.program import Chunk, Executor, Program
 from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.runtime.frame import frame_with, in_new_frame, interrupt_behind
 from treevmap.runtime.level import Level
-from treevmap.runtime.lines import line_of, warn_user
+from treevmap.runtime.lines import line_of, user_line, warn_user
 from treevmap.staging.recorder import Recorder
 from treevmap.staging.runner import Runner, Unexpected
 from treevmap.staging.scopes import NotRecordable
@@ -189,8 +189,8 @@ class _Run:
             results: Sequence[Tensor] = _Differentiable.apply(run, *inputs)  # type: ignore[no-untyped-call]
             return results
         except Unexpected:
-            reason = "Python reads a value there that differs between examples"
-            self.recorder.refusal = Stop(self.recorder.first_read, reason)
+            reason = "Python reads a value that differs between examples, or a divisor is zero"
+            self.recorder.refusal = Stop(self.recorder.first_read or user_line(), reason)
             raise
         except Exception as error:
             if self.recorder.first_flow and not is_out_of_memory(error):

@@ -1,6 +1,7 @@
 """What staging has to know about single ops of torch."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +16,12 @@ from treevmap.compat.operators import (
     named_arguments,
 )
 from treevmap.staging.blocks import Draw
-from treevmap.watch.storages import map_tensors, tensors_among
+from treevmap.watch.storages import tensors_among
 
 aten = torch.ops.aten
 
+Test = Callable[[Tensor], Tensor]
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _FILLS = {aten.normal_, aten.uniform_, aten.exponential_, aten.cauchy_, aten.log_normal_}
 _FILLS |= {aten.bernoulli_, aten.geometric_, aten.random_}
 _FACTORIES = {aten.rand: Tensor.uniform_, aten.rand_like: Tensor.uniform_}
@@ -52,26 +55,48 @@ def _harmless_values(op: Any) -> dict[int, int]:
         return {}
     names = argument_names(op)
     values = {"index": 0, "indices": 0, "target": 0}
-    values |= {"other": 1} if op.overloadpacket in _DIVISIONS else {}
+    is_true_division = op in (aten.div.Tensor, aten.div_.Tensor)
+    values |= {"other": 1} if op.overloadpacket in _DIVISIONS and not is_true_division else {}
     return {position: values[name] for position, name in enumerate(names) if name in values}
 
 
-def made_harmless(op: Any, args: Any, replace: Callable[[Tensor, int], Tensor]) -> Any:
-    """`args` with `replace(tensor, harmless_value)` for each index and each integer divisor.
+def made_harmless(op: Any, args: Any, replace: Callable[[Tensor, int, Test], Tensor]) -> Any:
+    """`args` with `replace(tensor, harmless_value, is_valid)` for each index and integer divisor.
 
     That lets `op` run for an example that does not really get there.
     """
 
-    def change(value: int, tensor: Tensor) -> Tensor:
-        is_integer = not (tensor.is_floating_point() or tensor.is_complex())
-        return replace(tensor, value) if is_integer and tensor.dtype is not torch.bool else tensor
+    def changed(tensor: Any, value: int, name: str, dim: int = 0) -> Any:
+        if not isinstance(tensor, Tensor) or tensor.dtype not in _INTEGERS:
+            return tensor
+        return replace(tensor, value, functools.partial(_is_valid, op, args, name, dim))
 
     if not (values := _harmless_values(op)):
         return args
-    return [
-        map_tensors(functools.partial(change, values[position]), arg) if position in values else arg
-        for position, arg in enumerate(args)
-    ]
+    new, names = [*args], argument_names(op)
+    for position, value in values.items():
+        if isinstance(arg := args[position], (list, tuple)):
+            new[position] = [changed(item, value, "list", dim) for dim, item in enumerate(arg)]
+        else:
+            new[position] = changed(arg, value, names[position])
+    return new
+
+
+def _is_valid(op: Any, args: Any, name: str, dim: int, tensor: Tensor) -> Tensor:
+    if name == "other":
+        return tensor != 0
+    named, shape = named_arguments(op, args, {}), args[0].shape or (1,)
+    if name == "target":
+        size = named["self"].shape[min(1, named["self"].dim() - 1)]
+        return ((tensor >= 0) & (tensor < size)) | (tensor == named.get("ignore_index", 0))
+    size = shape[named.get("dim", dim)]
+    if name == "list" or op.overloadpacket in (aten.index_fill, aten.index_fill_):
+        return (tensor >= -size) & (tensor < size)
+    if op.overloadpacket in (aten.take, aten.put, aten.put_):
+        return (tensor >= -math.prod(shape)) & (tensor < math.prod(shape))
+    if "dim" in named or op.overloadpacket is aten.embedding:
+        return (tensor >= 0) & (tensor < size)
+    return torch.ones_like(tensor, dtype=torch.bool)  # another op has made these, as pooling does
 
 
 @functools.cache

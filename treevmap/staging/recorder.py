@@ -148,7 +148,7 @@ class Recorder(Tracker, DispatchMode, Listener):
         else:
             self._add(op, args, kwargs, outputs, [], mapped)
 
-    def _harmless(self, tensor: Tensor, value: int) -> Tensor:
+    def _harmless(self, tensor: Tensor, value: int, is_valid: object) -> Tensor:
         return torch.full_like(tensor, value) if self.is_mapped(tensor) else tensor
 
     def _note_unused(self, op: Any, tensors: list[Tensor], result: object) -> None:

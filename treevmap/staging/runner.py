@@ -23,7 +23,7 @@ _FREE_ROWS = 4096  # so many take an accelerator no longer than one does
 
 
 class Unexpected(Exception):
-    """An example has another value than the one that Python read."""
+    """An example has a bad index, or another value than the one that Python read."""
 
 
 def packed(rows: Tensor, form: Form, dim: int = 0) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from treevmap.compat.tracing import trace_functional
+from treevmap.runtime.kernels import Test
 from treevmap.staging.blocks import (
     EXPECT,
     Block,
@@ -69,9 +70,15 @@ def traced(block: Block, is_masked: bool) -> fx.GraphModule:
 def _replay(
     block: Block, values: dict[Variable, Tensor], active: Tensor | None, checks: list[Tensor]
 ) -> list[Tensor]:
-    def harmless(tensor: Tensor, value: int) -> Tensor:
-        assert active is not None
-        return tensor.where(active, value) if id(tensor) in mapped else tensor
+    def expect(holds: Tensor) -> None:
+        checks.append(holds.all() if active is None else holds.all() | ~active)
+
+    def harmless(tensor: Tensor, value: int, is_valid: Test) -> Tensor:
+        """Compiled code would end the process at a bad index. Eager code then raises for it."""
+        if id(tensor) not in mapped:
+            return tensor
+        expect(valid := is_valid(tensor))
+        return tensor.where(valid, value)
 
     if active is not None:  # what is dropped may have a NaN gradient, which has to stop here
         for variable, value in values.items():
@@ -82,19 +89,13 @@ def _replay(
         find = collections.ChainMap(copies, values).__getitem__
         args = filled_in(instruction.args, find)
         if instruction.op is EXPECT:
-            holds = (args[0] == args[1]).all()
-            checks.append(holds if active is None else holds | ~active)
+            expect(args[0] == args[1])
             continue
         if type(instruction.op) is Branches:
             outputs = _both(instruction.op, args, active, checks)
         else:
-            if active is not None:
-                mapped = {
-                    id(values[variable])
-                    for variable in instruction.inputs()
-                    if block.forms[variable].mapped
-                }
-                args = made_harmless(instruction.op, args, harmless)
+            mapped = {id(find(name)) for name in instruction.inputs() if block.forms[name].mapped}
+            args = made_harmless(instruction.op, args, harmless)
             outputs = tensors_among([instruction.op(*args, **filled_in(instruction.kwargs, find))])
             outputs += map(copies.__getitem__, instruction.written)
         values.update(zip(instruction.outputs, outputs, strict=True))
