@@ -476,3 +476,72 @@ def test_no_bad_index_reaches_compiled_code(use, bad):
     x[2, 1] = bad
     with pytest.raises((IndexError, RuntimeError), match=r"out of bounds|ZeroDivision"):
         mapped(x)
+
+
+def gradients_agree(f, x, by):
+    got, want = staged(partial(f, OURS))(x), loop(partial(f, PYTHON), x)
+    slopes = [torch.autograd.grad(y.sum(), by)[0].to_dense() for y in (got, want)]
+    assert_close((got, slopes[0]), (want, slopes[1]))
+
+
+def test_an_op_on_weights_alone_in_an_untaken_branch_makes_no_nan():
+    w = torch.tensor(-1.0, requires_grad=True)
+
+    def f(flow, v):
+        return flow.cond(v > 5, lambda: v * w.sqrt(), lambda: v * w)
+
+    gradients_agree(f, torch.rand(4), w)
+
+
+def equal_weights_for_each_step(w, flow, v):
+    weights = iter((w * 1).unbind())
+    return flow.scan(lambda c, _: (c * next(weights), None), v, length=len(w))[0]
+
+
+def writes_through_detach(w, flow, v):
+    def step(c, _):
+        y = c * w[0]
+        y.detach().mul_(2)
+        return y + 1, None
+
+    return flow.scan(step, v, length=3)[0]
+
+
+def hooks_a_product_of_weights(w, flow, v):
+    def step(c, _):
+        (scale := w[0] * 2).register_hook(torch.neg)
+        return c * scale, None
+
+    return flow.scan(step, v, length=3)[0]
+
+
+@pytest.mark.parametrize(
+    "program", [equal_weights_for_each_step, writes_through_detach, hooks_a_product_of_weights]
+)
+def test_gradients_that_a_record_would_get_wrong(program):
+    w = torch.ones(9, requires_grad=True)
+    with pytest.warns(LoopFallbackWarning, match="not compiled"):
+        gradients_agree(partial(program, w), torch.rand(4), w)
+
+
+@host_only
+def test_a_sparse_gradient_is_not_compiled():
+    table = nn.Embedding(2, 1, sparse=True)
+
+    def f(flow, v):
+        return flow.scan(lambda c, _: (c + table((c > 0.5).long())[0], None), v, length=3)[0]
+
+    with pytest.warns(LoopFallbackWarning, match="sparse gradient"):
+        gradients_agree(f, torch.rand(4), table.weight)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: x.view(torch.int32),
+        lambda x: (x * 3).to(torch.uint8).any(),
+        lambda x: nn.functional.one_hot(x.argmax(), 3),
+    ],
+)
+def test_ops_that_change_the_dtype(op):
+    agrees(lambda flow, xs: flow.scan(lambda c, x: (c, op(x)), xs[0], xs)[1], torch.rand(4, 5, 3))

@@ -365,6 +365,7 @@ def _holds(dtype: torch.dtype, number: torch.dtype) -> bool:
 def _is_same(a: Value | Tensor, b: Value | Tensor) -> bool:
     if a is b or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return a is b
-    if a.requires_grad and a.is_leaf:
-        return False
-    return (storage_key(a), layout_of(a)) == (storage_key(b), layout_of(b)) or same_values(a, b)
+    is_alias = (storage_key(a), layout_of(a)) == (storage_key(b), layout_of(b))
+    if a.requires_grad:  # equal values can still have different histories
+        return is_alias and not a.is_leaf
+    return is_alias or same_values(a, b)

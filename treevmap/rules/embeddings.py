@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treevmap.compat.operators import Op
 from treevmap.rules.registry import decomposition, rule
+from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
 
 _SUM, _MEAN, _MAX = range(3)
@@ -14,7 +15,12 @@ _SUM, _MEAN, _MAX = range(3)
 
 @rule("one_hot", replaces=True)
 def _one_hot(level: Level, op: Op, indices: Tensor, classes: int = -1) -> Any:
-    return NotImplemented if classes == -1 else level.wrap(op(level.rows(indices), classes))
+    if classes == -1:
+        return NotImplemented
+    if current_frame().recorder is not None and indices.dtype is torch.int64:
+        # torch's kernel checks the bounds by reading values, which cannot be compiled.
+        return indices.new_zeros(*indices.shape, classes).scatter(-1, indices[..., None], 1)
+    return level.wrap(op(level.rows(indices), classes))
 
 
 @rule("embedding", replaces=True)

@@ -55,7 +55,7 @@ class Staged:
                 emit("compiled", program.numbers_of(chunk.rows)[0])
             return output
         if first.recorder.shared_writes:  # those that do not recur were a lazy set-up, and stay
-            second = _Run(self, program, chunk)
+            second = _Run(self, program, chunk)  # it only shows which writes recur
             second.recorder.refuse("")
             second.output()
             second.recorder.shared_writes.undo()

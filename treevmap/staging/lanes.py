@@ -230,7 +230,7 @@ class Batcher:
     ) -> bool:
         """Give the results their lanes, if there is a rule for that."""
         packet, result = getattr(op, "overloadpacket", None), results[0]
-        if packet in _MOVES:
+        if packet in _MOVES and op is not aten.view.dtype:
             return self._move(op, args, kwargs, results)
         if len(results) > 1 or len({held.device for held in (*given, result)}) > 1:
             return False
@@ -246,7 +246,7 @@ class Batcher:
             self.arithmetic += 12 * len(result.lanes)
         elif op is aten.detach.default or torch.Tag.pointwise in getattr(op, "tags", ()):
             result.lanes = self._pointwise(op, args, kwargs, given, result)
-        elif packet in self.folds and can_sum:
+        elif packet in self.folds and can_sum and result.example.dtype is not torch.uint8:
             result.lanes = self._reduced(op, args, kwargs)
         elif op in (aten.mm.default, aten.bmm.default) and can_sum:
             result.lanes = self._product(*args)

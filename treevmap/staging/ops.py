@@ -39,6 +39,13 @@ def draws_numbers(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return is_random_op(op) and named_arguments(op, args, kwargs).get("dropout_p") != 0
 
 
+def has_sparse_gradient(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if op not in (aten.embedding.default, aten.gather.default):
+        return False
+    named = named_arguments(op, args, kwargs)
+    return args[0].requires_grad and bool(named.get("sparse") or named.get("sparse_grad"))
+
+
 def as_draw(op: Any, args: Any) -> Draw | None:
     """The random op as a `Draw`, unless its numbers depend on a tensor."""
     packet = op.overloadpacket

@@ -1,7 +1,8 @@
 """Takes down the ops that the function runs for one example, below vmap and autograd.
 
 An op that depends on nothing of the example is not taken down. Its result is right as it is, and
-becomes an input of the record. So new weights change the inputs, and not the record.
+becomes an input of the record. So new weights change the inputs, and not the record. A tensor that
+is right as it is for all examples is called shared here.
 """
 
 import inspect
@@ -16,7 +17,13 @@ from treevmap.compat.tensors import storage_key
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import is_user_file
 from treevmap.staging.blocks import Form, Variable, filled_in
-from treevmap.staging.ops import as_draw, draws_numbers, is_ordinary, made_harmless
+from treevmap.staging.ops import (
+    as_draw,
+    draws_numbers,
+    has_sparse_gradient,
+    is_ordinary,
+    made_harmless,
+)
 from treevmap.staging.scopes import Memory, NotRecordable, Value, form_of, layout_of
 from treevmap.staging.tracking import Tracker, is_plain_tensor
 from treevmap.watch.interception import Listener
@@ -100,6 +107,8 @@ class Recorder(Tracker, DispatchMode, Listener):
             self.refuse("a branch or a step writes in place to a tensor that it captures")
         elif tensor.requires_grad and not torch.is_grad_enabled() and self.has_gradients:
             self.refuse("it writes under no_grad to a tensor that has a gradient")
+        elif memory is not None and memory.whole.form.requires_grad and not tensor.requires_grad:
+            self.refuse("it writes through detach() to a tensor that has a gradient")
 
     def _take_down(
         self, op: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor], results: list[Any]
@@ -107,16 +116,14 @@ class Recorder(Tracker, DispatchMode, Listener):
         tensors = tensors_among((*args, *kwargs.values()) if kwargs else args)
         is_random = draws_numbers(op, args, kwargs)
         mapped = is_random or any(map(self.is_mapped, tensors))
-        writes_to_real = written and not all(map(self.memory_of, written))
-        # A clone is taken down, as mapped values may yet be written to it.
-        is_real = (
-            not mapped and tensors and op is not _CLONE and not any(map(self.memory_of, tensors))
-        )
-        if is_real or (writes_to_real and not mapped):
+        writes_to_shared = written and not all(map(self.memory_of, written))
+        if not mapped and (writes_to_shared or self._stays_shared(op, tensors)):
             results.append(op(*args, **kwargs))
             return self._note_unused(op, tensors, results[0])
-        if writes_to_real or type(op) is not Op:
+        if writes_to_shared or type(op) is not Op:
             raise NotRecordable(f"it calls {op} in a way that cannot be recorded")
+        if has_sparse_gradient(op, args, kwargs) and torch.is_grad_enabled():
+            raise NotRecordable("it has a sparse gradient")
         if op in READS:
             return self.before_read(args[0])
         if mapped and op in CHECKS:
@@ -144,9 +151,20 @@ class Recorder(Tracker, DispatchMode, Listener):
         elif (memory := self.memory_of(outputs[0])) is not None:
             self._add_view(op, args, kwargs, outputs, memory)
         elif op.is_view and storage_key(outputs[0]) == storage_key(tensors[0]):
-            return  # a view of a real tensor, with the shape of a mapped one
+            return  # a view of a shared tensor, with the shape of a mapped one
         else:
             self._add(op, args, kwargs, outputs, [], mapped)
+
+    def _stays_shared(self, op: Any, tensors: list[Tensor]) -> bool:
+        """Whether an op on tensors that are not mapped can be left out of the record."""
+        if not tensors or op is _CLONE:  # mapped values may yet be written to a clone
+            return False
+        # Within a branch or a step, only the examples that get there may add to a gradient.
+        is_conditional = self.scope.outer is not None and torch.is_grad_enabled()
+        has_gradient = is_conditional and any(tensor.requires_grad for tensor in tensors)
+        if has_gradient and type(op) is Op and not op.is_view:
+            return False
+        return not any(map(self.memory_of, tensors))
 
     def _harmless(self, tensor: Tensor, value: int, is_valid: object) -> Tensor:
         return torch.full_like(tensor, value) if self.is_mapped(tensor) else tensor

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from treevmap.auto.stops import Stop
 from treevmap.compat.dispatch import PlainSubclass, WrapperTensor, no_function_modes, no_transforms
-from treevmap.compat.graph import is_custom_node
+from treevmap.compat.graph import has_hooks, is_custom_node
 from treevmap.compat.tensors import is_dense, key_of_storage, storage_key
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import user_line
@@ -43,7 +43,7 @@ class Tracker:
         self.level, self.scope = level, Scope(None)
         self.memories: dict[int | None, Memory] = {}
         self.recent: dict[int, tuple[Value, Tensor]] = {}  # by id, to save time
-        self.unused: dict[int | None, tuple[Scope, object]] = {}  # new, and no input so far
+        self.unused: dict[int | None, tuple[Scope, object]] = {}  # shared, new, and not read yet
         self.refusal: Stop | None = None
         self.has_gradients = self.has_loops = self.is_paused = False
         self.first_flow = ""  # the line of the first loop or branch
@@ -101,6 +101,8 @@ class Tracker:
             node = tensor.grad_fn
             if node is None or is_custom_node(node) or not value.form.requires_grad:
                 raise NotRecordable("its gradient passes an autograd.Function or a new leaf")
+            if has_hooks(tensor) or tensor.retains_grad:
+                raise NotRecordable("it puts a hook on a tensor")
         return value
 
     def _looked_up(self, tensor: Tensor) -> Value | None:
@@ -182,12 +184,12 @@ class Tracker:
         ]
         for copy, value in zip(copies, self.scope.add(op, args, {}, *forms), strict=True):
             self.define(copy, value)
-            if copy.requires_grad:  # the history of a copy has only the steps that were recorded
-                with self.paused():
-                    copy.register_hook(functools.partial(_refuse_backward, weakref.ref(self)))
+            with self.paused():
+                if node := copy.grad_fn:  # a copy's history has only the steps that were recorded
+                    node.register_prehook(functools.partial(_refuse_backward, weakref.ref(self)))
         return copies
 
 
-def _refuse_backward(tracker: "weakref.ref[Tracker]", gradient: Tensor) -> None:
+def _refuse_backward(tracker: "weakref.ref[Tracker]", gradients: object) -> None:
     if (alive := tracker()) is not None:
         alive.refuse("it differentiates control flow")
