@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import treevmap
-from benchmarks import control_flow, gradients, headline, jobs, memory, ranks, speed
+from benchmarks import control_flow, gradients, headline, jobs, loops, memory, ranks, speed
 from benchmarks.timing import Timing, Workload, race, seconds
 from benchmarks.untouched import untouched
 
@@ -67,6 +67,15 @@ def against_torch(device):
 def whole_jobs(device):
     header = ["Workload", "treevmap", "Loop", "Ratio", "Other peers"]
     return races(jobs.against_loop, device, header)
+
+
+def compiled_loops(device):
+    rows = []
+    for name in loops.JOBS:
+        rows.append(loops.row(name, device))
+        print(*rows[-1], sep=" | ", flush=True)
+    header = ["Job", "compile=True", "JAX", "Ratio", "Eager", "By hand"]
+    return table([*header, "First call", "First call in a later process"], rows)
 
 
 def against_loop(device):
@@ -178,6 +187,7 @@ def readme(device):
 
 SECTIONS = [
     machine,
+    compiled_loops,
     whole_jobs,
     against_torch,
     after_a_call,
