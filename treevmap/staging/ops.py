@@ -94,9 +94,9 @@ def _is_valid(op: Any, args: Any, name: str, dim: int, tensor: Tensor) -> Tensor
         return tensor != 0
     named, shape = named_arguments(op, args, {}), args[0].shape or (1,)
     if name == "target":
-        size = named["self"].shape[min(1, named["self"].dim() - 1)]
-        return ((tensor >= 0) & (tensor < size)) | (tensor == named.get("ignore_index", 0))
-    size = shape[named.get("dim", dim)]
+        size = int(named["self"].shape[min(1, named["self"].dim() - 1)])
+        return ((tensor >= 0) & (tensor < size)) | tensor.eq(named.get("ignore_index", 0))
+    size = int(shape[named.get("dim", dim)])
     if name == "list" or op.overloadpacket in (aten.index_fill, aten.index_fill_):
         return (tensor >= -size) & (tensor < size)
     if op.overloadpacket in (aten.take, aten.put, aten.put_):

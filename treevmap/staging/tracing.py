@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, fx
 
 from treevmap.compat.tracing import trace_functional
-from treevmap.runtime.kernels import Test
 from treevmap.staging.blocks import (
     EXPECT,
     Block,
@@ -23,7 +22,7 @@ from treevmap.staging.blocks import (
     While,
     filled_in,
 )
-from treevmap.staging.ops import draws_numbers, made_harmless
+from treevmap.staging.ops import Test, draws_numbers, made_harmless
 from treevmap.watch.storages import tensors_among
 
 _WIDEST_GATE = 64  # entries of a shared tensor whose gradient is still kept for each example
