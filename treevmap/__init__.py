@@ -12,7 +12,7 @@ from treevmap.core.errors import (
 from treevmap.flow.branches import cond, switch
 from treevmap.flow.scan import scan
 from treevmap.flow.while_loop import while_loop
-from treevmap.transforms.gradients import grad, grad_and_value, hessian, jacfwd, jacrev
+from treevmap.transforms.gradients import grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp
 from treevmap.transforms.kernel import kernel
 from treevmap.transforms.patching import patch
 from treevmap.transforms.stacking import stack, unstack
@@ -29,6 +29,7 @@ __all__ = [
     "hessian",
     "jacfwd",
     "jacrev",
+    "jvp",
     "kernel",
     "map_over",
     "patch",
@@ -37,6 +38,7 @@ __all__ = [
     "stack",
     "switch",
     "unstack",
+    "vjp",
     "vmap",
     "while_loop",
 ]

@@ -131,7 +131,7 @@ class Attempt(Watcher):
             return func(*args, **kwargs)
         context.position += 1
         try:
-            if saved_tensor_hooks(True) != self.hooks:
+            if saved_tensor_hooks(True) != self.hooks and not self._can_recompute():
                 context.cannot("it uses activation checkpointing or saved tensor hooks")
             tensor_count = 0
             for arg in (*args, *kwargs.values()) if kwargs else args:
@@ -161,6 +161,12 @@ class Attempt(Watcher):
                 context.escapes.add(result)
             return result
         return self._made(result, args, kwargs)
+
+    def _can_recompute(self) -> bool:
+        """Whether a checkpoint's backward runs within this run, as that of our `grad` does."""
+        derivative = current_frame().derivative
+        is_inside = derivative is not None and derivative.level > self.level.number
+        return is_inside and derivative.can_recompute()
 
     def _vectorized(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
         context = self.context

@@ -139,7 +139,8 @@ def _needs_rows(context: Context, tensor: Tensor, reason: str) -> None:
 
 
 def _hook(context: Context, func: Any, tensor: Tensor, *args: Any) -> Any:
-    return context.cannot(_DIRECTLY) if context.level.is_innermost() else NotImplemented
+    is_per_example = context.level.is_innermost() or is_gradient_wrapper(tensor)
+    return context.cannot(_DIRECTLY) if is_per_example else NotImplemented
 
 
 def _real_outputs(

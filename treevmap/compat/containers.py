@@ -109,6 +109,19 @@ class ModuleView(nn.Module):
         self.viewed._load_from_state_dict(*args, **kwargs)
 
 
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The live table: assigning to it runs no hooks."""
+    return module._parameters
+
+
+def own_collections(module: nn.Module) -> list[Any]:
+    """The lists and dicts among the attributes that nn.Module itself does not manage."""
+    caches = _RNN_CACHES if isinstance(module, nn.RNNBase) else ()
+    attributes = vars(module).items()
+    found = [(name, value) for name, value in attributes if type(value) in (list, dict)]
+    return [value for name, value in found if name not in _MODULE_FIELDS and name not in caches]
+
+
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     """The live table: assigning to it runs no hooks."""
     return module._buffers

@@ -1,12 +1,19 @@
 """Autograd's graph and hooks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
+from torch.autograd.function import _SingleLevelFunction
+from torch.nn.modules._functions import BackwardHookFunction
+
+__all__ = ["BackwardHookFunction"]
 
 
 def has_hooks(tensor: Tensor) -> bool:
@@ -44,3 +51,45 @@ def after_backward(callback: Callable[[], None]) -> None:
 def is_custom_node(node: object) -> bool:
     """Whether an autograd.Function has made it."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def has_setup_context(function: Any) -> bool:
+    return function.setup_context is not _SingleLevelFunction.setup_context
+
+
+def is_formula_of_op(function: type) -> bool:
+    """Whether `register_autograd` has made this Function."""
+    return function.__name__.startswith("GeneratedBackwardFor_")
+
+
+def apply_as_formula(function: Any, args: Any) -> Any:
+    """Record `function` for the innermost transform alone, as a built-in op's formula is.
+
+    Its forward sends the op on to the other transforms, which see it as one op.
+    """
+    with enable_single_level_autograd_function():
+        return _for_one_level(function).apply(*args)
+
+
+@functools.cache
+def _for_one_level(function: Any) -> Any:
+    def forward(ctx: Any, *args: Any) -> Any:
+        with torch.enable_grad(), _set_fwd_grad_enabled(True):  # for the outer transforms
+            return function.forward(ctx, *args)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
+    return type(function.__name__, (_SingleLevelFunction,), methods)
+
+
+def leads_to_other_leaves(tensor: Tensor, own: set[Any]) -> bool:
+    """Whether the graph of `tensor` has a leaf outside of `own`. If not, `own` gains its nodes."""
+    pending, seen = [torch.autograd.graph.get_gradient_edge(tensor).node], set()
+    while pending:
+        node: Any = pending.pop()
+        if node is not None and node not in own and node not in seen:
+            if hasattr(node, "variable"):
+                return True
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    own |= seen
+    return False

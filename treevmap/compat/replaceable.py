@@ -4,6 +4,7 @@ import torch
 from torch._functorch import apis, eager_transforms
 from torch.autograd import function
 from torch.nn.modules import module
+from torch.utils import checkpoint
 
 VMAP_IMPL = apis, "vmap_impl"  # every torch.vmap calls it
 BACKWARD_OF_GRAD = eager_transforms, "_autograd_grad"  # the backward pass of torch.func.grad
@@ -15,3 +16,5 @@ BIND_ARGUMENTS = function, "_bind_default_args"
 SEED_OTHER_DEVICES = torch.random, "_seed_custom_device"  # torch.manual_seed calls it
 BUFFER_HOOKS = module, "_global_buffer_registration_hooks"
 SCRIPT_CALLS = (torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")
+REENTRANT_CHECKPOINT = checkpoint, "CheckpointFunction"
+OTHER_CHECKPOINT = checkpoint, "_checkpoint_without_reentrant_generator"

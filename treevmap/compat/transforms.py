@@ -12,6 +12,7 @@ from torch._C._functorch import (  # type: ignore[attr-defined]
     TransformType,
     _add_batch_dim,
     _unwrap_batched,
+    _unwrap_for_grad,
     _vmap_decrement_nesting,
     _vmap_increment_nesting,
     _wrap_for_grad,
@@ -28,6 +29,7 @@ from torch._C._functorch import (  # type: ignore[attr-defined]
 from torch._C._functorch import is_functorch_wrapped_tensor as is_wrapped
 from torch._C._functorch import maybe_current_level as current_level
 from torch._functorch import predispatch
+from torch._functorch.eager_transforms import enable_inplace_requires_grad, grad_increment_nesting
 from torch._functorch.predispatch import _add_batch_dim as traced_wrap
 from torch._functorch.predispatch import _remove_batch_dim as traced_unwrap
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
@@ -52,6 +54,29 @@ __all__ = [
 level_of, unwrap_at, wrap_at = maybe_get_level, _unwrap_batched, _add_batch_dim
 open_level, close_level = _vmap_increment_nesting, _vmap_decrement_nesting
 _ANY_TENSOR = torch.empty(0, device="cpu")
+
+
+wrap_for_grad, unwrap_for_grad = _wrap_for_grad, _unwrap_for_grad
+
+
+@contextlib.contextmanager
+def gradient_level() -> Iterator[int]:
+    """A level as `torch.func.grad` opens it, but one that allows `requires_grad_()`."""
+    with grad_increment_nesting() as number, enable_inplace_requires_grad(True):
+        yield number
+
+
+def derivative_levels() -> int:
+    """How many of the running transforms are reverse-mode ones."""
+    return sum(layer.key() == TransformType.Grad for layer in get_interpreter_stack() or ())
+
+
+def only_maps_are_running() -> bool:
+    return all(layer.key() == TransformType.Vmap for layer in get_interpreter_stack() or ())
+
+
+def is_any_map_running() -> bool:
+    return any(layer.key() == TransformType.Vmap for layer in get_interpreter_stack() or ())
 
 
 load_decompositions = predispatch.lazy_load_decompositions

@@ -45,3 +45,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _SHORTAGES)
+
+
+def saves_inference_tensor(error: BaseException) -> bool:
+    return "inference tensor" in str(error).lower()
+
+
+def is_refusal_of_grad(error: BaseException) -> bool:
+    """What `torch.func.grad` refuses in any mode."""
+    phrases = ("support saved tensor hooks", "requires_grad_() inside of a functorch")
+    return any(phrase in str(error) for phrase in phrases)
+
+
+def needs_setup_context(error: BaseException) -> bool:
+    return "must override the setup_context" in str(error)
+
+
+def writes_to_capture(error: BaseException) -> bool:
+    return any(text in str(error) for text in ("mutate a captured Tensor", "Batch norm got"))

@@ -294,3 +294,24 @@ _LAZY = Container(
 )
 for _cls in (_BatchedUninitializedParameter, _BatchedUninitializedBuffer):
     add(_cls, _LAZY)
+
+
+def tables_within(params: TensorDictParams) -> list[dict[str, Any]]:
+    """The live dicts that `params` reads its entries from, instead of its parameter table."""
+    pending, tables = [params], []
+    while pending:
+        td = _unwrap(pending.pop())[0]
+        if isinstance(td, LazyStackedTensorDict):
+            pending += td.tensordicts
+        elif isinstance(td, TensorDict):
+            tables.append(td._tensordict)
+            pending += [value for value in tables[-1].values() if not torch.is_tensor(value)]
+    return tables
+
+
+def forget_cached_entries(params: TensorDictParams) -> None:
+    """A locked tensordict remembers the results of its methods."""
+    root = _unwrap(params)[0]
+    for td in (params, root, *root.values(True)):
+        if isinstance(td, TensorDictBase):
+            td._erase_cache()

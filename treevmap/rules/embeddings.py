@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.operators import Op
-from treevmap.rules.registry import decomposition, rule
+from treevmap.compat.transforms import is_any_map_running, is_gradient_wrapper
+from treevmap.rules.registry import before_transforms, decomposition, rule
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
 
@@ -52,6 +53,15 @@ def _embedding(
     if padding >= 0:
         rows = torch.where((indices == padding)[..., None], rows.detach(), rows)
     return rows
+
+
+@before_transforms("embedding")
+def _dense_gradient(op: Op, table: Tensor, indices: Tensor, *options: Any) -> Any:
+    """vmap cannot batch a sparse gradient, so under a map the table gets a dense one."""
+    is_sparse = len(options) > 2 and options[2] and is_gradient_wrapper(table)
+    return (
+        op(table, indices, *options[:2]) if is_sparse and is_any_map_running() else NotImplemented
+    )
 
 
 @decomposition("embedding_bag", "embedding_bag.padding_idx")

@@ -114,8 +114,9 @@ AUTOCAST = Install(
     why="Autocast has to see an op before vmap changes it",
 )
 HIDDEN_CALLS = Install(
-    what="The names behind `Function.apply`, TorchScript calls, `manual_seed` and buffer hooks",
-    when="While auto mode, a branch or a checkpoint watches the function",
+    what="The names behind `Function.apply`, `checkpoint`, TorchScript calls, `manual_seed` and "
+    "buffer hooks",
+    when="While auto mode, a branch, a checkpoint or a derivative watches the function",
     why="No function mode sees these calls",
     stays=False,
 )

@@ -1,4 +1,4 @@
-"""`grad` and the Jacobians of torch.func, over any container."""
+"""The derivatives of torch.func, over any container."""
 
 import functools
 import itertools
@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.api import Randomness, vmap
+from treevmap.compat.wording import forbids_draws, is_refusal_of_vmap, needs_storage
 from treevmap.core.errors import Problem
 from treevmap.core.names import title_of
 from treevmap.transforms.lifting import Argnums, Lifted, Tree
+from treevmap.transforms.reverse import Pullback, gradient, with_rules
 
 Function = Callable[..., Any]
 ChunkSize = int | str | None
@@ -34,9 +36,11 @@ def _transform(
 
 def _gradient(lifted: Lifted) -> tuple[Any, Any, Any]:
     tensors = lifted.inputs.tensors
-    slopes, (value, aux) = torch.func.grad_and_value(lambda inputs: lifted(*inputs), has_aux=True)(
-        tensors
-    )
+    if is_compiling():  # Dynamo traces only torch's own
+        by_torch = torch.func.grad_and_value(lambda inputs: lifted(*inputs), has_aux=True)
+        slopes, (value, aux) = by_torch(tensors)
+    else:
+        slopes, value, aux = gradient(lifted, tensors)
     return lifted.inputs.of_derivatives(slopes), value, lifted.aux.unflatten(aux)
 
 
@@ -49,12 +53,12 @@ def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
     namespace(slope=tensor(3.), steps=None, unit='m')
 
     Integer and bool tensors give None, and other leaves pass through. A module gives a dict of its
-    trainable parameters by name.
+    trainable parameters by name. It takes any model that `backward()` takes.
     """
 
     def apply(lifted: Lifted) -> Any:
-        gradient, _, aux = _gradient(lifted)
-        return (gradient, aux) if has_aux else gradient
+        slopes, _, aux = _gradient(lifted)
+        return (slopes, aux) if has_aux else slopes
 
     return _transform("grad", func, argnums, has_aux, apply)
 
@@ -68,27 +72,108 @@ def grad_and_value(func: Function, argnums: Argnums = 0, has_aux: bool = False) 
     """
 
     def apply(lifted: Lifted) -> Any:
-        gradient, value, aux = _gradient(lifted)
-        return gradient, (value, aux) if has_aux else value
+        slopes, value, aux = _gradient(lifted)
+        return slopes, (value, aux) if has_aux else value
 
     return _transform("grad_and_value", func, argnums, has_aux, apply)
 
 
-class _Jacobian:
-    """`lifted`, with its output as a list of tensors too."""
+class _Flat:
+    """`lifted`, with its output as a list of tensors too. `check` sees both trees."""
 
-    def __init__(self, lifted: Lifted) -> None:
-        self.lifted, self.inputs = lifted, _real(lifted.inputs)
+    def __init__(self, lifted: Lifted, check: Callable[[Tree], Tree]) -> None:
+        self.lifted, self.check, self.inputs = lifted, check, check(lifted.inputs)
 
     def __call__(self, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         value, aux = self.lifted(*tensors)
-        self.outputs = _real(Tree(value, "output"))
-        return self.outputs.tensors, aux
+        self.outputs = self.check(Tree(value, "output"))
+        return self.outputs.tensors, aux + self.outputs.other_tensors()
 
-    def result(self, blocks: Sequence[Sequence[Tensor]], aux: Sequence[Tensor]) -> Any:
+    def value(self, outputs: Sequence[Tensor], aux: Sequence[Tensor]) -> Any:
+        return self.outputs.with_tensors(
+            outputs, aux[len(aux) - len(self.outputs.other_tensors()) :]
+        )
+
+    def with_aux(self, results: tuple[Any, ...], aux: Sequence[Tensor]) -> tuple[Any, ...]:
+        return (*results, self.lifted.aux.unflatten(aux)) if self.lifted.has_aux else results
+
+    def pullback(self) -> tuple[list[Tensor], Callable[..., Sequence[Tensor]], list[Tensor]]:
+        if is_compiling():  # Dynamo traces only torch's own
+            return torch.func.vjp(self, *self.inputs.tensors, has_aux=True)  # type: ignore[return-value]
+        pull = Pullback(self, self.inputs.tensors)
+        return pull.outputs, pull, pull.aux
+
+    def jacobian(self, blocks: Sequence[Sequence[Tensor]], aux: Sequence[Tensor]) -> Any:
         """`blocks` are by output, then by input."""
         jacobian = self.outputs.of_derivatives([*map(self.inputs.of_derivatives, blocks)])
         return (jacobian, self.lifted.aux.unflatten(aux)) if self.lifted.has_aux else jacobian
+
+
+def _differentiable(tree: Tree) -> Tree:
+    if not tree.tensors:
+        raise Problem("the function must return a floating-point tensor.", RuntimeError)
+    return tree
+
+
+def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`torch.func.vjp` for any container. Cotangents are matched to the outputs by key.
+
+    >>> import torch, treevmap
+    >>> value, pull = treevmap.vjp(lambda d: {"y": d["x"] ** 2}, {"x": torch.tensor(3.0)})
+    >>> value, pull({"y": torch.tensor(1.0)})
+    ({'y': tensor(9.)}, ({'x': tensor(6.)},))
+    """
+
+    def apply(lifted: Lifted) -> tuple[Any, ...]:
+        flat = _Flat(lifted, _differentiable)
+        outputs, pull, aux = flat.pullback()
+
+        def pull_back(
+            cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None
+        ) -> Any:
+            try:
+                seeds = flat.outputs.matched(cotangents, "cotangents")
+            except Problem as problem:
+                raise problem.public(title_of(func, "vjp")) from None
+            return flat.inputs.of_derivatives(pull(seeds, retain_graph, create_graph))
+
+        return flat.with_aux((flat.value(outputs, aux), pull_back), aux)
+
+    result: tuple[Any, ...] = _transform("vjp", func, _all(primals), has_aux, apply)(*primals)
+    return result
+
+
+def jvp(
+    func: Function,
+    primals: tuple[Any, ...],
+    tangents: tuple[Any, ...],
+    *,
+    strict: bool = False,
+    has_aux: bool = False,
+) -> tuple[Any, ...]:
+    """`torch.func.jvp` for any container. Tangents are matched to the primals by key.
+
+    >>> import torch, treevmap
+    >>> point, direction = {"x": torch.tensor(3.0)}, {"x": torch.tensor(1.0)}
+    >>> treevmap.jvp(lambda d: d["x"] ** 2, (point,), (direction,))
+    (tensor(9.), tensor(6.))
+    """
+    if not (isinstance(primals, tuple) and isinstance(tangents, tuple)):
+        raise RuntimeError("jvp: primals and tangents must be tuples, with an entry per argument.")
+
+    def apply(lifted: Lifted) -> tuple[Any, ...]:
+        flat = _Flat(lifted, _differentiable)
+        pair = tuple(flat.inputs.tensors), tuple(flat.inputs.matched(tangents, "tangents"))
+        push = functools.partial(torch.func.jvp, flat, *pair, strict=strict, has_aux=True)
+        outputs, pushed, aux = push() if is_compiling() else with_rules(push)  # type: ignore[misc]
+        return flat.with_aux((flat.value(outputs, aux), flat.outputs.of_derivatives(pushed)), aux)
+
+    result: tuple[Any, ...] = _transform("jvp", func, _all(primals), has_aux, apply)(*primals)
+    return result
+
+
+def _all(primals: Sequence[object]) -> tuple[int, ...]:
+    return tuple(range(len(primals)))
 
 
 def _real(tree: Tree) -> Tree:
@@ -97,9 +182,7 @@ def _real(tree: Tree) -> Tree:
     return tree
 
 
-def _over_basis(
-    like: Sequence[Tensor], push: Callable[[tuple[Tensor, ...]], Any], **options: Any
-) -> Any:
+def _over_basis(like: Sequence[Tensor], push: Callable[[list[Tensor]], Any], **options: Any) -> Any:
     """Map `push` over the unit vectors of tensors `like` these. Only a chunk's exist at a time."""
     kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in like]
     starts = [0, *itertools.accumulate(tensor.numel() for tensor in like)]
@@ -111,9 +194,19 @@ def _over_basis(
             .view(shape)
             for start, (shape, dtype, device) in zip(starts, kinds, strict=False)
         ]
-        return push(tuple(units))
+        return push(units)
 
     return vmap(at, **options)(torch.arange(starts[-1], device=like[0].device))
+
+
+def _else_as_loop(over_basis: Callable[..., Any]) -> Any:
+    """A backward pass can be repeated, so one that cannot be batched runs for each output entry."""
+    try:
+        return over_basis()
+    except RuntimeError as error:
+        if not (needs_storage(error) or is_refusal_of_vmap(error) or forbids_draws(error)):
+            raise
+    return over_basis(mode="loop", randomness="different")
 
 
 def jacrev(
@@ -128,15 +221,20 @@ def jacrev(
     vmap(func, chunk_size=chunk_size)  # a bad size is refused now
 
     def apply(lifted: Lifted) -> Any:
-        flat = _Jacobian(lifted)
-        outputs, pull, aux = torch.func.vjp(flat, *flat.inputs.tensors, has_aux=True)  # type: ignore[misc]
-        rows = _over_basis(outputs, lambda units: pull([*units]), chunk_size=chunk_size)
+        flat = _Flat(lifted, _real)
+        outputs, pull, aux = flat.pullback()
+
+        def push(units: list[Tensor]) -> list[Tensor]:
+            return [slope.to_dense() if slope.is_sparse else slope for slope in pull(units)]
+
+        over_basis = functools.partial(_over_basis, outputs, push, chunk_size=chunk_size)
+        rows = over_basis() if is_compiling() else _else_as_loop(over_basis)
         parts = [block.split([y.numel() for y in outputs]) for block in rows]
         blocks = [
             [block[i].reshape((*y.shape, *block[i].shape[1:])) for block in parts]
             for i, y in enumerate(outputs)
         ]
-        return flat.result(blocks, aux)
+        return flat.jacobian(blocks, aux)
 
     return _transform("jacrev", func, argnums, has_aux, apply)
 
@@ -158,11 +256,11 @@ def jacfwd(
     vmap(func, randomness=randomness, chunk_size=chunk_size)
 
     def apply(lifted: Lifted) -> Any:
-        flat = _Jacobian(lifted)
+        flat = _Flat(lifted, _real)
         inputs = tuple(flat.inputs.tensors)
 
-        def push(units: tuple[Tensor, ...]) -> Any:
-            return torch.func.jvp(flat, inputs, units, has_aux=True)[1:]
+        def push(units: list[Tensor]) -> Any:
+            return torch.func.jvp(flat, inputs, tuple(units), has_aux=True)[1:]
 
         columns, aux = _over_basis(inputs, push, randomness=randomness, chunk_size=chunk_size)
         blocks = [
@@ -172,7 +270,7 @@ def jacfwd(
             ]
             for block in columns
         ]
-        return flat.result(blocks, [tensor[0] for tensor in aux])
+        return flat.jacobian(blocks, [tensor[0] for tensor in aux])
 
     return _transform("jacfwd", func, argnums, has_aux, apply)
 

@@ -1,14 +1,19 @@
-"""Lifts torch.func's transforms from lists of tensors to any container."""
+"""Lifts derivatives from lists of tensors to any container."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
-from torch.func import functional_call
+from torch.compiler import is_compiling
 
+from treevmap.compat.containers import own_collections, parameters_of
 from treevmap.containers.modules import trainable_parameters
+from treevmap.containers.protocol import as_is
+from treevmap.containers.tensordicts import forget_cached_entries, tables_within
 from treevmap.core.errors import Problem
-from treevmap.core.spec import TreeSpec
+from treevmap.core.spec import Leaf, TreeSpec
+from treevmap.runtime.frame import current_frame
 from treevmap.tree.flatten import flatten
 from treevmap.tree.spec import Constant
 
@@ -19,13 +24,26 @@ def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-class _Holder(nn.Module):
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.held = nn.ModuleList(modules)
+def _slots(parts: Sequence[nn.Module]) -> list[tuple[Any, Any, Any]]:
+    """Each table in which these modules can keep a parameter, with each of its keys and values."""
+    tables = []
+    for part in parts:
+        tables += [parameters_of(part), *own_collections(part)]
+        tables += tables_within(part) if isinstance(part, TensorDictParams) else []
+    return [
+        (table, key, value)
+        for table in tables
+        for key, value in (enumerate(table) if type(table) is list else table.items())
+        if isinstance(value, Tensor)
+    ]
 
-    def forward(self, run: Callable[[], object]) -> object:
-        return run()
+
+def _fill(parts: Sequence[nn.Module], slots: Sequence[tuple[Any, Any, Any]]) -> None:
+    for table, key, value in slots:
+        table[key] = value
+    for part in parts:
+        if isinstance(part, TensorDictParams):
+            forget_cached_entries(part)
 
 
 class Tree:
@@ -68,6 +86,14 @@ class Tree:
         """The container with one of `values` for each of its tensors, and None for the others."""
         return self.spec.unflatten(self._filled(values, lambda leaf: None))
 
+    def other_tensors(self) -> list[Tensor]:
+        """Those that have no derivative."""
+        return [t for t in self.leaves if isinstance(t, Tensor) and not is_differentiable(t)]
+
+    def with_tensors(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> object:
+        rest = iter(others)
+        return self.spec.unflatten(self._filled(tensors, lambda leaf: next(rest)))
+
     def using(self, tensors: Sequence[Tensor], use: Callable[[Any], object]) -> object:
         """`use` the container with other `tensors`. Modules have them only for that time."""
         leaves = self._filled(tensors, lambda leaf: leaf)
@@ -79,17 +105,52 @@ class Tree:
         leaves = [modules.get(index, leaf) for index, leaf in enumerate(leaves)]
         if not modules:
             return use(self.spec.unflatten(leaves))
-        # Each slot is named once: torch restores the wrong tensor to a layer that has two names.
-        holder = _Holder([*modules.values()])
-        parameters = {
-            name: tensors[self.places[id(parameter)]]
-            for prefix, part in holder.named_modules()
-            for name, parameter in part.named_parameters(prefix, False, remove_duplicate=False)
-            if id(parameter) in self.places
-        }
-        return functional_call(
-            holder, parameters, lambda: use(self.spec.unflatten(leaves)), tie_weights=False
-        )
+        parts = [part for module in modules.values() for part in module.modules()]
+        slots = [slot for slot in _slots(parts) if id(slot[2]) in self.places]
+        try:
+            _fill(parts, [(table, key, tensors[self.places[id(old)]]) for table, key, old in slots])
+            return use(self.spec.unflatten(leaves))
+        finally:
+            _fill(parts, slots)
+
+    def matched(self, derivatives: object, root: str) -> list[Tensor]:
+        """The inverse of `of_derivatives`. Entries are matched by their keys, in any order."""
+        leaves, spec = flatten(derivatives, root)
+        given = {keys: (path, leaves[index]) for keys, path, index in _leaf_paths(spec, root)}
+        found: dict[int, Tensor] = {}
+        places = self._filled(range(len(self.tensors)), lambda leaf: None)
+        for keys, path, index in _leaf_paths(self.spec, root):
+            entry = places[index]
+            for name, place in entry.items() if type(entry) is dict else [(None, entry)]:
+                more = () if name is None else tuple(name.split("."))
+                _, value = given.pop((*keys, *more), (None, None))
+                if place is None:
+                    continue
+                shape = self.tensors[place].shape
+                if value is None or value.shape != shape:
+                    got = "missing" if value is None else f"of shape {list(value.shape)}"
+                    where = path if name is None else f"{path}[{name!r}]"
+                    raise Problem(
+                        f"is {got}. Give one of shape {list(shape)}.", RuntimeError, where
+                    )
+                found.setdefault(place, value)
+        for path, value in given.values():
+            if is_differentiable(value) and not any(self.names):  # a module may also have buffers
+                raise Problem("has no counterpart. Leave it out.", RuntimeError, path)
+        return [found[place] for place in range(len(self.tensors))]
+
+
+def _leaf_paths(spec: TreeSpec, root: str) -> Iterator[tuple[tuple[str, ...], str, int]]:
+    """The keys, the path and the index of each leaf. A key "a.b" counts as "a" and then "b"."""
+    pending: list[tuple[tuple[str, ...], str, TreeSpec]] = [((), root, spec)]
+    while pending:
+        keys, path, spec = pending.pop()
+        if type(spec) is Leaf:
+            yield keys, path, spec.index
+        pending += [
+            ((*keys, *str(key).split(".")), path + spec.accessor(key), child)
+            for key, child in spec.children()
+        ]
 
 
 class Lifted:
@@ -121,7 +182,10 @@ class Lifted:
 
     def _call(self, chosen: Any) -> object:
         given = dict(zip(self.positions, [chosen] if self.is_single else chosen, strict=True))
-        return self.func(*[given.get(i, arg) for i, arg in enumerate(self.args)], **self.kwargs)
+        derivative = None if is_compiling() else current_frame().derivative
+        adopted = as_is if derivative is None else derivative.adopted
+        args = [given[i] if i in given else adopted(arg) for i, arg in enumerate(self.args)]
+        return self.func(*args, **self.kwargs)
 
 
 def _positions(argnums: Argnums, count: int) -> list[int]:

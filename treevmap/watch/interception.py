@@ -93,7 +93,26 @@ class _NoThenYes:
 
 
 def _has_setup_context(original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda method: original(method) or (_caller() is not None and _NoThenYes())
+    return lambda method: original(method) or (_is_watched() and _NoThenYes())
+
+
+def _derivative() -> Any:
+    return None if torch.compiler.is_compiling() else current_frame().derivative
+
+
+def _is_watched() -> bool:
+    return _caller() is not None or _derivative() is not None
+
+
+def _function_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A `Caller` sees the call first, and then one of treevmap's derivatives may adapt it."""
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        derivative = None if kwargs else _derivative()
+        result = NotImplemented if derivative is None else derivative.adapt(function, args)
+        return original(function, *args, **kwargs) if result is NotImplemented else result
+
+    return _watched(call, Apply)
 
 
 def _watched(original: Callable[..., Any], as_func: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -111,7 +130,7 @@ def _watched(original: Callable[..., Any], as_func: Callable[[Any], Any]) -> Cal
 
 
 def _is_watched_transform() -> bool:
-    return current_level() is not None and _caller() is not None
+    return current_level() is not None and _is_watched()
 
 
 class _SetupContext:
@@ -127,7 +146,8 @@ class _SetupContext:
 def _bind_arguments(original: Callable[..., Any]) -> Callable[..., Any]:
     def bind(forward: Any, args: Any, kwargs: Any) -> Any:
         # The `Caller` will apply the Function again, and the arguments are bound then.
-        return (args, kwargs or {}) if _is_watched_transform() else original(forward, args, kwargs)
+        is_put_off = _is_watched_transform() and (_caller() is not None or not kwargs)
+        return (args, kwargs or {}) if is_put_off else original(forward, args, kwargs)
 
     return bind
 
@@ -169,7 +189,7 @@ def _tell_of_buffer(module: nn.Module, name: str, value: object) -> None:
 def _replace_names() -> None:
     replace = HIDDEN_CALLS.replace
     replace(HAS_SETUP_CONTEXT, _has_setup_context)
-    replace(FUNCTION_CALL, lambda original: _watched(original, Apply))
+    replace(FUNCTION_CALL, _function_call)
     replace(SEED_OTHER_DEVICES, _telling_of_seeds)
     replace(BUFFER_HOOKS, _BufferHooks)
     for place in SCRIPT_CALLS:

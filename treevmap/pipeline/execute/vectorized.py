@@ -36,6 +36,16 @@ _DEVICES = (
     "treevmap: a scalar on the host may meet a device's tensors in a loop, but not once it is "
     'mapped. Move it to the device, or use mode="auto".'
 )
+_OUR_GRAD = "treevmap: torch.func.grad refuses this in every mode. treevmap.grad takes it."
+_FUNCTION = (
+    "treevmap: under a derivative, use treevmap.grad, which takes any autograd.Function. "
+    'Elsewhere, wrap it in treevmap.kernel(...), or use mode="auto".'
+)
+_SHARED_STATE = (
+    "treevmap: the function updates a tensor that all examples share, as BatchNorm does in "
+    'training. mode="auto" with treevmap.grad gives the statistics of a loop, at its speed. To '
+    "stay vectorized, call eval() on the layer, or use GroupNorm or track_running_stats=False."
+)
 _LOST_WRITE = (
     "the function writes to x[i], where i is a mapped scalar. In a loop that changes x, but here "
     "x[i] is a copy. To change x, assign in one step, as in x[i, 0] = value. To leave it as it "
@@ -45,6 +55,9 @@ _LOST_WRITE = (
 _NOTES = (
     (wording.has_escaped_tensor, _ESCAPED),
     (wording.forbids_draws, _RANDOM),
+    (wording.is_refusal_of_grad, _OUR_GRAD),
+    (wording.needs_setup_context, _FUNCTION),
+    (wording.writes_to_capture, _SHARED_STATE),
     (wording.needs_storage, _KERNEL),
     (wording.reads_a_truth_value, _FLOW),
     (wording.mixes_devices, _DEVICES),

@@ -1,0 +1,192 @@
+"""Reverse mode over lists of tensors. It takes whatever `backward()` takes.
+
+Outside of all transforms it is plain autograd, so a loop over the examples runs any model. Within
+one, it opens a level as `torch.func.grad` does, and adapts what that would refuse.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.graph import leads_to_other_leaves
+from treevmap.compat.tensors import is_dense, requires_grad
+from treevmap.compat.transforms import (
+    current_level,
+    gradient_level,
+    is_batchedtensor,
+    only_maps_are_running,
+    unwrap_for_grad,
+    wrap_for_grad,
+)
+from treevmap.compat.wording import saves_inference_tensor
+from treevmap.core.errors import Problem
+from treevmap.runtime.frame import current_frame, frame_with, in_new_frame, is_in_call
+from treevmap.runtime.installs import HIDDEN_CALLS, RULES
+from treevmap.transforms import checkpoints, functions  # noqa: F401 - it adds to HIDDEN_CALLS
+
+T = TypeVar("T")
+Flat = Callable[..., tuple[Any, list[Tensor]]]  # from tensors to a value and the tensors of its aux
+
+
+def with_rules(work: Callable[[], T]) -> T:
+    """Derivatives need treevmap's rules too, even if no map is running."""
+    if is_in_call():
+        return work()
+    RULES.install()
+    return in_new_frame(True, work)
+
+
+class Derivative:
+    """Records a function of `inputs` with plain autograd."""
+
+    level = 0  # the number of the transform's level, if it has one
+    adapt = staticmethod(functions.adapt)
+
+    def __init__(self, pulls_later: bool) -> None:
+        self.outer: Derivative | None = current_frame().derivative
+        self.keeps_graph = torch.is_grad_enabled()
+        # If nothing differentiates the result again, backward need not be recorded.
+        self.is_last = not (self.keeps_graph or self.outer) and only_maps_are_running()
+        self.pulls_later = pulls_later
+        self.inputs: list[Tensor] = []
+        self.own_nodes: set[object] = set()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with frame_with(derivative=self):
+            try:
+                HIDDEN_CALLS.hold(id(self), current_frame())
+                yield
+            finally:
+                HIDDEN_CALLS.release(id(self))
+
+    @contextlib.contextmanager
+    def recording(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        with torch.enable_grad(), self.running():
+            self.inputs = [*map(self._variable, tensors)]
+            yield
+
+    def _variable(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and self.keeps_graph:
+            return tensor.view_as(tensor) if is_dense(tensor) else tensor.clone()
+        variable = tensor.detach().requires_grad_()
+        self.own_nodes.add(torch.autograd.graph.get_gradient_edge(variable).node)
+        return variable
+
+    def adopted(self, value: T) -> T:
+        """An argument that is not differentiated, as the function gets it."""
+        return value
+
+    def released(self, tensor: Tensor) -> Tensor:
+        """A result, as the caller gets it. It keeps its graph only if the caller can use that."""
+        if not tensor.requires_grad:
+            return tensor
+        is_useful = self.keeps_graph and leads_to_other_leaves(tensor, self.own_nodes)
+        return tensor if is_useful else tensor.detach()
+
+    def can_recompute(self) -> bool:
+        """Whether a checkpoint's backward will find the transforms that are running now."""
+        return current_level() is None
+
+    def slopes(
+        self, outputs: Sequence[Tensor], seeds: Sequence[Any], keeps: bool, records: bool
+    ) -> list[Tensor]:
+        pairs = [pair for pair in zip(outputs, seeds, strict=True) if pair[0].requires_grad]
+        found: Sequence[Tensor | None] = [None] * len(self.inputs)
+        if pairs:
+            outputs, seeds = zip(*pairs, strict=True)
+            found = torch.autograd.grad(
+                outputs, self.inputs, seeds, keeps, records, allow_unused=True
+            )
+        slopes = zip(self.inputs, found, strict=True)
+        return [torch.zeros_like(x) if slope is None else slope for x, slope in slopes]
+
+
+class _Leveled(Derivative):
+    @contextlib.contextmanager
+    def recording(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        with gradient_level() as self.level, super().recording(tensors):
+            yield
+
+    def _variable(self, tensor: Tensor) -> Tensor:
+        return wrap_for_grad(tensor, self.level).requires_grad_()
+
+    def adopted(self, value: Any) -> Any:
+        """With this level's wrapper, `requires_grad_()` works on it."""
+        is_mapped = type(value) is Tensor and is_batchedtensor(value) and not vars(value)
+        return (
+            wrap_for_grad(value, self.level) if is_mapped and value.is_floating_point() else value
+        )
+
+    def released(self, tensor: Tensor) -> Tensor:
+        return unwrap_for_grad(tensor, self.level)
+
+    def can_recompute(self) -> bool:
+        return self.is_last and not self.pulls_later and current_level() == self.level
+
+
+def _with_derivative(work: Callable[[Derivative], T], pulls_later: bool) -> T:
+    is_outermost = current_level() is None and current_frame().derivative is None
+    if is_outermost and not torch.is_inference_mode_enabled():
+        try:
+            return work(Derivative(pulls_later))
+        except RuntimeError as error:  # only a level's wrapper lets autograd save such a tensor
+            if not saves_inference_tensor(error):
+                raise
+    return work(_Leveled(pulls_later))
+
+
+def gradient(func: Flat, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+    """The gradient of `func(*tensors)` by each tensor, its value and its aux."""
+
+    def work(derivative: Derivative) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+        with derivative.recording(tensors):
+            value, aux = func(*derivative.inputs)
+            if not isinstance(value, Tensor) or value.dim():
+                is_tensor = isinstance(value, Tensor)
+                got = f"shape {list(value.shape)}" if is_tensor else f"a {type(value).__name__}"
+                raise Problem(
+                    f"the function must return a scalar Tensor, but it returned {got}. Sum it, or "
+                    "use jacrev or vjp.",
+                    RuntimeError,
+                )
+            records = not derivative.is_last
+            slopes = derivative.slopes([value], [None], keeps=records, records=records)
+            release = derivative.released
+            return [*map(release, slopes)], release(value), [*map(release, aux)]
+
+    return with_rules(lambda: _with_derivative(work, pulls_later=False))
+
+
+class Pullback:
+    """`outputs` and `aux` of `func(*tensors)`. Calling it with cotangents gives the slopes."""
+
+    def __init__(self, func: Flat, tensors: Sequence[Tensor]) -> None:
+        def work(derivative: Derivative) -> None:
+            self.derivative = derivative
+            with derivative.recording(tensors):
+                self.recorded, aux = func(*derivative.inputs)
+                self.outputs = [*map(derivative.released, self.recorded)]
+                self.aux = [*map(derivative.released, aux)]
+
+        with_rules(lambda: _with_derivative(work, pulls_later=True))
+
+    def __call__(
+        self, seeds: Sequence[Tensor], keeps: bool = True, records: bool | None = None
+    ) -> list[Tensor]:
+        derivative = self.derivative
+        if records is None:
+            records = torch.is_grad_enabled() and (
+                bool(derivative.level)
+                or not only_maps_are_running()
+                or any(map(requires_grad, (*self.outputs, *seeds)))
+            )
+
+        def work() -> list[Tensor]:
+            with derivative.running(), torch.inference_mode(False):
+                return derivative.slopes(self.recorded, seeds, keeps, records)
+
+        return with_rules(work)
