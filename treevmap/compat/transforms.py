@@ -96,6 +96,17 @@ def forward_ad_is_on() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_recording() -> bool:
+    """Whether either mode of autograd would follow an op."""
+    return torch.is_grad_enabled() or (forward_ad_is_on() and torch._C._is_fwd_grad_enabled())
+
+
+@contextlib.contextmanager
+def not_recording() -> Iterator[None]:
+    with torch.no_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(False):
+        yield
+
+
 def layers(tensor: Tensor) -> list[Tensor]:
     """`tensor`, and what each transform's wrapper holds. A trace sees only the outermost."""
     found = [tensor]

@@ -1,6 +1,7 @@
 """Attention: the examples join the kernel's own batch dim."""
 
 import math
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from treevmap.compat.devices import autocast_is_on
-from treevmap.compat.operators import Op, aten_op
+from treevmap.compat.dispatch import no_autocast
+from treevmap.compat.operators import Op, aten_op, decomposed
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import innermost_vmap
+from treevmap.rules.derivatives import is_beyond_one_backward
 from treevmap.rules.registry import (
     before_transforms,
     decomposition,
@@ -22,6 +25,7 @@ from treevmap.runtime.level import Level
 
 _IN_PLAIN_OPS: Any = aten_op("_scaled_dot_product_attention_math")
 _CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
+_LARGEST_BATCH = 65_535  # that CUDA's fused kernels can launch
 
 
 def _folded_mask(level: Level, mask: Tensor | None, query: Tensor) -> Tensor | None:
@@ -53,28 +57,41 @@ def _attention(
     if not (level.maps(key) or level.maps(value) or level.maps(mask) or is_causal) and mask is None:
         # Shared keys are not copied: the examples become more queries.
         return level.unfold(op(level.fold(query, -2), key, value, **options), -2).contiguous()
-    folded = level.fold(query), level.fold(key), level.fold(value)
-    return level.unfold(op(*folded, _folded_mask(level, mask, query), 0.0, is_causal, **options))
+    folded = *map(level.fold, tensors), _folded_mask(level, mask, query)
+    if query.is_cpu or len(folded[0]) <= _LARGEST_BATCH:
+        return level.unfold(op(*folded, 0.0, is_causal, **options))
+    parts = [repeat(t) if t is None or len(t) == 1 else t.split(_LARGEST_BATCH) for t in folded]
+    results = [op(*part, 0.0, is_causal, **options) for part in zip(*parts, strict=False)]
+    return level.unfold(torch.cat(results))
 
 
 @before_transforms("scaled_dot_product_attention")
 def _unfused(
     op: Op, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, *args: Any, **options: Any
 ) -> Any:
-    """`grad` would pick an accelerator's fused kernel, whose backward has no batching rule."""
-    if (
-        query.is_cpu
-        or innermost_vmap() is not None
-        or not is_any_batched([query, key, value, mask])
-    ):
+    """The fused kernels have no forward mode and no second derivative.
+
+    `grad` picks one before vmap sees the op, and on an accelerator its backward has no rule.
+    """
+    tensors = [query, key, value, mask]
+    would_loop = not query.is_cpu and innermost_vmap() is None and is_any_batched(tensors)
+    if not (would_loop or is_beyond_one_backward()):
         return NotImplemented
-    device = query.device.type
-    is_cast = autocast_is_on() and query.dtype != torch.get_autocast_dtype(device)
-    if is_cast or not query.dtype == key.dtype == value.dtype:
+    if autocast_is_on() and torch.is_autocast_enabled(device := query.device.type):
+        query, key, value, mask = (_cast(t, torch.get_autocast_dtype(device)) for t in tensors)
+    if not query.dtype == key.dtype == value.dtype:
         return NotImplemented
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
-    return _IN_PLAIN_OPS(query, key, value, mask, *args, **options)[0]
+    with no_autocast():  # it would narrow the scores, which the op keeps in float32
+        return decomposed(_IN_PLAIN_OPS, query, key, value, mask, *args, **options)[0]
+
+
+def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Any:
+    """As autocast does, which leaves float64 alone."""
+    if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64:
+        return tensor
+    return tensor.to(dtype)
 
 
 @rule(_CPU_KERNEL, f"{_CPU_KERNEL}_backward")

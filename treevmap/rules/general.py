@@ -11,6 +11,7 @@ from treevmap.compat.tensors import requires_grad
 from treevmap.core.errors import Refused
 from treevmap.rules import (  # noqa: F401 - they come first
     attention,
+    derivatives,
     embeddings,
     folded,
     foreach,

@@ -79,6 +79,12 @@ def _lengths(level: Level, lengths: Tensor | Sequence[int]) -> Any:
     return level.fold(lengths) if isinstance(lengths, Tensor) else [*lengths] * level.size
 
 
+@rewrite(*[f"_use_{x}_ctc_loss{end}" for x in ("cudnn", "miopen") for end in ("", ".Tensor")])
+def _uses_vendor_ctc(*args: Any) -> bool:
+    """On a GPU, `ctc_loss` asks this first. Only torch's own kernel has a rule."""
+    return False
+
+
 @rule("_ctc_loss", "_ctc_loss.Tensor")
 def _ctc(
     level: Level,
