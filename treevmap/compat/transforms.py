@@ -53,6 +53,7 @@ __all__ = [
 
 level_of, unwrap_at, wrap_at = maybe_get_level, _unwrap_batched, _add_batch_dim
 open_level, close_level = _vmap_increment_nesting, _vmap_decrement_nesting
+_MODES = {TransformType.Grad: "r", TransformType.Jvp: "f"}
 _ANY_TENSOR = torch.empty(0, device="cpu")
 
 
@@ -66,9 +67,10 @@ def gradient_level() -> Iterator[int]:
         yield number
 
 
-def derivative_levels() -> int:
-    """How many of the running transforms are reverse-mode ones."""
-    return sum(layer.key() == TransformType.Grad for layer in get_interpreter_stack() or ())
+def derivative_modes() -> str:
+    """A letter for each running transform, outermost first: "r" for reverse, "f" for forward."""
+    modes = "".join(_MODES.get(layer.key(), "") for layer in get_interpreter_stack() or ())
+    return "f" + modes if forward_ad_is_on() and "f" not in modes else modes  # plain dual tensors
 
 
 def only_maps_are_running() -> bool:

@@ -13,7 +13,7 @@ from treevmap.compat.dispatch import no_autocast
 from treevmap.compat.operators import Op, aten_op, decomposed
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import innermost_vmap
-from treevmap.rules.derivatives import is_beyond_one_backward
+from treevmap.rules.derivatives import modes_around
 from treevmap.rules.registry import (
     before_transforms,
     decomposition,
@@ -75,7 +75,7 @@ def _unfused(
     """
     tensors = [query, key, value, mask]
     would_loop = not query.is_cpu and innermost_vmap() is None and is_any_batched(tensors)
-    if not (would_loop or is_beyond_one_backward()):
+    if not would_loop and modes_around(tensors) in ("", "r"):
         return NotImplemented
     if autocast_is_on() and torch.is_autocast_enabled(device := query.device.type):
         query, key, value, mask = (_cast(t, torch.get_autocast_dtype(device)) for t in tensors)

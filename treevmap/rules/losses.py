@@ -10,11 +10,11 @@ from treevmap.compat.operators import Op
 from treevmap.rules.registry import decomposition, rewrite, rule
 from treevmap.runtime.level import Level
 
-_NONE, _MEAN, _SUM = range(3)
+_NONE, MEAN, _SUM = range(3)
 
 
-def _reduced(losses: Tensor, reduction: int) -> Tensor:
-    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+def reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == _NONE else losses.mean() if reduction == MEAN else losses.sum()
 
 
 @rule("mse_loss", "smooth_l1_loss", "huber_loss", replaces=True)
@@ -26,14 +26,14 @@ def _broadcast_first(level: Level, op: Op, x: Tensor, target: Tensor, *settings:
 
 
 @rewrite("soft_margin_loss")
-def _soft_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
-    return _reduced((-x * target.expand(x.shape)).exp().log1p().to(x.dtype), reduction)
+def _soft_margin(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    return reduced((-x * target.expand(x.shape)).exp().log1p().to(x.dtype), reduction)
 
 
 @rewrite("soft_margin_loss_backward")
 def _soft_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     slope = -target * grad * (-target * x).sigmoid()
-    return slope / x.numel() if reduction == _MEAN else slope
+    return slope / x.numel() if reduction == MEAN else slope
 
 
 @decomposition("multi_margin_loss")
@@ -43,7 +43,7 @@ def _multi_margin(
     p: int = 1,
     margin: float = 1,
     weight: Tensor | None = None,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
 ) -> Any:
     scores, labels = torch.atleast_2d(x), target.reshape(-1, 1)
     if x.dim() > 2 or target.dim() > 1 or len(labels) != len(scores) or p not in (1, 2):
@@ -52,7 +52,7 @@ def _multi_margin(
     gaps = gaps if weight is None else gaps * weight.reshape(-1)[labels]
     is_other = labels != torch.arange(scores.shape[1], device=x.device)
     losses = torch.where(is_other, gaps, 0).mean(1)
-    return _reduced(losses.reshape(target.shape), reduction)
+    return reduced(losses.reshape(target.shape), reduction)
 
 
 @rule("multilabel_margin_loss_forward")
@@ -61,7 +61,7 @@ def _multilabel(level: Level, op: Op, x: Tensor, target: Tensor, reduction: int)
         return NotImplemented
     losses, is_target = op(*[level.fold(torch.atleast_2d(t)) for t in (x, target)], _NONE)
     losses = level.unfold(losses).reshape(x.shape[:-1])
-    return _reduced(losses, reduction), level.unfold(is_target).reshape(target.shape)
+    return reduced(losses, reduction), level.unfold(is_target).reshape(target.shape)
 
 
 @rule("multilabel_margin_loss_backward")
@@ -69,7 +69,7 @@ def _multilabel_backward(
     level: Level, op: Op, grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Any:
     count = len(torch.atleast_2d(x))
-    grad = level.fold((grad / count if reduction == _MEAN else grad).expand(count))
+    grad = level.fold((grad / count if reduction == MEAN else grad).expand(count))
     scores, labels, flags = (level.fold(torch.atleast_2d(t)) for t in (x, target, is_target))
     slopes = op(grad.contiguous(), scores, labels, _NONE, flags.contiguous())
     return level.unfold(slopes).reshape(x.shape)

@@ -23,6 +23,7 @@ from treevmap.compat.operators import (
 )
 from treevmap.compat.tensors import has_values
 from treevmap.compat.transforms import (
+    forward_ad_is_on,
     innermost_vmap,
     is_batched,
     load_decompositions,
@@ -128,7 +129,8 @@ def decomposition(*names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         @before_transforms(*names)
         def if_batched(op: Op, *args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs) if is_any_batched(args) else NotImplemented
+            is_needed = is_any_batched(args) or forward_ad_is_on()  # most have no forward mode
+            return function(*args, **kwargs) if is_needed else NotImplemented
 
         return function
 
