@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch._C import _is_any_autocast_enabled
@@ -43,3 +44,9 @@ def widest_float(device: torch.device) -> torch.dtype:
 def back_on(default: torch.device) -> AbstractContextManager[object]:
     """Brings back a default device. torch sets it aside in backward, and in a mapped Function."""
     return nullcontext() if default.type == torch.get_default_device().type == "cpu" else default
+
+
+def multiplies_in_full_precision(device: torch.device) -> bool:
+    """False if torch may round the float32 inputs of a matrix product to TF32 or bfloat16."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("none", "ieee")

@@ -1,7 +1,7 @@
 """The private names in torch that `runtime.installs` replaces, each as its owner and its name."""
 
 import torch
-from torch._functorch import apis, eager_transforms
+from torch._functorch import apis, autograd_function, eager_transforms
 from torch.autograd import function
 from torch.nn.modules import module
 from torch.utils import checkpoint
@@ -18,3 +18,4 @@ BUFFER_HOOKS = module, "_global_buffer_registration_hooks"
 SCRIPT_CALLS = (torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")
 REENTRANT_CHECKPOINT = checkpoint, "CheckpointFunction"
 OTHER_CHECKPOINT = checkpoint, "_checkpoint_without_reentrant_generator"
+ARGUMENTS_OF_VMAP_RULE = autograd_function, "unwrap_batched"

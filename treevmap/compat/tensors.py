@@ -179,3 +179,11 @@ def is_true_for_all(flags: Tensor) -> bool:
 
 
 key_of_storage = operator.attrgetter("_cdata")  # as `storage_key` gives it
+
+
+def is_held_only_by_caller(tensor: Tensor) -> bool:
+    """In a kernel: whether only Python and the op's list of arguments refer to it."""
+    return bool(tensor._use_count() <= 2)  # type: ignore[attr-defined]
+
+
+reshaped = torch.ops.aten._unsafe_view.default  # a view, but a new tensor in autograd's eyes

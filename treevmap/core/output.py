@@ -92,6 +92,10 @@ class Reduced(OutputLeaf):
         """The state for the rows of both."""
         raise NotImplementedError
 
+    def settled(self) -> "Reduced":
+        """The same state, without work put off. That would keep its chunk's memory alive."""
+        return self
+
 
 class PerRow(OutputLeaf):
     """One object for each row, such as strings or the members of a lazy stack."""

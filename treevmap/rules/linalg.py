@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import is_in_backward
 from treevmap.compat.operators import Op
-from treevmap.compat.transforms import level_of
+from treevmap.compat.transforms import is_batched, level_of
 from treevmap.rules import products
 from treevmap.rules.dtypes import promoted
 from treevmap.rules.factored.catching import is_factoring
@@ -39,8 +39,9 @@ def _product(level: Level, op: Op, left: Tensor, right: Tensor) -> Any:
     ndim = 2 if op is torch.ops.aten.mm.default else 3
     if left.dim() != ndim or right.dim() != ndim:
         return NotImplemented
-    if ndim == 2 and level.maps(left) and level.maps(right):
-        return products.of_matrices(level, left, right)
+    are_batched = ndim == 2 and is_batched(left) and is_batched(right)
+    if are_batched and (product := products.of_matrices(left, right)) is not NotImplemented:
+        return product
     if not level.maps(left):
         if _is_thin(left, right):
             return level.unfold(op(level.fold(right.mT, -2), left.mT), -2).mT.contiguous()
@@ -89,6 +90,8 @@ def _solve_factored(
     level: Level, op: Op, factors: Tensor, pivots: Tensor, sides: Tensor, **options: Any
 ) -> Any:
     def solve(factors: Tensor, pivots: Tensor, sides: Tensor) -> Any:
+        if factors.shape[-3:-2] == (1,):  # the kernel steps by this dim's stride, whatever its size
+            factors = factors.mT.clone(memory_format=torch.contiguous_format).mT
         return op(factors, pivots.contiguous(), sides, **options)
 
     return _solved(level, solve, [factors, pivots], sides, options.get("left", True))

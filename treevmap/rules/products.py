@@ -8,20 +8,23 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.operators import Op
-from treevmap.rules.factored.catching import caught, is_factoring
-from treevmap.rules.factored.terms import Block, Lookup, Outer, full, widened
-from treevmap.rules.registry import rule
+from treevmap.compat.tensors import is_held_only_by_caller, take_place
+from treevmap.compat.transforms import is_batched, physical
+from treevmap.rules.factored.catching import Examples, can_factor, caught, is_factoring
+from treevmap.rules.factored.tensor import Factored
+from treevmap.rules.factored.terms import Block, Lookup, Outer, are_cheaper, full, widened
+from treevmap.rules.registry import before_transforms, rule
 from treevmap.runtime.level import Level
 
 aten = torch.ops.aten
-_SMALLEST = 1024  # entries. For less, the bookkeeping costs more than the matrices.
+SMALLEST = 1024  # entries. For less, the bookkeeping costs more than the matrices.
 
 
-def _applies(level: Level, entries: int, *tensors: Tensor) -> bool:
-    """Whether to keep factors: only at the outermost level, for plain floats of one dtype."""
-    if level.number != 1 or entries < _SMALLEST or not is_factoring():
+def _applies(entries: int, *tensors: Tensor) -> bool:
+    """Whether to keep factors: only for plain floats of one dtype."""
+    if entries < SMALLEST or not can_factor():
         return False
-    rows = [*map(level.rows, tensors)]
+    rows = [*map(physical, tensors)]
     are_plain = all(type(t) is Tensor and t.numel() and t.dtype == rows[0].dtype for t in rows)
     return are_plain and rows[0].is_floating_point()
 
@@ -36,7 +39,7 @@ def _private_copy(factor: Tensor) -> Tensor:
 
 def _block_of_product(left: Tensor, right: Tensor) -> Block:
     (_, height, inner), width = left.shape, right.shape[2]
-    if inner * (height + width) > height * width:
+    if not are_cheaper(inner * (height + width), (height, width)):
         return Block((height, width), [full(torch.bmm(widened(left), widened(right)))])
     return Block((height, width), [Outer(_private_copy(left.mT), _private_copy(right))])
 
@@ -46,15 +49,17 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return caught(aten.bmm.default, (left, right), shape, _block_of_product)
 
 
-def of_matrices(level: Level, left: Tensor, right: Tensor) -> Any:
-    if left.shape[1] != len(right) or not _applies(level, len(left) * right.shape[1], left, right):
+def of_matrices(left: Tensor, right: Tensor) -> Any:
+    shape = left.shape[0], right.shape[1]
+    if left.shape[1] != right.shape[0] or not _applies(math.prod(shape), left, right):
         return NotImplemented
-    return level.wrap(_product(level.rows(left), level.rows(right)))
+    examples = Examples(left, right)
+    return examples.wrap(_product(examples.rows(left), examples.rows(right)), shape)
 
 
 @rule("outer", "ger", replaces=True, when=lambda *_: is_factoring())
 def _outer(level: Level, op: Op, a: Tensor, b: Tensor) -> Any:
-    return of_matrices(level, a[:, None], b[None]) if a.dim() == b.dim() == 1 else NotImplemented
+    return of_matrices(a[:, None], b[None]) if a.dim() == b.dim() == 1 else NotImplemented
 
 
 @rule("embedding_dense_backward", replaces=True, when=lambda *_: is_factoring())
@@ -62,18 +67,19 @@ def _table_gradient(
     level: Level, op: Op, grad: Tensor, indices: Tensor, count: int, padding: int, scales: bool
 ) -> Any:
     width = grad.shape[-1]
-    if scales or not _applies(level, count * width, grad):
+    if scales or not _applies(count * width, grad):
         return NotImplemented
-    ids, rows = level.rows(indices.reshape(-1)).long(), level.rows(grad.reshape(-1, width))
+    examples = Examples(grad, indices)
+    ids, rows = examples.rows(indices.reshape(-1)).long(), examples.rows(grad.reshape(-1, width))
     rows = rows if padding < 0 else rows.masked_fill((ids == padding)[..., None], 0)
-    starts = torch.arange(level.size, device=ids.device)[:, None] * count
+    starts = torch.arange(examples.count, device=ids.device)[:, None] * count
 
     def block_of(rows: Tensor, places: Tensor, *_: Any) -> Block:
-        block = Block((count, width), [Lookup(places % count, _private_copy(rows))])
-        return block if places.shape[1] <= count else Block(block.shape, [full(block.dense())])
+        return Block((count, width), [Lookup(places % count, _private_copy(rows))])
 
-    args, shape = (rows, ids + starts, level.size * count, -1, False), (level.size * count, width)
-    return level.wrap(caught(op, args, shape, block_of).view(level.size, count, width))
+    height = examples.count * count
+    tables = caught(op, (rows, ids + starts, height, -1, False), (height, width), block_of)
+    return examples.wrap(tables, (count, width))
 
 
 def _patches(x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:
@@ -94,16 +100,17 @@ def _filter_gradient(
     if (
         not wanted[1]
         or is_transposed
-        or level.maps(weight)
-        or not _applies(level, weight.numel(), grad, x)
+        or is_batched(weight)
+        or not _applies(weight.numel(), grad, x)
     ):
         return NotImplemented
     others = [wanted[0], False, wanted[2]]
     of_x, _, of_bias = op(grad, x, weight, *rest[:-1], others) if any(others) else [None] * 3
     kernel = weight.shape[2:]
     steps = [[*values] * (len(kernel) // len(values)) for values in steps]
-    left = level.rows(grad).transpose(1, 2).flatten(2)
-    right = _patches(level.rows(x), kernel, *steps).mT
+    examples = Examples(grad, x)
+    left = examples.rows(grad).transpose(1, 2).flatten(2)
+    right = _patches(examples.rows(x), kernel, *steps).mT
     if groups == 1:
         rows = _product(left, right)
     else:  # each group has its own product, and they are small
@@ -111,8 +118,20 @@ def _filter_gradient(
         shape = (len(left), left.shape[1], right.shape[1])
 
         def block_of(left: Tensor, right: Tensor) -> Block:
-            matrices = torch.bmm(widened(left), widened(right)).view(level.size, len(weight), -1)
+            matrices = torch.bmm(widened(left), widened(right)).view(-1, len(weight), shape[2])
             return Block((len(weight), shape[2]), [full(matrices)])
 
         rows = caught(aten.bmm.default, (left, right.mT), shape, block_of)
-    return of_x, level.wrap(rows.view(level.size, *weight.shape)), of_bias
+    return of_x, examples.wrap(rows, weight.shape), of_bias
+
+
+@before_transforms(
+    *("t_", "transpose_", "unsqueeze_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "as_strided_")
+)
+def _change_of_view(op: Op, tensor: Tensor, *args: Any) -> Any:
+    """Autograd replays the steps that made a view of a `Factored`, and would miss this one."""
+    if type(physical(tensor)) is not Factored or not is_held_only_by_caller(tensor):
+        return NotImplemented
+    view = getattr(aten, op.overloadpacket.__name__.rstrip("_"))(tensor, *args)
+    take_place(tensor, view)
+    return tensor

@@ -15,6 +15,7 @@ from treevmap.compat.graph import leads_to_other_leaves
 from treevmap.compat.tensors import is_dense, requires_grad
 from treevmap.compat.transforms import (
     current_level,
+    forward_ad_is_on,
     gradient_level,
     is_batchedtensor,
     only_maps_are_running,
@@ -98,9 +99,10 @@ class Derivative:
         found: Sequence[Tensor | None] = [None] * len(self.inputs)
         if pairs:
             outputs, seeds = zip(*pairs, strict=True)
-            found = torch.autograd.grad(
-                outputs, self.inputs, seeds, keeps, records, allow_unused=True
-            )
+            with frame_with(is_factoring=not forward_ad_is_on()):
+                found = torch.autograd.grad(
+                    outputs, self.inputs, seeds, keeps, records, allow_unused=True
+                )
         slopes = zip(self.inputs, found, strict=True)
         return [torch.zeros_like(x) if slope is None else slope for x, slope in slopes]
 

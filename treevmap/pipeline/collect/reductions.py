@@ -13,6 +13,8 @@ from treevmap.compat.tensors import has_tangent, is_free_to_reuse, requires_grad
 from treevmap.core.errors import Problem, mismatch
 from treevmap.core.output import Reduced, describe_tensor
 from treevmap.core.rows import Rows
+from treevmap.rules.factored.tensor import Factored, as_dense
+from treevmap.rules.factored.totals import add_into, lazy_sum
 
 State = tuple[Tensor, ...]
 
@@ -122,13 +124,20 @@ class Sum(Reduction):
 
     @classmethod
     def start(cls, rows: Tensor) -> State:
-        return (rows.sum(0, dtype=_wide(rows.dtype)),)
+        return (lazy_sum(rows, _wide(rows.dtype)),)
+
+    def settled(self) -> Self:
+        return self.with_tensors([as_dense(self.state[0])])
+
+    def finish(self, count: int) -> Tensor:
+        return as_dense(self.state[0])
 
     def merge(self, other: State) -> State:
         """Adding in place saves a copy of, say, all of a model's gradients."""
         (ours,), (theirs,) = self.state, other
-        is_plain = all(type(t) is Tensor and is_free_to_reuse(t) for t in (ours, theirs))
-        return (ours.add_(theirs) if is_plain else ours + theirs,)
+        is_plain = type(ours) is Tensor and type(theirs) in (Tensor, Factored)
+        is_plain = is_plain and is_free_to_reuse(ours) and is_free_to_reuse(theirs)
+        return (add_into(ours, theirs) if is_plain else ours + theirs,)
 
 
 class Mean(Sum):

@@ -102,7 +102,7 @@ class Fold(Sink):
     def add(self, rows: Rows, leaf: OutputLeaf) -> None:
         if self.state is None:
             assert isinstance(leaf, Reduced)
-            self.state = leaf
+            self.state = leaf.settled()
         elif type(leaf) is type(self.state):
             self.state = self.state.merged(leaf)
         else:

@@ -7,7 +7,7 @@ import torch
 from torch.compiler import is_compiling
 
 from treevmap.compat.replaceable import BACKWARD_OF_GRAD
-from treevmap.compat.transforms import current_level, forward_ad_is_on, is_last_derivative
+from treevmap.compat.transforms import forward_ad_is_on, is_last_derivative, only_maps_are_running
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.runtime.frame import current_frame, frame_with, is_in_call
@@ -35,7 +35,7 @@ class Factoring:
         self.execute = execute
 
     def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
-        if current_level() is not None or forward_ad_is_on():  # only the outermost map factors
+        if forward_ad_is_on() or not only_maps_are_running():
             return self.execute(program, chunk)
         with frame_with(is_factoring=True):
             if torch.is_grad_enabled():

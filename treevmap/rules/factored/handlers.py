@@ -1,18 +1,32 @@
 """The ops that a `Factored` answers without building its dense value."""
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from treevmap.compat.devices import widest_float
 from treevmap.compat.dispatch import no_dispatch_modes
-from treevmap.rules.factored.tensor import HANDLERS, Factored, Product, side_by_side, view_of
-from treevmap.rules.factored.terms import Block, full, widened
+from treevmap.rules.factored import forms
+from treevmap.rules.factored.forms import Form
+from treevmap.rules.factored.layout import NoFactors, order_of, strides_for
+from treevmap.rules.factored.tensor import (
+    HANDLERS,
+    Factored,
+    Joined,
+    Product,
+    as_dense,
+    factored,
+    view_of,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 aten = torch.ops.aten
+_KNOWN = (Factored, Tensor, nn.Parameter)
 
 
 def _handles(*ops: Any) -> Callable[[F], F]:
@@ -23,256 +37,277 @@ def _handles(*ops: Any) -> Callable[[F], F]:
     return register
 
 
-def _linear(value: Any) -> int | None:
-    """The dim of the examples, if `value` is still a plain sum of terms."""
-    return value.row_dim() if isinstance(value, Factored) and value.product.is_linear() else None
+def _require(condition: object) -> None:
+    if not condition:
+        raise NoFactors
 
 
-def _like(x: Factored, blocks: Sequence[Block], **how: Any) -> Factored:
-    return view_of(Product(blocks, x.dtype, **how), x.shape, x.stride())
+def _without(values: Sequence[int], dims: Collection[int]) -> list[int]:
+    return [value for index, value in enumerate(values) if index not in dims]
 
 
-def _layout(x: Tensor) -> list[tuple[int, int]]:
-    return [
-        (size, stride if size > 1 else 0) for size, stride in zip(x.shape, x.stride(), strict=True)
-    ]
+def _strided(x: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    if type(x) is Factored and x.content() is not None:
+        return view_of(x.product, shape, strides, x.device)
+    return (x.dense() if type(x) is Factored else x).as_strided(shape, strides)
 
 
-def _without(values: Sequence[int], dim: int) -> list[int]:
-    return [value for index, value in enumerate(values) if index != dim]
+def _broadcast(*tensors: Tensor) -> list[Tensor]:
+    """Views of one shape. Those that are dense by now become plain."""
+    ndim = max(x.dim() for x in tensors)
+    shapes = [(1,) * (ndim - x.dim()) + x.shape for x in tensors]
+    shape = [*map(max, zip(*shapes, strict=True))]
+    found = []
+    for x, own in zip(tensors, shapes, strict=True):
+        _require(type(x) in _KNOWN and not x.is_complex() and x.layout is torch.strided)
+        _require(all(size in (1, whole) for size, whole in zip(own, shape, strict=True)))
+        strides = (0,) * (ndim - x.dim()) + x.stride()
+        found.append(_strided(x, shape, [s * (n > 1) for s, n in zip(strides, own, strict=True)]))
+    _require(any(type(x) is Factored for x in found))
+    return found
 
 
-# ---------------------------------------------------------------- bookkeeping
+def _order(x: Tensor) -> Sequence[int] | None:
+    return order_of(x.shape, x.stride())
+
+
+# ---------------------------------------------------------------- views and copies
 
 
 @_handles(
     *(aten.view.default, aten._unsafe_view.default, aten.detach.default, aten.alias.default),
     *(aten.transpose.int, aten.permute.default, aten.t.default, aten.expand.default),
     *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+    aten.slice.Tensor,
 )
 def _view(op: Any, x: Factored, *args: Any, **kwargs: Any) -> Any:
     with no_dispatch_modes():
         shell = op(torch.empty_strided(x.shape, x.stride(), device="meta"), *args, **kwargs)
-    return view_of(x.product, shell.shape, shell.stride(), int(x.storage_offset()))
+    _require(shell.numel() >= x.numel())
+    with torch.inference_mode(x.is_inference()):  # a view is of the same kind as its base
+        return view_of(x.product, shell.shape, shell.stride(), x.device, int(x.storage_offset()))
 
 
 @_handles(aten.select.int)
 def _example(op: Any, x: Factored, dim: int, index: int) -> Any:
     """Selects one example's values, as auto mode does when a run goes on alone."""
-    is_example = x.product.count > 1 and dim == x.dim_of_examples()
-    values = x.product.example(index % x.product.count) if is_example else None
-    if values is None:
-        return NotImplemented
-    return values.as_strided(_without(x.shape, dim), _without(x.stride(), dim))
+    count = x.shape[dim := dim % x.dim()]
+    _require(-count <= index < count > 1 and count * x.stride(dim) == x.product.size)
+    values = x.product.example(index % count, count)
+    return values.as_strided(_without(x.shape, [dim]), _without(x.stride(), [dim]))
 
 
-def _in_order(x: Factored) -> Sequence[Block] | None:
-    """The blocks of a contiguous copy of `x`."""
-    if _linear(x) != 0:
-        return None
-    if x.is_contiguous():
-        return x.product.blocks
-    block, *others = x.product.blocks
-    is_transposed = x.dim() == 3 and x.shape[:0:-1] == block.shape and x.stride(1) == 1
-    turned = block.transposed() if is_transposed and not others else None
-    return None if turned is None else [turned]
+@_handles(aten.index_select.default)
+def _examples(op: Any, x: Any, dim: int, rows: Tensor) -> Any:
+    _require(type(x) is Factored and rows.dim() == 1 and len(rows) > 1)
+    dim %= x.dim()
+    if (cut := _cut_of([x])) is not None:
+        _require(dim != cut[0])
+        return _cat(op, [op(piece, dim, rows) for piece in _pieces(x, *cut)], cut[0])
+    shape = (*x.shape[:dim], len(rows), *x.shape[dim + 1 :])
+    return factored(forms.picked(x.form(), dim, rows.long()), shape, x.dtype)
 
 
-def _contiguous(blocks: Sequence[Block], like: Tensor, shape: Sequence[int]) -> Factored:
-    with no_dispatch_modes():
-        strides = torch.empty(shape, device="meta").stride()
-    return view_of(Product(blocks, like.dtype), shape, strides)
+@_handles(aten.clone.default, aten._to_copy.default)
+def _copy(op: Any, x: Factored, memory_format: Any = None, dtype: Any = None, **rest: Any) -> Any:
+    """A cast that rounds has to be real, or `g - g.half()` would be zero."""
+    dtype, keeps_order = dtype or x.dtype, memory_format in (None, torch.preserve_format)
+    _require(dtype.is_floating_point and torch.promote_types(x.dtype, dtype) == dtype)
+    _require((rest.get("device") or x.device) == x.device and not rest.get("pin_memory"))
+    _require(keeps_order or memory_format == torch.contiguous_format)
+    if (cut := _cut_of([x])) is not None:
+        return _cat(op, [piece.to(dtype) for piece in _pieces(x, *cut)], cut[0])
+    return factored(x.form(), x.shape, dtype, _order(x) if keeps_order else None)
 
 
-@_handles(aten.clone.default)
-def _clone(op: Any, x: Factored, memory_format: Any = None) -> Any:
-    if memory_format in (None, torch.preserve_format) and _linear(x) is not None:
-        return _like(x, x.product.blocks)
-    blocks = _in_order(x) if memory_format == torch.contiguous_format else None
-    return NotImplemented if blocks is None else _contiguous(blocks, x, x.shape)
+# ---------------------------------------------------------------- gradients side by side
 
 
 @_handles(aten.cat.default)
 def _cat(op: Any, parts: Sequence[Tensor], dim: int = 0) -> Any:
-    first = next(part for part in parts if isinstance(part, Factored))
-    count = first.product.count
-    if dim not in (1, -1) or any(
-        (p.dim(), len(p), p.dtype) != (2, count, first.dtype) for p in parts
-    ):
-        return NotImplemented
-    blocks: list[Block] = []
-    for part in parts:
-        part_blocks = _in_order(part) if isinstance(part, Factored) else None
-        dense = part.dense() if part_blocks is None and isinstance(part, Factored) else part
-        blocks += part_blocks or [Block((1, part.shape[1]), [full(dense.clone()[:, None])])]
-    return _contiguous(blocks, first, (count, sum(part.shape[1] for part in parts)))
+    first = parts[0]
+    _require(all(type(part) in _KNOWN for part in parts) and first.dim() > 1)
+    dim = dim + first.dim() * (dim < 0)
+    kinds = {(part.dim(), part.dtype, part.device, *_without(part.shape, [dim])) for part in parts}
+    if dim != first.dim() - 1 or len(kinds) > 1 or not all(part.numel() for part in parts):
+        return torch.cat([*map(as_dense, parts)], dim)
+    pieces = [
+        part.clone(memory_format=torch.contiguous_format).view(-1, part.shape[-1]) for part in parts
+    ]
+    shape = (*first.shape[:-1], sum(part.shape[-1] for part in parts))
+    product = Product(Joined(pieces), math.prod(shape), first.dtype)
+    return view_of(product, shape, strides_for(shape), first.device)
 
 
-# ---------------------------------------------------------------- arithmetic
+def _cut_of(tensors: Sequence[Tensor]) -> tuple[int, list[int]] | None:
+    """The dim along which one of the tensors consists of pieces, and their widths."""
+    for x in tensors:
+        if type(x) is Factored and isinstance(content := x.content(), Joined):
+            widths = [piece.shape[1] for piece in content.pieces]
+            dims = [*zip(x.shape, x.stride(), strict=True)]
+            _require((sum(widths), 1) in dims)
+            return dims.index((sum(widths), 1)), widths
+    return None
 
 
-def _scale_of(x: Factored, dim: int, other: Any) -> Tensor | None:
-    """`other` as one number for each example, if it is that."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    if isinstance(other, Real):
-        return torch.full((x.shape[dim],), float(other), dtype=dtype, device=x.device)
-    if type(other) is not Tensor or other.dim() > x.dim() or other.is_complex():
-        return None
-    shape = [1] * (x.dim() - other.dim()) + [*other.shape]
-    keeps_dtype = not other.dim() or torch.promote_types(x.dtype, other.dtype) == x.dtype
-    if not keeps_dtype or other.numel() != shape[dim] or shape[dim] not in (1, x.shape[dim]):
-        return None
-    return other.to(x.device, dtype, copy=True).reshape(-1).expand(x.shape[dim])
+def _pieces(x: Tensor, dim: int, widths: list[int]) -> Sequence[Tensor]:
+    if type(x) is not Factored:
+        return x.split(widths, dim)
+    _require(_cut_of([x]) == (dim, widths))
+    content, found = x.content(), []
+    assert isinstance(content, Joined)
+    for piece, width in zip(content.pieces, widths, strict=True):
+        shape, strides = [*x.shape], [step // sum(widths) * width for step in x.stride()]
+        shape[dim], strides[dim] = width, 1
+        found.append(_strided(piece, shape, strides))
+    return found
 
 
-def _in_base_order(x: Factored, dim: int, other: Any) -> Tensor | None:
-    """`other`, if all examples share it, flat and in the order of an example's entries."""
-    shape, strides = _without(x.shape, dim), _without(x.stride(), dim)
-    if type(other) is not Tensor or other.dtype != x.dtype or other.dim() > x.dim():
-        return None
-    other = other[(None,) * (x.dim() - other.dim())]
-    if _without(other.shape, dim) != shape or (other.shape[dim] > 1 and other.stride(dim)):
-        return None
-    order = sorted(range(len(shape)), key=lambda index: -strides[index])
-    return widened(other.select(dim, 0).permute(order).reshape(-1))
+def _by_pieces(
+    work: Callable[..., Tensor], tensors: Sequence[Tensor], cut: tuple[int, list[int]]
+) -> list[Tensor]:
+    return [work(*pieces) for pieces in zip(*[_pieces(x, *cut) for x in tensors], strict=True)]
 
 
-def _scaled(x: Factored, scale: Tensor) -> Any:
-    # Factors would misplace the NaNs of an infinite scale. On a device, asking would mean waiting.
-    if scale.is_cpu and not scale.isfinite().all():
-        return NotImplemented
-    return _like(x, [block.scaled(scale) for block in x.product.blocks])
+# ---------------------------------------------------------------- entry by entry
 
 
-@_handles(aten.mul.Tensor, aten.mul.Scalar)
-def _mul(op: Any, a: Any, b: Any) -> Any:
-    x, other = (a, b) if isinstance(a, Factored) else (b, a)
-    if (dim := _linear(x)) is None:
-        return NotImplemented
-    if isinstance(other, Factored):
-        is_square = other.product is x.product and _layout(other) == _layout(x)
-        return _like(x, x.product.blocks, is_squared=True) if is_square else NotImplemented
-    if (scale := _scale_of(x, dim, other)) is not None:
-        return _scaled(x, scale)
-    weights = _in_base_order(x, dim, other)
-    return (
-        NotImplemented if weights is None else _like(x, x.product.blocks, weights=weights.clone())
-    )
+def _operands(a: Any, b: Any) -> tuple[list[Tensor], torch.dtype]:
+    """Both as tensors of one shape, and the dtype of their product."""
+    with no_dispatch_modes():  # it needs no values
+        dtype, device = torch.result_type(a, b), (a if type(a) is Factored else b).device
+    _require(dtype.is_floating_point)
+    pair = [
+        torch.full((), float(x), dtype=widest_float(device), device=device)
+        if isinstance(x, Real)
+        else x.to(device)
+        if type(x) is Tensor and not x.dim()
+        else x
+        for x in (a, b)
+    ]
+    _require(pair[0].device == pair[1].device)
+    return _broadcast(*pair), dtype
 
 
-@_handles(aten.div.Tensor, aten.div.Scalar, aten.neg.default)
-def _div(op: Any, x: Any, other: Any = -1) -> Any:
-    scale = None if (dim := _linear(x)) is None else _scale_of(x, dim, other)
-    return NotImplemented if scale is None else _scaled(x, 1 / scale)
+@_handles(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+def _times(op: Any, a: Any, b: Any) -> Any:
+    (a, b), dtype = _operands(a, b)
+    if (cut := _cut_of([a, b])) is not None:
+        plain = op.overloadpacket.Tensor
+        return _cat(op, _by_pieces(lambda x, y: plain(x, y).to(dtype), (a, b), cut), cut[0])
+    divides = op.overloadpacket is aten.div
+    x, other = (a, b) if type(a) is Factored else (b, a)
+    _require(not divides or type(b) is Tensor)
+    if type(other) is Factored:
+        return factored(x.form().times(other.form()), x.shape, dtype, _order(x))
+    return factored(forms.times(x.form(), other, divides), x.shape, dtype, _order(x))
+
+
+@_handles(aten.neg.default)
+def _negative(op: Any, x: Factored) -> Any:
+    return _times(aten.mul.Scalar, x, -1)
 
 
 @_handles(aten.pow.Tensor_Scalar)
-def _pow(op: Any, x: Factored, exponent: Any) -> Any:
-    is_square = isinstance(exponent, Real) and exponent == 2 and _linear(x) is not None
-    return _like(x, x.product.blocks, is_squared=True) if is_square else NotImplemented
+def _square(op: Any, x: Factored, exponent: Any) -> Any:
+    _require(isinstance(exponent, Real) and exponent == 2)
+    return _times(aten.mul.Tensor, x, x)
 
 
-@_handles(aten.add.Tensor)
-def _add(op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
-    """The gradient of a weight that is used twice."""
-    if (
-        alpha != 1
-        or _linear(a) is None
-        or _linear(b) is None
-        or (a.shape, a.dtype) != (b.shape, b.dtype)
-    ):
-        return NotImplemented
-    is_alike = _layout(a) == _layout(b)
-    ours, theirs = (x.product.blocks if is_alike else _in_order(x) for x in (a, b))
-    if ours is None or theirs is None or [x.shape for x in ours] != [x.shape for x in theirs]:
-        return NotImplemented
-    pairs = zip(ours, theirs, strict=True)
-    blocks = [Block(x.shape, [*x.scaled_terms(), *y.scaled_terms()]) for x, y in pairs]
-    return _like(a, blocks) if is_alike else _contiguous(blocks, a, a.shape)
+@_handles(aten.add.Tensor, aten.sub.Tensor)
+def _plus(op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
+    if isinstance(a, Real) or isinstance(b, Real):  # Python's `sum` starts with 0
+        x, number = (a, b) if isinstance(b, Real) else (b, a)
+        _require(number == 0 and x is a)
+        return _copy(op, x)
+    (a, b), dtype = _operands(a, b)
+    if (cut := _cut_of([a, b])) is not None:
+        return _cat(op, _by_pieces(functools.partial(op, alpha=alpha), (a, b), cut), cut[0])
+    _require(type(a) is type(b))
+    alpha = alpha if op is aten.add.Tensor else -alpha
+    b = b if alpha == 1 else _times(aten.mul.Scalar, b, alpha)
+    return factored(forms.plus(a.form(), b.form()), a.shape, dtype, _order(a))
+
+
+@_handles(aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
+@_handles(aten.neg_.default, aten.pow_.Scalar, aten.add_.Tensor, aten.sub_.Tensor)
+def _in_place(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    _require(type(x) is Factored and x.content() is not None and _order(x) is not None)
+    twins = getattr(aten, op.overloadpacket.__name__.rstrip("_"))
+    twin = getattr(twins, "Tensor_Scalar" if twins is aten.pow else op.__name__.partition(".")[2])
+    result = HANDLERS[twin](twin, x, *args, **kwargs)
+    _require(type(result) is Factored and result.dtype == x.dtype and result.shape == x.shape)
+    _require(x.numel() == x.product.size and _order(result) == _order(x))
+    x.product.content = result.product.content
+    return x
 
 
 # ---------------------------------------------------------------- sums
 
 
-def _dots(product: Product, other: Tensor) -> Tensor:
-    pairs = zip(product.blocks, other.split(product.widths), strict=True)
-    return torch.stack([block.dot(part.view(block.shape)) for block, part in pairs]).sum(0)
+def _contracted(tensors: Sequence[Tensor], dims: Collection[int], dtype: torch.dtype) -> Tensor:
+    """The product of one or two tensors of one shape, summed over `dims`."""
+    shape, lazy = _without(tensors[0].shape, dims), [x for x in tensors if type(x) is Factored]
+    if (cut := _cut_of(tensors)) is not None:
+        working = dtype if dtype.itemsize >= 4 else torch.float32
+        sums = _by_pieces(lambda *pieces: _contracted(pieces, dims, working), tensors, cut)
+        if cut[0] in dims:
+            return functools.reduce(torch.add, sums).to(dtype)
+        return torch.cat(sums, len(_without(range(cut[0]), dims))).to(dtype)
+    if not lazy:  # a piece that was dense all along, such as a bias's gradient
+        every = [*range(tensors[0].dim())]
+        pairs = [item for x in tensors for item in (_unexpanded(x).to(dtype), every)]
+        return torch.einsum(*pairs, _without(every, dims)).expand(shape).contiguous()
+    weights = tuple(forms.part_of(x) for x in tensors if type(x) is not Factored)
+    form = functools.reduce(Form.times, [x.form() for x in lazy]).times(Form(weights=weights))
+    result = forms.contracted(form, dims, dtype)
+    if isinstance(result, Form):
+        return factored(result, shape, dtype)
+    return result.reshape(shape).contiguous()
 
 
-def _squared_norms(product: Product) -> Tensor:
-    return torch.stack([block.squared_norms() for block in product.blocks]).sum(0)
+def _unexpanded(x: Tensor) -> Tensor:
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
 
 
-def _reduced_dims(x: Tensor, dims: Sequence[int] | None) -> set[int]:
-    return {dim % x.dim() for dim in dims or range(x.dim())}
+def _reduced(x: Tensor, dims: Sequence[int] | None) -> set[int]:
+    found = {dim % x.dim() for dim in dims or range(x.dim()) if -x.dim() <= dim < x.dim()}
+    _require(not dims or len(found) == len(dims))  # torch has the words for that
+    return found
 
 
-def _per_example(x: Factored, dim: int, dims: set[int], values: Tensor, keepdim: bool) -> Tensor:
-    kept = [index for index in range(x.dim()) if keepdim or index not in dims]
-    return values.view([x.shape[index] if index == dim else 1 for index in kept])
+def _with_dims(result: Tensor, x: Tensor, dims: Collection[int], keepdim: bool) -> Tensor:
+    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    return result.view(shape) if keepdim else result
 
 
-def _covers_entries(x: Tensor, dim: int, dims: set[int]) -> bool:
-    return dim not in dims and all(i in dims or n == 1 for i, n in enumerate(x.shape) if i != dim)
-
-
-@_handles(aten.sum.dim_IntList)
-def _sum(op: Any, x: Factored, dims: Any, keepdim: bool = False, dtype: Any = None) -> Any:
-    dim, product, dims = x.row_dim(), x.product, _reduced_dims(x, dims)
-    if dtype is not None and not dtype.is_floating_point:
-        return NotImplemented
-    if dim is not None and dims == {dim} and not keepdim:
-        sums = [b.sum_of_squares() if product.is_squared else b.sum() for b in product.blocks]
-        total = side_by_side([part.flatten() for part in sums])
-        total = total if product.weights is None else total.mul_(product.weights)
-        total = total.to(dtype or x.dtype)
-        return total.as_strided(_without(x.shape, dim), _without(x.stride(), dim)).contiguous()
-    if dim is None or product.is_linear() or not _covers_entries(x, dim, dims):
-        return NotImplemented
-    values = _squared_norms(product) if product.weights is None else _dots(product, product.weights)
-    return _per_example(x, dim, dims, values.to(dtype or x.dtype), keepdim)
+@_handles(aten.sum.dim_IntList, aten.sum.default, aten.mean.dim, aten.mean.default)
+def _sum(op: Any, x: Factored, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    dims, dtype = _reduced(x, dims), dtype or x.dtype
+    _require(dtype.is_floating_point and x.content() is not None)
+    if op.overloadpacket is aten.mean:
+        x = _times(aten.div.Scalar, x, math.prod(x.shape[dim] for dim in dims))
+    return _with_dims(_contracted([x], dims, dtype), x, dims, keepdim)
 
 
 @_handles(aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim)
 def _norm(
     op: Any, x: Factored, order: Any = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
-    dim, dims = _linear(x), _reduced_dims(x, dims)
-    if (
-        dim is None
-        or order != 2
-        or dtype == torch.double != x.dtype
-        or not _covers_entries(x, dim, dims)
-    ):
-        return NotImplemented
-    return _per_example(
-        x, dim, dims, _squared_norms(x.product).sqrt().to(dtype or x.dtype), keepdim
-    )
+    dims, dtype = _reduced(x, dims), dtype or x.dtype
+    _require(order == 2 and dtype.is_floating_point and x.content() is not None)
+    squares = _contracted([x, x], dims, widest_float(x.device))
+    return _with_dims(squares.sqrt().to(dtype), x, dims, keepdim)
 
 
-@_handles(aten.bmm.default)
-def _dot(op: Any, a: Any, b: Any) -> Any:
-    """The forms that vmap gives to a dot product with a shared vector, or with itself."""
-    x, other = (a, b) if isinstance(a, Factored) else (b, a)
-    if (a.shape[1], b.shape[2]) != (1, 1) or _linear(x) != 0:
-        return NotImplemented
-    if isinstance(other, Factored):
-        if other.product is not x.product or _linear(other) != 0:
-            return NotImplemented
-        return _squared_norms(x.product).to(x.dtype).view(-1, 1, 1)
-    shared = _in_base_order(x, 0, other.mT)
-    return NotImplemented if shared is None else _dots(x.product, shared).to(x.dtype).view(-1, 1, 1)
-
-
-@_handles(aten.mv.default, aten.mm.default)
-def _dot_with_columns(op: Any, x: Any, other: Tensor) -> Any:
-    if _linear(x) != 0 or type(other) is not Tensor or x.dtype != other.dtype:
-        return NotImplemented
-    columns = widened(other).T if other.dim() == 2 else widened(other)[None]
-    if not 0 < len(columns) <= _MOST_QUERIES:
-        return NotImplemented
-    dots = [_dots(x.product, column.contiguous()) for column in columns]
-    return torch.stack(dots, 1).to(x.dtype).view(len(x), *other.shape[1:])
-
-
-_MOST_QUERIES = 8  # for more, one product with the dense value is as fast
+@_handles(aten.bmm.default, aten.mm.default, aten.mv.default, aten.dot.default)
+def _matrix_product(op: Any, a: Tensor, b: Tensor) -> Any:
+    ranks = {aten.bmm.default: (3, 3), aten.mm.default: (2, 2), aten.mv.default: (2, 1)}
+    _require((a.dim(), b.dim()) == ranks.get(op, (1, 1)) and a.dtype == b.dtype)
+    _require(a.device == b.device and a.numel() and b.numel())
+    _require(a.shape[-1] == b.shape[-min(2, b.dim())] and a.shape[:-2] == b.shape[:-2])
+    inner = a.dim() - 1
+    if b.dim() > 1:  # as (batch, rows, inner, columns)
+        a = _strided(a, (*a.shape, 1), (*a.stride(), 0))
+        b = _strided(b, (*b.shape[:-2], 1, *b.shape[-2:]), (*b.stride()[:-2], 0, *b.stride()[-2:]))
+    return _contracted(_broadcast(a, b), {inner}, a.dtype)

@@ -1,4 +1,4 @@
-"""A tensor that is held as blocks of factors, under vmap's wrapper, where the user never sees it.
+"""A tensor that is held as factors, under vmap's wrapper, where the user never sees it.
 
 It answers the ops in `HANDLERS` from the factors. Any other op builds the dense value, once, and
 from then on it and all its views stand for that.
@@ -6,66 +6,72 @@ from then on it and all its views stand for that.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import WrapperTensor, no_dispatch_modes, written_by
+from treevmap.compat.dispatch import WrapperTensor, no_autocast, no_dispatch_modes, written_by
 from treevmap.core.events import emit, listeners, running_examples
-from treevmap.rules.factored.terms import Block
+from treevmap.rules.factored.forms import Form, Network, Part, picked, values_of
+from treevmap.rules.factored.layout import NoFactors, in_memory, strides_for, viewed
+from treevmap.rules.factored.terms import Full
+from treevmap.runtime.frame import current_frame
 
-HANDLERS: dict[Any, Callable[..., Any]] = {}  # they may return NotImplemented
+HANDLERS: dict[Any, Callable[..., Any]] = {}  # they may raise `NoFactors`
+
+
+class Joined(NamedTuple):
+    """Matrices side by side, as `cat` gives them. Each is contiguous, and may be a `Factored`."""
+
+    pieces: Sequence[Tensor]
 
 
 class Product:
-    """The memory that a `Factored` and its views share: for each example, its blocks in a row.
+    """The memory that a `Factored` and its views share. A `Form` here has one dim: the position."""
 
-    With `is_squared` the entries are squared. With `weights` they are multiplied by those.
-    """
-
-    def __init__(
-        self,
-        blocks: Sequence[Block],
-        dtype: torch.dtype,
-        is_squared: bool = False,
-        weights: Tensor | None = None,
-    ) -> None:
-        self.blocks, self.dtype, self.is_squared, self.weights = blocks, dtype, is_squared, weights
-        self.count, self.device = len(blocks[0].terms[0][1]), blocks[0].terms[0][1].device
-        self.widths = [math.prod(block.shape) for block in blocks]
-        self.width = sum(self.widths)
+    def __init__(self, content: Form | Joined | None, size: int, dtype: torch.dtype) -> None:
+        self.content = content
+        self.size, self.dtype = size, dtype
+        self.is_shared = True  # whether other products may hold its blocks too
         self.values: Tensor | None = None
         self.taken: tuple[int, Tensor] | None = None  # one example's values, which may be written
-
-    def is_linear(self) -> bool:
-        return not self.is_squared and self.weights is None
 
     def dense(self) -> Tensor:
         if self.values is None:
             if listeners:
                 emit("dense gradient", running_examples())
-            values = side_by_side([block.dense().flatten(1) for block in self.blocks])
-            values = values.square_() if self.is_squared else values
-            values = values if self.weights is None else values.mul_(self.weights)
-            self.values, self.blocks = values.to(self.dtype), ()
+            self.values, self.content = self._built().reshape(-1).to(self.dtype), None
             if self.taken is not None:
-                self.values[self.taken[0]] = self.taken[1]
+                index, values = self.taken
+                self.values.view(-1, len(values))[index] = values
         return self.values
 
-    def example(self, index: int) -> Tensor | None:
+    def _built(self) -> Tensor:
+        content = self.content
+        if isinstance(content, Joined):
+            return torch.cat([*map(as_dense, content.pieces)], 1)
+        assert isinstance(content, Form)
+        term = content.blocks[0].value.terms[0]
+        if type(term) is Full and not self.is_shared:
+            return term.right
+        return values_of(content, (), self.dtype)
+
+    def example(self, index: int, count: int) -> Tensor:
         """One example's values, built without the others'. Only one index can be taken this way."""
-        if self.values is not None or not self.is_linear():
-            return None
-        if self.taken is None:
-            rows = torch.tensor([index], device=self.device)
-            parts = [block.picked(rows).flatten() for block in self.blocks]
-            self.taken = index, side_by_side(parts).to(self.dtype)
-        return self.taken[1] if self.taken[0] == index else None
+        if self.taken is None and isinstance(self.content, Form):
+            shape = (count, self.size // count)
+            form = seen(self.content, shape, strides_for(shape))
+            rows = torch.tensor([index], device=form.blocks[0].value.device)
+            self.taken = index, values_of(picked(form, 0, rows), (), self.dtype).reshape(-1)
+        if self.values is not None or self.taken is None or self.taken[0] != index:
+            raise NoFactors
+        return self.taken[1]
 
 
-def side_by_side(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+def seen(form: Form, shape: Sequence[int], strides: Sequence[int]) -> Form:
+    """The form of a view, from that of its memory."""
+    return form.mapped(lambda part: Part(part.value, viewed(part.dims[0], shape, strides)))
 
 
 class Factored(WrapperTensor):
@@ -77,6 +83,16 @@ class Factored(WrapperTensor):
     def dense(self) -> Tensor:
         return self.product.dense().as_strided(self.shape, self.stride(), self.storage_offset())
 
+    def content(self) -> Form | Joined | None:
+        """What stands for its memory, unless the user may have written there."""
+        return self.product.content if self.product.taken is None else None
+
+    def form(self) -> Form:
+        if not isinstance(content := self.content(), Form):
+            raise NoFactors
+        self.product.is_shared = True
+        return seen(content, self.shape, self.stride())
+
     def take_layout_of(self, changed: Tensor) -> None:
         """Adopt the shape and strides that an op such as `t_()` gave to the dense value."""
         values, start = self.product.dense(), changed.storage_offset()
@@ -85,33 +101,24 @@ class Factored(WrapperTensor):
         with no_dispatch_modes():
             torch.ops.aten.as_strided_.default(self, changed.shape, changed.stride(), start)
 
-    def row_dim(self) -> int | None:
-        """The dim of the examples, if the factors can still answer for all of them."""
-        return None if self.product.taken else self.dim_of_examples()
-
-    def dim_of_examples(self) -> int | None:
-        """The examples' dim, or None unless the other dims cover each example's entries once."""
-        product, reach, found = self.product, 1, None
-        if product.values is not None or self.numel() != product.count * product.width:
-            return None
-        for stride, size, dim in sorted(
-            zip(self.stride(), self.shape, range(self.dim()), strict=True)
-        ):
-            if size > 1 and stride != reach:
-                return None
-            is_rows = size == product.count and (stride == product.width or size == 1)
-            found = dim if is_rows and (found is None or dim < found) else found
-            reach *= size
-        return found
-
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, handler = kwargs or {}, HANDLERS.get(op)
-        result = NotImplemented if handler is None else handler(op, *args, **kwargs)
-        if result is not NotImplemented:
-            return result
+        if handler is not None and all(kind is Factored for kind in types):
+            try:
+                with no_autocast():
+                    result = handler(op, *args, **kwargs)
+                # Outside of all maps, as in a later backward pass, it could become a user's .grad.
+                is_exposed = type(result) is Factored and current_frame().level is None
+                if not is_exposed or op.is_view or result is args[0]:
+                    return result
+                return result.dense()
+            except NoFactors:
+                pass
+        if handler is None and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result  # below autograd, torch no longer takes a composite op apart
         result = op(*_densified(args), **{name: _densified(v) for name, v in kwargs.items()})
         written = [tensor for tensor in written_by(op, args, kwargs) if isinstance(tensor, Tensor)]
         if torch.Tag.inplace_view in op.tags and isinstance(args[0], Factored):
@@ -120,11 +127,39 @@ class Factored(WrapperTensor):
 
 
 def view_of(
-    product: Product, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+    product: Product,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    device: torch.device,
+    offset: int = 0,
 ) -> Factored:
-    tensor: Factored = Factored.wrapping(shape, strides, offset, product.dtype, product.device)
+    tensor: Factored = Factored.wrapping(shape, strides, offset, product.dtype, device)
     tensor.product = product
     return tensor
+
+
+def stored(form: Form, order: Sequence[int] | None) -> Form:
+    """The inverse of `seen`, for dims that lie in memory in this `order`."""
+    return form.mapped(lambda part: Part(part.value, (in_memory(part.dims, order),)))
+
+
+def factored(
+    form: Form, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
+) -> Factored:
+    device = form.blocks[0].value.device
+    if may_overflow(form, dtype):
+        raise NoFactors
+    product = Product(stored(form, order), math.prod(shape), dtype)
+    if len(form.blocks) > 1 or form.scales or form.weights:
+        Network(product.content)  # it raises now if the dense value could not be built later
+    return view_of(product, shape, strides_for(tuple(shape), order), device)
+
+
+def may_overflow(form: Form, dtype: torch.dtype) -> bool:
+    """Loss scaling relies on float16 overflowing where a loop's would."""
+    if dtype is not torch.float16 or form.blocks[0].value.device.type == "meta":
+        return False
+    return not form.peak() < torch.finfo(dtype).max
 
 
 def _densified(value: Any) -> Any:

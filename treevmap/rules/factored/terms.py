@@ -1,19 +1,22 @@
-"""The algebra: a matrix for each example, as a sum of terms that are cheaper than the matrix.
+"""A matrix for each example, as a sum of terms that take less memory than the matrices.
 
-Factors have the shape (examples, K, width), are private copies, and are never written to.
+A term's tensors are private, and have the examples along dim 0. Once normalized, their entries are
+near 1 and the magnitude is in `scale`, a float64 number for each example. So no step overflows or
+underflows unless the result does.
 """
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from treevmap.compat.devices import multiplies_in_full_precision, widest_float
+
 # Below this share of its parts' sizes, a norm from Gram matrices has lost too many digits.
 _LEAST_SHARE = 2e-3
-# If one factor's square exceeds this, the other's may underflow though their product matters.
-_LOPSIDED = 1e12
+_EXPONENT_BITS = {4: (torch.int32, 0xFF << 23), 8: (torch.int64, 0x7FF << 52)}
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -21,249 +24,292 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 
 
-def _flat(factor: Tensor) -> Tensor:
-    return factor.flatten(0, 1)
+def widest(tensor: Tensor) -> Tensor:
+    return tensor.to(widest_float(tensor.device))
 
 
-class Outer(NamedTuple):
-    """`left.mT @ right`."""
+def magnitudes(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    """The power of two just below the largest entry. It is 0 for zeros, and 1 if not finite."""
+    largest = tensor.amax(dims, True).maximum(tensor.amin(dims, True).neg_())
+    largest.add_(largest.sign(), alpha=torch.finfo(tensor.dtype).tiny)  # subnormals lack exponents
+    ints, bits = _EXPONENT_BITS[tensor.element_size()]
+    return largest.view(ints).bitwise_and_(bits).view(tensor.dtype).nan_to_num_(posinf=1)
 
-    left: Tensor
-    right: Tensor
 
-    def scaled(self, scale: Tensor) -> "Outer":
-        scale = scale[:, None, None]
-        if self.left.shape[2] <= self.right.shape[2]:
-            return Outer(self.left * scale, self.right)
-        return Outer(self.left, self.right * scale)
+def nonzero(divisor: Tensor) -> Tensor:
+    return divisor.clamp(min=torch.finfo(divisor.dtype).tiny)
 
-    def picked(self, rows: Tensor) -> "Outer":
-        return Outer(self.left[rows], self.right[rows])
 
-    def add_to(self, dense: Tensor, is_first: bool) -> None:
-        dense.baddbmm_(self.left.mT, self.right, beta=int(not is_first))
+class Term:
+    """`left` and `right` mean something else in each subclass. `scale` is None until normalized."""
+
+    def __init__(self, left: Tensor, right: Tensor, scale: Tensor | None = None) -> None:
+        self.left, self.right, self.scale = left, right, scale
+
+    def normalized(self) -> Tensor:
+        """Normalize in place, which keeps the value, and give the scale."""
+        if self.scale is None:
+            self.scale = self._normalize().view(-1)
+        return self.scale
+
+    def _normalize(self) -> Tensor:
+        sizes = magnitudes(self.right, (1, 2))
+        self.right.div_(nonzero(sizes))
+        return widest(sizes)
+
+    def scaled(self, scale: Tensor | None) -> Self:
+        if scale is None:
+            return self
+        scale = self.normalized() * scale
+        return type(self)(self.left, self.right, scale)
+
+    def picked(self, rows: Tensor) -> Self:
+        left, right = self.left.index_select(0, rows), self.right.index_select(0, rows)
+        return type(self)(left, right, None if self.scale is None else self.scale[rows])
+
+    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """`left` and `right`, with the scale applied."""
+        return self.left, self._with_scale(self.right, dtype)
+
+    def _with_scale(self, factor: Tensor, dtype: torch.dtype) -> Tensor:
+        scale = self.scale
+        return factor.to(dtype) if scale is None else factor * scale.to(dtype).view(-1, 1, 1)
+
+    def entries(self) -> int:
+        """How many numbers it holds for each example."""
+        return self.right.shape[1] * self.right.shape[2]
+
+    def add_to(self, matrices: Tensor, is_first: bool) -> None:
+        """With `is_first`, the target holds nothing yet."""
+        raise NotImplementedError
 
     def add_sum_to(self, total: Tensor, is_first: bool) -> None:
-        total.addmm_(_flat(self.left).T, _flat(self.right), beta=int(not is_first))
+        raise NotImplementedError
 
-    def dot(self, other: Tensor) -> Tensor:
+
+class Outer(Term):
+    """`left.mT @ right`. Both have the shape (examples, K, width)."""
+
+    def _normalize(self) -> Tensor:
+        lefts, rights = magnitudes(self.left, (2,)), magnitudes(self.right, (2,))
+        sizes = widest(lefts) * rights
+        largest = sizes.amax(1, True)
+        self.left.mul_(sizes.div_(nonzero(largest)).to(lefts.dtype).div_(nonzero(lefts)))
+        self.right.div_(nonzero(rights))
+        return largest
+
+    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if self.left.shape[2] < self.right.shape[2]:
-            return ((self.right @ other.T) * self.left).sum((1, 2))
-        return ((self.left @ other) * self.right).sum((1, 2))
+            return self._with_scale(self.left, dtype), self.right.to(dtype)
+        return self.left.to(dtype), self._with_scale(self.right, dtype)
 
+    def entries(self) -> int:
+        return self.left.shape[1] * (self.left.shape[2] + self.right.shape[2])
 
-class Lookup(NamedTuple):
-    """Zeros, with each row of `right` added to the row that `ids` names."""
-
-    ids: Tensor
-    right: Tensor
-
-    def scaled(self, scale: Tensor) -> "Lookup":
-        return Lookup(self.ids, self.right * scale[:, None, None])
-
-    def picked(self, rows: Tensor) -> "Lookup":
-        return Lookup(self.ids[rows], self.right[rows])
-
-    def add_to(self, dense: Tensor, is_first: bool) -> None:
-        spread = self.ids[..., None].expand(self.right.shape)
-        (dense.zero_() if is_first else dense).scatter_add_(1, spread, self.right)
+    def add_to(self, matrices: Tensor, is_first: bool) -> None:
+        left, right = self.factors(matrices.dtype)
+        matrices.baddbmm_(left.mT, right, beta=int(not is_first))
 
     def add_sum_to(self, total: Tensor, is_first: bool) -> None:
-        (total.zero_() if is_first else total).index_add_(0, self.ids.flatten(), _flat(self.right))
+        left, right = self.factors(total.dtype)
+        total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1), beta=int(not is_first))
 
-    def dot(self, other: Tensor) -> Tensor:
-        return (other[self.ids] * self.right).sum((1, 2))
-
-
-class Full(NamedTuple):
-    """The matrices themselves, where factors would be larger. Only their scaling is put off."""
-
-    matrices: Tensor
-    scale: Tensor
-
-    def scaled(self, scale: Tensor) -> "Full":
-        return Full(self.matrices, self.scale * scale)
-
-    def picked(self, rows: Tensor) -> "Full":
-        return Full(self.matrices[rows], self.scale[rows])
-
-    def add_to(self, dense: Tensor, is_first: bool) -> None:
-        if is_first:
-            torch.mul(self.matrices, self.scale[:, None, None], out=dense)
-        else:
-            dense.addcmul_(self.matrices, self.scale[:, None, None])
-
-    def add_sum_to(self, total: Tensor, is_first: bool) -> None:
-        rows = self.matrices.flatten(1)
-        total.view(1, -1).addmm_(self.scale[None], rows, beta=int(not is_first))
-
-    def dot(self, other: Tensor) -> Tensor:
-        return (self.matrices.flatten(1) @ other.flatten()) * self.scale
+    def orthogonalize(self, rows: Tensor) -> None:
+        """Make the left vectors of these examples orthonormal, so that nothing can cancel."""
+        basis, mix = torch.linalg.qr(widest(self.left[rows]).mT)
+        self.right[rows] = (mix @ widest(self.right[rows])).to(self.right.dtype)
+        self.left[rows] = basis.mT.to(self.left.dtype)
 
 
-def full(matrices: Tensor) -> Full:
-    matrices = widened(matrices)
-    return Full(matrices, matrices.new_ones(len(matrices)))
+class Lookup(Term):
+    """Zeros, with each row of `right` added to the row that `left` names.
 
-
-class Few(NamedTuple):
-    """The `matrices` of the examples at `rows`, and zeros for the others."""
-
-    rows: Tensor
-    scale: Tensor
-    matrices: Tensor
-
-    def _as_full(self) -> Full:
-        return Full(self.matrices, self.scale[self.rows])
-
-    def scaled(self, scale: Tensor) -> "Few":
-        return Few(self.rows, self.scale * scale, self.matrices)
-
-    def picked(self, rows: Tensor) -> Full:
-        dense = self.matrices.new_zeros(len(rows), *self.matrices.shape[1:])
-        theirs, ours = (rows[:, None] == self.rows).nonzero().unbind(1)
-        return Full(dense.index_copy_(0, theirs, self.matrices[ours]), self.scale[rows])
-
-    def add_to(self, dense: Tensor, is_first: bool) -> None:
-        scaled = self.matrices * self.scale[self.rows, None, None]
-        (dense.zero_() if is_first else dense).index_add_(0, self.rows, scaled)
-
-    def add_sum_to(self, total: Tensor, is_first: bool) -> None:
-        self._as_full().add_sum_to(total, is_first)
-
-    def dot(self, other: Tensor) -> Tensor:
-        return torch.zeros_like(self.scale).index_copy_(0, self.rows, self._as_full().dot(other))
-
-
-Term = Outer | Lookup | Full | Few
-
-
-def _left_gram(a: Outer | Lookup, b: Outer | Lookup) -> Tensor:
-    if isinstance(a, Lookup):
-        return a.ids[:, :, None] == b.ids[:, None] if isinstance(b, Lookup) else _left_gram(b, a).mT
-    if isinstance(b, Lookup):
-        return a.left.gather(2, b.ids[:, None].expand(-1, a.left.shape[1], -1))
-    return a.left @ b.left.mT
-
-
-class Block(NamedTuple):
-    """A matrix of `shape` for each example: the sum of `terms`, times `scale`.
-
-    Scaling is put off, so that it copies no factor. A transposed block knows its `origin`.
+    Once normalized, a row that is named several times gets all of it from the first.
     """
 
-    shape: tuple[int, int]
-    terms: list[Term]
-    scale: Tensor | None = None
-    origin: "Block | None" = None
+    def _normalize(self) -> Tensor:
+        ids, (count, length, width) = self.left.contiguous(), self.right.shape
+        self.left = ids.sort().values
+        starts = torch.arange(0, count * length, length, device=ids.device)
+        places = torch.searchsorted(self.left, ids).add_(starts[:, None]).view(-1)
+        rows, self.right = self.right.reshape(-1, width), self.right.new_zeros(self.right.shape)
+        self.right.view(-1, width).index_add_(0, places, rows)
+        return super()._normalize()
 
-    def _empty(self, *leading: int) -> Tensor:
-        """Not `new_empty`: the memory meter must not count a sum as growing with the chunk."""
-        like = self.terms[0][1]
-        return torch.empty(*leading, *self.shape, dtype=like.dtype, device=like.device)
+    def add_to(self, matrices: Tensor, is_first: bool) -> None:
+        ids, rows = self.factors(matrices.dtype)
+        target = matrices.zero_() if is_first else matrices
+        target.scatter_add_(1, ids[..., None].expand(rows.shape), rows)
 
-    def scaled(self, scale: Tensor) -> "Block":
-        return self._replace(scale=self._times_scale(scale))
+    def add_sum_to(self, total: Tensor, is_first: bool) -> None:
+        ids, rows = self.factors(total.dtype)
+        (total.zero_() if is_first else total).index_add_(0, ids.flatten(), rows.flatten(0, 1))
 
-    def _times_scale(self, values: Tensor) -> Tensor:
-        return values if self.scale is None else values * self.scale
 
-    def scaled_terms(self) -> Iterator[Term]:
-        if (scale := self.scale) is not None and not scale.is_cpu:  # a CPU's scale is finite
-            scale = scale + scale * 0  # infinity becomes NaN, which no later op hides
-        return (term if scale is None else term.scaled(scale) for term in self.terms)
+class Full(Term):
+    """`right` holds the matrices themselves, where factors would cost more. `left` is empty."""
 
-    def transposed(self) -> "Block | None":
-        if not all(isinstance(term, Outer) for term in self.terms):
-            return None
-        terms: list[Term] = [Outer(term[1], term[0]) for term in self.terms]
-        return Block(self.shape[::-1], terms, self.scale, origin=self)
+    def add_to(self, matrices: Tensor, is_first: bool) -> None:
+        scale = self.right.new_ones(1) if self.scale is None else self.scale
+        scale = scale.to(matrices.dtype).view(-1, 1, 1)
+        if is_first:
+            torch.mul(self.right, scale, out=matrices)
+        else:
+            matrices.addcmul_(self.right, scale)
 
-    def dense(self) -> Tensor:
-        if self.scale is not None and not self.scale.is_cpu:  # exact even if it is infinite
-            return self._replace(scale=None).dense().mul_(self.scale[:, None, None])
-        like = self.terms[0][1]
-        dense = like.new_empty(len(like), *self.shape)
-        for index, term in enumerate(self.scaled_terms()):
-            term.add_to(dense, is_first=index == 0)
-        return dense
+    def add_sum_to(self, total: Tensor, is_first: bool) -> None:
+        scale = self.right.new_ones(len(self.right)) if self.scale is None else self.scale
+        summed = scale.to(total.dtype) @ self.right.flatten(1).to(total.dtype)
+        (total.copy_ if is_first else total.add_)(summed.view(total.shape))
 
-    def _zeros_or_nans(self) -> Tensor | None:
-        """For sparse terms, an addend that spreads a scale that is not finite to all entries."""
-        if self.scale is None or self.scale.is_cpu:
-            return None
-        is_sparse = not any(isinstance(term, (Outer, Full)) for term in self.terms)
-        return self.scale[:, None, None] * 0 if is_sparse else None
 
-    def picked(self, rows: Tensor) -> Tensor:
-        scale = None if self.scale is None else self.scale[rows]
-        return Block(self.shape, [term.picked(rows) for term in self.terms], scale).dense()
+def full(matrices: Tensor, scale: Tensor | None = None) -> Full:
+    return Full(matrices.new_empty(len(matrices), 0), widened(matrices), scale)
 
-    def sum(self) -> Tensor:
-        """The sum of all examples' matrices."""
-        total = self._empty()
-        for index, term in enumerate(self.scaled_terms()):
-            term.add_sum_to(total, is_first=index == 0)
-        return total if (zeros := self._zeros_or_nans()) is None else total.add_(zeros.sum())
 
-    def sum_of_squares(self) -> Tensor:
-        """The sum of all examples' matrices, each squared entry by entry."""
-        term = next(self.scaled_terms())
-        if len(self.terms) == 1 and isinstance(term, Outer) and term.left.shape[1] == 1:
-            return Block(self.shape, [Outer(term.left.square(), term.right.square())]).sum()
-        return torch.sum(self.dense().square_(), 0, out=self._empty())
+def are_cheaper(entries: int, shape: Sequence[int]) -> bool:
+    """Whether factors beat their matrix. A norm and a sum each multiply them, hence the 2."""
+    return 2 * entries <= shape[0] * shape[1]
 
-    def dot(self, other: Tensor) -> Tensor:
-        """The inner product of each example's matrix with `other`."""
-        first, *rest = (term.dot(other) for term in self.terms)
-        return self._times_scale(sum(rest, first))
 
-    def squared_norms(self) -> Tensor:
-        if self.scale is not None:
-            return self._times_scale(self._replace(scale=None).squared_norms().sqrt()).square()
-        first = self.terms[0]
-        if len(self.terms) == 1 and isinstance(first, Full):
-            return (_norms(first.matrices) * first.scale).square()
-        if len(self.terms) == 1 and isinstance(first, Outer) and first.left.shape[1] == 1:
-            return (_lengths(first.left) * _lengths(first.right)).square()
-        thin = [term for term in self.terms if isinstance(term, (Outer, Lookup))]
-        if len(thin) < len(self.terms):
-            return _norms(self.dense()).square()
-        total, parts, largest = (torch.zeros_like(first[1][:, 0, 0]) for _ in range(3))
-        for (i, a), (j, b) in itertools.combinations_with_replacement(enumerate(thin), 2):
-            rights, lefts = a.right @ b.right.mT, _left_gram(a, b)
-            for gram in (rights, lefts) if i == j else ():
-                largest = largest.maximum(gram.diagonal(0, 1, 2).amax(1))
-            products = rights.mul_(lefts)
-            total.add_(products.sum((1, 2)), alpha=1 if i == j else 2)
-            if i == j:
-                parts += products.diagonal(0, 1, 2).sum(1)
-        if not total.is_meta:
-            # Privacy rests on these norms, so those whose terms cancel are computed in full.
-            is_sound = (total >= _LEAST_SHARE * parts) & total.isfinite() & (largest < _LOPSIDED)
-            if not is_sound.all():
-                total[~is_sound] = _norms(self._hold_in_full(~is_sound)).square()
-        return total
+class Block:
+    """A matrix of `shape` for each example: the sum of `terms`.
 
-    def _hold_in_full(self, mask: Tensor) -> Tensor:
-        """Store the masked examples densely, so that a clipped sum and the norms agree exactly."""
-        if self.origin is not None:
-            self.origin._replace(scale=None)._hold_in_full(mask)
-        rows = mask.nonzero()[:, 0]
-        matrices = self.picked(rows)
-        others = (~mask).to(matrices.dtype)
-        few = Few(rows, torch.ones_like(others), matrices)
-        self.terms[:] = [*(term.scaled(others) for term in self.terms), few]
+    Many tensors may share a block. Its terms can be replaced, but its value never changes.
+    """
+
+    def __init__(self, shape: tuple[int, int], terms: Sequence[Term]) -> None:
+        self.shape, self.terms, like = shape, [*terms], terms[0].right
+        self.count, self.dtype, self.device = like.shape[0], like.dtype, like.device
+        self.known_norms: Tensor | None = None
+        if not are_cheaper(sum(t.entries() for t in terms if type(t) is not Full), shape):
+            self._hold_in_full()
+
+    def _hold_in_full(self) -> None:
+        if len(self.terms) > 1 or type(self.terms[0]) is not Full:
+            self.terms = [self._in_full()]
+
+    def _in_full(self) -> Term:
+        return _rebuilt(self.terms, lambda terms: full(self._dense(terms, self.dtype)))
+
+    def merged_terms(self) -> list[Term]:
+        """One `Full`, or at most one `Outer` and one `Lookup`, in that order."""
+        if len(self.terms) > 1 and any(type(term) is Full for term in self.terms):
+            self._hold_in_full()
+        elif len(self.terms) > 1:
+            kinds = [[t for t in self.terms if type(t) is kind] for kind in (Outer, Lookup)]
+            self.terms = [
+                _rebuilt(terms, self._joined) if len(terms) > 1 else terms[0]
+                for terms in filter(None, kinds)
+            ]
+        return self.terms
+
+    def _joined(self, terms: Sequence[Term]) -> Term:
+        lefts, rights = zip(*[term.factors(self.dtype) for term in terms], strict=True)
+        return type(terms[0])(torch.cat(lefts, 1), torch.cat(rights, 1))
+
+    def _dense(self, terms: Sequence[Term], dtype: torch.dtype) -> Tensor:
+        matrices = terms[0].right.new_empty(self.count, *self.shape, dtype=dtype)
+        for index, term in enumerate(terms):
+            term.add_to(matrices, is_first=index == 0)
         return matrices
 
+    def dense(self, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return self._dense([term.scaled(scale) for term in self.merged_terms()], dtype)
 
-def _norms(matrices: Tensor) -> Tensor:
+    def add_sum_to(self, total: Tensor, scale: Tensor | None, is_first: bool) -> None:
+        """Add up the matrices of all examples."""
+        for index, term in enumerate(self.merged_terms()):
+            term.scaled(scale).add_sum_to(total, is_first and index == 0)
+
+    def picked(self, rows: Tensor) -> "Block":
+        return Block(self.shape, [term.picked(rows) for term in self.merged_terms()])
+
+    def squared(self) -> "Block":
+        """Entry by entry. Products of different terms could cancel to below zero, so none arise."""
+        term, *others = self.merged_terms()
+        if others or (type(term) is Outer and term.left.shape[1] > 1):
+            term = self._in_full()
+        scale = term.normalized().square()
+        left = term.left.square() if type(term) is Outer else term.left
+        return Block(self.shape, [type(term)(left, term.right.square(), scale)])
+
+    def peak(self) -> Tensor:
+        """No entry of any example is larger."""
+        return torch.stack([_peak(term) for term in self.merged_terms()]).sum()
+
+    def norms(self) -> Tensor:
+        """Privacy rests on these, so they are those of the very values that a sum will add."""
+        if self.known_norms is None:
+            term, *others = self.merged_terms()
+            scale = term.normalized().abs()
+            if others or (type(term) is Outer and term.left.shape[1] > 1):
+                self.known_norms = self._norms_by_grams()
+            else:
+                scale = scale * _lengths(term.left) if type(term) is Outer else scale
+                self.known_norms = scale * _lengths(term.right)
+        return self.known_norms
+
+    def _norms_by_grams(self) -> Tensor:
+        largest, shares = _shares(self.terms)
+        total, parts = torch.zeros_like(largest), torch.zeros_like(largest)
+        for i, j in itertools.combinations_with_replacement(range(len(shares)), 2):
+            products, share = _products(self.terms[i], self.terms[j]), shares[i] * shares[j]
+            total.addcmul_(share, products.sum(2).sum(1), value=1 if i == j else 2)
+            if i == j:
+                parts.addcmul_(share, products.diagonal(0, 1, 2).sum(1))
+        norms = total.sqrt() * largest
+        is_sound = (total >= _LEAST_SHARE * parts) & total.isfinite()
+        if total.is_meta or is_sound.all():
+            return norms
+        term, *others = self.terms
+        if others or not total.isfinite().all():
+            self._hold_in_full()
+            return self.norms()
+        assert type(term) is Outer
+        term.orthogonalize(rows := (~is_sound).nonzero()[:, 0])
+        return norms.index_copy_(0, rows, largest[rows] * _lengths(widest(term.right[rows])))
+
+
+def _shares(terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+    """The largest of the terms' scales, and each scale as a share of it."""
+    scales = torch.stack([term.normalized() for term in terms])
+    largest = nonzero(scales.abs().amax(0))
+    return largest, scales / largest
+
+
+def _rebuilt(terms: Sequence[Term], build: Callable[[Sequence[Term]], Term]) -> Term:
+    """`build(terms)`. It works on values near 1 if any of the terms has a scale."""
+    if all(term.scale is None for term in terms):
+        return build(terms)
+    largest, shares = _shares(terms)
+    near_one = [type(t)(t.left, t.right, share) for t, share in zip(terms, shares, strict=True)]
+    return build(near_one).scaled(largest)
+
+
+def _peak(term: Term) -> Tensor:
+    scale, peaks = term.normalized().abs(), term.right.abs().amax(2)
+    if type(term) is Outer:
+        return (scale * (peaks * term.left.abs().amax(2)).sum(1)).amax()
+    return (scale * peaks.amax(1)).amax()
+
+
+def _gram(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b.mT if multiplies_in_full_precision(a.device) else widest(a) @ widest(b).mT
+
+
+def _products(a: Term, b: Term) -> Tensor:
+    """The inner products of the K summands of `a` with those of `b`, without their scales."""
+    if type(a) is Lookup:  # its rows differ, so only the diagonal is there
+        return _lengths(a.right).square().view(-1, 1, 1)
+    if type(b) is Lookup:
+        lefts = a.left.gather(2, b.left[:, None].expand(-1, a.left.shape[1], -1))
+    else:
+        lefts = _gram(a.left, b.left)
+    return _gram(a.right, b.right).mul_(lefts)
+
+
+def _lengths(matrices: Tensor) -> Tensor:
     """In two steps: one long sum of squares loses digits on a CPU."""
-    norms: Tensor = torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=2), dim=1)
-    return norms
-
-
-def _lengths(vectors: Tensor) -> Tensor:
-    """Scaled first: a tiny factor's square can underflow where the product's does not."""
-    largest = vectors.abs().amax((1, 2)).clamp(min=torch.finfo(vectors.dtype).tiny)
-    return _norms(vectors / largest[:, None, None]) * largest
+    norms: Tensor = torch.linalg.vector_norm(matrices, dim=2)
+    return norms[:, 0] if norms.shape[1] == 1 else torch.linalg.vector_norm(norms, dim=1)
