@@ -130,6 +130,8 @@ class Attempt(Watcher):
         if kind is _METADATA:
             return func(*args, **kwargs)
         context.position += 1
+        if context.followers is not None and func not in autograd.VECTORIZED:
+            args, kwargs = context.followers.with_leaders_values((args, kwargs))
         try:
             if saved_tensor_hooks(True) != self.hooks and not self._can_recompute():
                 context.cannot("it uses activation checkpointing or saved tensor hooks")
@@ -286,7 +288,7 @@ class Attempt(Watcher):
             found.wrote_with_history = not found.differs_from_loop
             watcher = torch.no_grad() if found.differs_from_loop else watcher
         try:
-            with level.lifted(), watcher:
+            with level.as_one_example(), watcher:
                 result = func(*row_args, **keywords)
         except RuntimeError as error:  # the function may catch it, though a loop would not raise
             found.differs_from_loop |= is_refusal_of_vmap(error)

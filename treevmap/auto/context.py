@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Sequence
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Generator, Tensor
@@ -70,8 +70,10 @@ class Context:
         self.refusal: Exception | None = None  # raised again after the run, if the function hid it
         self.reads_hooked = False  # it read a tensor with hooks, which must run for each example
         self.draws: Seeding | None = None
+        self.followers: Any = None  # the `Followers`, once some rows only come along
         self.inputs: Sequence[Tensor] = ()
         self.members: Sequence[object] = ()
+        self.has_kept = False  # whether Python still holds a mapped tensor after the run
         self.uses_input_gradients = False
         self.made_leaves: list[Tensor] = []  # all rows of each tensor set to require grad here
         self.gradients: list[PendingGradients] = []  # that shared tensors have yet to get

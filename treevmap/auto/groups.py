@@ -13,6 +13,7 @@ from torch import Generator, Tensor
 from treevmap.auto.aliases import ChunkAliases, RunAliases
 from treevmap.auto.attempt import Attempt
 from treevmap.auto.context import Context
+from treevmap.auto.followers import Followers
 from treevmap.auto.kept import settle_kept
 from treevmap.auto.stops import Stop
 from treevmap.auto.verdict import Findings, Verdict, verdict
@@ -46,6 +47,10 @@ class _Group(NamedTuple):
     first: int
     last: int
     careful: frozenset[int]
+
+
+def _group_of(positions: Tensor, careful: frozenset[int]) -> _Group:
+    return _Group(positions, int(positions[0]), int(positions[-1]), careful)
 
 
 class _Result(NamedTuple):
@@ -103,11 +108,17 @@ class Groups:
         context = Context(self.program, chunk, memory, group.careful, self.trusted, found)
         output = self._attempt(context)
         found.raised, found.wrote_shared = output is None, bool(memory.shared_writes)
-        found.has_graph = (
-            output is not None and found.stop is not None and _has_graph(context, output)
-        )
+        followers = context.followers
+        if output is not None and (found.stop or followers):
+            found.has_graph = _has_graph(context, output)
+        if followers is not None:
+            has_effects = output is None or output.assignments or memory.before or context.has_kept
+            if found.stop or found.has_graph or has_effects:  # again, with the rows split
+                found.stop, found.raised, found.differs_from_loop = followers.stop, False, True
         decision = verdict(found)
         if output is not None and decision is Verdict.ALL_ROWS:
+            if followers is not None:
+                group = self._without_followers(group, followers)
             self.waiting.append(_Result(group, output, loans, context))
             return
         self.is_ordered = found.order_matters or found.drew_outside_torch
@@ -128,6 +139,18 @@ class Groups:
                 self._regroup(group, _cause(found), done=0)
             else:
                 self.stop = _cause(found)
+
+    def _without_followers(self, group: _Group, followers: Followers) -> _Group:
+        """Plan a run for the followers, and give the rest of their group."""
+        with raw_access():
+            self.pending.append(_group_of(group.positions[~followers.leads], group.careful))
+            if listeners:
+                self._tell_of_split(group, followers.stop)
+            return _group_of(group.positions[followers.leads], group.careful)
+
+    def _tell_of_split(self, group: _Group, stop: Stop) -> None:
+        rows = Rows(self.chunk.rows.start, len(group.positions), group.positions)
+        emit("split", self.program.numbers_of(rows)[0], line=stop.place)
 
     def _plan_reruns(self) -> None:
         """Python must be left with the tensors of the last example that kept any.
@@ -167,6 +190,7 @@ class Groups:
         known_lines = None if output is None else self.known_lines | self.kept
         kept, lines = settle_kept(context, known_lines)
         self.kept.update(lines)
+        context.has_kept = bool(kept)
         plain = (tensor for ref in context.made_alone if (tensor := ref()) is not None)
         if self.keeps is not None and output is not None:
             self.keeps |= bool(kept) or not all(map(is_held_by_graph, plain))
@@ -199,10 +223,9 @@ class Groups:
                 can_go_on = stop.may_pass and stop.place not in self.passed
                 self.passed.add(stop.place)
             if can_go_on and listeners and stop.labels is not None:
-                rows = Rows(self.chunk.rows.start, len(group.positions), group.positions)
-                emit("split", self.program.numbers_of(rows)[0], line=stop.place)
+                self._tell_of_split(group, stop)
             if can_go_on:
-                self.pending += [_Group(p, int(p[0]), int(p[-1]), careful) for p in parts if len(p)]
+                self.pending += [_group_of(part, careful) for part in parts if len(part)]
             else:
                 self.stop = stop
 

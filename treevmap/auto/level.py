@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from treevmap.compat.dispatch import no_function_modes
+from treevmap.compat.dispatch import no_function_modes, raw_access
 from treevmap.compat.operators import BATCHED, Op
 from treevmap.compat.tensors import storage_key
 from treevmap.compat.transforms import (
     current_level,
     level_of,
+    sharing_draws,
     without_top_level,
 )
 from treevmap.core.program import Program
@@ -41,6 +42,7 @@ class FirstRowLevel(Level):
         super().__init__(rows.count, program.randomness, lambda: program.numbers_of(rows))
         self.is_selecting = False  # whether a squeeze stands for taking the first row
         self.is_alone = False
+        self.picked: Tensor | None = None  # the rows that count, if others only follow them
         self.first_row_storages: set[int | None] = set()  # the storages of the first rows
         self.first_rows = WeakTensorKeyDictionary()
         self.example_views = WeakTensorKeyDictionary()  # the first rows, and views of them
@@ -51,6 +53,12 @@ class FirstRowLevel(Level):
     def lifted(self) -> contextlib.AbstractContextManager[None]:
         """Code in this context runs as in a loop, unless it is inside another transform."""
         return without_top_level() if self.is_innermost() else contextlib.nullcontext()
+
+    def as_one_example(self) -> contextlib.AbstractContextManager[None]:
+        """Like `lifted`. Inside another transform, at least a draw does not get a row for each."""
+        if self.randomness == "different" and not self.is_innermost():
+            return sharing_draws([self.number])
+        return self.lifted()
 
     def first_row(self, tensor: Tensor) -> Tensor:
         """A view, and always the same one, so that aliases and autograd flags stay exact."""
@@ -82,14 +90,25 @@ class FirstRowLevel(Level):
         self.first_row_storages.add(storage_key(tensor))
 
     def go_alone(self) -> None:
-        self.is_alone, self.size = True, 1
+        self.is_alone, self.size, self.picked = True, 1, None
+
+    def finished(self, rows: Rows) -> Rows:
+        if self.picked is None:
+            return rows.first() if self.is_alone else rows
+        self.size = len(self.picked)
+        with raw_access():
+            picked = self.picked if rows.picked is None else rows.picked[self.picked]
+        return Rows(rows.start, self.size, picked)
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         if self.is_alone:  # a copy, as a later example may overwrite it
             return torch.stack([self.first_row(tensor)]), 0
-        return super().unwrap(tensor)
+        rows, dim = super().unwrap(tensor)
+        if self.picked is None or dim is None:
+            return rows, dim
+        return rows.index_select(dim, self.picked.to(rows.device)), dim
 
     def unwrap_all(self, tensors: Sequence[Tensor]) -> Iterable[Sequence[Any]]:
-        if not self.is_alone:
-            return super().unwrap_all(tensors)
-        return [self.unwrap(tensor)[0] for tensor in tensors], [0] * len(tensors)
+        if self.is_alone or self.picked is not None:
+            return zip(*map(self.unwrap, tensors), strict=True) if tensors else ((), ())
+        return super().unwrap_all(tensors)

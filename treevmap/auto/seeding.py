@@ -49,6 +49,9 @@ class Seeding(StorageWatcher):
         self.drawing: list[Generator] = []
         self.states: dict[int, Tensor] = {}  # after the latest draw
 
+    def is_idle(self) -> bool:
+        return not self.marked and not self.drawing
+
     def before_draw(self, generator: Generator, is_default: bool) -> None:
         key = identity_of(generator)
         if key in self.states and not is_default and not is_in_state(generator, self.states[key]):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treevmap.auto.context import Context
+from treevmap.auto.followers import follow
 from treevmap.auto.stops import FLOW, Stop
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
 from treevmap.compat.operators import BATCHED, Op, aten_op
@@ -41,6 +42,10 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
         rows = _on_host(rows)
         if (labels := _labels(rows)) is None:
             return rows[0].tolist()
+        is_truth, first = convert is Tensor.bool, rows[0].tolist()
+    # After a branch the rows may well agree again, which they hardly will after `item()`.
+    if is_truth and follow(context, Stop(user_line(), TOO_FEW, FLOW, labels=labels)):
+        return first
     split(context, labels)
 
 

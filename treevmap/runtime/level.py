@@ -20,6 +20,7 @@ from treevmap.compat.transforms import (
     unwrap_at,
     wrap_at,
 )
+from treevmap.core.rows import Rows
 from treevmap.runtime.frame import current_frame
 
 # The number that each row of a level has in the whole batch. There is a column for each map that
@@ -60,6 +61,10 @@ class Level:
 
     def opened(self) -> AbstractContextManager[int]:
         return self
+
+    def finished(self, rows: Rows) -> Rows:
+        """Called when the function has returned. Gives those of its `rows` that it ran for."""
+        return rows
 
     def __enter__(self) -> int:
         self.frame = frame = current_frame()

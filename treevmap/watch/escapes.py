@@ -36,6 +36,9 @@ class Escapes:
     def add_without_place(self, tensor: Tensor) -> None:
         self.made.append((weakref.ref(tensor), None, 0))
 
+    def alive(self) -> list[Tensor]:
+        return [tensor for ref, _, _ in self.made if (tensor := ref()) is not None]
+
     def take_escaped(self) -> Iterator[tuple[Tensor, str]]:
         """Each tensor that is still alive and mapped, with the line that made it."""
         living = ((ref(), code, offset) for ref, code, offset in self.made)

@@ -44,6 +44,10 @@ class StorageWatcher(DispatchMode):
         """Whether the results of `op` are marked, whatever its inputs."""
         return False
 
+    def is_idle(self) -> bool:
+        """Whether there is nothing to follow yet."""
+        return False
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -52,6 +56,8 @@ class StorageWatcher(DispatchMode):
         kwargs = kwargs or {}
         # Function modes above have seen this op already, as the user wrote it.
         with no_function_modes():
+            if self.is_idle() and not (args and type(args[0]) is list):
+                return func(*args, **kwargs)
             inputs = tensors_among((*args, *kwargs.values()) if kwargs else args)
             written = written_by(func, args, kwargs)
             written = written and tensors_among(written)

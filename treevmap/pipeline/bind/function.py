@@ -156,7 +156,7 @@ class BoundFunction:
                 value = arguments.call(leaves if members is None else members.leaves)
             if members is not None:
                 members.refusals.go_alone = None
-            rows = rows if self.portable or level.size == rows.count else rows.first()
+            rows = rows if self.portable else level.finished(rows)
         if complete is None:
             return self._output(value, members, leaves, rows, level)
         return complete(

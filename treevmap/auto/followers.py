@@ -1,0 +1,82 @@
+"""Lets a run that takes a gradient go on past a branch on which nearly all rows agree.
+
+Going on alone would waste a backward pass. So the few rows that disagree become followers: from
+here on they compute with the first row's values, and their results are dropped. They then get a
+run of their own.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.auto.aliases import Frozen
+from treevmap.auto.context import Context
+from treevmap.auto.stops import Stop
+from treevmap.compat.dispatch import no_function_modes, raw_access
+from treevmap.compat.tensors import is_dense, storage_key
+from treevmap.compat.transforms import (
+    inside_reverse_mode_transform,
+    layers,
+    level_of,
+    physical,
+    vmap_levels,
+)
+from treevmap.runtime.frame import current_frame
+from treevmap.watch.storages import map_tensors
+
+_MOST_FOLLOWERS = 0.25  # of the rows. Their work is done twice
+
+
+class Followers:
+    def __init__(self, context: Context, stop: Stop, alive: Iterable[Tensor]) -> None:
+        assert stop.labels is not None
+        self.level, self.memory, self.stop = context.level, context.memory, stop
+        self.position = context.position
+        # Holding the storages keeps new ones from getting the same keys.
+        self.old = {storage_key(t): physical(t).untyped_storage() for t in alive}
+        with raw_access():
+            self.leads = stop.labels == stop.labels[0]
+            self.level.picked = self.leads.nonzero()[:, 0]
+
+    def with_leaders_values(self, arguments: Any) -> Any:
+        """So followers meet no bad index or matrix on a path that they would not have taken."""
+        return map_tensors(self._replaced, arguments)
+
+    def _replaced(self, tensor: Tensor) -> Tensor:
+        level = self.level
+        if not level.maps(tensor) or storage_key(tensor) not in self.old:
+            return tensor
+        own = next(layer for layer in layers(tensor) if level_of(layer) == level.number)
+        with raw_access():
+            first, leads = level.rows(own)[0].detach(), self.leads.to(tensor.device)
+        with no_function_modes():
+            copy = torch.where(level.wrap(leads), tensor, first)
+        self.memory.freeze([tensor, copy], Frozen(self.position))
+        return copy
+
+
+def follow(context: Context, stop: Stop) -> bool:
+    """Try to go on with the first row's answer, where `stop` would split the rows."""
+    level, labels = context.level, stop.labels
+    assert labels is not None
+    if context.followers is not None or level.number != 1:
+        return False
+    if context.is_under_grad or not inside_reverse_mode_transform() or context.memory.before:
+        return False
+    with raw_access():
+        if int((labels != labels[0]).sum()) > _MOST_FOLLOWERS * level.size:
+            return False
+    frame, alive = current_frame(), [t for t in context.escapes.alive() if level.maps(t)]
+    derivative = frame.derivative
+    variables = derivative.inputs if derivative is not None and derivative.keeps_graph else ()
+    # In an outer backward pass, a follower's zero gradient could turn into NaN.
+    if frame.recorder is not None or any(physical(t).requires_grad for t in (*alive, *variables)):
+        return False
+    if not all(
+        type(physical(t)) is Tensor and is_dense(t) and vmap_levels(t) == [1] for t in alive
+    ):
+        return False
+    context.followers = Followers(context, stop, alive)
+    return True
