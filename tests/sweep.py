@@ -26,6 +26,8 @@ FORMS = ("forward", "in place", "grad", "jvp", "nested")
 COUNTED = FORMS[:3]
 # Their results are unset memory, or depend on where a tensor lies in its storage.
 UNCOMPARABLE = ("empty", "new_empty", "as_strided", "resize", "jiterator", "sparse", "to_sparse")
+# The loop would be no reference here: torch's own tangent is wrong. See derivative_sweep.py.
+WRONG_TANGENTS = ("triangular_solve", "scatter_reduce.prod")
 SIZES = (2, 5)
 
 
@@ -135,7 +137,7 @@ def sweep(name, most=3, vmap=treevmap.vmap):
     """For each form of the op that could be tried: "ok", "loops", or what went wrong."""
     op, found = OPS[name], {}
     for sample in [] if name.startswith(UNCOMPARABLE) else samples_of(op, most):
-        for form in FORMS:
+        for form in [f for f in FORMS if f != "jvp" or name not in WRONG_TANGENTS]:
             func, tensors = as_function(op, sample, form)
             if not tensors or (form == "in place" and op.inplace_variant is None):
                 continue

@@ -1,5 +1,7 @@
 """Forward mode and higher derivatives against plain autograd, and the rules that a GPU needs."""
 
+import itertools
+
 import derivative_sweep
 import pytest
 import torch
@@ -116,6 +118,16 @@ def test_forward_mode_of_a_scattered_product():
     assert_close(jacfwd(func)(x), functional.jacobian(func, x))
 
 
+@pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
+@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3))
+def test_forward_mode_of_a_triangular_solve(flags):
+    def func(matrix):
+        return torch.triangular_solve(matrix[:, :2].cos(), matrix, *flags)[0]
+
+    x = doubles(3, 3)
+    assert_close(jacfwd(func)(x), functional.jacobian(func, x))
+
+
 @pytest.mark.parametrize("loss", [F.mse_loss, F.huber_loss])
 def test_a_hessian_vector_product_of_a_loss(loss):
     def func(x):
@@ -134,6 +146,23 @@ def test_training_on_the_hessian_of_a_norm():
     got = vmap(hessian(energy))(x)
     want = torch.stack([functional.hessian(energy, r, create_graph=True) for r in x])
     assert_close(*[torch.autograd.grad(h.square().sum(), weight) for h in (got, want)])
+
+
+def test_solves_with_a_batch_dim_of_one():
+    def func(matrix):
+        return torch.linalg.eigvals(matrix).abs().sum()
+
+    x = doubles(2, 1, 3, 3)
+    assert_close(vmap(hessian(func))(x), loop(lambda r: functional.hessian(func, r), x))
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+def test_the_jacobian_of_a_broadcast_selection(shape):
+    def func(x):
+        return x.masked_select(torch.tensor([[True, False, True], [True, True, False]]))
+
+    x = doubles(*shape)
+    assert_close(jacrev(func)(x), functional.jacobian(func, x))
 
 
 def test_running_statistics_are_updated_once():

@@ -58,7 +58,7 @@ def _attention(
         # Shared keys are not copied: the examples become more queries.
         return level.unfold(op(level.fold(query, -2), key, value, **options), -2).contiguous()
     folded = *map(level.fold, tensors), _folded_mask(level, mask, query)
-    if query.is_cpu or len(folded[0]) <= _LARGEST_BATCH:
+    if query.is_cpu or level.size * len(query) <= _LARGEST_BATCH:
         return level.unfold(op(*folded, 0.0, is_causal, **options))
     parts = [repeat(t) if t is None or len(t) == 1 else t.split(_LARGEST_BATCH) for t in folded]
     results = [op(*part, 0.0, is_causal, **options) for part in zip(*parts, strict=False)]

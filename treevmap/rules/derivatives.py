@@ -86,7 +86,7 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
+def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
     centered = _wide(x) - _wide(x).mean(dims, keepdim=True)
     return centered * (centered.square().mean(dims, keepdim=True) + eps).rsqrt()
 
@@ -111,7 +111,8 @@ def _layer_norm(
 @_in_plain_ops("batch_norm native_batch_norm _native_batch_norm_legit", _twice, "instance_norm")
 def _batch_norm(x: Tensor, *args: Any) -> Tensor:
     shape, (is_training, _, eps) = (-1, *[1] * (x.dim() - 2)), args[4:7]
-    weight, bias, mean, variance = (v if v is None else v.reshape(shape) for v in args[:4])
+    vectors: list[Any] = [v if v is None else v.reshape(shape) for v in args[:4]]
+    weight, bias, mean, variance = vectors
     if is_training:
         return _affine(_standardized(x, [0, *range(2, x.dim())], eps), weight, bias)
     return _affine((_wide(x) - mean) * (_wide(variance) + eps).rsqrt(), weight, bias)
@@ -239,6 +240,12 @@ def _scatter_product(
 def _prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """torch's rule mixes up the examples of nested maps, as in a map of `jacrev`."""
     return torch.where(x > 0, grad, grad * weight), torch.where(x > 0, 0, grad * x)
+
+
+@rewrite("masked_select_backward", replaces=True)
+def _masked_select_backward(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+    """torch's rule is wrong if the mask is larger than `x`."""
+    return grad.new_zeros(torch.broadcast_shapes(x.shape, mask.shape)).masked_scatter(mask, grad)
 
 
 # Backward picks the next two kernels only if it is not recorded. torch has no rules for them.
