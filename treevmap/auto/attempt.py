@@ -22,10 +22,11 @@ from treevmap.auto.indexing import answer_int_arguments
 from treevmap.auto.level import FirstRowLevel
 from treevmap.auto.per_row import call_per_row
 from treevmap.auto.rules import CALL_RULES, VIEWS_OR_COPIES, scalars_on_device, with_out_copied
-from treevmap.auto.seeding import Seeding
+from treevmap.auto.seeding import RunDraws
 from treevmap.auto.stops import Stop, Stopped
 from treevmap.compat.ambient import saved_tensor_hooks
 from treevmap.compat.devices import autocast_is_on
+from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.generators import default_generator, is_default
 from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.tracing import never_compiled
@@ -70,7 +71,7 @@ class Attempt(Watcher):
                 stack.enter_context(refreshing_rnn_caches())
                 stack.enter_context(frame_with(auto_runs=(*current_frame().auto_runs, context)))
                 if level.randomness == "different":
-                    context.draws = stack.enter_context(Seeding(self._on_seeded, context.trusted))
+                    context.draws = RunDraws(context.escapes, self._on_seeded, context.trusted)
                     stack.enter_context(observing_draws(self._before_draw))
                 with self:
                     yield context.first_row_for
@@ -132,6 +133,9 @@ class Attempt(Watcher):
         context.position += 1
         if context.followers is not None and func not in autograd.VECTORIZED:
             args, kwargs = context.followers.with_leaders_values((args, kwargs))
+        if (draws := context.draws) is not None and draws.has_drawn:
+            draws.before_call(func, kind, args, kwargs)
+        result = None
         try:
             if saved_tensor_hooks(True) != self.hooks and not self._can_recompute():
                 context.cannot("it uses activation checkpointing or saved tensor hooks")
@@ -151,6 +155,10 @@ class Attempt(Watcher):
                 context.refusal = error if isinstance(error, Refused) else None
                 raise
             result = self._recover(first_sentence(error), func, kind, args, kwargs)
+        finally:
+            if draws is not None and draws.has_drawn:
+                with no_function_modes():
+                    draws.after_call(kind, args, kwargs, result)
         if result is _FAILED:  # outside the handler, so that the function's own error stands alone
             return self._alone(func, kind, args, kwargs)
         if type(result) is Tensor and level_of(result) == number:

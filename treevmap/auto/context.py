@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 
 from treevmap.auto.aliases import RunAliases
 from treevmap.auto.level import FirstRowLevel
-from treevmap.auto.seeding import Seeding, foreign_states
+from treevmap.auto.seeding import RunDraws, foreign_states
 from treevmap.auto.stops import Stop, Stopped
 from treevmap.auto.verdict import Findings
 from treevmap.compat.dispatch import no_function_modes, raw_access
@@ -69,7 +69,7 @@ class Context:
         self.position = 0  # how many torch calls the function has made
         self.refusal: Exception | None = None  # raised again after the run, if the function hid it
         self.reads_hooked = False  # it read a tensor with hooks, which must run for each example
-        self.draws: Seeding | None = None
+        self.draws: RunDraws | None = None
         self.followers: Any = None  # the `Followers`, once some rows only come along
         self.inputs: Sequence[Tensor] = ()
         self.members: Sequence[object] = ()

@@ -52,10 +52,6 @@ def call_per_row(
         if storage_key(first) in given:  # the loop has a view here
             level.set_first_row(tensor, first)  # should the run go on alone
             context.memory.freeze([tensor, first], Frozen(context.position))
-        if context.draws is not None and (
-            drew or any(is_random(context, t) for t in mapped.values())
-        ):
-            context.draws.marked.add(storage_key(tensor))
     return result
 
 

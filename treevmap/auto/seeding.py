@@ -1,16 +1,21 @@
-"""Random numbers that vectorizing would get wrong: Python's, NumPy's, and those of a new seed."""
+"""The draws of a run: which values depend on them, and which draws vectorizing would get wrong."""
 
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Generator, Tensor
 
 from treevmap.compat.generators import identity_of
+from treevmap.compat.tensors import storage_of
 from treevmap.watch.draws import is_in_state, state_of
-from treevmap.watch.storages import StorageWatcher
+from treevmap.watch.escapes import Escapes
+from treevmap.watch.kinds import Kind, targets_of
+from treevmap.watch.storages import tensors_among
+
+_READ_GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def foreign_states(held: Iterable[object]) -> Callable[[], list[object]]:
@@ -37,38 +42,68 @@ def _comparable(state: Any) -> object:
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
-class Seeding(StorageWatcher):
-    """For `randomness="different"`: marks what derives from a draw, and notices seeding.
+class RunDraws:
+    """For `randomness="different"`: knows what depends on no draw, and notices seeding.
 
-    `on_seeded(may_pass)` is called before a draw that every example might make alike.
+    It sees torch calls and not single ops, which would be slow. So when in doubt, a value counts
+    as random. `on_seeded(may_pass)` is called before a draw that every example might make alike.
     """
 
-    def __init__(self, on_seeded: Callable[[bool], None], trusted: dict[int, Generator]) -> None:
-        super().__init__()
-        self.on_seeded, self.trusted = on_seeded, trusted
-        self.drawing: list[Generator] = []
-        self.states: dict[int, Tensor] = {}  # after the latest draw
+    def __init__(
+        self, escapes: Escapes, on_seeded: Callable[[bool], None], trusted: dict[int, Generator]
+    ) -> None:
+        self.escapes, self.on_seeded, self.trusted = escapes, on_seeded, trusted
+        self.has_drawn = False
+        self.undrawn: weakref.WeakSet[object] = weakref.WeakSet()  # storages, once it has drawn
+        self.is_call_undrawn = False  # whether the running call has met nothing random so far
+        self.drawing: list[Generator] = []  # the function's own generators in the running call
+        self.states: dict[int, Tensor] = {}  # of those, after their latest draw
 
-    def is_idle(self) -> bool:
-        return not self.marked and not self.drawing
+    def is_random(self, tensor: Tensor) -> bool:
+        is_open = self.has_drawn and not self.is_call_undrawn and self.escapes.level.maps(tensor)
+        return is_open and storage_of(tensor) not in self.undrawn
 
     def before_draw(self, generator: Generator, is_default: bool) -> None:
-        key = identity_of(generator)
-        if key in self.states and not is_default and not is_in_state(generator, self.states[key]):
+        if not self.has_drawn:
+            self.has_drawn = True
+            self._note_undrawn(self.escapes.alive())
+        self.is_call_undrawn, key = False, identity_of(generator)
+        if is_default or key in map(identity_of, self.drawing):
+            return
+        if key in self.states and not is_in_state(generator, self.states[key]):
             self.on_seeded(False)
-        if key not in self.states and not is_default and _is_unused(generator):
+        if key not in self.states and _is_unused(generator):
             # It was seeded in this run or just before it. The next run will tell.
             is_new = not self.trusted
             self.trusted[key] = generator
             self.on_seeded(is_new)
         self.drawing.append(generator)
 
-    def marks(self, op: Any) -> bool:
-        if not self.drawing or torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
-            return False
-        self.states |= {identity_of(generator): state_of(generator) for generator in self.drawing}
-        self.drawing.clear()
-        return True
+    def before_call(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> None:
+        self.is_call_undrawn = False
+        if kind is not Kind.OPAQUE and func != _READ_GRADIENT:  # these have hidden inputs
+            given = tensors_among((*args, *kwargs.values()))
+            self.is_call_undrawn = not any(map(self.is_random, given))
+
+    def after_call(self, kind: Kind, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if self.is_call_undrawn:
+            self._note_undrawn(tensors_among([result]))
+        elif kind is Kind.OPAQUE:
+            self._note_drawn(tensors_among((*args, *kwargs.values())))
+        else:
+            self._note_drawn(targets_of(kind, args, kwargs))
+        self.is_call_undrawn = False
+        while self.drawing:
+            generator = self.drawing.pop()
+            self.states[identity_of(generator)] = state_of(generator)
+
+    def _note_undrawn(self, tensors: Iterable[Tensor]) -> None:
+        self.undrawn.update(storage for storage in map(storage_of, tensors) if storage is not None)
+
+    def _note_drawn(self, tensors: Iterable[Tensor]) -> None:
+        for storage in map(storage_of, tensors):
+            if storage in self.undrawn:
+                self.undrawn.remove(storage)
 
 
 def _is_unused(generator: Generator) -> bool:

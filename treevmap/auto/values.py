@@ -11,7 +11,7 @@ from treevmap.auto.followers import follow
 from treevmap.auto.stops import FLOW, Stop
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
 from treevmap.compat.operators import BATCHED, Op, aten_op
-from treevmap.compat.tensors import requires_grad, storage_key
+from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import layers, level_of, physical, vmap_levels
 from treevmap.containers.protocol import as_is
 from treevmap.rules.factored.tensor import as_dense
@@ -66,7 +66,7 @@ def _read(row: Tensor) -> Any:
 
 
 def is_random(context: Context, tensor: Tensor) -> bool:
-    return context.draws is not None and storage_key(tensor) in context.draws.marked
+    return context.draws is not None and context.draws.is_random(tensor)
 
 
 def split(context: Context, labels: Tensor) -> Any:

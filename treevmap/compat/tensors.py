@@ -112,6 +112,14 @@ def storage_key(tensor: Tensor) -> int | None:
     return key
 
 
+def storage_of(tensor: Tensor) -> object:
+    """An object that lives as long as the memory does. None if there is no plain storage."""
+    try:
+        return physical(tensor).untyped_storage()
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
 def has_no_views(tensor: Tensor) -> bool:
     storage = (physical(tensor) if is_wrapped(tensor) else tensor).untyped_storage()
     return bool(_storage_Use_Count(storage._cdata) == 2)  # the tensor and `storage`

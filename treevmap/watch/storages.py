@@ -40,14 +40,6 @@ class StorageWatcher(DispatchMode):
     def is_any_marked(self, inputs: list[Tensor], keys: set[int | None]) -> bool:
         return not self.marked.isdisjoint(keys)
 
-    def marks(self, op: Any) -> bool:
-        """Whether the results of `op` are marked, whatever its inputs."""
-        return False
-
-    def is_idle(self) -> bool:
-        """Whether there is nothing to follow yet."""
-        return False
-
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -56,8 +48,6 @@ class StorageWatcher(DispatchMode):
         kwargs = kwargs or {}
         # Function modes above have seen this op already, as the user wrote it.
         with no_function_modes():
-            if self.is_idle() and not (args and type(args[0]) is list):
-                return func(*args, **kwargs)
             inputs = tensors_among((*args, *kwargs.values()) if kwargs else args)
             written = written_by(func, args, kwargs)
             written = written and tensors_among(written)
@@ -71,7 +61,7 @@ class StorageWatcher(DispatchMode):
             for tensor, before in zip(written, versions, strict=False):
                 if before is not None and version(tensor) == before:
                     torch.autograd.graph.increment_version(tensor)
-            is_marked = self.is_any_marked(inputs, keys) or self.marks(func)
+            is_marked = self.is_any_marked(inputs, keys)
             if is_marked:
                 self.marked.update(map(storage_key, written))
             for tensor in [result] if type(result) is Tensor else tensors_among((result,)):

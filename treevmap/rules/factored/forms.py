@@ -61,8 +61,9 @@ class Form(NamedTuple):
 
     def peak(self) -> Tensor:
         """No entry is larger."""
-        peaks = [part.value.abs().amax() for part in (*self.scales, *self.weights)]
-        return functools.reduce(torch.mul, [*peaks, *[part.value.peak() for part in self.blocks]])
+        peaks: list[Tensor] = [part.value.abs().amax() for part in (*self.scales, *self.weights)]
+        peaks += [part.value.peak() for part in self.blocks]
+        return functools.reduce(torch.mul, peaks)
 
 
 def part_of(tensor: Tensor) -> Part:
@@ -151,7 +152,7 @@ def times(form: Form, factor: Tensor, divides: bool = False) -> Form:
     values, dims = values.contiguous(), dims_for(net.labels, labels)
     if is_scale:
         return form.times(Form(scales=(Part(values, dims),)))
-    size = nonzero(magnitudes(values, [*range(values.dim())]))
+    size = nonzero(magnitudes(values, tuple(range(values.dim()))))
     scale = Part(widest(size), dims_for(net.labels, ()))
     form = form.times(Form((), (scale,), (Part(values.div_(size), dims),)))
     return _with_weight_in_factor(Network(form), ()) or form

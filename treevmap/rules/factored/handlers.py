@@ -152,7 +152,7 @@ def _cut_of(tensors: Sequence[Tensor]) -> tuple[int, list[int]] | None:
 
 def _pieces(x: Tensor, dim: int, widths: list[int]) -> Sequence[Tensor]:
     if type(x) is not Factored:
-        return x.split(widths, dim)
+        return torch.split(x, widths, dim)
     _require(_cut_of([x]) == (dim, widths))
     content, found = x.content(), []
     assert isinstance(content, Joined)

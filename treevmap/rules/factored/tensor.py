@@ -149,9 +149,9 @@ def factored(
     device = form.blocks[0].value.device
     if may_overflow(form, dtype):
         raise NoFactors
-    product = Product(stored(form, order), math.prod(shape), dtype)
+    product = Product(form := stored(form, order), math.prod(shape), dtype)
     if len(form.blocks) > 1 or form.scales or form.weights:
-        Network(product.content)  # it raises now if the dense value could not be built later
+        Network(form)  # it raises now if the dense value could not be built later
     return view_of(product, shape, strides_for(tuple(shape), order), device)
 
 

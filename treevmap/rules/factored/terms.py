@@ -28,7 +28,7 @@ def widest(tensor: Tensor) -> Tensor:
     return tensor.to(widest_float(tensor.device))
 
 
-def magnitudes(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+def magnitudes(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
     """The power of two just below the largest entry. It is 0 for zeros, and 1 if not finite."""
     largest = tensor.amax(dims, True).maximum(tensor.amin(dims, True).neg_())
     largest.add_(largest.sign(), alpha=torch.finfo(tensor.dtype).tiny)  # subnormals lack exponents

@@ -26,8 +26,8 @@ def lazy_sum(rows: Tensor, dtype: torch.dtype | None) -> Tensor:
     """`rows.sum(0)`. If they are factored, it is computed only once it is used."""
     if type(rows) is Factored and not rows.requires_grad and isinstance(rows.content(), Form):
         try:
+            Network(rows.form())  # it raises now if the sum could not be built later
             total = _Sum(rows, dtype or rows.dtype)
-            Network(total.rows)  # it raises now if the sum could not be built later
             return view_of(total, rows.shape[1:], strides_for(rows.shape[1:]), rows.device)
         except NoFactors:
             pass
