@@ -1,6 +1,6 @@
 """A drop-in `torch.vmap` for any container and any chunk size."""
 
-from treevmap.api import map_over, vmap
+from treevmap.api import map_over, topk, vmap
 from treevmap.containers.protocol import register
 from treevmap.core.errors import (
     LoopDifferenceWarning,
@@ -37,6 +37,7 @@ __all__ = [
     "scan",
     "stack",
     "switch",
+    "topk",
     "unstack",
     "vjp",
     "vmap",

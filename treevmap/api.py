@@ -12,7 +12,8 @@ from treevmap.call import MappedFunction
 from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.core.errors import Problem, listing
 from treevmap.core.names import title_of
-from treevmap.options import check_flag, check_options
+from treevmap.options import check_count, check_flag, check_options
+from treevmap.pipeline.collect.names import name_of_topk
 from treevmap.ranks.shares import OnRanks
 from treevmap.streams.map_over import map_over_items
 from treevmap.streams.ragged import RaggedGroups
@@ -95,8 +96,8 @@ def vmap(
             shares one draw.
         chunk_size: Examples for each run, a memory budget such as "2GiB", or "auto".
         batch_size: The number of examples, for calls with no mapped tensor.
-        reduce: "sum", "mean", "max", "min" or "logsumexp" over the examples, or a prefix tree of
-            them in which None keeps the rows.
+        reduce: "sum", "mean", "var", "max", "min", "argmax", "argmin", "logsumexp" or `topk(k)`
+            over the examples, or a prefix tree of them in which None keeps the rows.
         checkpoint: Recompute each chunk in backward, instead of keeping its activations.
         out: A tensor or container to write the result into. It is returned.
         progress: Show a bar that counts examples. A string labels it.
@@ -139,6 +140,24 @@ def vmap(
         return functools.update_wrapper(mapped, func, updated=())
 
     return decorate if func is None else decorate(func)
+
+
+def topk(k: int, largest: bool = True) -> object:
+    """A value for `reduce`: the `k` largest values over the examples, and those examples' numbers.
+
+    >>> import torch, treevmap
+    >>> best = treevmap.vmap(torch.abs, reduce=treevmap.topk(2))(torch.tensor([3, -7, 1, 7]))
+    >>> best.values, best.indices
+    (tensor([7, 7]), tensor([1, 3]))
+
+    It gives what `torch.topk(rows, k, dim=0, largest=largest)` would. Ties go to the earlier
+    example.
+    """
+    try:
+        check_flag("largest", largest)
+        return name_of_topk(check_count("k", k, 0), largest)
+    except Problem as problem:
+        raise problem.public("topk") from None
 
 
 class _MapOverOptions(TypedDict, total=False):

@@ -11,7 +11,7 @@ from treevmap.core.errors import Problem, listing
 from treevmap.pipeline.bind.arguments import ByName, InDims
 from treevmap.pipeline.bind.function import Binding
 from treevmap.pipeline.chunks.sizing import Budget, parse_budget
-from treevmap.pipeline.collect.reductions import REDUCTIONS
+from treevmap.pipeline.collect.names import REDUCTIONS, is_topk
 from treevmap.pipeline.execute.compiled import Compiler
 from treevmap.tree.dims import leaves_of, with_reduce
 
@@ -101,15 +101,17 @@ def _chunk_size(value: object) -> int | Budget | None:
 
 def _reductions(reduce: object) -> object:
     for name in leaves_of(reduce):
-        if name is not None:
-            _choice("reduce", name, tuple(REDUCTIONS), ValueError)
+        if name is not None and not is_topk(name):
+            _choice("reduce", name, tuple(REDUCTIONS), ValueError, " or treevmap.topk(k)")
     return reduce
 
 
-def _choice(name: str, value: Any, choices: tuple[str, ...], kind: type[Exception]) -> str:
+def _choice(
+    name: str, value: Any, choices: tuple[str, ...], kind: type[Exception], also: str = ""
+) -> str:
     if not isinstance(value, str) or value not in choices:
         raise Problem(
-            f"{name} must be one of {listing([*map(repr, choices)])}, not {value!r}.", kind
+            f"{name} must be one of {listing([*map(repr, choices)])}{also}, not {value!r}.", kind
         )
     return value
 

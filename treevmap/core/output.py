@@ -32,6 +32,10 @@ class OutputLeaf:
         """The same leaf, in memory of its own."""
         return self.with_tensors([tensor.clone() for tensor in self.tensors()])
 
+    def renumbered(self, rows: Rows) -> "OutputLeaf":
+        """The same leaf as part of a larger batch, in which its rows are `rows`."""
+        return self
+
     def emptied(self) -> "OutputLeaf":
         """The same kind of leaf for no rows."""
         return self

@@ -1,6 +1,7 @@
 """`out=`: collects into the caller's own tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,13 @@ def _ends(spec: TreeSpec, root: str = "out") -> dict[str, TreeSpec]:
         for path, part in spec.walk(root)
         if isinstance(part, Leaf) or (isinstance(part, Constant) and part.value is not None)
     }
+
+
+def _parts(result: Any, root: str) -> dict[str, Any]:
+    """The values in the result of a reduction, by path. That of topk has two."""
+    if not isinstance(result, tuple):
+        return {root: result}
+    return dict(zip(_ends(flatten(result)[1], root), result, strict=True))
 
 
 def _returned_number(
@@ -92,17 +100,19 @@ class Target:
     def result(self) -> object:
         assert self.collector is not None
         results = self.collector.output().results()
-        for path, value in (
-            self.unmapped | {p: results[i] for p, i in self.reduced.items()}
-        ).items():
+        values = self.unmapped.copy()
+        for path, index in self.reduced.items():
+            values |= _parts(results[index], path)
+        for path, value in values.items():
             self.tensors[path].copy_(value)
         return self.out
 
     def _sinks(self, first: ChunkOutput) -> dict[int, Sink]:
-        ends, samples = self._open_unmapped(_ends(first.spec)), first.results()
+        ends = self._open_unmapped(_ends(first.spec))
+        filled = self._plan_reductions(first, ends)
         sinks: dict[int, Sink] = {}
         dims: dict[str, int] = {}
-        for path in ends | self.ends:
+        for path in [path for path in ends | self.ends if path not in filled]:
             end, target = ends.get(path), self.ends.get(path)
             if path in self.unmapped and path in self.tensors:
                 self._check(path, self.unmapped[path].shape, self.unmapped[path].dtype)
@@ -117,19 +127,36 @@ class Target:
                         "and a tensor for each number that is reduced.",
                         path=path,
                     )
-            elif type(leaf := first.leaves[end.index]) is Stacked:
+            elif type(leaf := first.leaves[end.index]) is not Stacked:
+                raise Problem("must be a torch.return_types.topk of two tensors.", path=path)
+            else:
                 shape = [*leaf.tensor.shape]
                 shape[leaf.dim], dims[path] = self.rows.count, leaf.dim
                 self._check(path, shape, leaf.tensor.dtype)
                 sinks[end.index] = Gather(self.tensors[path], leaf.dim, self.rows)
-            else:
-                sample = samples[end.index]
-                if not isinstance(sample, Tensor):  # a Python number takes the target's dtype
-                    sample = self.tensors[path].new_empty(())
-                self._check(path, sample.shape, sample.dtype)
-                self.reduced[path] = end.index
         self._check_inputs(dims)
         return sinks
+
+    def _plan_reductions(self, first: ChunkOutput, ends: dict[str, TreeSpec]) -> set[str]:
+        """Check the targets of the leaves that have no rows, and give the paths concerned."""
+        filled: set[str] = set()
+        for root, end in ends.items():
+            if type(end) is not Leaf or type(first.leaves[end.index]) is Stacked:
+                continue
+            try:
+                samples = _parts(first.leaves[end.index].result(self.rows), root)
+            except Problem as problem:
+                raise problem.inside(root) from None
+            if samples.keys() <= self.tensors.keys():
+                for path, sample in samples.items():
+                    # A Python number takes the target's dtype.
+                    like = (
+                        sample if isinstance(sample, Tensor) else self.tensors[path].new_empty(())
+                    )
+                    self._check(path, like.shape, like.dtype)
+                self.reduced[root] = end.index
+                filled |= {root, *samples}
+        return filled
 
     def _open_unmapped(self, ends: dict[str, TreeSpec]) -> dict[str, TreeSpec]:
         """Replace each output whose dim is None by the `_ends` within it, and note its tensors."""

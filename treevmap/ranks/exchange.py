@@ -115,7 +115,7 @@ def _reduced(ranks: Ranks, shares: list[Rows], leaf: Reduction) -> Reduction:
         state = leaf.state if shares[ranks.rank].count else map(torch.zeros_like, leaf.state)
         return leaf.with_tensors([*map(ranks.all_sum, state)])
     # A backend's max drops NaN, and none has logsumexp, so these states are merged here.
-    states = zip(*map(ranks.all_gather, leaf.state), strict=True)
+    states = zip(*map(ranks.all_gather, leaf.widened()), strict=True)
     parts = [leaf.with_tensors(s) for s, share in zip(states, shares, strict=True) if share.count]
     return functools.reduce(Reduction.merged, parts)
 

@@ -73,7 +73,8 @@ def _run_share(mapped: MappedFunction, program: Program, rows: Rows, held: objec
 
     with read_only(program, held) as guarded:
         mapped.run(guarded, rows, deliver)
-    return collector.output()
+    output = collector.output()
+    return ChunkOutput(rows, output.spec, [leaf.renumbered(rows) for leaf in output.leaves])
 
 
 def _check_generators(digests: list[list[bytes]]) -> None:

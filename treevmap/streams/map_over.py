@@ -45,7 +45,7 @@ class _Joined:
 
     def add(self, numbers: Sequence[int], output: ChunkOutput) -> None:
         try:
-            self.collector.add(output)
+            self.collector.add(_with_numbers(output, numbers))
         except Problem as problem:
             name_examples(problem, numbers)
             raise
@@ -61,6 +61,14 @@ class _Joined:
         if self.numbers != sorted(self.numbers):
             leaves = in_order(leaves, torch.tensor(self.numbers, device="cpu"))
         return ChunkOutput(Rows(0, self.count), output.spec, leaves)
+
+
+def _with_numbers(output: ChunkOutput, numbers: Sequence[int]) -> ChunkOutput:
+    """The collector adds the start of the chunk to a position, so this takes it off."""
+    if not any(isinstance(leaf, Reduced) for leaf in output.leaves):
+        return output
+    rows = Rows(-output.rows.start, len(numbers), torch.tensor(numbers, device="cpu"))
+    return ChunkOutput(output.rows, output.spec, [leaf.renumbered(rows) for leaf in output.leaves])
 
 
 def map_over_items(

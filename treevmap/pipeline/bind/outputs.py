@@ -21,11 +21,11 @@ from treevmap.members.unsplit import Unsplit, UnsplitReader
 from treevmap.pipeline.bind.arguments import Arguments
 from treevmap.pipeline.bind.reader import Reader
 from treevmap.pipeline.bind.suspects import warn_of_output
+from treevmap.pipeline.collect.names import is_topk, reduced
 from treevmap.pipeline.collect.numbers import ReducedNumber, is_number, reduced_number
-from treevmap.pipeline.collect.reductions import REDUCTIONS
 from treevmap.rules.factored.tensor import as_dense
 from treevmap.runtime.level import Level
-from treevmap.tree.dims import Dims, without_lone_tuple
+from treevmap.tree.dims import Dims, OutDims, leaves_of, without_lone_tuple
 from treevmap.tree.equality import same_values
 from treevmap.tree.flatten import Plan, flatten
 from treevmap.tree.search import captured_by, tensors_in
@@ -92,7 +92,7 @@ class OutputReader(Reader):
             is_view = isinstance(dim, str) or self._is_shared(tensor)
             tensor = tensor.expand(level.size, *tensor.shape).movedim(0, place)
             tensor = tensor if is_view else tensor.clone(memory_format=torch.contiguous_format)
-        return REDUCTIONS[dim].of_rows(tensor) if isinstance(dim, str) else Stacked(tensor, place)
+        return reduced(dim, tensor) if isinstance(dim, str) else Stacked(tensor, place)
 
     def _place(self, dim: int, ndim: int) -> int:
         if not -ndim <= dim < ndim:
@@ -126,7 +126,7 @@ class OutputReader(Reader):
         if type(dim) is not str or not is_number(value) or self._is_in_batch():
             return Reader.constant(self, value, dim)
         count = 1 if self.level is None else self.level.size
-        return self.leaf(reduced_number(REDUCTIONS[dim], value, count), None)
+        return self.leaf(reduced_number(dim, value, count), None)
 
     def _mark_settings(self, node: Node) -> None:
         """A number that an argument of the same class holds in the same field is a setting."""
@@ -195,6 +195,11 @@ class OutputReader(Reader):
                 pairs = by_key(children).items()
                 return meta, [0 if _is_private(k) and is_number(v) else dim for k, v in pairs], None
             return Reader.plan(self, value, container, children, meta, dim)
+        if any(map(is_topk, leaves_of(dim.reduce if type(dim) is OutDims else dim))):
+            raise Problem(
+                f"is a {type(value).__name__}, which cannot hold the pairs of values and indices "
+                "that topk gives. Return its tensors in a dict."
+            )
         ndim = len(container.batch_shape(meta)) + 1
         return self.match_within(value, container, children, meta, dim, ndim)
 

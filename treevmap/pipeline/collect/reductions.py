@@ -17,6 +17,7 @@ from treevmap.rules.factored.tensor import Factored, as_dense
 from treevmap.rules.factored.totals import add_into, lazy_sum
 
 State = tuple[Tensor, ...]
+_LEAST_SPREAD = 1e-2  # of a sum of squares. A smaller difference from it has lost too many digits
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype | None:
@@ -46,6 +47,7 @@ class Reduction(Reduced):
     adds: ClassVar[bool] = False  # whether merging is a plain sum, which ranks can all-reduce
     grows: ClassVar[bool] = False  # whether equal rows give something other than their value
     of_no_numbers: ClassVar[float | None] = None  # the result for an empty batch, if there is one
+    merges_numbers: ClassVar[bool] = True  # else Python numbers are reduced as tensors
 
     @classmethod
     def start(cls, rows: Tensor) -> State:
@@ -96,11 +98,15 @@ class Reduction(Reduced):
             raise mismatch(self.describe(), other.describe())
         return self.with_tensors(self.merge(other.state))
 
-    def result(self, rows: Rows) -> Tensor:
+    def result(self, rows: Rows) -> Any:
         if rows.count == 0:
             return self.state[0]
         one_row = torch.zeros(1, dtype=self.dtype, device="cpu")
         return self.finish(rows.count).to(self._checked(one_row).dtype)
+
+    def widened(self) -> State:
+        """The state in dtypes that do not depend on how many chunks were merged."""
+        return self.state
 
     def tensors(self) -> Sequence[Tensor]:
         return self.state
@@ -215,9 +221,50 @@ class LogSumExp(Reduction):
         return max(a, b) + math.log1p(math.exp(-abs(a - b)))
 
 
-REDUCTIONS: dict[str, type[Reduction]] = {
-    kind.name: kind for kind in (Sum, Mean, Max, Min, LogSumExp)
-}
+class Variance(Reduction):
+    """The sum of squared deviations, the mean and the count. Chan's formula merges them."""
+
+    name, grows, merges_numbers = "var", True, False
+
+    @staticmethod
+    def by_torch(rows: Tensor) -> Tensor:
+        """torch would warn of too few rows."""
+        return rows.new_zeros(2, *rows.shape[1:]).var(0) * math.nan
+
+    @classmethod
+    def start(cls, rows: Tensor) -> State:
+        cls._checked(torch.zeros(0, dtype=rows.dtype, device="cpu"))
+        size, widest = rows.shape[0], widest_float(rows.device)
+        count = torch.full((), size, dtype=widest, device=rows.device)
+        rows = rows.to(_wide(rows.dtype) or rows.dtype)
+        if type(rows) is Factored:  # which gives these two sums cheaply
+            mean, squares = rows.mean(0), rows.square().sum(0)
+            deviations = squares.addcmul(mean, mean, value=-size)
+            if (deviations - _LEAST_SPREAD * squares).amin() >= 0:
+                return deviations, mean, count
+            rows = as_dense(rows)
+        # The second mean is what rounding took from the first.
+        centered = rows - (rough := rows.detach().mean(0))
+        rest = centered.mean(0)
+        mean = rough.to(torch.promote_types(rows.dtype, widest)) + rest
+        return _squared(centered - rest).sum(0), mean, count
+
+    def merge(self, other: State) -> State:
+        ours, our_mean, our_count = self.widened()
+        theirs, their_mean, their_count = other
+        step, count = their_mean - our_mean, our_count + their_count
+        between = _squared(step) * (our_count * their_count / count)
+        return ours + theirs + between, our_mean + step * (their_count / count), count
+
+    def widened(self) -> State:
+        return tuple(t.to(torch.promote_types(t.dtype, self.state[2].dtype)) for t in self.state)
+
+    def finish(self, count: int) -> Tensor:
+        return self.state[0] / (count - 1)
+
+
+def _squared(values: Tensor) -> Tensor:
+    return values.real.square() + values.imag.square() if values.is_complex() else values.square()
 
 
 def _refusal(name: str, error: Exception) -> Problem:
