@@ -1,5 +1,6 @@
 """One call, from top to bottom: bind, schedule, execute, collect, rebuild."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,7 +27,7 @@ from treevmap.pipeline.chunks.sizing import Budget, Sizer
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.pipeline.collect.progress import Deliver, counting_rows
 from treevmap.pipeline.execute.checkpoint import Checkpointed
-from treevmap.pipeline.execute.compiled import Compiled, Compiler, MetFlow, can_run_compiled
+from treevmap.pipeline.execute.compiled import Compiled, Compiler, NotForDynamo, can_run_compiled
 from treevmap.pipeline.execute.empty import on_no_rows
 from treevmap.pipeline.execute.factoring import Factoring
 from treevmap.pipeline.execute.loop import loop
@@ -34,7 +35,7 @@ from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.pipeline.out import Target
 from treevmap.pipeline.plan import TensorsPlan
 from treevmap.rules import general as _  # noqa: F401 - it adds the rules to their row of the table
-from treevmap.runtime.frame import in_new_frame
+from treevmap.runtime.frame import frame_with, in_new_frame
 from treevmap.runtime.installs import RULES
 from treevmap.runtime.lines import is_raised_by_user
 from treevmap.staging.executor import Staged
@@ -215,22 +216,20 @@ class MappedFunction:
 
     def _compiling(self, compiled: Compiled, eager: Executor, checkpoints: bool) -> Executor | None:
         """Dynamo traces a strict function without control flow. Any other is staged."""
-        if not can_run_compiled():
+        if compiled.has_factors or not can_run_compiled():
             return None
         is_auto = self.options.binding.mode == "auto"
         staged: Executor = Staged(self.options.compiler, eager, is_auto, self.history.not_compiled)
         staged = Checkpointed(staged) if checkpoints else staged
-        if is_auto or compiled.has_flow:
-            return staged
-        chosen: Executor = Checkpointed(eager, compiled) if checkpoints else compiled
+        traced: Executor = Checkpointed(eager, compiled) if checkpoints else compiled
+        eager = Checkpointed(eager) if checkpoints else eager
 
         def execute(program: Program, chunk: Chunk) -> ChunkOutput:
-            nonlocal chosen
-            try:
-                return chosen(program, chunk)
-            except MetFlow:
-                chosen = staged
-            return staged(program, chunk)
+            with frame_with(on_large_gradient=compiled.on_large_gradient):
+                if not (is_auto or compiled.has_flow or compiled.has_factors):
+                    with contextlib.suppress(NotForDynamo):
+                        return traced(program, chunk)
+                return (eager if compiled.has_factors else staged)(program, chunk)
 
         return execute
 

@@ -38,8 +38,10 @@ class Frame:
     is_in_loop = False  # whether a `while_loop` or a `scan` is running
     recorder: Any = None  # the `Recorder` that takes down the run, to compile it
     on_flow: Callable[[bool], None] | None = None  # told of control flow, and if Dynamo traces it
+    on_large_gradient: Callable[[bool], None] | None = None  # the same, for weights to factor
     derivative: Any = None  # the innermost `Derivative` that treevmap is taking
     is_factoring = False  # whether products may be kept as factors
+    is_fixed_size = False  # whether what is allocated now does not grow with the chunk
     is_made_up = False  # whether the example only stands in for an empty batch
     mapped_rnns: list[Any] | None = None  # the RNNs that have cached mapped weights
 

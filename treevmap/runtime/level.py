@@ -20,7 +20,6 @@ from treevmap.compat.transforms import (
     unwrap_at,
     wrap_at,
 )
-from treevmap.core.rows import Rows
 from treevmap.runtime.frame import current_frame
 
 # The number that each row of a level has in the whole batch. There is a column for each map that
@@ -62,7 +61,7 @@ class Level:
     def opened(self) -> AbstractContextManager[int]:
         return self
 
-    def finished(self, rows: Rows) -> Rows:
+    def finished(self, rows: Any) -> Any:
         """Called when the function has returned. Gives those of its `rows` that it ran for."""
         return rows
 

@@ -26,6 +26,7 @@ from treevmap.core.errors import LoopFallbackWarning, first_sentence
 from treevmap.core.events import emit, listeners
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
+from treevmap.pipeline.execute.compiled import FACTORS_ARE_FASTER
 from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.runtime.frame import frame_with, in_new_frame, interrupt_behind
 from treevmap.runtime.level import Level
@@ -65,7 +66,7 @@ class Staged:
         output = self.eager(program, chunk)  # if the function itself is at fault, this raises
         if listeners:
             emit("not compiled", program.numbers_of(chunk.rows)[0], stop.reason, stop.place)
-        if stop.place not in self.warned:
+        if stop.place not in self.warned and stop.reason != FACTORS_ARE_FASTER:
             self.warned.add(stop.place)
             warn_user(
                 LoopFallbackWarning(

@@ -10,14 +10,18 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.api import Randomness, vmap
+from treevmap.compat.tracing import constant_while_tracing
+from treevmap.compat.transforms import is_batchedtensor
 from treevmap.compat.wording import forbids_draws, is_refusal_of_vmap, needs_storage
 from treevmap.core.errors import Problem
 from treevmap.core.names import title_of
+from treevmap.runtime.frame import current_frame
 from treevmap.transforms.lifting import Argnums, Lifted, Tree
 from treevmap.transforms.reverse import Pullback, gradient, with_rules
 
 Function = Callable[..., Any]
 ChunkSize = int | str | None
+_LARGE = 1 << 14  # entries of a weight, from which factors beat a compiled dense gradient
 
 
 def _transform(
@@ -34,8 +38,17 @@ def _transform(
     )
 
 
+@constant_while_tracing
+def _tell_of_large_gradient(is_traced: bool) -> bool:
+    if (listener := current_frame().on_large_gradient) is not None:
+        listener(is_traced)
+    return True
+
+
 def _gradient(lifted: Lifted) -> tuple[Any, Any, Any]:
     tensors = lifted.inputs.tensors
+    if any(t.dim() > 1 and t.numel() >= _LARGE and not is_batchedtensor(t) for t in tensors):
+        _tell_of_large_gradient(is_compiling())
     if is_compiling():  # Dynamo traces only torch's own
         by_torch = torch.func.grad_and_value(lambda inputs: lifted(*inputs), has_aux=True)
         slopes, (value, aux) = by_torch(tensors)
@@ -229,7 +242,8 @@ def jacrev(
 
         over_basis = functools.partial(_over_basis, outputs, push, chunk_size=chunk_size)
         rows = over_basis() if is_compiling() else _else_as_loop(over_basis)
-        parts = [block.split([y.numel() for y in outputs]) for block in rows]
+        sizes = [y.numel() for y in outputs]
+        parts = [block.split(sizes) if len(sizes) > 1 else [block] for block in rows]
         blocks = [
             [block[i].reshape((*y.shape, *block[i].shape[1:])) for block in parts]
             for i, y in enumerate(outputs)

@@ -1,16 +1,15 @@
 """Lifts derivatives from lists of tensors to any container."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from treevmap.compat.containers import own_collections, parameters_of
 from treevmap.containers.modules import trainable_parameters
 from treevmap.containers.protocol import as_is
-from treevmap.containers.tensordicts import forget_cached_entries, tables_within
 from treevmap.core.errors import Problem
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.runtime.frame import current_frame
@@ -24,12 +23,22 @@ def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def _tensordict_plugin(part: nn.Module) -> Any:
+    """None unless `part` is a TensorDictParams. Importing tensordict would take a second."""
+    library = sys.modules.get("tensordict.nn")
+    if library is None or not isinstance(part, library.TensorDictParams):
+        return None
+    from treevmap.containers import tensordicts
+
+    return tensordicts
+
+
 def _slots(parts: Sequence[nn.Module]) -> list[tuple[Any, Any, Any]]:
     """Each table in which these modules can keep a parameter, with each of its keys and values."""
     tables = []
     for part in parts:
         tables += [parameters_of(part), *own_collections(part)]
-        tables += tables_within(part) if isinstance(part, TensorDictParams) else []
+        tables += plugin.tables_within(part) if (plugin := _tensordict_plugin(part)) else []
     return [
         (table, key, value)
         for table in tables
@@ -42,8 +51,8 @@ def _fill(parts: Sequence[nn.Module], slots: Sequence[tuple[Any, Any, Any]]) -> 
     for table, key, value in slots:
         table[key] = value
     for part in parts:
-        if isinstance(part, TensorDictParams):
-            forget_cached_entries(part)
+        if plugin := _tensordict_plugin(part):
+            plugin.forget_cached_entries(part)
 
 
 class Tree:

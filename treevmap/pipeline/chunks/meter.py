@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.tensors import is_dense, storage_key
+from treevmap.runtime.frame import current_frame
 from treevmap.watch.overlap import span_of
 from treevmap.watch.storages import StorageWatcher
 
@@ -39,7 +40,8 @@ class Meter(StorageWatcher):
             self.spans.setdefault(storage_key(tensor), []).append(span_of(tensor))
         self.marked = {storage_key(tensor) for tensor in mapped if not is_dense(tensor)}
         self.ops = 0
-        self.alive = [0, 0]  # fixed, growing
+        self.alive = [0, 0, 0]  # bytes that seem fixed, that grow, and that are known to be fixed
+        self.most_seemingly_fixed = 0
         self.most_growing = {0: 0}  # the peak of growing bytes, by the fixed bytes then alive
         self.reads: dict[Any, int] = {}
         self.writes = False
@@ -53,7 +55,8 @@ class Meter(StorageWatcher):
         return any(low <= start and end <= high for low, high in self.spans[key])
 
     def is_any_marked(self, inputs: list[Tensor], keys: set[int | None]) -> bool:
-        return any(self._is_mapped(tensor, storage_key(tensor)) for tensor in inputs)
+        is_mapped = any(self._is_mapped(tensor, storage_key(tensor)) for tensor in inputs)
+        return is_mapped and not current_frame().is_fixed_size
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         self.ops += 1
@@ -72,13 +75,15 @@ class Meter(StorageWatcher):
         if not tensor.is_cpu:
             self.device = tensor.device
         storage = tensor.untyped_storage()
-        self._count(is_marked, storage.nbytes())
-        self.finalizers.append(weakref.finalize(storage, self._count, is_marked, -storage.nbytes()))
-        fixed, growing = self.alive
+        kind = 2 if current_frame().is_fixed_size else int(is_marked)
+        self._count(kind, storage.nbytes())
+        self.finalizers.append(weakref.finalize(storage, self._count, kind, -storage.nbytes()))
+        self.most_seemingly_fixed = max(self.most_seemingly_fixed, self.alive[0])
+        fixed, growing = self.alive[0] + self.alive[2], self.alive[1]
         self.most_growing[fixed] = max(growing, self.most_growing.get(fixed, 0))
 
-    def _count(self, is_marked: bool, size: int) -> None:
-        self.alive[is_marked] += size
+    def _count(self, kind: int, size: int) -> None:
+        self.alive[kind] += size
 
     def __exit__(self, *exception: Any) -> None:
         for finalizer in self.finalizers:
@@ -90,7 +95,7 @@ class Meter(StorageWatcher):
         # Memory can grow without deriving from the inputs, as random draws do.
         unexplained = 0.0
         if earlier is not None and size > earlier[1]:
-            growth = max(self.most_growing) - max(earlier[0].most_growing)
+            growth = self.most_seemingly_fixed - earlier[0].most_seemingly_fixed
             unexplained = max(0, growth) / (size - earlier[1])
         moments, largest = [], -1
         for fixed, growing in sorted(self.most_growing.items(), reverse=True):

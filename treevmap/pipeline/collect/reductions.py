@@ -1,5 +1,6 @@
 """The reductions. Each chunk condenses to a small state, and states merge."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from treevmap.core.output import Reduced, describe_tensor
 from treevmap.core.rows import Rows
 from treevmap.rules.factored.tensor import Factored, as_dense
 from treevmap.rules.factored.totals import add_into, lazy_sum
+from treevmap.runtime.frame import frame_with
 
 State = tuple[Tensor, ...]
+_DENSE_AT_ONCE = 1 << 19  # entries
 _LEAST_SPREAD = 1e-2  # of a sum of squares. A smaller difference from it has lost too many digits
 
 
@@ -234,19 +237,26 @@ class Variance(Reduction):
     @classmethod
     def start(cls, rows: Tensor) -> State:
         cls._checked(torch.zeros(0, dtype=rows.dtype, device="cpu"))
-        size, widest = rows.shape[0], widest_float(rows.device)
-        count = torch.full((), size, dtype=widest, device=rows.device)
         rows = rows.to(_wide(rows.dtype) or rows.dtype)
-        if type(rows) is Factored:  # which gives these two sums cheaply
-            mean, squares = rows.mean(0), rows.square().sum(0)
+        if type(rows) is not Factored or rows.content() is None:
+            return cls._of_dense(as_dense(rows))
+        with frame_with(is_fixed_size=True):
+            size, mean, squares = len(rows), rows.mean(0), rows.square().sum(0)
             deviations = squares.addcmul(mean, mean, value=-size)
-            if (deviations - _LEAST_SPREAD * squares).amin() >= 0:
-                return deviations, mean, count
-            rows = as_dense(rows)
+            if deviations.sub(squares, alpha=_LEAST_SPREAD).amin() >= 0:
+                return deviations, mean, _count(rows)
+            parts = max(1, min(size // 2, rows.numel() // _DENSE_AT_ONCE))
+            picks = torch.arange(size, device=rows.device).tensor_split(parts)
+            states = (cls._of_dense(as_dense(rows.index_select(0, pick))) for pick in picks)
+            return functools.reduce(lambda a, b: cls(a, rows.dtype).merge(b), states)
+
+    @staticmethod
+    def _of_dense(rows: Tensor) -> State:
+        count = _count(rows)
         # The second mean is what rounding took from the first.
         centered = rows - (rough := rows.detach().mean(0))
         rest = centered.mean(0)
-        mean = rough.to(torch.promote_types(rows.dtype, widest)) + rest
+        mean = rough.to(torch.promote_types(rows.dtype, count.dtype)) + rest
         return _squared(centered - rest).sum(0), mean, count
 
     def merge(self, other: State) -> State:
@@ -261,6 +271,10 @@ class Variance(Reduction):
 
     def finish(self, count: int) -> Tensor:
         return self.state[0] / (count - 1)
+
+
+def _count(rows: Tensor) -> Tensor:
+    return torch.full((), rows.shape[0], dtype=widest_float(rows.device), device=rows.device)
 
 
 def _squared(values: Tensor) -> Tensor:

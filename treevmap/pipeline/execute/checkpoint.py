@@ -23,7 +23,7 @@ from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.machine import release_freed_memory
-from treevmap.pipeline.execute.compiled import Compiled, MetFlow
+from treevmap.pipeline.execute.compiled import Compiled, NotForDynamo
 from treevmap.runtime.frame import frame_with, in_new_frame
 from treevmap.watch.draws import RngSnapshot
 from treevmap.watch.journal import Journal
@@ -292,7 +292,7 @@ class Checkpointed:
                 with frame_with(on_flow=self.compiled.on_flow):
                     self.trial = _Trial(execute, program, example)
                 if self.compiled.has_flow:  # other examples may read what this one does not
-                    raise MetFlow
+                    raise NotForDynamo
             if not self.trial.has_side_effects:
                 execute, trial = self.compiled, self.trial
         return _Replay(self, execute, program, chunk, trial).forward()

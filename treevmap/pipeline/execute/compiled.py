@@ -25,6 +25,7 @@ from treevmap.runtime.level import TracedLevel
 
 Compiler = Callable[[Executor], Executor]
 
+FACTORS_ARE_FASTER = "its per-example gradients are faster as factors"
 _numbers = itertools.count()
 
 
@@ -41,7 +42,7 @@ def _body(program: Program, chunk: Chunk) -> ChunkOutput:
         raise
 
 
-class MetFlow(BaseException):
+class NotForDynamo(BaseException):
     """Stops Dynamo's trace, before anything has run. Dynamo would wrap an `Exception`."""
 
 
@@ -55,11 +56,22 @@ class Compiled:
         self.body = compiler(FunctionType(code, _body.__globals__, name))
         self.smallest = smallest
         self.has_flow = False  # if so, the function is staged instead
+        self.has_factors = False  # if so, it runs eagerly: compiled gradients would be dense
 
     def on_flow(self, is_traced: bool) -> None:
         self.has_flow = True
         if is_traced and current_frame().level is None:
-            raise MetFlow
+            raise NotForDynamo
+
+    def on_large_gradient(self, is_traced: bool) -> None:
+        frame = current_frame()
+        if self.has_flow or frame.is_in_loop:  # compiling the loop gains more
+            return
+        self.has_factors = True
+        if frame.recorder is not None:
+            frame.recorder.refuse(FACTORS_ARE_FASTER)
+        elif is_traced and frame.level is None:
+            raise NotForDynamo
 
     def accepts(self, chunk: Chunk) -> bool:
         return chunk.rows.count >= self.smallest and can_run_compiled()
