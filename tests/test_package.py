@@ -28,7 +28,7 @@ LAYERS = [
         "auto",
         "pipeline",
     ),
-    *("members", "rules", "watch", "tree", "containers", "core", "runtime", "compat"),
+    *("members", "rules", "seeds", "watch", "tree", "containers", "core", "runtime", "compat"),
 ]
 
 

@@ -15,6 +15,7 @@ from treevmap.core.names import title_of
 from treevmap.options import check_count, check_flag, check_options
 from treevmap.pipeline.collect.names import name_of_topk
 from treevmap.ranks.shares import OnRanks
+from treevmap.seeds.binding import as_inner_map
 from treevmap.streams.map_over import map_over_items
 from treevmap.streams.ragged import RaggedGroups
 
@@ -35,6 +36,7 @@ class _Keywords(TypedDict, total=False):
     mode: Mode
     compile: bool | Callable[[Any], Any]
     group: Any
+    seed: int | torch.Tensor | None
 
 
 class _Decorator(Protocol):
@@ -76,6 +78,7 @@ def vmap(
     mode: Mode = "strict",
     compile: bool | Callable[[Any], Any] = False,
     group: Any = None,
+    seed: int | torch.Tensor | None = None,
 ) -> Any:
     """Map `func` over a batch in any container, and stack the results as a loop would.
 
@@ -106,6 +109,8 @@ def vmap(
         compile: Compile the body of one chunk, or of each loop in it: True, or a function such as
             torch.compile.
         group: A process group or one-dimensional DeviceMesh whose ranks share the batch.
+        seed: Give each example a random stream of its own, whatever the other options: an int, or
+            an int64 tensor with a seed for each example. It implies randomness="different".
     """
 
     def decorate(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,6 +129,7 @@ def vmap(
                 mode=mode,
                 compile=compile,
                 group=group,
+                seed=seed,
             )
             ranks = None if group is None else OnRanks(group)
             call = MappedFunction(func, options, make_groups=RaggedGroups, ranks=ranks)
@@ -168,6 +174,7 @@ class _MapOverOptions(TypedDict, total=False):
     progress: bool | str
     checkpoint: bool
     compile: bool | Callable[[Any], Any]
+    seed: int | torch.Tensor | None
 
 
 _MAP_OVER_DEFAULTS: dict[str, Any] = {"in_dims": 0, "out_dims": 0, "randomness": "error"}
@@ -202,15 +209,16 @@ def map_over(
         func: A function of one item from each iterable.
         *iterables: Lists, datasets, generators or any other iterables. Each is read once.
         batched: Each item is a batch, as from a DataLoader. The results are concatenated.
-        **options: chunk_size, reduce, mode, randomness, progress, checkpoint and compile, as in
-            `vmap`.
+        **options: chunk_size, reduce, mode, randomness, progress, checkpoint, compile and seed, as
+            in `vmap`.
     """
     if is_compiling() or dynamo_is_waiting():
         return torch.compiler.disable(map_over)(func, *iterables, batched=batched, **options)
     try:
         _check_map_over(iterables, batched, options)
         checked = check_options(func, **_MAP_OVER_DEFAULTS | options)
-        return map_over_items(func, checked, iterables, batched)
+        with as_inner_map(checked.binding.randomness):
+            return map_over_items(func, checked, iterables, batched)
     except Problem as problem:
         raise problem.public(title_of(func, "map_over")) from problem.__cause__
 

@@ -35,9 +35,10 @@ from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.pipeline.out import Target
 from treevmap.pipeline.plan import TensorsPlan
 from treevmap.rules import general as _  # noqa: F401 - it adds the rules to their row of the table
-from treevmap.runtime.frame import frame_with, in_new_frame
+from treevmap.runtime.frame import current_frame, frame_with, in_new_frame
 from treevmap.runtime.installs import RULES
 from treevmap.runtime.lines import is_raised_by_user
+from treevmap.seeds.binding import as_inner_map
 from treevmap.staging.executor import Staged
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.writes import WriteTracker
@@ -110,6 +111,9 @@ class MappedFunction:
             if dynamo_is_waiting():
                 return torch.compiler.disable(MappedFunction.enter)(self, args, kwargs)
             RULES.install()
+            if current_frame().stream is not None and self.ranks is None:
+                with as_inner_map(self.options.binding.randomness):
+                    return in_new_frame(True, self.call, args, kwargs)
             if (plan := self.plan) is not None and not kwargs and (size := plan.size_of(args)):
                 return in_new_frame(True, plan.run, args, size)
             if self.ranks is not None:
@@ -215,7 +219,7 @@ class MappedFunction:
         return rows.count or 1
 
     def _compiling(self, compiled: Compiled, eager: Executor, checkpoints: bool) -> Executor | None:
-        """Dynamo traces a strict function without control flow. Any other is staged."""
+        """Dynamo traces a strict function without control flow or streams. Any other is staged."""
         if compiled.has_factors or not can_run_compiled():
             return None
         is_auto = self.options.binding.mode == "auto"
@@ -224,9 +228,11 @@ class MappedFunction:
         traced: Executor = Checkpointed(eager, compiled) if checkpoints else compiled
         eager = Checkpointed(eager) if checkpoints else eager
 
+        has_streams = self.options.binding.seed is not None or current_frame().stream is not None
+
         def execute(program: Program, chunk: Chunk) -> ChunkOutput:
             with frame_with(on_large_gradient=compiled.on_large_gradient):
-                if not (is_auto or compiled.has_flow or compiled.has_factors):
+                if not (is_auto or has_streams or compiled.has_flow or compiled.has_factors):
                     with contextlib.suppress(NotForDynamo):
                         return traced(program, chunk)
                 return (eager if compiled.has_factors else staged)(program, chunk)

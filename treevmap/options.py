@@ -13,6 +13,7 @@ from treevmap.pipeline.bind.function import Binding
 from treevmap.pipeline.chunks.sizing import Budget, parse_budget
 from treevmap.pipeline.collect.names import REDUCTIONS, is_topk
 from treevmap.pipeline.execute.compiled import Compiler
+from treevmap.seeds.binding import check_seed
 from treevmap.tree.dims import leaves_of, with_reduce
 
 
@@ -49,14 +50,19 @@ def check_options(
     mode: object,
     compile: Any,
     group: object,
+    seed: object,
 ) -> Options:
     if not callable(func):
         raise Problem(f"func must be callable, not {func!r}.", TypeError)
+    randomness = _choice("randomness", randomness, ("error", "different", "same"), RuntimeError)
+    if seed is not None and randomness == "same":
+        raise Problem("seed cannot be combined with randomness='same'. Give equal seeds instead.")
     binding = Binding(
         in_dims=_in_dims(func, in_dims),
         out_dims=with_reduce(_dims("out_dims", out_dims), _reductions(reduce)),
         batch_size=None if batch_size is None else check_count("batch_size", batch_size, 0),
-        randomness=_choice("randomness", randomness, ("error", "different", "same"), RuntimeError),
+        randomness=randomness if seed is None else "different",
+        seed=check_seed(seed),
         mode=_choice("mode", mode, ("strict", "auto", "loop"), ValueError),
         compiles=compile is not False and mode == "strict",
         keeps_rows=out is None,
@@ -66,6 +72,7 @@ def check_options(
     check_flag("compile", compile, " or a compiler", callable(compile))
     size = _chunk_size(chunk_size)
     has_effects = checkpoint or progress is not False or out is not None or group is not None
+    has_effects = has_effects or seed is not None  # a trace would not see the streams
     options = Options(
         binding=binding,
         chunk_size=size,

@@ -40,6 +40,7 @@ from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.runtime.installs import VALUE_READS
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import is_user_file, user_line
+from treevmap.seeds.stream import drawing_from
 from treevmap.watch.journal import OpaqueWrites
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.watch.random_ops import observing_draws
@@ -73,6 +74,8 @@ class Attempt(Watcher):
                 if level.randomness == "different":
                     context.draws = RunDraws(context.escapes, self._on_seeded, context.trusted)
                     stack.enter_context(observing_draws(self._before_draw))
+                if context.keys is not None:
+                    stack.enter_context(drawing_from(level.wrap(context.keys[0]), context.keys[1]))
                 with self:
                     yield context.first_row_for
             if context.refusal is not None:
@@ -135,7 +138,8 @@ class Attempt(Watcher):
             args, kwargs = context.followers.with_leaders_values((args, kwargs))
         if (draws := context.draws) is not None and draws.has_drawn:
             draws.before_call(func, kind, args, kwargs)
-        result = None
+        result, stream = None, level.frame.stream
+        offset = stream and stream.offset
         try:
             if saved_tensor_hooks(True) != self.hooks and not self._can_recompute():
                 context.cannot("it uses activation checkpointing or saved tensor hooks")
@@ -154,6 +158,8 @@ class Attempt(Watcher):
             if is_final(error):
                 context.refusal = error if isinstance(error, Refused) else None
                 raise
+            if stream is not None:  # the call will be made again
+                stream.offset = offset
             result = self._recover(first_sentence(error), func, kind, args, kwargs)
         finally:
             if draws is not None and draws.has_drawn:

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from treevmap.auto.aliases import RunAliases
 from treevmap.auto.level import FirstRowLevel
 from treevmap.auto.seeding import RunDraws, foreign_states
-from treevmap.auto.stops import Stop, Stopped
+from treevmap.auto.stops import FLOW, Stop, Stopped
 from treevmap.auto.verdict import Findings
 from treevmap.compat.dispatch import no_function_modes, raw_access
 from treevmap.compat.graph import has_hooks
@@ -70,6 +70,7 @@ class Context:
         self.refusal: Exception | None = None  # raised again after the run, if the function hid it
         self.reads_hooked = False  # it read a tensor with hooks, which must run for each example
         self.draws: RunDraws | None = None
+        self.keys: tuple[Tensor, Tensor] | None = None  # as from `unasked_keys`, for its rows
         self.followers: Any = None  # the `Followers`, once some rows only come along
         self.inputs: Sequence[Tensor] = ()
         self.members: Sequence[object] = ()
@@ -118,6 +119,12 @@ class Context:
 
     def cannot(self, reason: str, remedy: str = "", may_pass: bool = False) -> NoReturn:
         self.stop(Stop(user_line(), reason, remedy, may_pass=may_pass))
+
+    def refuse_draw(self) -> NoReturn:
+        """Python reads a random value. Groups would draw anew until they agree, which is biased."""
+        self.findings.read_a_draw = True
+        reason = "it reads a value that depends on a random draw"
+        self.stop(Stop(user_line(), reason, FLOW, needs_streams=self.keys is None))
 
     def first_row_for(self, reason: str) -> int:
         """Go on alone, and return the position of the example that the run goes on for."""

@@ -19,6 +19,7 @@ from treevmap.auto.stops import Stop
 from treevmap.auto.verdict import Findings, Verdict, verdict
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_held_by_graph, requires_grad
+from treevmap.compat.transforms import is_any_map_running
 from treevmap.core.errors import OrderMatters, Problem, first_sentence, is_final
 from treevmap.core.events import emit, listeners
 from treevmap.core.output import ChunkOutput
@@ -30,6 +31,7 @@ from treevmap.pipeline.collect.collector import join_groups
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.runtime.lines import line_of
+from treevmap.seeds.stream import unasked_keys
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.journal import UndoLog
 from treevmap.watch.watcher import watchers
@@ -81,6 +83,7 @@ class Groups:
         self.keeps: bool | None = False  # whether Python keeps tensors. None once that is settled
         self.trusted: dict[int, Generator] = {}
         self.draws = DrawPolicy(program.randomness)  # as of the last commit
+        self.keys: tuple[Tensor, Tensor] | None = None  # of all rows, once the function reads draws
 
     def run(self) -> ChunkOutput:
         count = self.chunk.rows.count
@@ -106,6 +109,9 @@ class Groups:
             is_in_order=is_next and self.program.is_in_order, is_second_try=first_writes is not None
         )
         context = Context(self.program, chunk, memory, group.careful, self.trusted, found)
+        if self.keys is not None:
+            with raw_access():
+                context.keys = self.keys[0][group.positions], self.keys[1]
         output = self._attempt(context)
         found.raised, found.wrote_shared = output is None, bool(memory.shared_writes)
         followers = context.followers
@@ -216,6 +222,8 @@ class Groups:
                 most = max(self.chunk.rows.count - 2, _FEW_ROWS)
                 can_go_on = len(counts) <= min(self.runs_left - len(self.pending), most)
                 parts = [*parts[0][order].split(counts.tolist())] if can_go_on else []
+            elif stop.needs_streams:
+                can_go_on = self._start_streams()
             elif stop.redo:
                 can_go_on = not careful.issuperset(stop.redo) and self.runs_left > 0
                 careful |= {*stop.redo}
@@ -228,6 +236,14 @@ class Groups:
                 self.pending += [_group_of(part, careful) for part in parts if len(part)]
             else:
                 self.stop = stop
+
+    def _start_streams(self) -> bool:
+        """The examples of an outer map would all get the same ones."""
+        if self.chunk.rows.count < _ROWS_PER_RUN or is_any_map_running():
+            return False
+        self.keys = unasked_keys(self.chunk.rows.count)
+        self.draws = DrawPolicy(self.program.randomness)  # the keys must not be drawn again
+        return True
 
     def _commit(self) -> None:
         for _, output, loans, context in self.waiting:
@@ -267,9 +283,10 @@ class Groups:
             rest = {key: t.narrow(key[1], done, rows.count - done) for key, t in tied.items()}
             tensors = [rest[key] for key in keys]
             later_rows = Chunk(Rows(rows.start + done, rows.count - done), tensors)
-            self.outputs.append(
-                loop(program, later_rows, self.in_groups if self.is_ragged() else None)
-            )
+            # The draws have had a say in giving up, so new ones would be biased.
+            streams = self.keys and (self.keys[0][done:], self.keys[1])
+            in_groups = self.in_groups if self.is_ragged() and streams is None else None
+            self.outputs.append(loop(program, later_rows, in_groups, streams))
         joined = join_groups(self.outputs, rows)
         later = [new for output in self.outputs[applied:] for new in output.assignments]
         return ChunkOutput(rows, joined.spec, joined.leaves, later, ran_on_members=True)

@@ -32,8 +32,7 @@ def call_per_row(
     kinds = [*map(_kind, results)]
     if any(kind != kinds[0] for kind in kinds):
         if drew or any(is_random(context, tensor) for tensor in mapped.values()):
-            context.findings.read_a_draw = True
-            context.cannot("it reads a value that depends on a random draw")
+            context.refuse_draw()
         numbers: dict[Hashable, int] = {}
         with raw_access():
             labels = torch.tensor(

@@ -18,10 +18,11 @@ class Stop:
     redo: Final[tuple[int, ...]] = ()  # the numbers of the torch calls that must take a safer way
     may_pass: Final[bool] = False  # whether later rows may get past it, as after a lazy set-up
     is_ragged: Final[bool] = False  # it read an entry that differs in shape, or a string
+    needs_streams: Final[bool] = False  # with which another run would see the same draws
 
     def has_plan(self) -> bool:
         """Whether it says how the same rows could still run vectorized."""
-        return self.labels is not None or bool(self.redo)
+        return self.labels is not None or bool(self.redo) or self.needs_streams
 
 
 class Stopped(Exception):

@@ -29,9 +29,7 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
     if vmap_levels(tensor)[0] != number:
         context.cannot("it reads a value inside an inner vmap")
     if is_random(context, tensor):
-        # Running groups again would redraw until they agree, which biases the draws.
-        context.findings.read_a_draw = True
-        context.cannot("it reads a value that depends on a random draw", FLOW)
+        context.refuse_draw()
     rows = convert(as_dense(context.level.rows(_at_level(tensor, number))))
     # If an outer map batches the values too, its run answers in turn.
     if vmap_levels(rows) or type(physical(rows)) is not Tensor:

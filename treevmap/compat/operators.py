@@ -120,3 +120,14 @@ def makes_one_new_tensor(op: Op) -> bool:
         and len(schema.returns) == 1
         and not (schema.is_mutable or keywords or hides_view)
     )
+
+
+SLOPE_OF_GAMMA = _aten._standard_gamma_grad.default  # of a gamma sample, by its concentration
+
+
+def decomposed_attention(
+    query: torch.Tensor, key: Any, value: Any, mask: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if mask is not None and mask.dtype is torch.bool:  # this kernel takes only masks to add
+        mask = torch.where(mask, 0, -torch.inf).to(query.dtype)
+    return _aten._scaled_dot_product_attention_math(query, key, value, mask, *args, **kwargs)[0]

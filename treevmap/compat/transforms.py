@@ -184,8 +184,15 @@ def top_transform() -> tuple[int, bool]:
 
 
 def randomness_at(level: int) -> str:
-    layer = CVmapInterpreterPtr(get_interpreter_stack()[level - 1])
-    return _RANDOMNESS.get(layer.randomness(), "error")
+    layer = get_interpreter_stack()[level - 1]
+    return _RANDOMNESS.get(CVmapInterpreterPtr(layer).randomness(), "error")
+
+
+def running_maps() -> list[tuple[int, int, str]]:
+    """The level, the size and the randomness of each vmap."""
+    stack = get_interpreter_stack() or ()  # the pointers below do not keep it alive
+    maps = [CVmapInterpreterPtr(layer) for layer in stack if layer.key() == VMAP]
+    return [(x.level(), x.batchSize(), _RANDOMNESS.get(x.randomness(), "error")) for x in maps]
 
 
 def all_rows(tensor: Tensor) -> tuple[dict[int, int], Tensor]:

@@ -14,7 +14,7 @@ from treevmap.compat.transforms import (
     is_batched,
 )
 from treevmap.core.errors import Problem
-from treevmap.flow.filling import filling
+from treevmap.flow import streams
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.numbers import for_the_caller, with_tensors_for_numbers
 from treevmap.flow.operands import OperandCopies, Place
@@ -33,6 +33,7 @@ from treevmap.flow.subset import Split
 from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
 from treevmap.runtime.frame import current_frame, is_in_call
 from treevmap.watch.draws import forbid_later_draws, refuse_uneven_draws
+from treevmap.watch.filling import filling
 
 T = TypeVar("T")
 
@@ -130,6 +131,8 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
         return joined([first, second], outer, "the result", split.predicate), values
 
     check(pred, "pred", true_fn=true_fn, false_fn=false_fn)
+    if (stream := current_frame().stream) is not None:
+        true_fn, false_fn = streams.branches(stream, true_fn, false_fn)
     if not is_in_call() and not is_batched(pred):
         return true_fn(*operands) if pred else false_fn(*operands)
     beside = [*[operand for operand in operands if isinstance(operand, Tensor)], pred]

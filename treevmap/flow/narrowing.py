@@ -27,13 +27,13 @@ from treevmap.compat.transforms import (
     without_dead_wrappers,
 )
 from treevmap.core.errors import Problem
-from treevmap.flow.filling import is_new, write_or_give_rows
 from treevmap.flow.numbers import NumberTensor
 from treevmap.flow.subset import SUBSET_LEVEL, Move, Subset, Take, union
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import user_line
 from treevmap.tree.flatten import flatten
 from treevmap.watch.escapes import Escapes
+from treevmap.watch.filling import is_new, write_or_give_rows
 from treevmap.watch.journal import OpaqueWrites
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.watch.overlap import overlapping

@@ -17,7 +17,6 @@ from treevmap.compat.tensors import storage_key
 from treevmap.compat.transforms import current_level
 from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF, TreeSpec
-from treevmap.flow.filling import filling
 from treevmap.flow.numbers import (
     NumberTensor,
     as_number,
@@ -35,6 +34,7 @@ from treevmap.staging.scopes import Memory, NotRecordable, Value, layout_of
 from treevmap.staging.tracking import Record
 from treevmap.tree.equality import same_values
 from treevmap.tree.flatten import flatten
+from treevmap.watch.filling import filling
 from treevmap.watch.watcher import watchers
 
 _MOST_RECORDS = 5

@@ -10,7 +10,7 @@ from treevmap.api import vmap
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.transforms import current_level, is_batched
 from treevmap.core.errors import Problem, shorten
-from treevmap.flow.filling import filling
+from treevmap.flow import streams
 from treevmap.flow.numbers import NumberTensor, with_tensors_for_numbers
 from treevmap.flow.paths import check, enter_flow
 from treevmap.flow.recorded import Flow
@@ -19,6 +19,7 @@ from treevmap.pipeline.bind.restack import stack_trees
 from treevmap.pipeline.bind.unstacked import Unstacked
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.tree.flatten import flatten
+from treevmap.watch.filling import filling
 
 Carry = TypeVar("Carry")
 _MOST_UNROLLED = 16  # steps, where another transform keeps a scan from being recorded as a loop
@@ -72,10 +73,16 @@ def _scan(f: Any, init: Any, xs: Any, length: int | None, reverse: bool) -> tupl
                 TypeError,
             )
         carry, y = result
-        return with_tensors_for_numbers(carry), y if y is None else with_tensors_for_numbers(
-            y, steps.tensors
-        )
+        y = y if y is None else with_tensors_for_numbers(y, steps.tensors)
+        return with_tensors_for_numbers(carry), y
 
+    if (stream := current_frame().stream) is None:
+        return _run(step, carry, xs, steps, reverse)
+    (carry, _), ys = _run(streams.scan_step(stream, step), (carry, stream.key), xs, steps, reverse)
+    return carry, ys
+
+
+def _run(step: Any, carry: Any, xs: Any, steps: Unstacked, reverse: bool) -> tuple[Any, Any]:
     with frame_with(is_in_loop=True):
         if not steps.size:  # as for an empty batch, a made-up step shows what `y` is like
             ys_of = vmap(lambda x: step(carry, x)[1], randomness="different", batch_size=0)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.flow.filling import filling
+from treevmap.flow import streams
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.numbers import as_number, with_numbers_beside, with_tensors_for_numbers
 from treevmap.flow.outcomes import Outcome, joined
@@ -19,6 +19,7 @@ from treevmap.flow.subset import Split
 from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.watch.draws import forbid_later_draws
+from treevmap.watch.filling import filling
 
 T = TypeVar("T")
 
@@ -41,6 +42,13 @@ def while_loop(cond_fn: Callable[[T], Tensor | bool], body_fn: Callable[[T], T],
 
 def _while_loop(cond_fn: Any, body_fn: Any, state: Any) -> Any:
     check(None, "", cond_fn=cond_fn, body_fn=body_fn)
+    if (stream := current_frame().stream) is None:
+        return _run(cond_fn, body_fn, state)
+    cond_fn, body_fn = streams.while_functions(stream, cond_fn, body_fn)
+    return _run(cond_fn, body_fn, (state, stream.key))[0]
+
+
+def _run(cond_fn: Any, body_fn: Any, state: Any) -> Any:
     with frame_with(is_in_loop=True):
         state = with_tensors_for_numbers(state)
         if (recorder := current_frame().recorder) is not None:

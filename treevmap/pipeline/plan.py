@@ -15,6 +15,7 @@ from treevmap.core.rows import Rows
 from treevmap.members.gradients import watched_inputs
 from treevmap.pipeline.bind.function import Binding, BoundFunction
 from treevmap.pipeline.execute.vectorized import advise_on, warn_of_lost_writes
+from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
 
 
@@ -36,7 +37,10 @@ class TensorsPlan:
         are_tensors = bool(args) and all(type(arg) is Tensor for arg in args)
         are_dims = all(type(dim) is int and dim >= 0 for dim in dims)
         is_simple = binding.batch_size is None and binding.randomness != "same"
-        return are_tensors and are_dims and is_simple and not watched_inputs(args)
+        has_streams = binding.seed is not None or current_frame().stream is not None
+        return (
+            are_tensors and are_dims and is_simple and not has_streams and not watched_inputs(args)
+        )
 
     def size_of(self, args: Sequence[Any]) -> int:
         """The size of the batch, or 0 if the plan does not hold for `args`."""

@@ -33,11 +33,12 @@ class OnRanks:
             raise Problem("its process group was destroyed. Call vmap again with a live one.")
         devices = (tensor.device for tensor in tensors_in((args, kwargs)))
         device = next((d for d in devices if d.type not in ("cpu", "meta")), None)
-        ranks, randomness = Ranks(group, device), mapped.options.binding.randomness
+        ranks, binding = Ranks(group, device), mapped.options.binding
+        randomness = binding.randomness if binding.seed is None else "error"  # torch's, that is
         with ranks.round() as start:
             if current_level() is not None:
                 raise Problem("group= cannot be used inside another vmap or torch.func transform.")
-            program = bind(mapped.func, args, kwargs, mapped.options.binding)
+            program = bind(mapped.func, args, kwargs, binding)
             collector = mapped.collector(program, Rows(0, program.size))
             is_source = randomness == "same" and ranks.rank == 0
             start.send(

@@ -31,6 +31,7 @@ class Frame:
     handled: BaseException | None = None  # what the caller was handling when the call began
     level: Any = None  # the innermost `Level` that treevmap has opened
     draw_observers: tuple[Callable[[Any], None], ...] = ()  # told of each random op
+    stream: Any = None  # the `Stream` that random ops draw from, in place of torch's generators
     uneven_draws: list[Any] | None = None  # see `forbid_later_draws`
     autocast_devices: tuple[str, ...] = ()  # on which autocast acts before vmap
     auto_runs: tuple[Any, ...] = ()  # the `Context` of each run of auto mode

@@ -103,6 +103,11 @@ RANDOM_OPS = Install(
     when="From the first call that has to see draws",
     why="Draws are repeated or forbidden for one thread alone",
 )
+STREAMS = Install(
+    what="Kernels for random ops under the key `FuncTorchVmapMode`",
+    when="From the first call with `seed=`, or in which auto mode branches on a draw",
+    why="Each example draws from its own stream",
+)
 VALUE_READS = Install(
     what="Kernels for `item`, `is_nonzero` and `squeeze` of mapped tensors",
     when="From the first call in auto mode",
@@ -140,6 +145,7 @@ PATCH = Install(
 TABLE = (
     RULES,
     RANDOM_OPS,
+    STREAMS,
     VALUE_READS,
     AUTOCAST,
     HIDDEN_CALLS,

@@ -14,6 +14,7 @@ class RaggedGroups:
 
     def __init__(self, options: Options, history: History) -> None:
         binding = {"in_dims": 0, "out_dims": 0, "batch_size": None, "reader": ListReader}
+        binding["seed"] = None  # the examples hold their keys already
         self.options = changed(
             options,
             binding,

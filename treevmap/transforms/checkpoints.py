@@ -1,4 +1,4 @@
-"""`torch.utils.checkpoint` under our derivatives."""
+"""`torch.utils.checkpoint` under our derivatives, and with `seed=`."""
 
 import types
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from treevmap.compat.replaceable import OTHER_CHECKPOINT, REENTRANT_CHECKPOINT
 from treevmap.compat.tensors import requires_grad
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import HIDDEN_CALLS
+from treevmap.seeds.stream import with_the_same_draws
 from treevmap.watch.storages import tensors_among
 
 
@@ -24,7 +25,7 @@ def _reentrant(original: Any) -> Any:
 
     def apply(function: Callable[..., Any], keeps_draws: bool, *args: Any) -> Any:
         if _derivative() is None:
-            return original.apply(function, keeps_draws, *args)
+            return original.apply(with_the_same_draws(function, skips=1), keeps_draws, *args)
         if any(map(requires_grad, tensors_among(args))):
             return checkpoint.checkpoint(
                 function, *args, use_reentrant=False, preserve_rng_state=keeps_draws
@@ -37,9 +38,9 @@ def _reentrant(original: Any) -> Any:
 
 
 def _where_it_can_recompute(original: Callable[..., Any]) -> Callable[..., Any]:
-    def around_function(*args: Any, **kwargs: Any) -> Any:
+    def around_function(function: Any, *args: Any, **kwargs: Any) -> Any:
         if (derivative := _derivative()) is None or derivative.can_recompute():
-            return original(*args, **kwargs)
+            return original(with_the_same_draws(function), *args, **kwargs)
         return (_ for _ in range(1))  # torch calls the function between this one step and the end
 
     return around_function

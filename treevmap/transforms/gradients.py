@@ -16,6 +16,7 @@ from treevmap.compat.wording import forbids_draws, is_refusal_of_vmap, needs_sto
 from treevmap.core.errors import Problem
 from treevmap.core.names import title_of
 from treevmap.runtime.frame import current_frame
+from treevmap.seeds.stream import no_draws_if
 from treevmap.transforms.lifting import Argnums, Lifted, Tree
 from treevmap.transforms.reverse import Pullback, gradient, with_rules
 
@@ -209,7 +210,8 @@ def _over_basis(like: Sequence[Tensor], push: Callable[[list[Tensor]], Any], **o
         ]
         return push(units)
 
-    return vmap(at, **options)(torch.arange(starts[-1], device=like[0].device))
+    with no_draws_if(options.get("randomness", "error")):
+        return vmap(at, **options)(torch.arange(starts[-1], device=like[0].device))
 
 
 def _else_as_loop(over_basis: Callable[..., Any]) -> Any:

@@ -10,6 +10,7 @@ from treevmap.api import CALL, vmap
 from treevmap.call import History, MappedFunction
 from treevmap.compat.replaceable import VMAP_IMPL
 from treevmap.runtime.installs import PATCH
+from treevmap.seeds.stream import no_draws_if
 
 # The others would change what torch.vmap's callers get back.
 _DEFAULTS = ("randomness", "chunk_size", "checkpoint", "progress", "mode", "compile", "group")
@@ -42,7 +43,8 @@ class Patch:
         mapped = vmap(func, **options)
         if self._defaults and not is_compiling():
             self._continue_history(func, vars(mapped)[CALL], chunk_size)
-        return mapped(*args, **kwargs)
+        with no_draws_if(options.get("randomness", "error")):
+            return mapped(*args, **kwargs)
 
     def _continue_history(self, func: object, call: MappedFunction, chunk_size: int | None) -> None:
         """torch maps `func` anew for each call, which would lose its sizes and compiled code."""

@@ -1,6 +1,6 @@
 """Sees the random ops of one thread, through a dispatch key that costs the others nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import DispatchKeySet
 
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.operators import (
+    AT_EACH_VMAP,
     AT_RANDOM_OPS,
     Op,
     aten_names,
@@ -20,7 +21,8 @@ from treevmap.compat.operators import (
 )
 from treevmap.compat.replaceable import KEYS_OF_HIGHER_ORDER_OP
 from treevmap.runtime.frame import current_frame, frame_with
-from treevmap.runtime.installs import RANDOM_OPS
+from treevmap.runtime.installs import RANDOM_OPS, STREAMS
+from treevmap.runtime.kernels import override
 
 _RANDOM_WORDS = (
     *("rand", "normal", "uniform", "bernoulli", "dropout", "multinomial", "poisson", "binomial"),
@@ -43,11 +45,13 @@ def _observe(op: Op, is_known_to_torch: bool) -> None:
     below = DispatchKeySet(key_named(AT_RANDOM_OPS))
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        observers = current_frame().draw_observers
+        observers, stream = (frame := current_frame()).draw_observers, frame.stream
         if found is not None and not observers:
             return found.call_boxed(keys, *args, **kwargs)
         with no_function_modes(), excluding_keys(below):
             if (source := _source_of_draws(op, args, kwargs)) is not None:
+                if stream and (drawn := stream.draw(op, args, kwargs)) is not NotImplemented:
+                    return drawn
                 for observer in observers:
                     observer(source)
             return op(*args, **kwargs)
@@ -60,24 +64,46 @@ def _without_our_key(keys_of: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: keys_of(*args).remove(key_named(AT_RANDOM_OPS))
 
 
-@RANDOM_OPS.part
-def _add_kernels() -> None:
-    RANDOM_OPS.replace(KEYS_OF_HIGHER_ORDER_OP, _without_our_key)
+def _random_ops() -> Iterator[tuple[Op, bool]]:
+    """Each with whether torch has a kernel for it under our key."""
     for name in aten_names():
         is_known = has_kernel(name, AT_RANDOM_OPS)
         if (is_known or any(word in name for word in _RANDOM_WORDS)) and (op := aten_op(name)):
             is_composite = has_kernel(name, "CompositeImplicitAutograd")
             if is_known or (torch.Tag.nondeterministic_seeded in op.tags and not is_composite):
-                _observe(op, is_known)
+                yield op, is_known
+
+
+@RANDOM_OPS.part
+def _add_kernels() -> None:
+    RANDOM_OPS.replace(KEYS_OF_HIGHER_ORDER_OP, _without_our_key)
+    for op, is_known in _random_ops():
+        _observe(op, is_known)
+
+
+def _from_stream(op: Op, args: Any, kwargs: Any) -> Any:
+    """`_observe` sees an op only below vmap, where the examples have become a dim like others."""
+    if (stream := current_frame().stream) is None or _source_of_draws(op, args, kwargs) is None:
+        return NotImplemented
+    with excluding_keys(DispatchKeySet(key_named(AT_RANDOM_OPS)).add(key_named(AT_EACH_VMAP))):
+        return stream.draw(op, args, kwargs)
+
+
+@STREAMS.part
+def _add_rules() -> None:
+    for op, _ in _random_ops():
+        if has_kernel(op.name(), AT_EACH_VMAP):
+            override(STREAMS, op, AT_EACH_VMAP, _from_stream)
 
 
 def while_observing_draws(op: Op, handler: Callable[..., Any]) -> None:
     """While draws are observed, run `handler(op, *args)` in place of the composite `op`."""
     below = DispatchKeySet(key_named(AT_RANDOM_OPS))
 
-    def kernel(keys: Any, *args: Any) -> Any:
-        result = handler(op, *args) if current_frame().draw_observers else NotImplemented
-        return op.redispatch(keys - below, *args) if result is NotImplemented else result
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_observed = current_frame().draw_observers
+        result = handler(op, *args, **kwargs) if is_observed else NotImplemented
+        return op.redispatch(keys - below, *args, **kwargs) if result is NotImplemented else result
 
     RANDOM_OPS.part(lambda: RANDOM_OPS.add_kernel(op, AT_RANDOM_OPS, kernel))
 

@@ -1,5 +1,6 @@
 """Matches `in_dims` to the arguments of a call."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from treevmap.core.names import argument_name, parameters_of
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.members.slots import Slot, Stack
 from treevmap.pipeline.bind.inputs import InputReader
+from treevmap.seeds.binding import Keys
 from treevmap.tree.dims import Dims
 from treevmap.tree.equality import same
 from treevmap.tree.search import everything_in, tensors_in
@@ -76,8 +78,11 @@ class Arguments:
     stacks: Final[list[Stack]]
     slots: Final[Sequence[Slot]]  # that build the examples of the stacks
     known_ids: Final[set[int]]
+    keys: Keys | None = None  # of the examples' streams
 
-    def call(self, leaves: Sequence[object]) -> object:
+    def call(self, leaves: Sequence[object], has_stream: bool = False) -> object:
+        if self.keys is not None and not has_stream:
+            return self.keys.call(functools.partial(self.call, has_stream=True), leaves)
         args = []
         for spec in self.positional:
             args.append(leaves[spec.index] if type(spec) is Leaf else spec.unflatten(leaves))
@@ -114,7 +119,8 @@ class Arguments:
 
     def path_of(self, wanted: TreeSpec) -> str:
         is_leaf = type(wanted) is Leaf
-        return next(p for p, spec in self.walk() if spec is wanted or (is_leaf and wanted == spec))
+        found = (p for p, spec in self.walk() if spec is wanted or (is_leaf and wanted == spec))
+        return next(found, "seed")
 
 
 def read_arguments(

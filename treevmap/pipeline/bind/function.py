@@ -30,7 +30,9 @@ from treevmap.pipeline.bind.sizes import measure
 from treevmap.pipeline.bind.suspects import warn_of_inputs
 from treevmap.pipeline.chunks.sources import Sources, with_aliases_marked
 from treevmap.pipeline.collect.collector import Collector
+from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
+from treevmap.seeds.binding import Seed, keys_for
 from treevmap.tree.dims import Dims
 from treevmap.tree.search import nearby
 from treevmap.tree.spec import Constant
@@ -49,6 +51,7 @@ class Binding:
     keeps_rows: Final[bool]  # whether the result may hold examples one by one
     name: Final[str] = "vmap"  # in messages
     reader: Final[type[OutputReader] | None] = None  # in place of the usual one
+    seed: Final[Seed] = None
 
 
 def bind(
@@ -77,6 +80,10 @@ def bind(
     if reader.passed and not is_traced:
         warn_of_inputs(arguments, binding.name, dims, size, reader.passed)
     is_strict, leaves = binding.mode == "strict", reader.leaves
+    if binding.seed is not None or (not is_traced and current_frame().stream is not None):
+        arguments.keys = keys = keys_for(binding.seed, binding.randomness, leaves, size, numbers)
+        if keys.index is not None:
+            reader.leaf(keys.key, 0)
     watched = watched_inputs(leaves)
     gradients = InputGradients(leaves, dims, watched, size) if watched else None
     marked = (

@@ -12,24 +12,44 @@ from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.loans import Lender, Loan, give_back
 from treevmap.pipeline.chunks.sources import Aliased, source_of
 from treevmap.runtime.frame import current_frame
+from treevmap.seeds.stream import Stream, drawing_from
 from treevmap.watch.draws import DrawPolicy
 
 
-def loop(program: Program, chunk: Chunk, in_groups: InGroups | None = None) -> ChunkOutput:
-    """With `in_groups`, examples that agree in their shapes still run as one batch."""
+def loop(
+    program: Program,
+    chunk: Chunk,
+    in_groups: InGroups | None = None,
+    keys: tuple[Tensor, Tensor] | None = None,
+) -> ChunkOutput:
+    """With `in_groups`, examples that agree in their shapes still run as one batch.
+
+    `keys` are those of `unasked_keys`.
+    """
     loans: list[Loan] = []
     rows, run = chunk.rows, program.function.on_examples
     examples = _examples(program, chunk, loans)
     current_frame().inputs = chunk.tensors
     if listeners:
         emit("loop", program.numbers_of(rows)[0])
-    if program.randomness == "different" or in_groups is not None:
+    if keys is not None:
+        with drawing_from(*keys):
+            output = run(_each_with_its_key(examples, *keys), rows)
+    elif program.randomness == "different" or in_groups is not None:
         output = run(examples, rows, in_groups)
     else:
         with DrawPolicy(program.randomness) as draws:
             output = run(_each_as_a_run(examples, draws), rows)
     give_back(program, loans)
     return output
+
+
+def _each_with_its_key(
+    examples: Iterable[Sequence[Tensor]], keys: Tensor, torchs_state: Tensor
+) -> Iterator[Sequence[Tensor]]:
+    for leaves, key in zip(examples, keys, strict=True):
+        current_frame().stream = Stream(key, 0, torchs_state)
+        yield leaves
 
 
 def _each_as_a_run(

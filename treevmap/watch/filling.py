@@ -1,6 +1,6 @@
-"""Lets a branch or a loop's body write mapped values to a new tensor that has no rows yet.
+"""Lets code write mapped values to a new tensor that has no rows yet.
 
-That is what it takes to change a shared tensor there: write to a clone, and return that.
+A branch needs that to change a clone of a shared tensor, and `seed=` for `empty(3).normal_()`.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from treevmap.compat.tensors import (
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import current_level, level_of
 from treevmap.compat.wording import is_refusal_of_vmap
+from treevmap.runtime.frame import current_frame
 from treevmap.watch.kinds import KINDS, Kind, kind_of
 from treevmap.watch.storages import tensors_among
 from treevmap.watch.watcher import watchers
@@ -41,8 +42,10 @@ def write_or_give_rows(
         if not (is_fresh and is_refusal_of_vmap(error) and is_held_only_by_python(args[0])):
             raise
     target, operands = args[0], tensors_among((*args[1:], *kwargs.values()))
+    operands += [] if (stream := current_frame().stream) is None else [stream.key]
     has_rows = functools.reduce(
-        operator.and_, [t.new_ones((), dtype=torch.bool) for t in (target, *operands)]
+        operator.and_,
+        [t.new_ones((), dtype=torch.bool, device=target.device) for t in (target, *operands)],
     )
     with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
         take_place(target, torch.where(has_rows, target, target))

@@ -1,0 +1,1 @@
+"""`seed=`: a stream of random numbers for each example."""

@@ -1,0 +1,325 @@
+"""torch's random ops, in terms of a stream's words."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.devices import widest_float
+from treevmap.compat.dispatch import no_autocast, no_dispatch_modes, no_transforms, raw_access
+from treevmap.compat.operators import SLOPE_OF_GAMMA, Op, aten_op, decomposed_attention
+from treevmap.compat.tensors import is_true_for_all, requires_grad
+from treevmap.compat.transforms import all_rows, is_wrapped, vmap_levels, wrap_at
+from treevmap.core.errors import Problem
+from treevmap.runtime.frame import current_frame, refuse_recording
+from treevmap.seeds.splitmix import top_bits
+from treevmap.watch.random_ops import while_observing_draws
+
+Given = dict[str, Any]  # the arguments of an op, by name
+_LOW = (1 << 32) - 1
+
+
+class Words(Protocol):
+    def values(
+        self,
+        shape: Sequence[int],
+        device: torch.device,
+        convert: Callable[[Tensor], Tensor],
+        per_word: int = 1,
+    ) -> Tensor: ...
+
+
+class Like(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def working(self) -> "Like":
+        """At least float32."""
+        is_wide = self.dtype is torch.float64 or self.dtype is torch.int64
+        return self._replace(dtype=widest_float(self.device) if is_wide else torch.float32)
+
+
+def _like(tensor: Tensor) -> Like:
+    return Like(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+
+def _digits(dtype: torch.dtype) -> int:
+    return 1 - round(math.log2(torch.finfo(dtype).eps))
+
+
+# ---------------------------------------------------------------- from words to numbers
+
+
+def _uniform(stream: Words, like: Like) -> Tensor:
+    """From 0 to below 1. It takes no more bits than the dtype holds, or rounding could give 1."""
+    shape, dtype, device = like
+    if dtype.is_complex:
+        pairs = _uniform(stream, Like((*shape, 2), dtype.to_real(), device))
+        return torch.view_as_complex(pairs)
+    bits, working = _digits(dtype), like.working().dtype
+
+    def convert(words: Tensor) -> Tensor:
+        parts = [top_bits(words, bits), *[words & ((1 << bits) - 1)] * (bits <= 32)]
+        return (torch.cat([part.to(working) for part in parts], 1) * 2.0**-bits).to(dtype)
+
+    return stream.values(shape, device, convert, 2 if bits <= 32 else 1)
+
+
+def _inner(stream: Words, like: Like) -> Tensor:
+    """Strictly between 0 and 1, for logarithms."""
+    like = like.working()
+    return _uniform(stream, like).clamp(min=2.0 ** -(_digits(like.dtype) + 1))
+
+
+def _normal(stream: Words, like: Like) -> Tensor:
+    shape, dtype, device = like
+    if dtype.is_complex:
+        pairs = _normal(stream, Like((*shape, 2), dtype.to_real(), device))
+        return torch.view_as_complex(pairs * math.sqrt(0.5))
+    if dtype is torch.float64:
+        normal: Tensor = torch.special.ndtri(_inner(stream, like))
+        return normal
+
+    def box_muller(words: Tensor) -> Tensor:
+        radius = (((top_bits(words, 32).float() + 0.5) * 2.0**-32).log() * -2).sqrt()
+        angle = (words & _LOW).float() * (math.tau * 2.0**-32)
+        return torch.cat([radius * angle.cos(), radius * angle.sin()], 1)
+
+    return stream.values(shape, device, box_muller, 2)
+
+
+def _integers(stream: Words, like: Like, low: int, high: int) -> Tensor:
+    span = high - low
+
+    def convert(words: Tensor) -> Tensor:
+        if span <= 1 << 21:  # a product is faster than a remainder, and here as even
+            words = (top_bits(words, 42) * span) >> 42
+        elif span < 1 << 63:
+            words = top_bits(words, 63) % span
+        else:  # the sum below wraps around, and the clamp catches a last few values
+            words = top_bits(words, 63) if span == 1 << 63 else words
+            return (words + low).clamp(low, high - 1)
+        return (words + low if low else words).to(like.dtype)
+
+    return stream.values(like.shape, like.device, convert)
+
+
+# ---------------------------------------------------------------- ops that fill a tensor
+
+
+def _affine(values: Tensor, shift: float, scale: float) -> Tensor:
+    values = values if scale == 1 else values * scale
+    return values if shift == 0 else values + shift
+
+
+def _fill_uniform(stream: Words, like: Like, low: float = 0, high: float = 1) -> Tensor:
+    values = _uniform(stream, like)
+    if (low, high) == (0, 1) or like.dtype.is_complex:
+        return _affine(values, low * (1 + 1j) if low else 0, high - low)  # type: ignore[arg-type]
+    values = _affine(values, low, high - low)
+    return values.where(values < high, low)  # rounding may reach the end
+
+
+def _fill_random(stream: Words, like: Like, low: int = 0, high: int | None = None) -> Tensor:
+    if high is None and like.dtype.is_floating_point:
+        high = (1 << _digits(like.dtype)) + 1
+    elif high is None:
+        high = 2 if like.dtype is torch.bool else torch.iinfo(like.dtype).max + 1
+    return _integers(stream, like, low, high)
+
+
+def _fill_bernoulli(stream: Words, like: Like, p: float) -> Tensor:
+    limit = round(p * 2**32)
+
+    def convert(words: Tensor) -> Tensor:
+        return torch.cat([top_bits(words, 32) < limit, (words & _LOW) < limit], 1).to(like.dtype)
+
+    return stream.values(like.shape, like.device, convert, 2)
+
+
+def _fill_geometric(stream: Words, like: Like, p: float) -> Tensor:
+    return (_inner(stream, like).log() / math.log1p(-p)).ceil().clamp(min=1)
+
+
+def _fill_cauchy(stream: Words, like: Like, median: float, sigma: float) -> Tensor:
+    return _affine(((_inner(stream, like) - 0.5) * math.pi).tan(), median, sigma)
+
+
+# Each with its parameters, in the order in which the method such as `Tensor.normal_` takes them.
+_FILLS: dict[str, tuple[Callable[..., Tensor], dict[str, object]]] = {
+    "uniform": (_fill_uniform, {"from": 0, "to": 1}),
+    "normal": (
+        lambda s, like, *moments: _affine(_normal(s, like), *moments),
+        {"mean": 0, "std": 1},
+    ),
+    "log_normal": (
+        lambda s, like, *moments: _affine(_normal(s, like), *moments).exp(),
+        {"mean": 1, "std": 2},
+    ),
+    "exponential": (lambda s, like, rate: _inner(s, like).log() * (-1 / rate), {"lambd": 1}),
+    "cauchy": (_fill_cauchy, {"median": 0, "sigma": 1}),
+    "geometric": (_fill_geometric, {"p": None}),
+    "bernoulli": (_fill_bernoulli, {"p": None}),
+    "random": (_fill_random, {"from": 0, "to": None}),
+}
+_FACTORIES = {"rand": "uniform", "randn": "normal", "randint": "random"}
+
+
+@functools.lru_cache(256)
+def _check_as_torch_does(name: str, dtype: torch.dtype, *parameters: object) -> None:
+    with raw_access(), no_dispatch_modes():
+        fill = getattr(torch.empty(1, dtype=dtype, device="cpu"), f"{name}_")
+        fill(*parameters, generator=torch.Generator("cpu"))
+
+
+def _dtype_of(given: Given) -> torch.dtype | None:
+    """A schema's own default is a number."""
+    return dtype if isinstance(dtype := given.get("dtype"), torch.dtype) else None
+
+
+def _filled(stream: Words, name: str, given: Given) -> Tensor:
+    model = given.get("out") if given.get("self") is None else given["self"]
+    dtype = _dtype_of(given) or (None if model is None else model.dtype)
+    dtype = dtype or (torch.int64 if name == "random" else None)
+    device = given.get("device") or (model.device if model is not None else torch.device("cpu"))
+    shape = given["size"] if "size" in given else given["self"].shape
+    like = Like(tuple(shape), dtype or torch.get_default_dtype(), device)
+    if "high" in given:
+        given = {"from": given.get("low", 0), "to": int(given["high"])}
+    fill, defaults = _FILLS[name]
+    parameters = [given.get(key, default) for key, default in defaults.items()]
+    _check_as_torch_does(name, like.dtype, *parameters)
+    return fill(stream, like, *parameters).to(like.dtype)
+
+
+# ---------------------------------------------------------------- ops with tensors as parameters
+
+
+def _require(holds: Tensor, what: str) -> None:
+    if not is_true_for_all(holds):
+        raise RuntimeError(f"A draw needs {what}.")
+
+
+def _bernoulli(stream: Words, given: Given) -> Tensor:
+    p: Any = given.get("p", given["self"])
+    if not isinstance(p, Tensor):
+        return _filled(stream, "bernoulli", given)
+    _require((p >= 0) & (p <= 1), "probabilities from 0 to 1")
+    like = _like(given["self"])
+    return (_uniform(stream, like._replace(dtype=p.dtype).working()) < p).to(like.dtype)
+
+
+def _normal_around(stream: Words, given: Given) -> Tensor:
+    mean, std = given["mean"], given["std"]
+    if not (tensors := [t for t in (mean, std) if isinstance(t, Tensor)]):
+        return _filled(stream, "normal", given)
+    _require(torch.as_tensor(std) >= 0, "a standard deviation of at least 0")
+    like = _like(tensors[0])._replace(shape=torch.broadcast_shapes(*[t.shape for t in tensors]))
+    values: Tensor = (_normal(stream, like) * std + mean).to(like.dtype)
+    return values.detach()
+
+
+def _multinomial(stream: Words, given: Given) -> Tensor:
+    weights, count = given["self"].detach(), given["num_samples"]
+    if weights.dim() not in (1, 2) or not weights.is_floating_point() or count < 1:
+        raise RuntimeError("multinomial needs floats with 1 or 2 dims, and at least one sample.")
+    if count > weights.shape[-1] and not given["replacement"]:
+        raise RuntimeError("multinomial cannot take more samples than there are categories.")
+    like = _like(weights := weights.to(widest_float(weights.device)))
+    totals = (bounds := weights.cumsum(-1))[..., -1:]
+    _require((weights >= 0) & (totals > 0) & totals.isfinite(), "finite weights, not all 0")
+    if count > 1 and not given["replacement"]:  # a race with exponential waiting times
+        return torch.topk(weights / -_inner(stream, like).log(), count).indices
+    points = _uniform(stream, like._replace(shape=(*like.shape[:-1], count))) * totals
+    if count == 1:
+        return torch.sum(bounds <= points, -1, keepdim=True)
+    return torch.searchsorted(bounds + torch.zeros_like(points[..., :1]), points, right=True)
+
+
+def _permutation(stream: Words, given: Given) -> Tensor:
+    device = given["out"].device if "out" in given else given["device"] or torch.device("cpu")
+    order = stream.values((given["n"],), device, lambda words: words.argsort(1))
+    return order.to(_dtype_of(given) or torch.int64)
+
+
+def _dropout(stream: Words, given: Given) -> tuple[Tensor, Tensor]:
+    x, kept = given["input"], 1 - given["p"]
+    mask = _fill_bernoulli(stream, _like(x)._replace(dtype=torch.bool), kept)
+    return x * mask * (1 / kept if kept else 0), mask
+
+
+def _leaky_relu(stream: Words, given: Given) -> Tensor:
+    x: Tensor = given["self"]
+    return x * _fill_uniform(stream, _like(x), given["lower"], given["upper"]).where(x <= 0, 1)
+
+
+def _by_rejection(name: str, stream: Words, given: Given) -> Tensor:
+    """Each example runs torch's op on a generator of its own, seeded from its stream."""
+    refuse_recording(f"it draws by {name}, which runs for each example in turn")
+    tensors = [value for key, value in given.items() if isinstance(value, Tensor) and key != "out"]
+    device = tensors[0].device
+    seeds = stream.values((), device, lambda words: top_bits(words, 63))
+    # Each gets a row for every example that any of them has.
+    zero = sum(torch.zeros_like(t, dtype=torch.int64).sum() for t in (seeds, *tensors))
+    seeds, *parameters = [t.detach() + zero for t in (seeds, *tensors)]
+    with no_transforms():
+        sizes, seeds = all_rows(seeds) if is_wrapped(seeds) else ({}, seeds)
+        columns = [(all_rows(t)[1] if is_wrapped(t) else t) for t in parameters]
+        columns = [t.reshape(seeds.numel(), *t.shape[len(sizes) :]) for t in columns]
+        op, generator = getattr(torch.ops.aten, name), torch.Generator(device)
+        pairs = zip(seeds.reshape(-1).tolist(), *columns, strict=True)
+        rows = torch.stack([op(*row, generator.manual_seed(seed)) for seed, *row in pairs])
+        rows = rows.view((*sizes.values(), *rows.shape[1:]))
+    values = functools.reduce(lambda rows, level: wrap_at(rows, 0, level), sizes, rows)
+    if name == "_standard_gamma" and requires_grad(shape := tensors[0]):
+        return values.addcmul(shape - shape.detach(), SLOPE_OF_GAMMA(shape.detach(), values))
+    return values
+
+
+_SAMPLERS: dict[str, Callable[[Words, Given], Any]] = {
+    "bernoulli": _bernoulli,
+    "normal": _normal_around,
+    "multinomial": _multinomial,
+    "randperm": _permutation,
+    "native_dropout": _dropout,
+    "rrelu_with_noise": _leaky_relu,
+    **{
+        name: functools.partial(_by_rejection, name)
+        for name in ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
+    },
+}
+
+
+def sample(stream: Words, op: Op, given: Given) -> Any:
+    full_name: str = op.overloadpacket.__name__
+    name = full_name.rstrip("_").removesuffix("_like").replace("normal_functional", "normal")
+    with no_autocast():
+        if name in _SAMPLERS:
+            values = _SAMPLERS[name](stream, given)
+        elif (name := _FACTORIES.get(name, name)) in _FILLS:
+            values = _filled(stream, name, given)
+        else:
+            text = f"with seed=, {full_name} cannot draw from the example's stream. Leave one out."
+            raise Problem(text, RuntimeError)
+    if (target := given["self"] if full_name.endswith("_") else given.get("out")) is None:
+        return values
+    if not {*vmap_levels(values)} <= {*vmap_levels(target)}:
+        raise RuntimeError(
+            "vmap: a draw differs between examples, so it cannot fill a tensor that they share. "
+            'Draw a new tensor, as torch.randn does, or use mode="auto".'
+        )
+    return (target if target.shape == values.shape else target.resize_(values.shape)).copy_(values)
+
+
+def _attention(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """A fused kernel would draw its dropout itself."""
+    has_dropout = len(args) > 4 and args[4] > 0 and current_frame().stream is not None
+    return decomposed_attention(*args, **kwargs) if has_dropout else NotImplemented
+
+
+if (_op := aten_op("scaled_dot_product_attention")) is not None:
+    while_observing_draws(_op, _attention)

@@ -1,0 +1,166 @@
+"""The streams of the examples that are running. Random ops draw from them in place of torch's."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treevmap.compat.dispatch import no_transforms
+from treevmap.compat.operators import Op, named_arguments
+from treevmap.compat.transforms import all_rows, current_level, is_wrapped, running_maps, wrap_at
+from treevmap.core.errors import Problem
+from treevmap.runtime.frame import current_frame, frame_with, in_new_frame
+from treevmap.runtime.installs import HIDDEN_CALLS, STREAMS
+from treevmap.runtime.level import level_numbered
+from treevmap.seeds.samplers import sample
+from treevmap.seeds.splitmix import GAMMA, mixed, stride_from, wrapped
+from treevmap.watch.draws import is_in_state, state_of
+from treevmap.watch.random_ops import observing_draws
+
+_TILE = 1 << 16  # words. The steps of the hash then stay in the cache
+
+
+class Stream:
+    """`key` is an int64 for each example. `offset` is the same for all, and moves with each draw.
+
+    Auto mode starts streams that nobody asked for. These have `torchs_state`, and step aside for a
+    function that seeds torch or names a generator.
+    """
+
+    def __init__(self, key: Tensor, offset: int = 0, torchs_state: Tensor | None = None) -> None:
+        self.key, self.offset, self.torchs_state = key, offset, torchs_state
+        self.level = current_level() or 0
+
+    def split(self) -> int:
+        """The offset of a new stream, for code whose number of draws differs between examples."""
+        self.offset = wrapped(self.offset + GAMMA)
+        return mixed(self.offset)
+
+    def stride(self) -> int:
+        """What a loop adds to the key at each step."""
+        return stride_from(self.split())
+
+    def at(self, key: Tensor, offset: int) -> contextlib.AbstractContextManager[None]:
+        return frame_with(stream=Stream(key, offset, self.torchs_state))
+
+    def draw(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of a random op, or NotImplemented to leave that to torch."""
+        given, before = named_arguments(op, args, kwargs), self.offset
+        if self.torchs_state is not None:
+            if given.get("generator") or not is_in_state(
+                torch.default_generator, self.torchs_state
+            ):
+                return NotImplemented
+        elif given.get("generator") is not None:
+            text = "with seed=, every draw comes from the example's stream. Leave out generator=."
+            raise Problem(text, RuntimeError)
+        if any(kind == "error" for _, _, kind in self._foreign_maps()):
+            return NotImplemented
+        try:
+            return sample(self, op, given)
+        except BaseException:
+            self.offset = before
+            raise
+
+    def _foreign_maps(self) -> list[tuple[int, int, str]]:
+        """The levels that plain torch.vmap has opened within the function."""
+        maps = running_maps() if (current_level() or 0) > self.level else []
+        return [found for found in maps if found[0] > self.level and not level_numbered(found[0])]
+
+    def keys(self) -> tuple[dict[int, int], Tensor]:
+        """The size of each level that has its own keys, and the real keys, with a dim for each."""
+        sizes, keys = all_rows(self.key) if is_wrapped(self.key) else ({}, self.key)
+        for dim, number in reversed([*enumerate(sizes)]):
+            if getattr(level_numbered(number), "is_alone", False):
+                keys = keys.select(dim, 0)
+                del sizes[number]
+        if max(sizes, default=0) > (current_level() or 0):
+            raise Problem(
+                "with seed=, code that runs for each example in turn, as a kernel does, cannot "
+                'draw. Draw before it, or use mode="loop".',
+                RuntimeError,
+            )
+        for number, size, kind in self._foreign_maps():
+            if kind == "different":
+                rows = torch.arange(1, size + 1, device=keys.device) * GAMMA
+                sizes[number], keys = size, mixed(mixed(keys + self.offset)[..., None] + rows)
+        return sizes, keys
+
+    def values(
+        self,
+        shape: Sequence[int],
+        device: torch.device,
+        convert: Callable[[Tensor], Tensor],
+        per_word: int = 1,
+    ) -> Tensor:
+        """The next numbers. `convert` turns each row of words into `per_word` times as many."""
+        count = -(-(size := math.prod(shape)) // per_word)
+        with no_transforms():
+            sizes, keys = self.keys()
+            steps = torch.arange(1, count + 1, device=device) * GAMMA + self.offset
+            keys, tile = keys.to(device).reshape(-1, 1), max(1, _TILE // max(1, count))
+            parts = [keys] if len(keys) <= tile else keys.split(tile)
+            tiles = [convert(mixed(part + steps)) for part in parts]
+            rows = tiles[0] if len(tiles) == 1 else torch.cat(tiles)
+            rows = rows if rows.shape[1] == size else rows[:, :size].contiguous()
+            rows = rows.view((*sizes.values(), *shape))
+        self.offset = wrapped(self.offset + count * GAMMA)
+        for level in sizes:
+            rows = wrap_at(rows, 0, level)
+        return rows
+
+    def word(self) -> Tensor:
+        return self.values((), self.key.device, lambda words: words)
+
+
+@contextlib.contextmanager
+def drawing_from(
+    key: Tensor, torchs_state: Tensor | None = None, offset: int = 0
+) -> Iterator[None]:
+    STREAMS.install()
+    stream = Stream(key, offset, torchs_state)
+    try:
+        HIDDEN_CALLS.hold(id(stream), current_frame())  # for torch's checkpoints
+        with frame_with(stream=stream), observing_draws(lambda source: None):
+            yield
+    finally:
+        HIDDEN_CALLS.release(id(stream))
+
+
+def with_the_same_draws(function: Callable[..., Any], skips: int = 0) -> Callable[..., Any]:
+    """After its first `skips` calls, each draws what the stream would give now."""
+    if (stream := current_stream()) is None:
+        return function
+    offset, calls = stream.offset, itertools.count()
+
+    def again(args: Any, kwargs: Any) -> Any:
+        with drawing_from(stream.key, stream.torchs_state, offset):
+            return function(*args, **kwargs)
+
+    return lambda *args, **kwargs: (
+        function(*args, **kwargs)
+        if next(calls) < skips
+        else in_new_frame(True, again, args, kwargs)
+    )
+
+
+def no_draws_if(randomness: str) -> contextlib.AbstractContextManager[None]:
+    """An inner map may draw from the stream, unless its rows are no examples, as in a Jacobian."""
+    is_needed = randomness == "error" and not is_compiling() and current_stream() is not None
+    return frame_with(stream=None) if is_needed else contextlib.nullcontext()
+
+
+def unasked_keys(count: int) -> tuple[Tensor, Tensor]:
+    """Keys from torch's generator, and the state in which that is left."""
+    keys = torch.empty(count, dtype=torch.int64, device="cpu").random_()
+    return keys, state_of(torch.default_generator)
+
+
+def current_stream() -> Stream | None:
+    stream: Stream | None = current_frame().stream
+    return stream
