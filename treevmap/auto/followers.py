@@ -6,14 +6,17 @@ run of their own.
 """
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from treevmap.auto.aliases import Frozen
 from treevmap.auto.context import Context
 from treevmap.auto.stops import Stop
+from treevmap.compat.ambient import saved_tensor_hooks
 from treevmap.compat.dispatch import no_function_modes, raw_access
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import (
@@ -23,6 +26,7 @@ from treevmap.compat.transforms import (
     physical,
     vmap_levels,
 )
+from treevmap.containers.protocol import as_is
 from treevmap.runtime.frame import current_frame
 from treevmap.watch.storages import map_tensors
 
@@ -48,10 +52,14 @@ class Followers:
         level = self.level
         if not level.maps(tensor) or storage_key(tensor) not in self.old:
             return tensor
+        if vmap_levels(tensor) != [level.number]:  # an inner map sees a part of the first row
+            return tensor
         own = next(layer for layer in layers(tensor) if level_of(layer) == level.number)
         with raw_access():
             first, leads = level.rows(own)[0].detach(), self.leads.to(tensor.device)
-        with no_function_modes():
+        # A checkpoint must not count what this saves: it may have begun before the rows followed.
+        hidden = saved_tensors_hooks(as_is, as_is) if saved_tensor_hooks(True) else nullcontext()
+        with no_function_modes(), hidden:
             copy = torch.where(level.wrap(leads), tensor, first)
         self.memory.freeze([tensor, copy], Frozen(self.position))
         return copy

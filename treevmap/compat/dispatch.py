@@ -1,6 +1,8 @@
 """Ways to see the ops that torch runs, and to keep ours from being seen."""
 
+import contextlib
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -150,3 +152,16 @@ class without_mode:
             torch._C._pop_torch_function_stack()
         for mode in self.taken[::-1]:
             torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def only_function_modes(modes: Sequence[object]) -> Iterator[None]:
+    """`modes` replace the function modes that are on the stack."""
+    with without_function_modes():
+        try:
+            for mode in modes:
+                torch._C._push_on_torch_function_stack(mode)
+            yield
+        finally:
+            while torch._C._len_torch_function_stack():
+                torch._C._pop_torch_function_stack()

@@ -93,3 +93,7 @@ def leads_to_other_leaves(tensor: Tensor, own: set[Any]) -> bool:
             pending += [following for following, _ in node.next_functions]
     own |= seen
     return False
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return [*(tensor._backward_hooks or {}).values()]

@@ -14,9 +14,10 @@ from torch import Tensor, linalg
 from treevmap.compat.operators import Op, decomposed
 from treevmap.compat.transforms import derivative_modes, is_recording, not_recording, physical
 from treevmap.rules.losses import MEAN, reduced
-from treevmap.rules.registry import F, before_transforms, rewrite
+from treevmap.rules.registry import F, before_transforms, rewrite, rule
 from treevmap.runtime.frame import current_frame
-from treevmap.watch.storages import tensors_among
+from treevmap.runtime.level import Level
+from treevmap.watch.storages import map_tensors, tensors_among
 
 
 def modes_around(args: Iterable[object]) -> str:
@@ -234,6 +235,22 @@ def _scatter_product(
     places, values = (t.movedim(dim, 0).unsqueeze(dim + 1) for t in (index, source))
     product = x.new_ones(len(places), *x.shape).scatter(dim + 1, places, values).prod(0)
     return product * (x if options.get("include_self", True) else x.scatter(dim, index, 1))
+
+
+def _mixes_precisions(args: Sequence[object], _: object) -> bool:
+    sizes = {t.element_size() for t in tensors_among(args) if t.is_floating_point()}
+    return sizes == {2, 4}
+
+
+@rule(
+    *[f"native_{kind}_norm_backward" for kind in ("layer", "group", "batch")],
+    replaces=True,
+    when=_mixes_precisions,
+)
+def _norm_backward(level: Level, op: Op, grad: Tensor, x: Tensor, *args: Any) -> Any:
+    """Autocast gives a norm layer half inputs and float32 weights, which torch's rules refuse."""
+    by_x, *others = op(*map_tensors(_wide, (grad, x, *args)))
+    return by_x if by_x is None else by_x.to(x.dtype), *others
 
 
 @rewrite("_prelu_kernel_backward", replaces=True)

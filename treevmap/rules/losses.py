@@ -25,6 +25,12 @@ def _broadcast_first(level: Level, op: Op, x: Tensor, target: Tensor, *settings:
     return op(*torch.broadcast_tensors(x, target), *settings)
 
 
+@rule("squeeze.dim", replaces=True, when=lambda args, _: not args[0].dim())
+def _squeeze_of_scalar(level: Level, op: Op, x: Tensor, dim: int) -> Any:
+    """torch's rule refuses dim -1, with which TorchRL squeezes its reduced losses."""
+    return x.view(()) if dim == -1 else NotImplemented
+
+
 @rewrite("soft_margin_loss")
 def _soft_margin(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     return reduced((-x * target.expand(x.shape)).exp().log1p().to(x.dtype), reduction)

@@ -1,13 +1,16 @@
 """`torch.utils.checkpoint` under our derivatives, and with `seed=`."""
 
+import contextlib
+import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 from torch.utils import checkpoint
 
+from treevmap.compat.dispatch import function_modes, only_function_modes
 from treevmap.compat.replaceable import OTHER_CHECKPOINT, REENTRANT_CHECKPOINT
 from treevmap.compat.tensors import requires_grad
 from treevmap.runtime.frame import current_frame
@@ -38,12 +41,41 @@ def _reentrant(original: Any) -> Any:
 
 
 def _where_it_can_recompute(original: Callable[..., Any]) -> Callable[..., Any]:
-    def around_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if (derivative := _derivative()) is None or derivative.can_recompute():
+    """torch calls the function between the one step of `original` and its end."""
+
+    def around_function(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (derivative := _derivative()) is None:
             return original(with_the_same_draws(function), *args, **kwargs)
-        return (_ for _ in range(1))  # torch calls the function between this one step and the end
+        if not derivative.can_recompute() or _is_in_functional_call():
+            return (_ for _ in range(1))
+        modes = function_modes() if derivative.level else []
+
+        def recompute(*args: Any, **kwargs: Any) -> None:
+            """By now the modules have their own parameters back, and autograd hides the modes."""
+            with only_function_modes(modes) if modes else contextlib.nullcontext():
+                derivative.tree.with_parameters(
+                    derivative.inputs, lambda: function(*args, **kwargs)
+                )
+
+        steps = original(with_the_same_draws(recompute), *args, **kwargs)
+        return _without_early_stop(steps) if modes else steps
 
     return around_function
+
+
+def _without_early_stop(steps: Generator[None, None, None]) -> Iterator[None]:
+    """torch stops early by raising from an op, which a mode would take for that op's failure."""
+    with contextlib.closing(steps):
+        with checkpoint.set_checkpoint_early_stop(False):
+            next(steps)
+        yield
+        yield from steps
+
+
+def _is_in_functional_call() -> bool:
+    """That takes its tensors out of the module before backward, so recomputing would use others."""
+    code = torch.func.functional_call.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 @HIDDEN_CALLS.part

@@ -4,6 +4,7 @@ Its forward runs on a stand-in for `ctx`. Each tensor that it leaves there becom
 of a Function that torch.func accepts, and backward gets a stand-in with those tensors again.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,15 +14,17 @@ from torch import Tensor, nn
 from treevmap.compat.graph import (
     BackwardHookFunction,
     apply_as_formula,
+    gradient_hooks,
     has_setup_context,
     is_formula_of_op,
 )
 from treevmap.compat.tensors import requires_grad
-from treevmap.compat.transforms import is_any_map_running
+from treevmap.compat.transforms import is_any_map_running, is_gradient_wrapper
 from treevmap.core.errors import is_final
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import is_raised_by_user
 from treevmap.transforms.kernel import kernel
+from treevmap.transforms.lifting import Tree
 from treevmap.tree.flatten import flatten
 from treevmap.watch.storages import tensors_among
 from treevmap.watch.writes import WriteTracker
@@ -34,9 +37,25 @@ def adapt(function: Any, args: Sequence[Any]) -> Any:
         return NotImplemented
     if is_formula_of_op(function):
         return apply_as_formula(function, args)
-    if function is BackwardHookFunction and current_frame().auto_runs:
-        raise RuntimeError("vmap cannot call a module's backward hook once for each example")
+    if function is BackwardHookFunction:  # torch looks for a node of this name in the graph
+        if current_frame().auto_runs:
+            raise RuntimeError("vmap cannot call a module's backward hook once for each example")
+        return apply_as_formula(function, args)
     return _vectorized_or_looped(_Call(function, args).apply, function.apply, args)
+
+
+def through_hooks(tree: Tree, slopes: Sequence[Any]) -> list[Any]:
+    """Call the hooks of the parameters in `tree`, as autograd saw only stand-ins for those."""
+    slopes = [*slopes]
+    for place in tree.places.values():
+        for hook in gradient_hooks(tree.tensors[place]) if slopes[place] is not None else ():
+            hooked = functools.partial(_hooked, hook)
+            slopes[place] = _vectorized_or_looped(hooked, hooked, (slopes[place],))
+    return slopes
+
+
+def _hooked(hook: Callable[[Tensor], Tensor | None], slope: Tensor) -> Tensor:
+    return slope if (changed := hook(slope)) is None else changed
 
 
 def _vectorized_or_looped(
@@ -120,6 +139,8 @@ class _Call:
         for index, leaf in enumerate(self.leaves):
             if isinstance(leaf, Tensor):
                 if id(leaf) not in places:
+                    if _is_in_own_graph(leaf):
+                        raise RuntimeError("vmap cannot keep a graph from forward for backward")
                     places[id(leaf)] = len(args) + len(outputs)
                     outputs.append(leaf.detach())
                 self.places[index], self.leaves[index] = places[id(leaf)], None
@@ -140,6 +161,12 @@ class _Call:
         filled = _with_zeros(grads, self.kinds) if self.wants_zeros else grads[: len(self.kinds)]
         found = self.function.backward(self.context(saved), *filled)
         return (found if isinstance(found, tuple) else (found,))[: len(self.needs)]
+
+
+def _is_in_own_graph(tensor: Tensor) -> bool:
+    """Whether a Function's forward has made it require grad. A captured weight does so anyway."""
+    is_weight = isinstance(tensor, nn.Parameter) or is_gradient_wrapper(tensor)
+    return tensor.requires_grad and not is_weight
 
 
 def _kind(value: object) -> tuple[Any, ...] | None:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.api import Randomness, vmap
-from treevmap.compat.tracing import constant_while_tracing
+from treevmap.compat.graph import gradient_hooks
+from treevmap.compat.tracing import break_graph, constant_while_tracing
 from treevmap.compat.transforms import is_batchedtensor
 from treevmap.compat.wording import forbids_draws, is_refusal_of_vmap, needs_storage
 from treevmap.core.errors import Problem
@@ -46,15 +47,27 @@ def _tell_of_large_gradient(is_traced: bool) -> bool:
     return True
 
 
+@constant_while_tracing
+def _has_hooks(parameter: Tensor) -> bool:
+    return bool(gradient_hooks(parameter))
+
+
+def _is_traced(inputs: Tree) -> bool:
+    """Dynamo traces only torch's own transforms, and those would skip the parameters' hooks."""
+    if is_compiling() and any(_has_hooks(inputs.tensors[i]) for i in inputs.places.values()):
+        break_graph()
+    return is_compiling()
+
+
 def _gradient(lifted: Lifted) -> tuple[Any, Any, Any]:
     tensors = lifted.inputs.tensors
     if any(t.dim() > 1 and t.numel() >= _LARGE and not is_batchedtensor(t) for t in tensors):
         _tell_of_large_gradient(is_compiling())
-    if is_compiling():  # Dynamo traces only torch's own
+    if _is_traced(lifted.inputs):
         by_torch = torch.func.grad_and_value(lambda inputs: lifted(*inputs), has_aux=True)
         slopes, (value, aux) = by_torch(tensors)
     else:
-        slopes, value, aux = gradient(lifted, tensors)
+        slopes, value, aux = gradient(lifted, lifted.inputs)
     return lifted.inputs.of_derivatives(slopes), value, lifted.aux.unflatten(aux)
 
 
@@ -112,9 +125,9 @@ class _Flat:
         return (*results, self.lifted.aux.unflatten(aux)) if self.lifted.has_aux else results
 
     def pullback(self) -> tuple[list[Tensor], Callable[..., Sequence[Tensor]], list[Tensor]]:
-        if is_compiling():  # Dynamo traces only torch's own
+        if _is_traced(self.inputs):
             return torch.func.vjp(self, *self.inputs.tensors, has_aux=True)  # type: ignore[return-value]
-        pull = Pullback(self, self.inputs.tensors)
+        pull = Pullback(self, self.inputs)
         return pull.outputs, pull, pull.aux
 
     def jacobian(self, blocks: Sequence[Sequence[Tensor]], aux: Sequence[Tensor]) -> Any:

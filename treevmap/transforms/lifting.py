@@ -112,13 +112,16 @@ class Tree:
             if parameters_by_name is not None
         }
         leaves = [modules.get(index, leaf) for index, leaf in enumerate(leaves)]
-        if not modules:
-            return use(self.spec.unflatten(leaves))
-        parts = [part for module in modules.values() for part in module.modules()]
+        return self.with_parameters(tensors, lambda: use(self.spec.unflatten(leaves)))
+
+    def with_parameters(self, tensors: Sequence[Tensor], work: Callable[[], object]) -> object:
+        """Do `work` while the modules have their share of `tensors` as parameters."""
+        modules = [leaf for leaf in self.leaves if isinstance(leaf, nn.Module)]
+        parts = [part for module in modules for part in module.modules()]
         slots = [slot for slot in _slots(parts) if id(slot[2]) in self.places]
         try:
             _fill(parts, [(table, key, tensors[self.places[id(old)]]) for table, key, old in slots])
-            return use(self.spec.unflatten(leaves))
+            return work()
         finally:
             _fill(parts, slots)
 

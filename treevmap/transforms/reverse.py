@@ -26,7 +26,9 @@ from treevmap.compat.wording import saves_inference_tensor
 from treevmap.core.errors import Problem
 from treevmap.runtime.frame import current_frame, frame_with, in_new_frame, is_in_call
 from treevmap.runtime.installs import HIDDEN_CALLS, RULES
-from treevmap.transforms import checkpoints, functions  # noqa: F401 - it adds to HIDDEN_CALLS
+from treevmap.transforms import checkpoints  # noqa: F401 - it adds to HIDDEN_CALLS
+from treevmap.transforms.functions import adapt, through_hooks
+from treevmap.transforms.lifting import Tree
 
 T = TypeVar("T")
 Flat = Callable[..., tuple[Any, list[Tensor]]]  # from tensors to a value and the tensors of its aux
@@ -44,9 +46,10 @@ class Derivative:
     """Records a function of `inputs` with plain autograd."""
 
     level = 0  # the number of the transform's level, if it has one
-    adapt = staticmethod(functions.adapt)
+    adapt = staticmethod(adapt)
 
-    def __init__(self, pulls_later: bool) -> None:
+    def __init__(self, tree: Tree, pulls_later: bool) -> None:
+        self.tree = tree  # the argument that `inputs` stand for
         self.outer: Derivative | None = current_frame().derivative
         self.keeps_graph = torch.is_grad_enabled()
         # If nothing differentiates the result again, backward need not be recorded.
@@ -65,9 +68,9 @@ class Derivative:
                 HIDDEN_CALLS.release(id(self))
 
     @contextlib.contextmanager
-    def recording(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         with torch.enable_grad(), self.running():
-            self.inputs = [*map(self._variable, tensors)]
+            self.inputs = [*map(self._variable, self.tree.tensors)]
             yield
 
     def _variable(self, tensor: Tensor) -> Tensor:
@@ -90,7 +93,7 @@ class Derivative:
 
     def can_recompute(self) -> bool:
         """Whether a checkpoint's backward will find the transforms that are running now."""
-        return current_level() is None
+        return not self.pulls_later and current_level() is None
 
     def slopes(
         self, outputs: Sequence[Tensor], seeds: Sequence[Any], keeps: bool, records: bool
@@ -103,14 +106,14 @@ class Derivative:
                 found = torch.autograd.grad(
                     outputs, self.inputs, seeds, keeps, records, allow_unused=True
                 )
-        slopes = zip(self.inputs, found, strict=True)
+        slopes = zip(self.inputs, through_hooks(self.tree, found), strict=True)
         return [torch.zeros_like(x) if slope is None else slope for x, slope in slopes]
 
 
 class _Leveled(Derivative):
     @contextlib.contextmanager
-    def recording(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        with gradient_level() as self.level, super().recording(tensors):
+    def recording(self) -> Iterator[None]:
+        with gradient_level() as self.level, super().recording():
             yield
 
     def _variable(self, tensor: Tensor) -> Tensor:
@@ -130,22 +133,22 @@ class _Leveled(Derivative):
         return self.is_last and not self.pulls_later and current_level() == self.level
 
 
-def _with_derivative(work: Callable[[Derivative], T], pulls_later: bool) -> T:
+def _with_derivative(work: Callable[[Derivative], T], tree: Tree, pulls_later: bool) -> T:
     is_outermost = current_level() is None and current_frame().derivative is None
     if is_outermost and not torch.is_inference_mode_enabled():
         try:
-            return work(Derivative(pulls_later))
+            return work(Derivative(tree, pulls_later))
         except RuntimeError as error:  # only a level's wrapper lets autograd save such a tensor
             if not saves_inference_tensor(error):
                 raise
-    return work(_Leveled(pulls_later))
+    return work(_Leveled(tree, pulls_later))
 
 
-def gradient(func: Flat, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-    """The gradient of `func(*tensors)` by each tensor, its value and its aux."""
+def gradient(func: Flat, tree: Tree) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+    """The gradient of `func(*tree.tensors)` by each tensor, its value and its aux."""
 
     def work(derivative: Derivative) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-        with derivative.recording(tensors):
+        with derivative.recording():
             value, aux = func(*derivative.inputs)
             if not isinstance(value, Tensor) or value.dim():
                 is_tensor = isinstance(value, Tensor)
@@ -160,21 +163,21 @@ def gradient(func: Flat, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tenso
             release = derivative.released
             return [*map(release, slopes)], release(value), [*map(release, aux)]
 
-    return with_rules(lambda: _with_derivative(work, pulls_later=False))
+    return with_rules(lambda: _with_derivative(work, tree, pulls_later=False))
 
 
 class Pullback:
-    """`outputs` and `aux` of `func(*tensors)`. Calling it with cotangents gives the slopes."""
+    """`outputs` and `aux` of `func(*tree.tensors)`. Calling it with cotangents gives the slopes."""
 
-    def __init__(self, func: Flat, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, func: Flat, tree: Tree) -> None:
         def work(derivative: Derivative) -> None:
             self.derivative = derivative
-            with derivative.recording(tensors):
+            with derivative.recording():
                 self.recorded, aux = func(*derivative.inputs)
                 self.outputs = [*map(derivative.released, self.recorded)]
                 self.aux = [*map(derivative.released, aux)]
 
-        with_rules(lambda: _with_derivative(work, pulls_later=True))
+        with_rules(lambda: _with_derivative(work, tree, pulls_later=True))
 
     def __call__(
         self, seeds: Sequence[Tensor], keeps: bool = True, records: bool | None = None
