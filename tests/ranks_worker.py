@@ -69,6 +69,25 @@ def reductions():
 
 
 @scenario
+def variances_and_rankings():
+    for size in (2, 4, 11):  # with 2, one rank has no example
+        x = torch.randint(3, (size, 6)).double() + 1e8  # with many ties
+        x[-1, 0] = torch.nan
+        for chunk in (None, 2):
+            how = ("var", "argmax", "argmin", treevmap.topk(2), treevmap.topk(2, largest=False))
+            got = vmap(lambda r: (r,) * 5, reduce=how, chunk_size=chunk)(x)
+            assert_close(got[:3], (x.var(0), x.argmax(0), x.argmin(0)), equal_nan=True)
+            for best, descends in zip(got[3:], (True, False), strict=True):
+                values, positions = x.sort(dim=0, descending=descends, stable=True)
+                assert_close((*best,), (values[:2], positions[:2]), rtol=0, atol=0, equal_nan=True)
+    with pytest.raises(RuntimeError, match="too few"):
+        vmap(identity, reduce=treevmap.topk(3))(torch.ones(2))
+    with pytest.raises(IndexError):
+        vmap(identity, reduce="argmax")(torch.ones(0))
+    assert vmap(identity, reduce="var")(torch.ones(1)).isnan()
+
+
+@scenario
 def each_rank_sees_only_its_share():
     seen, x = [], torch.arange(7)
     vmap(lambda r: seen.append(r.item()) or r, mode="loop")(x)

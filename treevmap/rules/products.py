@@ -12,12 +12,11 @@ from treevmap.compat.tensors import is_held_only_by_caller, take_place
 from treevmap.compat.transforms import is_batched, physical
 from treevmap.rules.factored.catching import Examples, can_factor, caught, is_factoring
 from treevmap.rules.factored.tensor import Factored
-from treevmap.rules.factored.terms import Block, Lookup, Outer, are_cheaper, full, widened
+from treevmap.rules.factored.terms import SMALLEST, Block, Lookup, Outer, are_cheaper, full, widened
 from treevmap.rules.registry import before_transforms, rule
 from treevmap.runtime.level import Level
 
 aten = torch.ops.aten
-SMALLEST = 1024  # entries. For less, the bookkeeping costs more than the matrices.
 
 
 def _applies(entries: int, *tensors: Tensor) -> bool:

@@ -18,7 +18,9 @@ class Operand(NamedTuple):
     labels: tuple[Label, ...]  # one for each dim
 
     def along(self, labels: Sequence[Label]) -> Tensor:
-        """A view with a dim for each of `labels`, which has size 1 where this one lacks it."""
+        """With a dim for each of `labels`, which has size 1 where this one lacks it."""
+        if labels == self.labels:
+            return self.tensor
         order = [self.labels.index(label) for label in labels if label in self.labels]
         return self.tensor.permute(order).view([x[2] if x in self.labels else 1 for x in labels])
 
@@ -26,7 +28,8 @@ class Operand(NamedTuple):
 def operand(tensor: Tensor, labels: Sequence[Label]) -> Operand:
     """`tensor` may have several labels in one dim."""
     labels = tuple(label for label in labels if label[2] > 1)
-    return Operand(tensor.reshape([label[2] for label in labels]), labels)
+    shape = tuple(label[2] for label in labels)
+    return Operand(tensor if tensor.shape == shape else tensor.reshape(shape), labels)
 
 
 def einsum(operands: Sequence[Operand], kept: Sequence[Label]) -> Tensor:

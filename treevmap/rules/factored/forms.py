@@ -24,6 +24,7 @@ from treevmap.rules.factored.layout import (
     size_of,
 )
 from treevmap.rules.factored.terms import (
+    SMALLEST,
     Block,
     Full,
     Lookup,
@@ -38,6 +39,7 @@ from treevmap.rules.factored.terms import (
 
 Labels = tuple[Label, ...]
 _MOST_WEIGHTS = 3  # the search for the cheapest order grows fast
+_HUGE = 2.0**32  # a product with this scale loses the entries below 5e-29 in float32
 
 
 class Part(NamedTuple):
@@ -145,16 +147,17 @@ def times(form: Form, factor: Tensor, divides: bool = False) -> Form:
     if any(placed.examples and {*sum(placed[1:], ())} <= {*labels} for placed in net.blocks):
         raise NoFactors  # it is as large as the dense value
     values = widest(values) if is_scale else widened(values)
-    values = values.reciprocal() if divides else values.clone()
+    values = (values.reciprocal() if divides else values).contiguous()
+    bounds = values if is_scale else torch.stack(values.aminmax())
     # Factors would misplace the NaNs of an infinite scale. On a device, asking would mean waiting.
-    if values.is_cpu and not math.isfinite(values.sum()):
+    if values.is_cpu and not math.isfinite(bounds.sum()):
         raise NoFactors
-    values, dims = values.contiguous(), dims_for(net.labels, labels)
+    dims = dims_for(net.labels, labels)
     if is_scale:
-        return form.times(Form(scales=(Part(values, dims),)))
-    size = nonzero(magnitudes(values, tuple(range(values.dim()))))
+        return form.times(Form(scales=(Part(values.clone(), dims),)))
+    size = nonzero(magnitudes(bounds, (0,)))
     scale = Part(widest(size), dims_for(net.labels, ()))
-    form = form.times(Form((), (scale,), (Part(values.div_(size), dims),)))
+    form = form.times(Form((), (scale,), (Part(values / size, dims),)))
     return _with_weight_in_factor(Network(form), ()) or form
 
 
@@ -221,12 +224,18 @@ def _values(net: Network, dims: Collection[int], dtype: torch.dtype) -> Tensor:
     kept = tuple(label for label in net.all_labels() if label[0] not in dims)
     first = net.blocks[0]
     working = torch.promote_types(dtype, first.block.dtype)
-    if len(net.blocks) == 2 and first == net.blocks[1]:
-        if not net.weights and first.entries().isdisjoint(kept):
-            norms = operand(first.block.norms(), first.examples)
-            scaled = _product([*net.scales, norms, norms])
-            return _einsum([scaled], net, kept).to(dtype)
-        net.blocks[:] = [first := first._replace(block=first.block.squared())]
+    is_square = len(net.blocks) == 2 and first == net.blocks[1]
+    if is_square and not net.weights and first.entries().isdisjoint(kept):
+        norms = operand(first.block.norms(), first.examples)
+        return _einsum([_product([*net.scales, norms, norms])], net, kept).to(dtype)
+    needs_range = (net.weights or len(net.blocks) == 2) and _is_huge(net)
+    working = torch.float64 if needs_range else working
+    if is_square:
+        squares = first.block.squared(working if needs_range else first.block.dtype)
+        net.blocks[:] = [first := first._replace(block=squares)]
+    elif len(net.blocks) == 2:
+        for placed in net.blocks:
+            placed.block.avoid_cancelling()
     linear = net.linear()
     if linear is not None and len(kept) == len(net.all_labels()):
         matrices = first.block.dense(linear[1], working)
@@ -241,6 +250,14 @@ def _values(net: Network, dims: Collection[int], dtype: torch.dtype) -> Tensor:
         for terms in itertools.product(*[placed.block.merged_terms() for placed in net.blocks])
     ]
     return functools.reduce(torch.add, sums).to(dtype)
+
+
+def _is_huge(net: Network) -> bool:
+    """Whether entries that matter could underflow in a product of normalized operands."""
+    if net.blocks[0].block.device.type != "cpu":  # asking would mean waiting
+        return False
+    sizes = [scale.tensor.abs().max().item() for scale in net.scales]
+    return not math.prod(sizes + [placed.block.largest_scale for placed in net.blocks]) < _HUGE
 
 
 def add_sum(form: Form, total: Tensor) -> bool:
@@ -318,23 +335,29 @@ def _with_weight_in_factor(net: Network, dims: Collection[int]) -> Form | None:
     side, other = (rows, columns) if is_left else (columns, rows)
     added = [label for label in weight.labels if label not in (*examples, *side)]
     new = tuple(label for label in (*side, *added) if label[0] not in dims)
-    terms = block.merged_terms()
+    terms, scales_rows = block.merged_terms(), new == side and {*weight.labels} <= {*side}
     if (
         not (new and examples and other)
+        or (dims and size_of((*new, *other)) < SMALLEST)
         or any(label[0] in dims for label in (*examples, *other))
         or not {*other}.isdisjoint(weight.labels)
         or len(net.all_labels()) > len(examples) + len(rows) + len(columns) + len(added)
         or any(label not in examples for scale in net.scales for label in scale.labels)
-        or any(type(term) is Full or (type(term) is Lookup and is_left) for term in terms)
+        or any(type(term) is Full for term in terms)
+        or (is_left and not scales_rows and any(type(term) is Lookup for term in terms))
     ):
         return None
     weight, changed = Operand(weight.tensor.to(block.dtype), weight.labels), []
     for term in terms:
         scale = _product([*net.scales, operand(term.normalized(), examples)]).along(examples)
-        inner = (*examples, (-1, 0, term.right.shape[1]))
-        factor = operand(term.left if is_left else term.right, (*inner, *side))
-        factor_ = einsum([factor, weight], (*inner, *new)).reshape(*term.right.shape[:2], -1)
-        pair = (factor_, term.right.clone()) if is_left else (term.left.clone(), factor_)
+        if is_left and type(term) is Lookup:
+            of_rows = weight.along(side).expand([label[2] for label in side]).reshape(-1, 1)
+            pair = term.left, term.right * of_rows[term.left]
+        else:
+            inner = (*examples, (-1, 0, term.right.shape[1]))
+            factor = operand(term.left if is_left else term.right, (*inner, *side))
+            moved = einsum([factor, weight], (*inner, *new)).reshape(*term.right.shape[:2], -1)
+            pair = (moved, term.right.clone()) if is_left else (term.left.clone(), moved)
         changed.append(type(term)(*pair).scaled(scale.reshape(-1)))
     rows, columns = (new, columns) if is_left else (rows, new)
     placed = Placed(Block((size_of(rows), size_of(columns)), changed), examples, rows, columns)

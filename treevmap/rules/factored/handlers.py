@@ -80,12 +80,24 @@ def _order(x: Tensor) -> Sequence[int] | None:
     *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
     aten.slice.Tensor,
 )
-def _view(op: Any, x: Factored, *args: Any, **kwargs: Any) -> Any:
-    with no_dispatch_modes():
-        shell = op(torch.empty_strided(x.shape, x.stride(), device="meta"), *args, **kwargs)
-    _require(shell.numel() >= x.numel())
+def _view(op: Any, x: Factored, *args: Any, implicit: bool = False) -> Any:
+    arguments = [tuple(arg) if isinstance(arg, list) else arg for arg in args]
+    shape, strides = _layout_after(op, x.shape, x.stride(), *arguments)
+    layout = x.product, shape, strides, x.device, int(x.storage_offset())
+    _require(shape.numel() >= x.numel())
+    if x.is_inference() == torch.is_inference_mode_enabled():
+        return view_of(*layout)
     with torch.inference_mode(x.is_inference()):  # a view is of the same kind as its base
-        return view_of(x.product, shell.shape, shell.stride(), x.device, int(x.storage_offset()))
+        return view_of(*layout)
+
+
+@functools.lru_cache(4096)
+def _layout_after(
+    op: Any, shape: Sequence[int], strides: Sequence[int], *args: Any
+) -> tuple[torch.Size, Sequence[int]]:
+    with no_dispatch_modes():
+        shell = op(torch.empty_strided(shape, strides, device="meta"), *args)
+    return shell.shape, shell.stride()
 
 
 @_handles(aten.select.int)

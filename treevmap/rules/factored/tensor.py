@@ -41,7 +41,7 @@ class Product:
         if self.values is None:
             if listeners:
                 emit("dense gradient", running_examples())
-            self.values, self.content = self._built().reshape(-1).to(self.dtype), None
+            self.values, self.content = _memory(self._built().to(self.dtype)), None
             if self.taken is not None:
                 index, values = self.taken
                 self.values.view(-1, len(values))[index] = values
@@ -63,10 +63,19 @@ class Product:
             shape = (count, self.size // count)
             form = seen(self.content, shape, strides_for(shape))
             rows = torch.tensor([index], device=form.blocks[0].value.device)
-            self.taken = index, values_of(picked(form, 0, rows), (), self.dtype).reshape(-1)
+            self.taken = index, _memory(values_of(picked(form, 0, rows), (), self.dtype))
         if self.values is not None or self.taken is None or self.taken[0] != index:
             raise NoFactors
         return self.taken[1]
+
+
+def _memory(values: Tensor) -> Tensor:
+    """Flat, and never an inference tensor: autograd refuses those as views of a normal one."""
+    values = values.contiguous().view(-1)
+    if not values.is_inference():
+        return values
+    with no_dispatch_modes(), torch.inference_mode(False):
+        return torch.empty(0, dtype=values.dtype, device=values.device).set_(values)
 
 
 def seen(form: Form, shape: Sequence[int], strides: Sequence[int]) -> Form:

@@ -5,7 +5,7 @@ near 1 and the magnitude is in `scale`, a float64 number for each example. So no
 underflows unless the result does.
 """
 
-import itertools
+import functools
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from treevmap.compat.devices import multiplies_in_full_precision, widest_float
 
+SMALLEST = 1024  # entries. For less, the bookkeeping costs more than the matrices.
 # Below this share of its parts' sizes, a norm from Gram matrices has lost too many digits.
 _LEAST_SHARE = 2e-3
 _EXPONENT_BITS = {4: (torch.int32, 0xFF << 23), 8: (torch.int64, 0x7FF << 52)}
@@ -225,14 +226,25 @@ class Block:
     def picked(self, rows: Tensor) -> "Block":
         return Block(self.shape, [term.picked(rows) for term in self.merged_terms()])
 
-    def squared(self) -> "Block":
-        """Entry by entry. Products of different terms could cancel to below zero, so none arise."""
+    @functools.cached_property
+    def largest_scale(self) -> float:
+        return max(term.normalized().abs().max().item() for term in self.merged_terms())
+
+    def can_cancel(self) -> bool:
         term, *others = self.merged_terms()
-        if others or (type(term) is Outer and term.left.shape[1] > 1):
-            term = self._in_full()
+        return bool(others) or (type(term) is Outer and term.left.shape[1] > 1)
+
+    def avoid_cancelling(self) -> None:
+        """A product of two blocks would lose twice the digits that each loses by cancelling."""
+        if self.can_cancel():
+            self.norms()  # it rewrites the examples whose terms cancel
+
+    def squared(self, dtype: torch.dtype) -> "Block":
+        """Entry by entry. Products of different terms could cancel to below zero, so none arise."""
+        term = self._in_full() if self.can_cancel() else self.terms[0]
         scale = term.normalized().square()
-        left = term.left.square() if type(term) is Outer else term.left
-        return Block(self.shape, [type(term)(left, term.right.square(), scale)])
+        left = term.left.to(dtype).square() if type(term) is Outer else term.left
+        return Block(self.shape, [type(term)(left, term.right.to(dtype).square(), scale)])
 
     def peak(self) -> Tensor:
         """No entry of any example is larger."""
@@ -241,28 +253,26 @@ class Block:
     def norms(self) -> Tensor:
         """Privacy rests on these, so they are those of the very values that a sum will add."""
         if self.known_norms is None:
-            term, *others = self.merged_terms()
-            scale = term.normalized().abs()
-            if others or (type(term) is Outer and term.left.shape[1] > 1):
+            if self.can_cancel():
                 self.known_norms = self._norms_by_grams()
             else:
+                scale = (term := self.terms[0]).normalized().abs()
                 scale = scale * _lengths(term.left) if type(term) is Outer else scale
                 self.known_norms = scale * _lengths(term.right)
         return self.known_norms
 
     def _norms_by_grams(self) -> Tensor:
-        largest, shares = _shares(self.terms)
-        total, parts = torch.zeros_like(largest), torch.zeros_like(largest)
-        for i, j in itertools.combinations_with_replacement(range(len(shares)), 2):
-            products, share = _products(self.terms[i], self.terms[j]), shares[i] * shares[j]
-            total.addcmul_(share, products.sum(2).sum(1), value=1 if i == j else 2)
-            if i == j:
-                parts.addcmul_(share, products.diagonal(0, 1, 2).sum(1))
+        term, *others = self.terms
+        largest, (total, parts) = term.normalized().abs(), _squares(term)
+        if others:  # the one `Lookup`
+            largest, (share, other) = _shares(self.terms)
+            own = other.square() * _lengths(others[0].right).square()
+            mixed = 2 * share * other * _products(term, others[0]).sum(2).sum(1)
+            total, parts = share.square() * total + mixed + own, share.square() * parts + own
         norms = total.sqrt() * largest
-        is_sound = (total >= _LEAST_SHARE * parts) & total.isfinite()
+        is_sound = total.sub(parts, alpha=_LEAST_SHARE) >= 0  # infinities give NaN, and so False
         if total.is_meta or is_sound.all():
             return norms
-        term, *others = self.terms
         if others or not total.isfinite().all():
             self._hold_in_full()
             return self.norms()
@@ -300,13 +310,17 @@ def _gram(a: Tensor, b: Tensor) -> Tensor:
 
 def _products(a: Term, b: Term) -> Tensor:
     """The inner products of the K summands of `a` with those of `b`, without their scales."""
-    if type(a) is Lookup:  # its rows differ, so only the diagonal is there
-        return _lengths(a.right).square().view(-1, 1, 1)
     if type(b) is Lookup:
         lefts = a.left.gather(2, b.left[:, None].expand(-1, a.left.shape[1], -1))
     else:
         lefts = _gram(a.left, b.left)
     return _gram(a.right, b.right).mul_(lefts)
+
+
+def _squares(term: Term) -> tuple[Tensor, Tensor]:
+    """The squared norm of the sum of an `Outer`'s summands, and the sum of their squared norms."""
+    products = _products(term, term)
+    return products.sum(2).sum(1), products.diagonal(0, 1, 2).sum(1)
 
 
 def _lengths(matrices: Tensor) -> Tensor:
