@@ -14,7 +14,17 @@ from pathlib import Path
 import torch
 
 import treevmap
-from benchmarks import control_flow, gradients, headline, jobs, loops, memory, ranks, speed
+from benchmarks import (
+    attribution,
+    control_flow,
+    gradients,
+    headline,
+    jobs,
+    loops,
+    memory,
+    ranks,
+    speed,
+)
 from benchmarks.timing import Timing, Workload, race, seconds
 from benchmarks.untouched import untouched
 
@@ -91,6 +101,11 @@ def per_example_gradients(device):
 def gradient_memory(device):
     rows = [gradients.memory_row(title) for title in gradients.JOBS if "clipped" in title]
     return table(["Job", "Batch gradient", "treevmap", "Ratio"], rows)
+
+
+def uses_of_gradients(device):
+    header = ["Job", "Batch gradient", "treevmap", "By hand", "Peak MiB", "Peak MiB by hand"]
+    return table(header, attribution.rows(device))
 
 
 def peak_memory(device):
@@ -194,6 +209,7 @@ SECTIONS = [
     against_loop,
     per_example_gradients,
     gradient_memory,
+    uses_of_gradients,
     peak_memory,
     automatic_size,
     scaling,
