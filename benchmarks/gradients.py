@@ -60,7 +60,7 @@ def gpt2():
     return Logits(GPT2LMHeadModel(config)), (ids,), ids.roll(-1, 1)
 
 
-def bert():
+def bert(tokens=32, shortest=8, dropout=0.0):
     from transformers import BertConfig, BertForSequenceClassification
 
     config = BertConfig(
@@ -69,12 +69,41 @@ def bert():
         num_hidden_layers=2,
         num_attention_heads=4,
         intermediate_size=1024,
-        hidden_dropout_prob=0.0,
-        attention_probs_dropout_prob=0.0,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
     )
-    mask = (torch.arange(32) < torch.randint(8, 33, (32, 1))).long()
-    inputs = torch.randint(1, 8000, (32, 32)) * mask, mask
+    lengths = torch.randint(shortest, tokens + 1, (32, 1))
+    lengths[5] = tokens  # padding to the longest leaves one row unpadded
+    mask = (torch.arange(tokens) < lengths).long()
+    inputs = torch.randint(1, 8000, (32, tokens)) * mask, mask
     return Logits(BertForSequenceClassification(config)), inputs, torch.randint(2, (32,))
+
+
+def training(dropout):
+    return bert(tokens=128, shortest=64, dropout=dropout)
+
+
+def lora(dropout):
+    import peft
+
+    net, inputs, labels = training(dropout)
+    net.model = peft.get_peft_model(net.model, peft.LoraConfig(r=8, task_type="SEQ_CLS"))
+    return net, inputs, labels
+
+
+class Mixed(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return super().forward(x).float()
+
+
+def autocast():
+    net, inputs, labels = mlp()
+    return Mixed(*net), inputs, labels
+
+
+def trained(net):
+    return {name: value for name, value in net.named_parameters() if value.requires_grad}
 
 
 def losses(logits, y):
@@ -102,15 +131,19 @@ JOBS = {
     "ResNet with GroupNorm, clipped sum": (resnet, clipped),
     "GPT-2 with tied embeddings, clipped sum": (gpt2, clipped),
     "BERT with padding, clipped sum": (bert, clipped),
+    "BERT with dropout on 128 tokens, clipped sum": (training, clipped),
+    "The same with LoRA, clipped sum": (lora, clipped),
+    "MLP under bfloat16 autocast, clipped sum": (autocast, clipped),
 }
 
 
 class Job:
-    def __init__(self, title):
+    def __init__(self, title, dropout=0.1):
         torch.manual_seed(0)
         self.model, self.statistic = JOBS[title]
-        self.net, self.inputs, self.labels = self.model()
-        self.live = [*self.net.parameters()]
+        settings = (dropout,) if self.model in (training, lora) else ()
+        self.net, self.inputs, self.labels = self.model(*settings)
+        self.live = [*trained(self.net).values()]
         self.queries = [*map(torch.randn_like, self.live)]
 
     def batch(self):
@@ -130,7 +163,7 @@ class Job:
         return totals
 
     def mapped(self, chunk_size="auto"):
-        params = {name: value.detach() for name, value in self.net.named_parameters()}
+        params = {name: value.detach() for name, value in trained(self.net).items()}
 
         def loss(params, inputs, y):
             logits = functional_call(self.net, params, tuple(x[None] for x in inputs))
@@ -140,7 +173,9 @@ class Job:
             return self.statistic([*grad(loss)(params, inputs, y).values()], self.queries)
 
         mode = "auto" if isinstance(self.net, Logits) else "strict"
-        run = treevmap.vmap(one, chunk_size=chunk_size, reduce="sum", mode=mode)
+        run = treevmap.vmap(
+            one, chunk_size=chunk_size, reduce="sum", mode=mode, randomness="different"
+        )
         return lambda: torch.no_grad()(run)(self.inputs, self.labels)
 
     def by_hand(self):
@@ -166,7 +201,7 @@ class Job:
         def run():
             net.zero_grad(set_to_none=True)
             losses(net(*self.inputs), self.labels).sum().backward()
-            rows = [p.grad_sample for p in net.parameters()]
+            rows = [p.grad_sample for p in trained(net).values()]
             norms = torch.stack([g.flatten(1).norm(dim=1) for g in rows]).norm(dim=0)
             return [torch.tensordot((CLIP / norms).clamp(max=1), g, 1) for g in rows]
 
@@ -183,16 +218,16 @@ class Job:
             each.sum().backward(retain_graph=True)
             scales = net.get_clipping_coef()
             net.disable_hooks()
-            grads = torch.autograd.grad((scales * each).sum(), [*net.parameters()])
+            grads = torch.autograd.grad((scales * each).sum(), [*trained(net).values()])
             net.enable_hooks()
             return grads
 
         return run
 
 
-def agree(got, want):
+def agree(got, want, tolerance):
     got, want = (torch.cat([t.flatten() for t in tensors]) for tensors in (got, want))
-    return bool((got - want).norm() <= 2e-3 * want.norm())
+    return bool((got - want).norm() <= tolerance * want.norm())
 
 
 def best_times(runs, rounds=5):
@@ -209,21 +244,20 @@ def best_times(runs, rounds=5):
 
 
 def row(title):
-    job = Job(title)
+    job, exact = Job(title), Job(title, dropout=0.0)  # results are compared without dropout
     runs = {"batch": job.batch, "treevmap": job.mapped(), "loop": job.loop}
-    want, remarks = job.loop(), {}
-    assert agree(runs["treevmap"](), want), f"{title} differs from the loop"
-    peers = {"hooks": job.opacus_hooks, "ghost": job.opacus_ghost}
+    want, remarks, tolerance = exact.loop(), {}, 5e-2 if job.model is autocast else 2e-3
+    assert agree(exact.mapped()(), want, tolerance), f"{title} differs from the loop"
+    peers = {"hooks": Job.opacus_hooks, "ghost": Job.opacus_ghost}
     for name, make in peers.items() if job.statistic is clipped else ():
         try:
-            run = make()
-            remarks[name] = "" if agree(run(), want) else " (another result)"
-            runs[name] = run
-        except NotImplementedError:
-            remarks[name] = "refuses"
+            remarks[name] = "" if agree(make(exact)(), want, tolerance) else " (another result)"
+            runs[name] = make(job)
+        except (NotImplementedError, RuntimeError):
+            remarks[name] = "raises"
     if (job.model, job.statistic) == (mlp, clipped):
         runs["hand"] = job.by_hand
-        assert agree(job.by_hand(), want)
+        assert agree(job.by_hand(), want, tolerance)
     best = best_times(runs)
     cells = {name: f"{seconds / best['batch']:.1f}" for name, seconds in best.items()}
     others = [cells.get(name, "") + remarks.get(name, "") for name in ("loop", *peers, "hand")]

@@ -24,6 +24,20 @@ def as_a_reader_runs_them():
         yield
 
 
+@pytest.fixture
+def small_model(tmp_path, monkeypatch):
+    """In place of a download."""
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = re.findall(r"[a-z]+|,", (ROOT / "docs/examples/dp_fine_tuning.py").read_text())
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(words))]
+    BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.1}
+    config = BertConfig(len(words), num_hidden_layers=1, num_attention_heads=2, **sizes)
+    BertModel(config).save_pretrained(tmp_path)
+    monkeypatch.setenv("MODEL", str(tmp_path))
+
+
 def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
@@ -38,7 +52,9 @@ def test_page(page, tmp_path):
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-def test_example(path, capsys):
+def test_example(path, capsys, request):
+    if "from_pretrained" in path.read_text():
+        request.getfixturevalue("small_model")
     runpy.run_path(str(path))  # each asserts its own results
     assert capsys.readouterr().out
 

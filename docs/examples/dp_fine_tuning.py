@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import treevmap
 
 MODEL = os.environ.get("MODEL", "sentence-transformers/all-MiniLM-L6-v2")
-CLIP, NOISE, EXPECTED_BATCH, STEPS = 1.0, 0.5, 32, 20
+CLIP, NOISE, EXPECTED_BATCH, STEPS = 1.0, 0.5, 128, 30
 torch.manual_seed(0)
 subjects = ["the film", "our hotel room", "this phone", "the soup", "my flight", "the new album"]
 verbs = ["was", "seems", "is really", "turned out to be", "was , in the end ,"]
@@ -39,7 +39,9 @@ def clipped_sum(model, ids, mask, label):
 
 
 model = AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=2).train()
-model.get_input_embeddings().requires_grad_(False)  # half the weights, and most would get only noise
+model.get_input_embeddings().requires_grad_(
+    False
+)  # half the weights, and most would get only noise
 trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
 optimizer = torch.optim.Adam(trained.values(), lr=1e-3)
 for _ in range(STEPS):

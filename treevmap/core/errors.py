@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
 from treevmap.runtime.frame import interrupt_behind
 
+FILLS_SHARED = (
+    "vmap: a draw differs between examples, so it cannot fill a tensor that they share. "
+    'Draw a new tensor, as torch.randn does, or use mode="auto".'
+)
 _RAISED_FOR = "treevmap: raised for example"
 
 

@@ -253,6 +253,15 @@ def _norm_backward(level: Level, op: Op, grad: Tensor, x: Tensor, *args: Any) ->
     return by_x if by_x is None else by_x.to(x.dtype), *others
 
 
+@rule("native_batch_norm", replaces=True, when=_mixes_precisions)
+def _mixed_batch_norm(level: Level, op: Op, x: Tensor, *args: Any) -> Any:
+    """torch's rule refuses the same mix in the forward pass."""
+    if x.element_size() != 2:
+        return NotImplemented
+    y, *statistics = op(_wide(x), *args)
+    return y.to(x.dtype), *statistics
+
+
 @rewrite("_prelu_kernel_backward", replaces=True)
 def _prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """torch's rule mixes up the examples of nested maps, as in a map of `jacrev`."""

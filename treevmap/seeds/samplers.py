@@ -13,7 +13,7 @@ from treevmap.compat.dispatch import no_autocast, no_dispatch_modes, no_transfor
 from treevmap.compat.operators import SLOPE_OF_GAMMA, Op, aten_op, decomposed_attention
 from treevmap.compat.tensors import is_true_for_all, requires_grad
 from treevmap.compat.transforms import all_rows, is_wrapped, vmap_levels, wrap_at
-from treevmap.core.errors import Problem
+from treevmap.core.errors import FILLS_SHARED, Problem
 from treevmap.runtime.frame import current_frame, refuse_recording
 from treevmap.seeds.splitmix import top_bits
 from treevmap.watch.random_ops import while_observing_draws
@@ -308,10 +308,7 @@ def sample(stream: Words, op: Op, given: Given) -> Any:
     if (target := given["self"] if full_name.endswith("_") else given.get("out")) is None:
         return values
     if not {*vmap_levels(values)} <= {*vmap_levels(target)}:
-        raise RuntimeError(
-            "vmap: a draw differs between examples, so it cannot fill a tensor that they share. "
-            'Draw a new tensor, as torch.randn does, or use mode="auto".'
-        )
+        raise RuntimeError(FILLS_SHARED)
     return (target if target.shape == values.shape else target.resize_(values.shape)).copy_(values)
 
 

@@ -24,6 +24,7 @@ from treevmap.compat.tensors import (
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import current_level, level_of
 from treevmap.compat.wording import is_refusal_of_vmap
+from treevmap.core.errors import FILLS_SHARED
 from treevmap.runtime.frame import current_frame
 from treevmap.watch.kinds import KINDS, Kind, kind_of
 from treevmap.watch.storages import tensors_among
@@ -41,15 +42,31 @@ def write_or_give_rows(
         is_fresh = isinstance(target, Tensor) and storage_key(target) in fresh
         if not (is_fresh and is_refusal_of_vmap(error) and is_held_only_by_python(args[0])):
             raise
-    target, operands = args[0], tensors_among((*args[1:], *kwargs.values()))
-    operands += [] if (stream := current_frame().stream) is None else [stream.key]
-    has_rows = functools.reduce(
-        operator.and_,
-        [t.new_ones((), dtype=torch.bool, device=target.device) for t in (target, *operands)],
-    )
     with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
-        take_place(target, torch.where(has_rows, target, target))
+        take_place(args[0], _with_rows(args[0], tensors_among((*args[1:], *kwargs.values()))))
     return func(*args, **kwargs)
+
+
+def _with_rows(tensor: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    """A copy that is mapped wherever one of `operands` is, or the stream."""
+    keys = [] if (stream := current_frame().stream) is None else [stream.key]
+    ones = [
+        t.new_ones((), dtype=torch.bool, device=tensor.device) for t in (tensor, *operands, *keys)
+    ]
+    return torch.where(functools.reduce(operator.and_, ones), tensor, tensor)
+
+
+def _drawing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a `func` that may draw into a tensor of its own making, as attention's dropout does."""
+    stream = current_frame().stream
+    offset = None if stream is None else stream.offset
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if stream is None or str(error) != FILLS_SHARED or not isinstance(args[0], Tensor):
+            raise
+    stream.offset = offset
+    return func(_with_rows(args[0], ()), *args[1:], **kwargs)
 
 
 class Filling(FunctionMode):
@@ -63,7 +80,7 @@ class Filling(FunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (KINDS.get(func) or kind_of(func)) is _IN_PLACE:
             return write_or_give_rows(func, args, kwargs or {}, self.fresh)
-        result = func(*args, **kwargs or {})
+        result = _drawing(func, args, kwargs or {})
         if type(result) is Tensor and level_of(result) != current_level() and is_new(result, args):
             self.fresh.add(storage_key(result))
         return result
