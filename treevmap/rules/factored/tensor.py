@@ -75,7 +75,8 @@ def _memory(values: Tensor) -> Tensor:
     if not values.is_inference():
         return values
     with no_dispatch_modes(), torch.inference_mode(False):
-        return torch.empty(0, dtype=values.dtype, device=values.device).set_(values)
+        empty = torch.empty(0, dtype=values.dtype, device=values.device)
+        return empty.set_(values.untyped_storage(), values.storage_offset(), values.shape, (1,))
 
 
 def seen(form: Form, shape: Sequence[int], strides: Sequence[int]) -> Form:
