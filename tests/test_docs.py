@@ -32,7 +32,7 @@ def small_model(tmp_path, monkeypatch):
     words = re.findall(r"[a-z]+|,", (ROOT / "docs/examples/dp_fine_tuning.py").read_text())
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(words))]
     BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.1}
+    sizes = {"hidden_size": 64, "intermediate_size": 64}
     config = BertConfig(vocab_size=len(words), num_hidden_layers=1, num_attention_heads=2, **sizes)
     BertModel(config).save_pretrained(tmp_path)
     monkeypatch.setenv("MODEL", str(tmp_path))
