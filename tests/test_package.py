@@ -17,6 +17,7 @@ SOURCES = {
 # From the top down. A module may import from its own layer and from those below.
 LAYERS = [
     *(
+        "report",
         "transforms",
         "flow",
         "api",

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from treevmap.call import MappedFunction
 from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.core.errors import Problem, listing
+from treevmap.core.events import as_one_call, listeners
 from treevmap.core.names import title_of
 from treevmap.options import check_count, check_flag, check_options
 from treevmap.pipeline.collect.names import name_of_topk
@@ -218,7 +219,8 @@ def map_over(
         _check_map_over(iterables, batched, options)
         checked = check_options(func, **_MAP_OVER_DEFAULTS | options)
         with as_inner_map(checked.binding.randomness):
-            return map_over_items(func, checked, iterables, batched)
+            work = functools.partial(map_over_items, func, checked, iterables, batched)
+            return as_one_call(func, title_of(func, "map_over"), work) if listeners else work()
     except Problem as problem:
         raise problem.public(title_of(func, "map_over")) from problem.__cause__
 

@@ -14,7 +14,7 @@ from treevmap.auto.traced import traced_auto
 from treevmap.compat.tracing import break_graph, constant_while_tracing, dynamo_is_waiting
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import Problem
-from treevmap.core.events import emit, listeners
+from treevmap.core.events import as_one_call, emit, listeners
 from treevmap.core.names import title_of
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, InGroups, Program
@@ -26,6 +26,7 @@ from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.chunks.sizing import Budget, Sizer
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.pipeline.collect.progress import Deliver, counting_rows
+from treevmap.pipeline.execute.blame import blaming
 from treevmap.pipeline.execute.checkpoint import Checkpointed
 from treevmap.pipeline.execute.compiled import Compiled, Compiler, NotForDynamo, can_run_compiled
 from treevmap.pipeline.execute.empty import on_no_rows
@@ -100,7 +101,9 @@ class MappedFunction:
         """What was learned holds for one machine, and compiled code cannot be pickled."""
         return MappedFunction, (self.func, self.options, None, self.make_groups, self.ranks)
 
-    def enter(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    def enter(
+        self, args: Sequence[object], kwargs: dict[str, object], is_told: bool = False
+    ) -> object:
         """The edge to the caller, who may be a compiler."""
         try:  # a graph break in a try block makes Dynamo give up this whole frame
             if is_compiling():
@@ -111,6 +114,8 @@ class MappedFunction:
             if dynamo_is_waiting():
                 return torch.compiler.disable(MappedFunction.enter)(self, args, kwargs)
             RULES.install()
+            if listeners and not is_told:
+                return as_one_call(self.func, self.title(), partial(self.enter, args, kwargs, True))
             if current_frame().stream is not None and self.ranks is None:
                 with as_inner_map(self.options.binding.randomness):
                     return in_new_frame(True, self.call, args, kwargs)
@@ -151,8 +156,10 @@ class MappedFunction:
         if self.is_plain and program.whole is not None and self._is_one_chunk(program):
             if listeners and not is_traced:
                 emit("chunk", rows.positions())
-            execute = vectorized if is_traced else self.on_whole
-            output = execute(program, Chunk(rows, program.whole))
+            chunk = Chunk(rows, program.whole)
+            output = (
+                vectorized(program, chunk) if is_traced else blaming(self.on_whole, program, chunk)
+            )
             for assignment in output.assignments:
                 assignment()
         else:
@@ -258,6 +265,8 @@ class MappedFunction:
         execute = self._compiling(compiled, eager, checkpoints) if compiled else None
         eager = Checkpointed(eager) if checkpoints else eager
         execute = execute or eager
+        if options.binding.mode == "strict" and not is_traced:  # the others end in a loop
+            execute, eager = partial(blaming, execute), partial(blaming, eager)
         if options.binding.randomness == "same" and is_chunked:
             draws = DrawPolicy("same")
             return partial(draws.call, execute), partial(draws.call, eager)

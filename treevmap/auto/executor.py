@@ -5,6 +5,7 @@ from treevmap.auto.stops import Stop
 from treevmap.auto.values import TOO_FEW
 from treevmap.core.backoff import Backoff
 from treevmap.core.errors import LoopDifferenceWarning, LoopFallbackWarning, OrderMatters
+from treevmap.core.events import Cause
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.pipeline.execute.loop import loop
@@ -16,6 +17,7 @@ class AutoHistory:
 
     def __init__(self) -> None:
         self.looped: set[str] = set()  # the user's lines already warned of as causing a loop
+        self.cause: Cause | None = None  # of the latest loop
         self.kept: set[str] = set()
         self.hopeless = Backoff(shortest=4)  # the settings of calls that loop without trying
 
@@ -35,7 +37,10 @@ class Auto:
             self.loops_after = -1 if is_hopeless else None
         self.is_first = False
         if program.is_uneven or (self.loops_after is not None and start > self.loops_after):
-            return loop(program, chunk, in_groups if program.is_uneven or self.is_ragged else None)
+            in_groups = in_groups if program.is_uneven or self.is_ragged else None
+            return loop(
+                program, chunk, in_groups, cause=None if program.is_uneven else history.cause
+            )
         groups = Groups(program, chunk, history.kept, in_groups)
         try:
             output = groups.run()
@@ -53,6 +58,7 @@ class Auto:
         return output
 
     def _fell_back(self, program: Program, stop: Stop, is_replay: bool) -> None:
+        self.history.cause = Cause(stop.place, stop.reason, stop.remedy)
         if stop.reason == TOO_FEW and not is_replay:  # finding that out again would take many runs
             self.history.hopeless.note(_settings(program))
         if stop.place not in self.history.looped:

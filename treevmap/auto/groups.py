@@ -21,7 +21,7 @@ from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_held_by_graph, requires_grad
 from treevmap.compat.transforms import is_any_map_running
 from treevmap.core.errors import OrderMatters, Problem, first_sentence, is_final
-from treevmap.core.events import emit, listeners
+from treevmap.core.events import Cause, emit, listeners
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.core.rows import Rows
@@ -41,6 +41,8 @@ from treevmap.watch.watcher import watchers
 _FREE_RUNS = 12
 _ROWS_PER_RUN = 32
 _FEW_ROWS = 6  # up to here, even rows that all differ are not worth a warning
+_DISAGREE = "examples disagree on a value that Python reads"
+_FEWER_RUNS = "The function runs again for each group. torch.where or treevmap.cond avoids that."
 _SHARED = "it changes something that examples share"
 
 
@@ -156,7 +158,7 @@ class Groups:
 
     def _tell_of_split(self, group: _Group, stop: Stop) -> None:
         rows = Rows(self.chunk.rows.start, len(group.positions), group.positions)
-        emit("split", self.program.numbers_of(rows)[0], line=stop.place)
+        emit("split", self.program.numbers_of(rows)[0], Cause(stop.place, _DISAGREE, _FEWER_RUNS))
 
     def _plan_reruns(self) -> None:
         """Python must be left with the tensors of the last example that kept any.
@@ -286,7 +288,7 @@ class Groups:
             # The draws have had a say in giving up, so new ones would be biased.
             streams = self.keys and (self.keys[0][done:], self.keys[1])
             in_groups = self.in_groups if self.is_ragged() and streams is None else None
-            self.outputs.append(loop(program, later_rows, in_groups, streams))
+            self.outputs.append(loop(program, later_rows, in_groups, streams, self.stop))
         joined = join_groups(self.outputs, rows)
         later = [new for output in self.outputs[applied:] for new in output.assignments]
         return ChunkOutput(rows, joined.spec, joined.leaves, later, ran_on_members=True)

@@ -12,10 +12,13 @@ from treevmap.auto.values import is_random, split
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.wording import is_out_of_memory
+from treevmap.core.events import Cause, timed
 from treevmap.runtime.frame import refuse_recording
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.journal import OpaqueWrites
 from treevmap.watch.storages import map_tensors, tensors_among
+
+_IN_TORCH_OPS = "Write it in torch's ops, or use treevmap.kernel with fold."
 
 
 def call_per_row(
@@ -26,7 +29,7 @@ def call_per_row(
     if not level.is_innermost() or context.is_careful():
         context.cannot(reason)
     refuse_recording("it makes a call there for each example")
-    with level.lifted():
+    with timed("hidden loop", Cause("", reason, _IN_TORCH_OPS)), level.lifted():
         columns = {key: level.rows(tensor).unbind() for key, tensor in mapped.items()}
         results, drew = _results(context, reason, func, (args, kwargs), columns)
     kinds = [*map(_kind, results)]

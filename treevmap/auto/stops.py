@@ -5,15 +5,14 @@ from typing import Final
 
 from torch import Tensor
 
+from treevmap.core.events import Cause
+
 KERNEL = "Wrap that code in treevmap.kernel(...) to loop over it alone."
 FLOW = "An if or a while stays vectorized as treevmap.cond or treevmap.while_loop."
 
 
 @dataclass(slots=True, eq=False)
-class Stop:
-    place: Final[str]  # the user's line
-    reason: Final[str]
-    remedy: Final[str] = ""
+class Stop(Cause):
     labels: Final[Tensor | None] = None  # one for each row: those with equal ones can run together
     redo: Final[tuple[int, ...]] = ()  # the numbers of the torch calls that must take a safer way
     may_pass: Final[bool] = False  # whether later rows may get past it, as after a lazy set-up

@@ -37,11 +37,14 @@ def aten_names() -> list[str]:
     return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
 
-def ops_without_rule() -> Iterator[Op]:
-    """The aten ops without a batching rule, which torch's vmap loops over or refuses."""
-    for name in aten_names():
-        if not name.endswith("out") and not has_batching_rule(name):
-            op = aten_op(name)
+def ops_without_rule(prefix: str = "aten::") -> Iterator[Op]:
+    """The ops without a batching rule, which torch's vmap loops over or refuses."""
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith(prefix) and not name.endswith("out") and not has_batching_rule(name):
+            library, _, rest = name.partition("::")
+            packet, _, overload = rest.partition(".")
+            ops = getattr(getattr(torch.ops, library), packet, None)
+            op = getattr(ops, overload or "default", None)
             if op is not None and not any(argument.is_out for argument in op._schema.arguments):
                 yield op
 

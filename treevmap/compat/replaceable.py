@@ -19,3 +19,4 @@ SCRIPT_CALLS = (torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "_
 REENTRANT_CHECKPOINT = checkpoint, "CheckpointFunction"
 OTHER_CHECKPOINT = checkpoint, "_checkpoint_without_reentrant_generator"
 ARGUMENTS_OF_VMAP_RULE = autograd_function, "unwrap_batched"
+TEXT_OF_WRAPPER = torch._tensor_str, "_functorch_wrapper_str_intern"  # repr of a mapped tensor

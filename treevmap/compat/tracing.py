@@ -121,3 +121,8 @@ def keeping_saved_tensors() -> Any:
 
 def is_failure_of_compiler(error: Exception) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def traced_stack(error: Exception) -> list[Any]:
+    """The frames that Dynamo was tracing when it raised `error`, outermost first."""
+    return [*(getattr(error, "real_stack", None) or ())]

@@ -10,6 +10,7 @@ FILLS_SHARED = (
     'Draw a new tensor, as torch.randn does, or use mode="auto".'
 )
 _RAISED_FOR = "treevmap: raised for example"
+_INNER_MAP = "treevmap: an inner map raised for its example"
 
 
 class OutputMismatchError(RuntimeError, ValueError):
@@ -85,12 +86,31 @@ def listing(items: list[str], limit: int = 12) -> str:
     return ", ".join(items[:limit]) + rest
 
 
-def name_examples(error: BaseException, numbers: Sequence[int]) -> None:
-    """Note on `error` which examples were running."""
+def name_examples(error: BaseException, numbers: Sequence[int], remedy: str = "") -> None:
+    """Note on `error` which examples were running. An earlier such note is of an inner map."""
+    notes = getattr(error, "__notes__", [])
+    notes[:] = [note.replace(_RAISED_FOR, _INNER_MAP) for note in notes]
     if len(numbers) == 1:
         error.add_note(f"{_RAISED_FOR} {numbers[0]}.")
     elif numbers:
-        error.add_note(f"{_RAISED_FOR}s {listing([*map(str, numbers)], 6)}.")
+        error.add_note(f"{_RAISED_FOR}s {span_of(numbers)}. {remedy}".rstrip())
+
+
+def span_of(numbers: Sequence[int]) -> str:
+    if len(numbers) > 1 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{numbers[0]} to {numbers[-1]}"
+    return listing([*map(str, numbers)], 6)
+
+
+def notes_on_examples(error: BaseException) -> list[str]:
+    notes = getattr(error, "__notes__", ())
+    return [note for note in notes if note.startswith((_RAISED_FOR, _INNER_MAP))]
+
+
+def forget_examples(error: BaseException) -> None:
+    """For a map whose rows are not the user's examples."""
+    notes = getattr(error, "__notes__", [])
+    notes[:] = [note for note in notes if not note.startswith(_RAISED_FOR)]
 
 
 def names_examples(error: BaseException) -> bool:

@@ -1,31 +1,88 @@
 """What happens in a call, for whoever listens. An event is only made `if listeners`."""
 
 import contextlib
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Final, Literal
 
-from treevmap.runtime.frame import current_frame
+from treevmap.runtime.frame import current_frame, in_new_frame
 from treevmap.runtime.lines import user_line
 
-EventKind = Literal["chunk", "run", "split", "loop", "dense gradient", "compiled", "not compiled"]
+EventKind = Literal[
+    "call",
+    "chunk",
+    "run",
+    "compiled",
+    "not compiled",
+    "split",
+    "loop",
+    "hidden loop",
+    "dense gradient",
+]
+
+
+@dataclass(slots=True, eq=False)
+class Cause:
+    place: Final[str]  # the user's line. Without one, it is the line that is running
+    reason: Final[str]
+    remedy: Final[str] = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Call:
+    func: object
+    title: str
+    thread: int  # that made the outermost call. A device's backward pass runs on another
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
     kind: EventKind
-    line: str  # of the user's code
+    call: Call | None
     examples: Sequence[int]  # their numbers in the whole batch of the outermost map concerned
-    reason: str = ""
+    cause: Cause
+    seconds: float | None
 
 
 listeners: list[Callable[[Event], None]] = []
+_NO_CAUSE = Cause("", "")
 
 
-def emit(kind: EventKind, examples: Sequence[int], reason: str = "", line: str = "") -> None:
-    event = Event(kind=kind, line=line or user_line(), examples=examples, reason=reason)
+def emit(
+    kind: EventKind, examples: Sequence[int], cause: Cause = _NO_CAUSE, seconds: float | None = None
+) -> None:
+    cause = Cause(cause.place or user_line(), cause.reason, cause.remedy)
+    event = Event(kind, call=current_frame().call, examples=examples, cause=cause, seconds=seconds)
     for listener in tuple(listeners):
         listener(event)
+
+
+@contextlib.contextmanager
+def timed(
+    kind: EventKind, cause: Cause = _NO_CAUSE, examples: Sequence[int] | None = None
+) -> Iterator[None]:
+    """An event with the time of a `with` block, by default for the examples that are running."""
+    start = time.perf_counter()
+    yield
+    if listeners:
+        seconds = time.perf_counter() - start
+        emit(kind, running_examples() if examples is None else examples, cause, seconds)
+
+
+def as_one_call(func: object, title: str, work: Callable[[], object]) -> object:
+    """The events of `work()` belong to one call of `func`, and the last has its time."""
+    outer, start = current_frame().call, time.perf_counter()
+
+    def told() -> object:
+        current_frame().call = Call(func, title, outer.thread if outer else threading.get_ident())
+        try:
+            return work()
+        finally:
+            emit("call", (), seconds=time.perf_counter() - start)
+
+    return in_new_frame(False, told)
 
 
 def running_examples() -> Sequence[int]:

@@ -11,7 +11,7 @@ from treevmap.compat.dispatch import without_function_modes
 from treevmap.compat.tracing import constant_while_tracing, dynamo_is_waiting
 from treevmap.compat.transforms import is_batched, level_of, randomness_at
 from treevmap.core.errors import Problem
-from treevmap.core.events import emit, listeners
+from treevmap.core.events import Cause, emit, listeners
 from treevmap.core.spec import FIRST_LEAF
 from treevmap.flow.narrowing import Narrowing
 from treevmap.flow.numbers import NumberTensor, for_the_caller
@@ -23,6 +23,11 @@ from treevmap.tree.flatten import flatten
 from treevmap.watch.draws import RngSnapshot
 
 T = TypeVar("T")
+_SPLIT = Cause(
+    "",
+    "a branch or a loop gathers the examples that take it",
+    "compile=True runs them all in one kernel.",
+)
 
 
 @constant_while_tracing
@@ -72,7 +77,7 @@ def run_narrowed(
     """What `run` returns for the examples of `subset`."""
     narrowing = Narrowing(subset, outer)
     if listeners:
-        emit("split", subset.examples()[0], "a branch")
+        emit("split", subset.examples()[0], _SPLIT)
     try:
         path = narrowing.run(lambda _: as_outcome(narrowing, run(narrowing), record))
     finally:

@@ -10,10 +10,11 @@ from torch import Tensor
 from treevmap.compat.tracing import is_jit_tracing
 from treevmap.compat.transforms import unwrap_at, wrap_at
 from treevmap.core.events import listeners
-from treevmap.core.program import Program
+from treevmap.core.program import Chunk, Program
 from treevmap.core.rows import Rows
 from treevmap.members.gradients import watched_inputs
 from treevmap.pipeline.bind.function import Binding, BoundFunction
+from treevmap.pipeline.execute.blame import blame
 from treevmap.pipeline.execute.vectorized import advise_on, warn_of_lost_writes
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
@@ -69,8 +70,10 @@ class TensorsPlan:
                 result, dim = unwrap_at(value, number) if type(value) is Tensor else (None, -1)
                 if type(result) is not Tensor or dim is None or dim != self.out_dims:
                     result, output = None, self.function.read(value, None, level, Rows(0, size), ())
-        except RuntimeError as error:
-            advise_on(error, args)
+        except Exception as error:
+            if isinstance(error, RuntimeError):
+                advise_on(error, args)
+            blame(error, self.program, Chunk(Rows(0, size), [*args]))
             raise
         if level.lookups:
             warn_of_lost_writes(self.program, level, number)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treevmap.compat.dispatch import no_autocast
 from treevmap.compat.operators import Op
 from treevmap.compat.tensors import is_held_only_by_caller, take_place
-from treevmap.compat.transforms import is_batched, physical
+from treevmap.compat.transforms import is_batched, is_gradient_wrapper, physical
 from treevmap.rules.factored.catching import Examples, can_factor, caught, is_factoring
 from treevmap.rules.factored.tensor import Factored
 from treevmap.rules.factored.terms import SMALLEST, Block, Lookup, Outer, are_cheaper, full, widened
@@ -59,6 +60,17 @@ def of_matrices(left: Tensor, right: Tensor) -> Any:
 @rule("outer", "ger", replaces=True, when=lambda *_: is_factoring())
 def _outer(level: Level, op: Op, a: Tensor, b: Tensor) -> Any:
     return of_matrices(a[:, None], b[None]) if a.dim() == b.dim() == 1 else NotImplemented
+
+
+@before_transforms("outer", "ger")
+def _outer_as_product(op: Op, a: Tensor, b: Tensor) -> Any:
+    """The backward of `w @ x` calls this, and autograd would take it apart before vmap sees it."""
+    is_plain = a.dim() == b.dim() == 1 and a.dtype == b.dtype and a.is_floating_point()
+    is_large = is_plain and is_factoring() and len(a) * len(b) >= SMALLEST
+    if not (is_large and is_gradient_wrapper(b) and is_batched(a) and is_batched(b)):
+        return NotImplemented
+    with no_autocast():
+        return a[:, None].mm(b[None])
 
 
 @rule("embedding_dense_backward", replaces=True, when=lambda *_: is_factoring())

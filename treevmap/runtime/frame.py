@@ -29,6 +29,7 @@ class Frame:
 
     is_call = False  # False around a `cond` or a `kernel` that plain torch.vmap runs
     handled: BaseException | None = None  # what the caller was handling when the call began
+    call: Any = None  # the `Call` that events belong to, while anyone listens
     level: Any = None  # the innermost `Level` that treevmap has opened
     draw_observers: tuple[Callable[[Any], None], ...] = ()  # told of each random op
     stream: Any = None  # the `Stream` that random ops draw from, in place of torch's generators

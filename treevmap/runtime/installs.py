@@ -81,7 +81,7 @@ class Install:
         """`kernel` gets the dispatch keys, and then the arguments of `op`."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns that it overrides a kernel
-            library = self.library("aten")
+            library = self.library(op.namespace)
             library.impl(op, never_compiled(kernel), key, with_keyset=True, allow_override=True)
 
     def replace(self, place: tuple[object, str], make: Callable[[Any], object]) -> None:
@@ -142,6 +142,12 @@ PATCH = Install(
     why="`torch.vmap` goes through treevmap",
     stays=False,
 )
+EXPLAIN = Install(
+    what="Kernels for the ops that have no batching rule, and the `repr` of a mapped tensor",
+    when="Within `explain()`",
+    why="Hidden loops are timed, and a printed tensor names its examples",
+    stays=False,
+)
 TABLE = (
     RULES,
     RANDOM_OPS,
@@ -152,6 +158,7 @@ TABLE = (
     GRAD_WITHOUT_GRAPH,
     TRACED_FUNCTIONS,
     PATCH,
+    EXPLAIN,
 )
 
 

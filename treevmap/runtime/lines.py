@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 import warnings
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -30,6 +30,22 @@ def is_raised_by_user(error: BaseException) -> bool:
         return False
     code = last.tb_frame.f_code
     return is_user_file(code.co_filename) and code.co_code[last.tb_lasti] == _RAISE
+
+
+def is_unconditional(error: BaseException) -> bool:
+    """Whether the user's code goes straight to its `raise`, as it then would for any example."""
+    steps: list[tuple[CodeType, int]] = []
+    step = error.__traceback__
+    while step is not None:
+        if steps or is_user_file(step.tb_frame.f_code.co_filename):
+            steps.append((step.tb_frame.f_code, step.tb_lasti))
+        step = step.tb_next
+    return is_raised_by_user(error) and all(
+        is_user_file(code.co_filename)
+        and not code.co_exceptiontable
+        and {*code.co_code[:last:2]}.isdisjoint(dis.hasjrel)
+        for code, last in steps
+    )
 
 
 def warn_user(warning: Warning) -> None:

@@ -14,6 +14,7 @@ from treevmap.compat.operators import SLOPE_OF_GAMMA, Op, aten_op, decomposed_at
 from treevmap.compat.tensors import is_true_for_all, requires_grad
 from treevmap.compat.transforms import all_rows, is_wrapped, vmap_levels, wrap_at
 from treevmap.core.errors import FILLS_SHARED, Problem
+from treevmap.core.events import Cause, timed
 from treevmap.runtime.frame import current_frame, refuse_recording
 from treevmap.seeds.splitmix import top_bits
 from treevmap.watch.random_ops import while_observing_draws
@@ -257,6 +258,9 @@ def _leaky_relu(stream: Words, given: Given) -> Tensor:
     return x * _fill_uniform(stream, _like(x), given["lower"], given["upper"]).where(x <= 0, 1)
 
 
+_DRAW_BEFORE = "Draw it before the map, and pass it in."
+
+
 def _by_rejection(name: str, stream: Words, given: Given) -> Tensor:
     """Each example runs torch's op on a generator of its own, seeded from its stream."""
     refuse_recording(f"it draws by {name}, which runs for each example in turn")
@@ -272,7 +276,10 @@ def _by_rejection(name: str, stream: Words, given: Given) -> Tensor:
         columns = [t.reshape(seeds.numel(), *t.shape[len(sizes) :]) for t in columns]
         op, generator = getattr(torch.ops.aten, name), torch.Generator(device)
         pairs = zip(seeds.reshape(-1).tolist(), *columns, strict=True)
-        rows = torch.stack([op(*row, generator.manual_seed(seed)) for seed, *row in pairs])
+        with timed(
+            "hidden loop", Cause("", f"with seed=, {name} draws by rejection", _DRAW_BEFORE)
+        ):
+            rows = torch.stack([op(*row, generator.manual_seed(seed)) for seed, *row in pairs])
         rows = rows.view((*sizes.values(), *rows.shape[1:]))
     values = functools.reduce(lambda rows, level: wrap_at(rows, 0, level), sizes, rows)
     if name == "_standard_gamma" and requires_grad(shape := tensors[0]):

@@ -65,7 +65,7 @@ class Staged:
         assert stop is not None
         output = self.eager(program, chunk)  # if the function itself is at fault, this raises
         if listeners:
-            emit("not compiled", program.numbers_of(chunk.rows)[0], stop.reason, stop.place)
+            emit("not compiled", program.numbers_of(chunk.rows)[0], stop)
         if stop.place not in self.warned and stop.reason != FACTORS_ARE_FASTER:
             self.warned.add(stop.place)
             warn_user(

@@ -9,13 +9,10 @@ from torch.utils.data import DataLoader, default_collate
 
 from treevmap.call import History, MappedFunction
 from treevmap.core.errors import Problem
-from treevmap.core.rows import Rows
 from treevmap.members.slots import Examples
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.bind.row_outputs import CollatingReader
-from treevmap.pipeline.chunks.job import Job
-from treevmap.pipeline.execute.loop import loop
 from treevmap.streams.part import DeliverNumbered, run_part
 from treevmap.streams.ragged import RaggedGroups
 from treevmap.streams.windows import Items
@@ -83,10 +80,6 @@ class Batches:
         except Problem as problem:
             problem.add_note(f"treevmap: raised for the batch that starts at example {start}.")
             raise
-
-        def run_alone(number: int) -> None:
-            Job(program, Rows(number - start, 1), lambda output: None).advance(loop, 1)
-
         if program.size:
-            run_part(mapped, program, self.draws, deliver, run_alone)
+            run_part(mapped, program, self.draws, deliver)
         self.count += program.size

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -15,8 +14,7 @@ from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
 from treevmap.runtime.lines import warn_user
 from treevmap.streams.part import DeliverNumbered, run_part
-from treevmap.streams.windows import Items, Window
-from treevmap.tree.flatten import flatten
+from treevmap.streams.windows import Window
 from treevmap.tree.search import tensors_in
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.overlap import overlapping
@@ -77,16 +75,13 @@ class Grouping:
             for number in numbers:
                 del left[number - window.start]
 
-        def run_alone(number: int) -> None:
-            self.func(*_in_new_containers(window.row(number)))
-
         numbers = [window.start + position for position in positions]
         args = [*map(Examples, zip(*map(window.row, numbers), strict=True))]
         program = bind(self.func, args, {}, mapped.options.binding, numbers=numbers)
         if program.is_uneven:  # they differ in a way that their signatures missed
             return
         program = dataclasses.replace(program, is_in_order=len(positions) == len(window.rows))
-        run_part(mapped, program, self.draws, deliver_chunk, run_alone)
+        run_part(mapped, program, self.draws, deliver_chunk)
         self.has_grouped = self.has_grouped or mapped is self.as_one
 
 
@@ -100,11 +95,6 @@ def _are_shared(written: list[Tensor], window: Window) -> bool:
         if storage_key(tensor) in keys
     ]
     return any(held[a][1] != held[b][1] for a, b in overlapping([tensor for tensor, _ in held]))
-
-
-def _in_new_containers(row: Items) -> Any:
-    tensors, spec = flatten(row)
-    return spec.unflatten(tensors)
 
 
 _PLAIN_CHUNK = 64

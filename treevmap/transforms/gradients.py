@@ -14,7 +14,7 @@ from treevmap.compat.graph import gradient_hooks
 from treevmap.compat.tracing import break_graph, constant_while_tracing
 from treevmap.compat.transforms import is_batchedtensor
 from treevmap.compat.wording import forbids_draws, is_refusal_of_vmap, needs_storage
-from treevmap.core.errors import Problem
+from treevmap.core.errors import Problem, forget_examples
 from treevmap.core.names import title_of
 from treevmap.runtime.frame import current_frame
 from treevmap.seeds.stream import no_draws_if
@@ -214,7 +214,7 @@ def _over_basis(like: Sequence[Tensor], push: Callable[[list[Tensor]], Any], **o
     kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in like]
     starts = [0, *itertools.accumulate(tensor.numel() for tensor in like)]
 
-    def at(number: Tensor) -> Any:
+    def jacobian_row(number: Tensor) -> Any:
         units = [
             (torch.arange(start, start + shape.numel(), device=device) == number.to(device))
             .to(dtype)
@@ -223,8 +223,12 @@ def _over_basis(like: Sequence[Tensor], push: Callable[[list[Tensor]], Any], **o
         ]
         return push(units)
 
-    with no_draws_if(options.get("randomness", "error")):
-        return vmap(at, **options)(torch.arange(starts[-1], device=like[0].device))
+    try:
+        with no_draws_if(options.get("randomness", "error")):
+            return vmap(jacobian_row, **options)(torch.arange(starts[-1], device=like[0].device))
+    except Exception as error:
+        forget_examples(error)
+        raise
 
 
 def _else_as_loop(over_basis: Callable[..., Any]) -> Any:

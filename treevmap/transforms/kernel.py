@@ -15,6 +15,7 @@ from treevmap.compat.transforms import (
     outside_transforms,
 )
 from treevmap.core.errors import Problem
+from treevmap.core.events import Cause, timed
 from treevmap.core.names import title_of
 from treevmap.core.spec import TreeSpec
 from treevmap.rules.factored.tensor import as_dense
@@ -26,6 +27,12 @@ from treevmap.watch.writes import WriteTracker
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_FOR_EACH = Cause(
+    "",
+    "a kernel is launched for each example",
+    "Write it in torch's ops, or give treevmap.kernel its fold, and map no weight.",
+)
 
 
 def _dense(tensor: Any) -> Any:
@@ -154,7 +161,8 @@ class _Transformed(torch.autograd.Function):
         with DrawPolicy(info.randomness, must_repeat=True) as draws:
             outputs = _folded(kernel, tensors, dims, size) if folds else None
             if outputs is None or (info.randomness == "same" and draws.moved()):
-                outputs = _one_by_one(kernel, tensors, dims, size, draws)
+                with timed("hidden loop", _FOR_EACH):
+                    outputs = _one_by_one(kernel, tensors, dims, size, draws)
         kernel.drew = kernel.drew or bool(draws.moved())
         return tuple(outputs), (0,) * len(outputs)
 

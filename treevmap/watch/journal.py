@@ -102,12 +102,12 @@ class Journal(StorageWatcher, Listener):
 
 
 @contextlib.contextmanager
-def undone() -> Iterator[None]:
-    """The writes and the random draws in this context are taken back."""
+def undone() -> Iterator[Callable[[], bool]]:
+    """The writes and the random draws in this context are taken back. It tells if there are any."""
     start, journal = RngSnapshot(must_repeat=False), Journal()
     try:
         with start, journal:
-            yield
+            yield lambda: bool(journal.log or start.moved())
     finally:
         start.rewind()
         journal.log.undo()

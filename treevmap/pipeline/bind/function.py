@@ -32,6 +32,7 @@ from treevmap.pipeline.chunks.sources import Sources, with_aliases_marked
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
+from treevmap.runtime.lines import is_unconditional
 from treevmap.seeds.binding import Seed, keys_for
 from treevmap.tree.dims import Dims
 from treevmap.tree.search import nearby
@@ -236,7 +237,10 @@ class BoundFunction:
             try:
                 value = arguments.call(leaves if members is None else members.leaves)
             except Exception as error:
-                name_examples(error, () if numbers is None else numbers[row : row + 1])
+                if numbers is not None:
+                    name_examples(error, numbers[row : row + 1])
+                elif not (is_unconditional(error) or current_frame().is_made_up):
+                    name_examples(error, [row])
                 raise
             yield leaves, members, value
 

@@ -5,7 +5,7 @@ from itertools import repeat
 
 from torch import Tensor
 
-from treevmap.core.events import emit, listeners
+from treevmap.core.events import Cause, listeners, timed
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.core.rows import Rows
@@ -15,23 +15,37 @@ from treevmap.runtime.frame import current_frame
 from treevmap.seeds.stream import Stream, drawing_from
 from treevmap.watch.draws import DrawPolicy
 
+_ASKED = Cause(
+    "",
+    'it has mode="loop", or examples that are unlike all others',
+    'Use mode="auto", and pad ragged examples to a few shapes.',
+)
+
 
 def loop(
     program: Program,
     chunk: Chunk,
     in_groups: InGroups | None = None,
     keys: tuple[Tensor, Tensor] | None = None,
+    cause: Cause | None = None,
 ) -> ChunkOutput:
     """With `in_groups`, examples that agree in their shapes still run as one batch.
 
     `keys` are those of `unasked_keys`.
     """
+    if not listeners or in_groups is not None:  # groups tell of their own runs
+        return _loop(program, chunk, in_groups, keys)
+    with timed("loop", cause or _ASKED, program.numbers_of(chunk.rows)[0]):
+        return _loop(program, chunk, in_groups, keys)
+
+
+def _loop(
+    program: Program, chunk: Chunk, in_groups: InGroups | None, keys: tuple[Tensor, Tensor] | None
+) -> ChunkOutput:
     loans: list[Loan] = []
     rows, run = chunk.rows, program.function.on_examples
     examples = _examples(program, chunk, loans)
     current_frame().inputs = chunk.tensors
-    if listeners:
-        emit("loop", program.numbers_of(rows)[0])
     if keys is not None:
         with drawing_from(*keys):
             output = run(_each_with_its_key(examples, *keys), rows)

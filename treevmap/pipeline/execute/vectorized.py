@@ -104,12 +104,18 @@ def warn_of_lost_writes(program: Program, level: Level, least_level: int) -> Non
         warn_user(LoopDifferenceWarning(f"{program.function.title()}: {_LOST_WRITE}"))
 
 
-def advise_on(error: Exception, inputs: Sequence[Tensor]) -> None:
+def advice_on(error: Exception, inputs: Sequence[Tensor]) -> str | None:
+    """What to do, if vectorizing has caused `error`."""
     if is_raised_by_user(error):
-        return
+        return None
     note = next((note for applies, note in _NOTES if applies(error)), None)
     if note != _RANDOM and any(t.is_nested or t.layout != torch.strided for t in inputs):
-        note = _IRREGULAR
+        return _IRREGULAR
+    return note
+
+
+def advise_on(error: Exception, inputs: Sequence[Tensor]) -> None:
+    note = advice_on(error, inputs)
     is_ours = str(error).startswith("vmap(") or "mode=" in str(error)
     if note is not None and not is_ours and note not in getattr(error, "__notes__", ()):
         error.add_note(note)

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import WrapperTensor, no_autocast, no_dispatch_modes, written_by
-from treevmap.core.events import emit, listeners, running_examples
+from treevmap.core.events import Cause, timed
 from treevmap.rules.factored.forms import Form, Network, Part, picked, values_of
 from treevmap.rules.factored.layout import NoFactors, in_memory, strides_for, viewed
 from treevmap.rules.factored.terms import Full
 from treevmap.runtime.frame import current_frame
 
+_STAY_FACTORED = "Project, contract or reduce the gradient before any other use."
 HANDLERS: dict[Any, Callable[..., Any]] = {}  # they may raise `NoFactors`
 
 
@@ -39,9 +40,9 @@ class Product:
 
     def dense(self) -> Tensor:
         if self.values is None:
-            if listeners:
-                emit("dense gradient", running_examples())
-            self.values, self.content = _memory(self._built().to(self.dtype)), None
+            size = f"it takes {self.size * self.dtype.itemsize / 2**20:.3g} MiB"
+            with timed("dense gradient", Cause("", size, _STAY_FACTORED)):
+                self.values, self.content = _memory(self._built().to(self.dtype)), None
             if self.taken is not None:
                 index, values = self.taken
                 self.values.view(-1, len(values))[index] = values
