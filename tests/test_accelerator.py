@@ -134,6 +134,30 @@ def test_attention_under_grad(options):
     assert_close(vmap(slope)(x), loop(slope, x), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("place", ["hook", "backward"])
+def test_a_value_that_the_backward_thread_reads(place):
+    class Scaled(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x * 1)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, g: g * 2 if (g.abs() < 9).all() else g)
+
+    def loss(x):
+        y = Scaled.apply(x) if place == "backward" else x * 1
+        if place == "hook":
+            y.register_hook(lambda g: g * 2 if (g.abs() < 9).all() else g)
+        return y.sin().sum()
+
+    def runs_on(x):
+        func = counted(torch.func.grad(loss))
+        assert_close(vmap(func, mode="auto")(x), x.cos() * 2)
+        return func.calls
+
+    x = torch.randn(8, 3)
+    with warnings.catch_warnings(action="ignore"):
+        assert runs_on(x) == runs_on(x.cpu()) == (8 if place == "hook" else 1)  # a hook loops
+
+
 def test_an_infinite_scale_of_a_factored_gradient():
     net, x, scales = nn.Linear(64, 64), torch.randn(3, 64), torch.tensor([1, torch.inf, 2])
 

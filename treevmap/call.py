@@ -154,7 +154,7 @@ class MappedFunction:
     def complete(self, program: Program, is_traced: bool = False) -> object:
         rows = Rows(0, program.size)
         if self.is_plain and program.whole is not None and self._is_one_chunk(program):
-            if listeners and not is_traced:
+            if not is_traced and listeners:
                 emit("chunk", rows.positions())
             chunk = Chunk(rows, program.whole)
             output = (

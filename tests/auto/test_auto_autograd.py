@@ -123,3 +123,18 @@ def test_a_hook_on_a_shared_tensor_sees_each_example():
     with pytest.warns(LoopFallbackWarning):
         auto(step)(torch.full((4, 3), 2.0))
     assert w.grad.tolist() == [4, 4, 4]
+
+
+@may_loop
+@pytest.mark.parametrize("writes", [False, True])
+def test_data_after_an_extreme(writes):
+    @counted
+    def func(x):
+        y = x * 1
+        top = y.max()
+        return top + (y.data.add_(1) if writes else y.data).sum()
+
+    x = torch.randn(5, 3, requires_grad=True)
+    (got,) = torch.autograd.grad(auto(func)(x).sum(), x)
+    assert writes or func.calls == 1
+    assert_close(got, torch.autograd.grad(loop(func, x).sum(), x)[0])

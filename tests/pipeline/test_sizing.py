@@ -160,6 +160,7 @@ def test_free_memory_without_proc(tmp_path):
         RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
         RuntimeError("CUDA error: out of memory"),
+        RuntimeError("FIND was unable to find an engine to execute this computation"),
     ],
     ids=str,
 )

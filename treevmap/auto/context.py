@@ -74,6 +74,7 @@ class Context:
         self.followers: Any = None  # the `Followers`, once some rows only come along
         self.inputs: Sequence[Tensor] = ()
         self.members: Sequence[object] = ()
+        self.saved_for_extremes: set[int | None] = set()  # storages that max() or min() has read
         self.has_kept = False  # whether Python still holds a mapped tensor after the run
         self.uses_input_gradients = False
         self.made_leaves: list[Tensor] = []  # all rows of each tensor set to require grad here

@@ -102,7 +102,18 @@ def _new_from_scalars(context: Context, func: Any, like: Tensor, data: Any, **kw
     return _from_scalars(context, functools.partial(func, like), data, **kwargs)
 
 
+def _extreme(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """If `.data` then changes the tensor, a batch's gradient is NaN where one example's is zero."""
+    if len(args) == 1 and not kwargs and torch.is_grad_enabled() and requires_grad(args[0]):
+        context.saved_for_extremes.add(storage_key(args[0]))
+    return NotImplemented
+
+
 def _read_data(context: Context, func: Any, tensor: Tensor) -> Any:
+    if storage_key(tensor) in context.saved_for_extremes:
+        if context.is_careful():
+            context.cannot("it writes through .data after max() or min()")
+        context.memory.freeze([tensor], Frozen(context.position))
     if is_batchedtensor(tensor) and level_of(tensor) == context.level.number:
         rows, dim = peeled(tensor)
         if not is_wrapped(rows):  # not detach: autograd must not count writes through .data
@@ -214,6 +225,7 @@ CALL_RULES: dict[Any, Callable[..., Any]] = {
     Tensor.__contains__: _contains,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_scalars),
     Tensor.new_tensor: _new_from_scalars,
+    **dict.fromkeys((torch.max, torch.min, Tensor.max, Tensor.min), _extreme),
     getter("data"): _read_data,
     Tensor.data.__set__: _assign_data,  # type: ignore[attr-defined]
     **VECTORIZED,

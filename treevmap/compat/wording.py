@@ -11,6 +11,7 @@ _SHORTAGES = (
     *("can't allocate memory", "DefaultCPUAllocator: not enough memory", "bad_alloc"),  # hosts
     *("CUDA error: out of memory", "HIP error: out of memory", "driver error: out of memory"),
     *("_ALLOC_FAILED", "_ALLOCATION_FAILED"),  # cuBLAS, cuDNN, cuFFT and their kin
+    "FIND was unable to find an engine",  # cuDNN, when no algorithm's workspace fits
     *("MPS backend out of memory", "Invalid buffer size", "OUT_OF_DEVICE_MEMORY"),
 )
 

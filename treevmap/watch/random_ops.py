@@ -21,7 +21,7 @@ from treevmap.compat.operators import (
 )
 from treevmap.compat.replaceable import KEYS_OF_HIGHER_ORDER_OP
 from treevmap.runtime.frame import current_frame, frame_with
-from treevmap.runtime.installs import RANDOM_OPS, STREAMS
+from treevmap.runtime.installs import RANDOM_OPS, RULES, STREAMS
 from treevmap.runtime.kernels import override
 
 _RANDOM_WORDS = (
@@ -92,7 +92,8 @@ def _from_stream(op: Op, args: Any, kwargs: Any) -> Any:
 @STREAMS.part
 def _add_rules() -> None:
     for op, _ in _random_ops():
-        if has_kernel(op.name(), AT_EACH_VMAP):
+        # Attention has a rule of ours there, and a second Python kernel would call itself.
+        if has_kernel(op.name(), AT_EACH_VMAP) and (op, AT_EACH_VMAP) not in RULES.handlers:
             override(STREAMS, op, AT_EACH_VMAP, _from_stream)
 
 

@@ -5,6 +5,7 @@ from itertools import repeat
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from treevmap.core.errors import Problem
 from treevmap.core.events import emit, listeners
@@ -53,7 +54,7 @@ class Job:
             rows = Rows(start, size if left > size else left)  # min() would fix a symbolic size
             tensors = [*map(next, columns)]
             loans = () if lender is None else lender.lend(rows, tensors)
-            if listeners:
+            if not is_compiling() and listeners:
                 emit("chunk", program.numbers_of(rows)[0])
             if program.shared_members:
                 with Unread(program.shared_members) as unread:
