@@ -191,13 +191,14 @@ def plot(device):
 
 
 def readme(device):
-    rows = [*headline.speedups((DOCS / "performance.md").read_text())]
-    headline.plot(rows, DOCS / "speed.png")
-    cells = [
-        [title, headline.factor(loop), name, headline.factor(best) + " (a loss)" * (best < 1)]
-        for title, loop, name, best in rows
-    ]
-    return table(["Job", "Against a loop", "Fastest alternative", "Against that"], cells)
+    rows = []
+    for title, ratios in headline.speedups((DOCS / "performance.md").read_text()):
+        (best, ratio), *others = ratios.items()
+        rest = "; ".join(f"{name} {headline.factor(other)}" for name, other in others)
+        rows.append(
+            [title, best, f"**{headline.factor(ratio)}**" + " (a loss)" * (ratio < 1), rest]
+        )
+    return table(["Job", "Fastest alternative", "Against it", "Against others"], rows)
 
 
 SECTIONS = [

@@ -1,22 +1,27 @@
-"""The README's table and plot. They repeat figures from the tables of docs/performance.md."""
+"""The README's table. It repeats figures from the tables of docs/performance.md."""
 
 import re
 
 # A title for the README, and the start of the row's title in docs/performance.md.
 JOBS = {
-    "Clipped per-example gradients, MLP": "MLP, clipped sum",
+    "**Gradients:** clipped sum, MLP": "MLP, clipped sum",
     "The same, ResNet": "ResNet with GroupNorm, clipped sum",
     "The same, GPT-2": "GPT-2 with tied embeddings, clipped sum",
-    "The same, BERT with padding": "BERT with padding, clipped sum",
-    "Training step of 16 MLPs": "A training step of 16 MLPs",
+    "The same, BERT with padding and dropout": "BERT with dropout",
+    "The same, with LoRA": "The same with LoRA",
+    "Influence on 64 queries": "Each example against 64 queries",
+    "**Simulations:** Metropolis chains": "2,048 Metropolis chains of 1,000 steps",
+    "Adaptive Runge-Kutta solves": "8,000 adaptive Runge-Kutta",
+    "Kalman filters": "1,000 Kalman filters",
+    "Newton's method in each step": "4,096 implicit Euler",
+    "**Containers:** a TensorDict of 100 tensors": "identity, TensorDict",
     "Forces on ragged molecules": "Forces on 1,500 molecules",
-    "Metropolis chains": "512 Metropolis chains",
-    "Gaussian kernel sums, compiled": "the same sums with `compile=True`",
+    "Training step of 4 TorchRL critics": "4 TorchRL critics",
+    "Training step of 16 small MLPs": "A training step of 16 MLPs",
     "`x + 1` on a tiny tensor": "`x + 1` on one",
-    "Another `.item()` in every example": "`r - r.min().item()`",
 }
-_OURS = ("treevmap", 'mode="auto"')
-_NOT_CONTENDERS = ("Ratio", "Batch gradient")
+_OURS = ("treevmap", 'mode="auto"', "compile=True")
+_NOT_CONTENDERS = ("Ratio", "Batch gradient", "Eager", "First call", "Peak")
 
 
 def _cells(line):
@@ -35,45 +40,20 @@ def _times(row):
     row |= dict(peer.split(": ") for peer in others.split("; ") if peer)
     found = {name: re.fullmatch(r"([\d.]+)(?: (.s) ±\d+%)?", cell) for name, cell in row.items()}
     return {
-        {"Loop": "loop", "By hand": "by hand"}.get(name, name): float(match[1])
+        {"Loop": "loop", "By hand": "by hand"}.get(name, name.replace(", ", " ")): float(match[1])
         / (1000 if match[2] == "µs" else 1)
         for name, match in found.items()
-        if match and name not in _NOT_CONTENDERS
+        if match and not name.startswith(_NOT_CONTENDERS)
     }
 
 
 def speedups(page):
-    """For each job: how many times as fast as a loop, the fastest other way, and as that."""
+    """For each job: how many times as fast treevmap is as each other way, the fastest first."""
     for title, start in JOBS.items():
         times = _times(next(row for name, row in _rows(page) if name.startswith(start)))
         ours = next(times.pop(name) for name in _OURS if name in times)
-        best = min(times, key=times.get)
-        yield title, times["loop"] / ours, best, times[best] / ours
+        yield title, {name: times[name] / ours for name in sorted(times, key=times.get)}
 
 
 def factor(ratio):
     return f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.{1 if ratio >= 1.1 else 2}f}x"
-
-
-def plot(rows, path):
-    from matplotlib.figure import Figure
-
-    titles, over_loop, names, over_best = zip(*rows, strict=True)
-    figure = Figure(figsize=(9, 4.6), layout="constrained")
-    axes = figure.subplots()
-    series = [
-        (over_loop, "against a loop", [""] * len(names)),
-        (over_best, "against the fastest alternative", [f" ({name})" for name in names]),
-    ]
-    for offset, (ratios, label, notes) in zip((-0.2, 0.2), series, strict=True):
-        places = [place + offset for place in range(len(titles))]
-        axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, left=1, label=label)
-        for place, ratio, note in zip(places, ratios, notes, strict=True):
-            axes.text(max(1, ratio) * 1.05, place, factor(ratio) + note, va="center", size=8)
-    axes.set_yticks(range(len(titles)), [title.replace("`", "") for title in titles])
-    axes.set(xscale="log", xlim=(0.08, 150), xlabel="speed of treevmap (left of 1: it is slower)")
-    axes.set_xticks([0.1, 1, 10, 100], ["0.1", "1", "10", "100"])
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.invert_yaxis()
-    axes.legend(loc="lower right")
-    figure.savefig(path, dpi=100)

@@ -22,17 +22,19 @@ from treevmap.tree.flatten import flatten
 from treevmap.watch.filling import filling
 
 Carry = TypeVar("Carry")
+X = TypeVar("X")
+Y = TypeVar("Y")
 _MOST_UNROLLED = 16  # steps, where another transform keeps a scan from being recorded as a loop
 
 
 def scan(
-    f: Callable[[Carry, Any], tuple[Carry, Any]],
+    f: Callable[[Carry, X], tuple[Carry, Y]],
     init: Carry,
-    xs: Any = None,
+    xs: X | None = None,
     *,
     length: int | None = None,
     reverse: bool = False,
-) -> tuple[Carry, Any]:
+) -> tuple[Carry, Y]:
     """`carry, y = f(carry, x)` for each `x` along dim 0 of `xs`. Gives the last carry and all `y`.
 
     >>> import torch, treevmap

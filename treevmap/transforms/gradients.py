@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from treevmap.seeds.stream import no_draws_if
 from treevmap.transforms.lifting import Argnums, Lifted, Tree
 from treevmap.transforms.reverse import Pullback, gradient, with_rules
 
+P = ParamSpec("P")
 Function = Callable[..., Any]
 ChunkSize = int | str | None
 _LARGE = 1 << 14  # entries of a weight, from which factors beat a compiled dense gradient
@@ -71,7 +72,7 @@ def _gradient(lifted: Lifted) -> tuple[Any, Any, Any]:
     return lifted.inputs.of_derivatives(slopes), value, lifted.aux.unflatten(aux)
 
 
-def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """`torch.func.grad` for any container. The gradient has the container's class.
 
     >>> import torch, treevmap, types
@@ -90,7 +91,9 @@ def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
     return _transform("grad", func, argnums, has_aux, apply)
 
 
-def grad_and_value(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def grad_and_value(
+    func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[P, Any]:
     """`grad`, and what the function returned.
 
     >>> import torch, treevmap
@@ -242,8 +245,12 @@ def _else_as_loop(over_basis: Callable[..., Any]) -> Any:
 
 
 def jacrev(
-    func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: ChunkSize = None
-) -> Function:
+    func: Callable[P, Any],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: ChunkSize = None,
+) -> Callable[P, Any]:
     """`torch.func.jacrev` for any container. `chunk_size` counts output entries, or is a budget.
 
     >>> import torch, treevmap
@@ -273,13 +280,13 @@ def jacrev(
 
 
 def jacfwd(
-    func: Function,
+    func: Callable[P, Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
     *,
     randomness: Randomness = "error",
     chunk_size: ChunkSize = None,
-) -> Function:
+) -> Callable[P, Any]:
     """`torch.func.jacfwd` for any container. `chunk_size` counts input entries, or is a budget.
 
     >>> import torch, treevmap
@@ -308,7 +315,9 @@ def jacfwd(
     return _transform("jacfwd", func, argnums, has_aux, apply)
 
 
-def hessian(func: Function, argnums: Argnums = 0, *, chunk_size: ChunkSize = None) -> Function:
+def hessian(
+    func: Callable[P, Any], argnums: Argnums = 0, *, chunk_size: ChunkSize = None
+) -> Callable[P, Any]:
     """`torch.func.hessian` for any container. `chunk_size` counts input entries, or is a budget.
 
     >>> import torch, treevmap
