@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import auto, counted, may_loop, new_generator, quick_compiler
+from support import auto, counted, host_only, may_loop, new_generator, quick_compiler
 from tensordict import TensorDict, lazy_stack
 from torch import distributions as D
 from torch import nn
@@ -77,6 +77,9 @@ FAMILIES = {
     "geometric_": filled("geometric_", 0.3),
     "randint": lambda: torch.randint(-3, 4, (2,)),
     "randint wide": lambda: torch.randint(2**40, (2,)),
+    "randint medium": lambda: torch.randint(2**20, (2,)),
+    "randint of most words": lambda: torch.randint(-(2**62), 2**63 - 1, (2,)),
+    "randint_like of a tensor": lambda: torch.randint_like(t(1.0), torch.tensor(5)),
     "randint_like": lambda: torch.randint_like(t(1.0), 5),
     "random_": filled("random_", dtype=torch.int64),
     "random_ int8": filled("random_", dtype=torch.int8),
@@ -201,6 +204,31 @@ def test_a_compiled_loop_draws_inside_and_is_not_compiled_again():
     assert 0 < count == len(kernels)
 
 
+@host_only
+def test_inductor_draws_what_eager_code_does():
+    """The hash overflows, which Inductor and its C++ compiler may take to be impossible."""
+
+    def func(x):
+        return torch.randint(1000, (601,)), vmap(torch.rand_like, seed=1)(x.expand(300))
+
+    x = torch.zeros(3)
+    assert_close(vmap(func, seed=5, compile=True)(x), vmap(func, seed=5)(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 3), (41,), (0,)])
+@pytest.mark.parametrize("name", ["rand", "randn", "randperm"])
+def test_tiles_do_not_show(name, shape, monkeypatch):
+    func = lambda: getattr(torch, name)(math.prod(shape))  # noqa: E731
+    want = draws(func, 7, mode="loop")
+    monkeypatch.setattr("treevmap.seeds.stream._TILE", 8)
+    assert_close(draws(func, 7), want)
+
+
+def test_compiling_a_part_of_the_function_uses_up_no_draws():
+    part, x = torch.compile(noisy, backend="aot_eager"), torch.zeros(3)
+    assert_close(vmap(part, seed=0, mode="loop")(x), vmap(noisy, seed=0)(x))
+
+
 def test_streams_and_ragged_examples_keep_their_numbers():
     items = [torch.zeros(1 + number % 2) for number in range(7)]
     func = lambda item: noisy(item.sum())  # noqa: E731
@@ -275,6 +303,8 @@ def test_torchs_checkpoint_draws_the_same_again(reentrant):
     ("func", "options", "kind", "text"),
     [
         (noisy, {"seed": 1.5}, TypeError, "seed must be an int"),
+        (noisy, {"seed": torch.tensor(1)}, TypeError, "seed must be an int"),
+        (noisy, {"seed": torch.ones(1, dtype=torch.int32)}, TypeError, "seed must be an int"),
         (noisy, {"seed": torch.arange(4)}, ValueError, "seed has 4 entries"),
         (noisy, {"randomness": "same"}, ValueError, "cannot be combined"),
         (lambda x: torch.rand((), generator=new_generator()), {}, RuntimeError, "generator="),

@@ -32,6 +32,11 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def is_compiler_tracing() -> bool:
+    """Whether this thread runs ops for a compiler. `is_compiling` answers for any thread."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def break_graph() -> None:
     torch._dynamo.graph_break()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treevmap.core.errors import Problem
 from treevmap.runtime.frame import frame_with
-from treevmap.seeds.splitmix import GAMMA, mixed, wrapped
+from treevmap.seeds.splitmix import GAMMA, counters, mixed, wrapped
 from treevmap.seeds.stream import current_stream, drawing_from
 from treevmap.watch.filling import filling
 
@@ -21,11 +21,11 @@ Seed = int | Tensor | None
 def check_seed(seed: Any) -> Seed:
     if seed is None or (isinstance(seed, Tensor) and (seed.dtype, seed.dim()) == (torch.int64, 1)):
         return seed
-    try:
-        return operator.index(seed)
-    except TypeError:
-        text = f"seed must be an int, or an int64 vector with one for each example, not {seed!r}."
-        raise Problem(text, TypeError) from None
+    if not isinstance(seed, Tensor):  # any integer tensor with one entry has an index too
+        with contextlib.suppress(TypeError):
+            return operator.index(seed)
+    text = f"seed must be an int, or an int64 vector with one for each example, not {seed!r}."
+    raise Problem(text, TypeError)
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def keys_for(
     tensors = [leaf if isinstance(leaf, Tensor) else leaf.tensors()[0] for leaf in leaves]
     device = next((t.device for t in tensors if not t.is_cpu), torch.get_default_device())
     if numbers is None:
-        positions = torch.arange(size, device=device)
+        positions = counters(0, size, device)
     else:
         positions = torch.tensor(numbers[:size], dtype=torch.int64, device=device)
     if isinstance(seed, Tensor):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -20,7 +21,6 @@ from treevmap.seeds.splitmix import top_bits
 from treevmap.watch.random_ops import while_observing_draws
 
 Given = dict[str, Any]  # the arguments of an op, by name
-_LOW = (1 << 32) - 1
 
 
 class Words(Protocol):
@@ -55,6 +55,15 @@ def _digits(dtype: torch.dtype) -> int:
 # ---------------------------------------------------------------- from words to numbers
 
 
+def _halves(words: Tensor, bits: int) -> Tensor:
+    """The last `bits` bits, at most 31, of each half of each word."""
+    if current_frame().recorder is None and sys.byteorder == "little":
+        halves = words.view(torch.int32)
+    else:  # the same numbers, in ops that fuse
+        halves = torch.stack([words, words >> 32], -1)
+    return halves & ((1 << bits) - 1)
+
+
 def _uniform(stream: Words, like: Like) -> Tensor:
     """From 0 to below 1. It takes no more bits than the dtype holds, or rounding could give 1."""
     shape, dtype, device = like
@@ -64,10 +73,10 @@ def _uniform(stream: Words, like: Like) -> Tensor:
     bits, working = _digits(dtype), like.working().dtype
 
     def convert(words: Tensor) -> Tensor:
-        parts = [top_bits(words, bits), *[words & ((1 << bits) - 1)] * (bits <= 32)]
-        return (torch.cat([part.to(working) for part in parts], 1) * 2.0**-bits).to(dtype)
+        whole = _halves(words, bits) if bits < 32 else top_bits(words, bits)
+        return (whole.to(working) * 2.0**-bits).to(dtype)
 
-    return stream.values(shape, device, convert, 2 if bits <= 32 else 1)
+    return stream.values(shape, device, convert, 2 if bits < 32 else 1)
 
 
 def _inner(stream: Words, like: Like) -> Tensor:
@@ -87,26 +96,29 @@ def _normal(stream: Words, like: Like) -> Tensor:
 
     def box_muller(words: Tensor) -> Tensor:
         radius = (((top_bits(words, 32).float() + 0.5) * 2.0**-32).log() * -2).sqrt()
-        angle = (words & _LOW).float() * (math.tau * 2.0**-32)
-        return torch.cat([radius * angle.cos(), radius * angle.sin()], 1)
+        angle = (words & 0xFFFFFFFF).float() * (math.tau * 2.0**-32)
+        return torch.stack([radius * angle.cos(), radius * angle.sin()], -1)
 
     return stream.values(shape, device, box_muller, 2)
 
 
 def _integers(stream: Words, like: Like, low: int, high: int) -> Tensor:
     span = high - low
+    is_narrow = span <= 1 << 16  # half a word is then even to within 2**-15
 
     def convert(words: Tensor) -> Tensor:
-        if span <= 1 << 21:  # a product is faster than a remainder, and here as even
+        if is_narrow:  # a product is faster than a remainder
+            words = (_halves(words, 31).long() * span) >> 31
+        elif span <= 1 << 21:
             words = (top_bits(words, 42) * span) >> 42
         elif span < 1 << 63:
             words = top_bits(words, 63) % span
-        else:  # the sum below wraps around, and the clamp catches a last few values
-            words = top_bits(words, 63) if span == 1 << 63 else words
-            return (words + low).clamp(low, high - 1)
+        else:  # at least half of all words are in range already
+            is_in_range = (words >= low) & (words <= high - 1)
+            return words.where(is_in_range, (words & ((1 << 63) - 1)) + low).to(like.dtype)
         return (words + low if low else words).to(like.dtype)
 
-    return stream.values(like.shape, like.device, convert)
+    return stream.values(like.shape, like.device, convert, 2 if is_narrow else 1)
 
 
 # ---------------------------------------------------------------- ops that fill a tensor
@@ -134,10 +146,10 @@ def _fill_random(stream: Words, like: Like, low: int = 0, high: int | None = Non
 
 
 def _fill_bernoulli(stream: Words, like: Like, p: float) -> Tensor:
-    limit = round(p * 2**32)
+    last = round(p * 2**31) - 1
 
     def convert(words: Tensor) -> Tensor:
-        return torch.cat([top_bits(words, 32) < limit, (words & _LOW) < limit], 1).to(like.dtype)
+        return (_halves(words, 31) <= last).to(like.dtype)
 
     return stream.values(like.shape, like.device, convert, 2)
 
@@ -243,7 +255,7 @@ def _multinomial(stream: Words, given: Given) -> Tensor:
 
 def _permutation(stream: Words, given: Given) -> Tensor:
     device = given["out"].device if "out" in given else given["device"] or torch.device("cpu")
-    order = stream.values((given["n"],), device, lambda words: words.argsort(1))
+    order = stream.values((given["n"],), device, lambda words: words).argsort()
     return order.to(_dtype_of(given) or torch.int64)
 
 

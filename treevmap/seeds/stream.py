@@ -12,13 +12,14 @@ from torch.compiler import is_compiling
 
 from treevmap.compat.dispatch import no_transforms
 from treevmap.compat.operators import Op, named_arguments
+from treevmap.compat.tracing import is_compiler_tracing
 from treevmap.compat.transforms import all_rows, current_level, is_wrapped, running_maps, wrap_at
 from treevmap.core.errors import Problem
 from treevmap.runtime.frame import current_frame, frame_with, in_new_frame
 from treevmap.runtime.installs import HIDDEN_CALLS, STREAMS
 from treevmap.runtime.level import level_numbered
 from treevmap.seeds.samplers import sample
-from treevmap.seeds.splitmix import GAMMA, mixed, stride_from, wrapped
+from treevmap.seeds.splitmix import GAMMA, counters, mixed, stride_from, wrapped
 from treevmap.watch.draws import is_in_state, state_of
 from treevmap.watch.random_ops import observing_draws
 
@@ -50,6 +51,8 @@ class Stream:
 
     def draw(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of a random op, or NotImplemented to leave that to torch."""
+        if is_compiler_tracing():  # the draw is traced now, and made when the compiled code runs
+            return NotImplemented
         given, before = named_arguments(op, args, kwargs), self.offset
         if self.torchs_state is not None:
             if given.get("generator") or not is_in_state(
@@ -87,7 +90,7 @@ class Stream:
             )
         for number, size, kind in self._foreign_maps():
             if kind == "different":
-                rows = torch.arange(1, size + 1, device=keys.device) * GAMMA
+                rows = counters(1, size + 1, keys.device) * GAMMA
                 sizes[number], keys = size, mixed(mixed(keys + self.offset)[..., None] + rows)
         return sizes, keys
 
@@ -98,15 +101,13 @@ class Stream:
         convert: Callable[[Tensor], Tensor],
         per_word: int = 1,
     ) -> Tensor:
-        """The next numbers. `convert` turns each row of words into `per_word` times as many."""
+        """The next numbers. `convert` turns each word into `per_word` of them, side by side."""
         count = -(-(size := math.prod(shape)) // per_word)
         with no_transforms():
             sizes, keys = self.keys()
-            steps = torch.arange(1, count + 1, device=device) * GAMMA + self.offset
-            keys, tile = keys.to(device).reshape(-1, 1), max(1, _TILE // max(1, count))
-            parts = [keys] if len(keys) <= tile else keys.split(tile)
-            tiles = [convert(mixed(part + steps)) for part in parts]
-            rows = tiles[0] if len(tiles) == 1 else torch.cat(tiles)
+            keys = keys.to(device).reshape(-1, 1) + self.offset
+            rows = _numbers(keys, count, convert, per_word)
+            rows = rows.view(len(keys), count * per_word)
             rows = rows if rows.shape[1] == size else rows[:, :size].contiguous()
             rows = rows.view((*sizes.values(), *shape))
         self.offset = wrapped(self.offset + count * GAMMA)
@@ -116,6 +117,25 @@ class Stream:
 
     def word(self) -> Tensor:
         return self.values((), self.key.device, lambda words: words)
+
+
+def _numbers(
+    keys: Tensor, count: int, convert: Callable[[Tensor], Tensor], per_word: int
+) -> Tensor:
+    """What `convert` makes of the next `count` words of each key, in order."""
+    if len(keys) * count <= _TILE or not keys.is_cpu or current_frame().recorder is not None:
+        return convert(mixed(keys + counters(1, count + 1, keys.device) * GAMMA))
+    steps = counters(1, min(count, _TILE) + 1, keys.device) * GAMMA
+    tiles = (
+        convert(mixed(part + wrapped(start * GAMMA) + steps[: count - start])).flatten()
+        for part in keys.split(_TILE // len(steps))
+        for start in range(0, count, _TILE)
+    )
+    first, done = next(tiles), 0
+    numbers = first.new_empty(len(keys) * count * per_word)
+    for tile in itertools.chain([first], tiles):
+        numbers[done : (done := done + len(tile))] = tile
+    return numbers
 
 
 @contextlib.contextmanager

@@ -199,7 +199,11 @@ class Batcher:
         )
         if is_small and len(results) == 1 and all(held.constant is not None for held in given):
             found[0].constant = _evaluated(op, args, kwargs)
-        may_split = is_small and is_mapped and all(map(self._fits, given))
+        # The hash behind a hundred seeded draws would take minutes to compile, as lanes or for
+        # many steps at once. So it stays whole, and counts for more.
+        is_hash = any(r.example.dtype is torch.int64 and r.example.numel() > WIDTH for r in found)
+        self.arithmetic += WIDTH * (is_hash and is_mapped)
+        may_split = is_small and is_mapped and not is_hash and all(map(self._fits, given))
         if not (may_split and self._in_lanes(op, args, kwargs, given, found)):
             node = self._on_wholes(op, args, kwargs, given, is_random)
             for index, result in enumerate(results):

@@ -92,8 +92,9 @@ def _from_stream(op: Op, args: Any, kwargs: Any) -> Any:
 @STREAMS.part
 def _add_rules() -> None:
     for op, _ in _random_ops():
+        is_seen = has_kernel(op.name(), AT_EACH_VMAP) or "_like" in op.name()  # some have no rule
         # Attention has a rule of ours there, and a second Python kernel would call itself.
-        if has_kernel(op.name(), AT_EACH_VMAP) and (op, AT_EACH_VMAP) not in RULES.handlers:
+        if is_seen and (op, AT_EACH_VMAP) not in RULES.handlers:
             override(STREAMS, op, AT_EACH_VMAP, _from_stream)
 
 
