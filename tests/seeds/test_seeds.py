@@ -215,12 +215,13 @@ def test_inductor_draws_what_eager_code_does():
     assert_close(vmap(func, seed=5, compile=True)(x), vmap(func, seed=5)(x), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("shape", [(5,), (2, 3), (41,), (0,)])
+@pytest.mark.parametrize("size", [5, 6, 41, 0])
 @pytest.mark.parametrize("name", ["rand", "randn", "randperm"])
-def test_tiles_do_not_show(name, shape, monkeypatch):
-    func = lambda: getattr(torch, name)(math.prod(shape))  # noqa: E731
+def test_tiles_do_not_show(name, size, monkeypatch):
+    func = lambda: getattr(torch, name)(size)  # noqa: E731
     want = draws(func, 7, mode="loop")
-    monkeypatch.setattr("treevmap.seeds.stream._TILE", 8)
+    monkeypatch.setattr("treevmap.seeds.stream.TILE", 8)
+    monkeypatch.setattr("treevmap.seeds.binding.TILE", 4)
     assert_close(draws(func, 7), want)
 
 

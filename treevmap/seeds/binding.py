@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treevmap.core.errors import Problem
 from treevmap.runtime.frame import frame_with
-from treevmap.seeds.splitmix import GAMMA, counters, mixed, wrapped
+from treevmap.seeds.splitmix import GAMMA, TILE, counters, mixed, wrapped
 from treevmap.seeds.stream import current_stream, drawing_from
 from treevmap.watch.filling import filling
 
@@ -75,5 +75,8 @@ def keys_for(
         seeds = seed.to(device)[positions]
     else:  # seed * 2**32 + number, with the bits that do not fit mixed in
         seeds = positions + wrapped(((seed or 0) << 32) + mixed(wrapped((seed or 0) >> 32)))
-    keys = mixed(seeds + GAMMA)
+    if size > TILE and seeds.is_cpu:
+        keys = torch.cat([mixed(part + GAMMA) for part in seeds.split(TILE)])
+    else:
+        keys = mixed(seeds + GAMMA)
     return Keys(keys if outer is None else mixed(keys + outer.to(device)), len(leaves), state)

@@ -13,6 +13,7 @@ from torch import Tensor
 from treevmap.runtime.frame import current_frame
 
 Word = TypeVar("Word", int, Tensor)
+TILE = 1 << 16  # words to hash at once on a CPU, so that the steps stay in the cache
 
 
 def wrapped(word: Word) -> Word:

@@ -19,11 +19,9 @@ from treevmap.runtime.frame import current_frame, frame_with, in_new_frame
 from treevmap.runtime.installs import HIDDEN_CALLS, STREAMS
 from treevmap.runtime.level import level_numbered
 from treevmap.seeds.samplers import sample
-from treevmap.seeds.splitmix import GAMMA, counters, mixed, stride_from, wrapped
+from treevmap.seeds.splitmix import GAMMA, TILE, counters, mixed, stride_from, wrapped
 from treevmap.watch.draws import is_in_state, state_of
 from treevmap.watch.random_ops import observing_draws
-
-_TILE = 1 << 16  # words. The steps of the hash then stay in the cache
 
 
 class Stream:
@@ -105,8 +103,8 @@ class Stream:
         count = -(-(size := math.prod(shape)) // per_word)
         with no_transforms():
             sizes, keys = self.keys()
-            keys = keys.to(device).reshape(-1, 1) + self.offset
-            rows = _numbers(keys, count, convert, per_word)
+            keys = keys.to(device).reshape(-1, 1)
+            rows = _numbers(keys, self.offset, count, convert, per_word)
             rows = rows.view(len(keys), count * per_word)
             rows = rows if rows.shape[1] == size else rows[:, :size].contiguous()
             rows = rows.view((*sizes.values(), *shape))
@@ -120,16 +118,16 @@ class Stream:
 
 
 def _numbers(
-    keys: Tensor, count: int, convert: Callable[[Tensor], Tensor], per_word: int
+    keys: Tensor, offset: int, count: int, convert: Callable[[Tensor], Tensor], per_word: int
 ) -> Tensor:
-    """What `convert` makes of the next `count` words of each key, in order."""
-    if len(keys) * count <= _TILE or not keys.is_cpu or current_frame().recorder is not None:
-        return convert(mixed(keys + counters(1, count + 1, keys.device) * GAMMA))
-    steps = counters(1, min(count, _TILE) + 1, keys.device) * GAMMA
+    """What `convert` makes of each key's `count` words after `offset`, in order."""
+    if len(keys) * count <= TILE or not keys.is_cpu or current_frame().recorder is not None:
+        return convert(mixed(keys + (counters(1, count + 1, keys.device) * GAMMA + offset)))
+    steps = counters(1, min(count, TILE) + 1, keys.device) * GAMMA
     tiles = (
-        convert(mixed(part + wrapped(start * GAMMA) + steps[: count - start])).flatten()
-        for part in keys.split(_TILE // len(steps))
-        for start in range(0, count, _TILE)
+        convert(mixed(part + (steps[: count - start] + wrapped(start * GAMMA + offset)))).flatten()
+        for part in keys.split(TILE // len(steps))
+        for start in range(0, count, TILE)
     )
     first, done = next(tiles), 0
     numbers = first.new_empty(len(keys) * count * per_word)
