@@ -17,6 +17,7 @@ import treevmap
 from benchmarks import (
     attribution,
     control_flow,
+    draws,
     gradients,
     headline,
     jobs,
@@ -91,6 +92,19 @@ def compiled_loops(device):
 def against_loop(device):
     header = ["Workload", 'mode="auto"', "Loop", "Ratio"]
     return races(control_flow.against_loop, device, header)
+
+
+def bulk_draws(device):
+    rows = [draws.bulk_row(shape, device) for shape in draws.SHAPES]
+    return table(["Examples x draws", *draws.FAMILIES], rows)
+
+
+def random_branch(device):
+    rows = [
+        ['`randomness="different"`', *draws.branch_row(device, randomness="different")],
+        ["`seed=0`", *draws.branch_row(device, seed=0)],
+    ]
+    return table(["Draws", 'mode="auto"', "Loop", "Ratio"], rows)
 
 
 def per_example_gradients(device):
@@ -208,6 +222,8 @@ SECTIONS = [
     against_torch,
     after_a_call,
     against_loop,
+    bulk_draws,
+    random_branch,
     per_example_gradients,
     gradient_memory,
     uses_of_gradients,

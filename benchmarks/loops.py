@@ -38,6 +38,7 @@ def jax_backend():
         while_loop=jax.lax.while_loop,
         scan=jax.lax.scan,
         grad=jax.grad,
+        random=jax.random,
         mapped=lambda func: jax.jit(jax.vmap(func)),
     )
 
@@ -49,6 +50,7 @@ class Job:
     by_hand: Callable | None  # the same function of the whole batch
     batches: tuple[torch.Tensor, ...]
     backward: bool = False
+    draws: bool = False  # by `seed=`. JAX's function then takes a key as its last argument
 
 
 def metropolis(chains=2048, steps=1000):
@@ -70,6 +72,36 @@ def metropolis(chains=2048, steps=1000):
 
     batches = torch.randn(chains, 4), torch.randn(chains, steps, 4) / 2, torch.rand(chains, steps)
     return Job(f"{chains:,} Metropolis chains of {steps:,} steps", build, by_hand, batches)
+
+
+def seeded_metropolis(chains=2048, steps=1000):
+    def move(backend, x, normal, coin):
+        proposal = x + normal / 2
+        accept = backend.xp.log(coin) < (x @ x - proposal @ proposal) / 2
+        return backend.cond(accept, lambda: proposal, lambda: x), None
+
+    def build(backend):
+        def step(x, _):
+            return move(backend, x, torch.randn(4), torch.rand(()))
+
+        def step_with_key(x, key):
+            first, second = backend.random.split(key)
+            draws = backend.random.normal(first, (4,), x.dtype)
+            return move(backend, x, draws, backend.random.uniform(second, (), x.dtype))
+
+        if backend is TORCH:
+            return lambda x: backend.scan(step, x, length=steps)[0]
+        return lambda x, key: backend.scan(step_with_key, x, backend.random.split(key, steps))[0]
+
+    def by_hand(x):
+        for _ in range(steps):
+            proposal = x + torch.randn_like(x) / 2
+            accept = torch.rand(len(x)).log() < (x.square().sum(1) - proposal.square().sum(1)) / 2
+            x = torch.where(accept[:, None], proposal, x)
+        return x
+
+    title = "The same, drawing in each step with `seed=`"
+    return Job(title, build, by_hand, (torch.zeros(chains, 4),), draws=True)
 
 
 def hamiltonian(chains=1024, steps=200):
@@ -363,6 +395,7 @@ JOBS = {
     job.__name__: job
     for job in (
         metropolis,
+        seeded_metropolis,
         hamiltonian,
         kalman,
         runge_kutta,
@@ -377,7 +410,7 @@ JOBS = {
 
 
 def with_treevmap(job, compiler):
-    mapped = treevmap.vmap(job.build(TORCH), compile=compiler)
+    mapped = treevmap.vmap(job.build(TORCH), compile=compiler, seed=0 if job.draws else None)
     if not job.backward:
         return functools.partial(mapped, *job.batches)
     inputs = [batch.detach().requires_grad_() for batch in job.batches]
@@ -387,6 +420,8 @@ def with_treevmap(job, compiler):
 def with_jax(job):
     backend = jax_backend()
     mapped, arrays = backend.mapped(job.build(backend)), [*map(backend.array, job.batches)]
+    if job.draws:
+        arrays.append(backend.random.split(backend.random.key(0), len(arrays[0])))
     return lambda: mapped(*arrays).block_until_ready()
 
 
@@ -399,12 +434,15 @@ def peers(job, device):
     return contenders
 
 
-def check_agreement(contenders):
+def check_agreement(contenders, draws):
     """Not every entry has to agree, since rounding can send a chain another way."""
     results = {name: comparable(run()).double() for name, run in contenders.items()}
     want = results.pop("eager")
     for name, got in results.items():
         assert got.shape == want.shape, f"{name} has shape {got.shape}, and eager {want.shape}"
+        if draws and name != "compiled":  # other numbers, from the same distribution
+            torch.testing.assert_close(torch.std_mean(got), torch.std_mean(want), rtol=0, atol=0.06)
+            continue
         share = torch.isclose(got, want, rtol=1e-3, atol=1e-3).double().mean().item()
         assert share >= 0.99, f"{name} agrees with eager in only {share:.1%} of the entries"
 
@@ -434,7 +472,7 @@ def measure(name, device, first_call_only):
     if first_call_only:
         return report
     contenders = {"compiled": compiled, **peers(job, device)}
-    check_agreement(contenders)
+    check_agreement(contenders, job.draws)
     timed = {label: without_result(run) for label, run in contenders.items()}
     timings = race(Workload(job.title, timed, baseline="compiled"), device)
     return report | {"samples": {label: timing.samples for label, timing in timings.items()}}
