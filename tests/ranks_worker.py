@@ -9,6 +9,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+import ranks_shards
 import torch
 import torch.distributed as dist
 from oracle import assert_same, loop
@@ -21,7 +22,7 @@ from torch.testing import assert_close
 
 import treevmap
 
-SCENARIOS = {}
+SCENARIOS = dict(ranks_shards.SCENARIOS)
 
 
 def scenario(func):
@@ -178,6 +179,18 @@ def randomness():
 
 
 @scenario
+def seeded_streams_do_not_depend_on_the_rank():
+    def draw(r):
+        return r + torch.randn(2)
+
+    for size, mode, chunk in ((2, "strict", None), (7, "auto", 2), (7, "loop", None)):
+        x, seeds = torch.zeros(size), torch.arange(size) * 7
+        alone = [treevmap.vmap(draw, seed=seeds[[i]])(x[:1])[0] for i in range(size)]
+        assert_close(vmap(draw, seed=seeds, mode=mode, chunk_size=chunk)(x), torch.stack(alone))
+        assert_close(vmap(draw, seed=3, mode=mode)(x), treevmap.vmap(draw, seed=3)(x))
+
+
+@scenario
 def an_error_on_one_rank_raises_on_all():
     def func(r):
         if dist.get_rank() == 1:
@@ -263,6 +276,7 @@ def main():
         except BaseException:
             outcomes[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    ranks_shards.mesh.cache_clear()
     gc.collect()  # caught errors hold the group, whose threads must end before Python does
     dist.destroy_process_group()
 

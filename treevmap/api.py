@@ -15,6 +15,7 @@ from treevmap.core.events import as_one_call, listeners
 from treevmap.core.names import title_of
 from treevmap.options import check_count, check_flag, check_options
 from treevmap.pipeline.collect.names import name_of_topk
+from treevmap.ranks.sharded import on_shards
 from treevmap.ranks.shares import OnRanks
 from treevmap.seeds.binding import as_inner_map
 from treevmap.streams.map_over import map_over_items
@@ -133,7 +134,7 @@ def vmap(
                 seed=seed,
             )
             ranks = None if group is None else OnRanks(group)
-            call = MappedFunction(func, options, make_groups=RaggedGroups, ranks=ranks)
+            call = MappedFunction(func, options, None, RaggedGroups, ranks, on_shards)
         except Problem as problem:
             raise problem.public(title_of(func)) from None
 

@@ -45,7 +45,9 @@ from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.writes import WriteTracker
 
 MakeCompiled = Callable[[Compiler, int], Compiled]
+Call = Callable[["MappedFunction", Sequence[object], dict[str, object]], object]
 
+DTENSORS = "torch.distributed.tensor"  # until someone imports it, no batch is sharded
 _LOOP_CHUNK = 256  # examples whose outputs a loop holds before they join the result
 
 
@@ -74,7 +76,8 @@ class History:
 class MappedFunction:
     """`make_groups` gives what auto mode runs ragged examples with. Without it, they loop.
 
-    `ranks` takes the place of `call`, to share it among the ranks of a process group.
+    `ranks` takes the place of `call`, to share it among the ranks of a process group. `shards`
+    does so where the batch may be a DTensor.
     """
 
     def __init__(
@@ -83,11 +86,11 @@ class MappedFunction:
         options: Options,
         history: History | None = None,
         make_groups: Callable[[Options, History], InGroups] | None = None,
-        ranks: Callable[["MappedFunction", Sequence[object], dict[str, object]], object]
-        | None = None,
+        ranks: Call | None = None,
+        shards: Call | None = None,
     ) -> None:
         self.func, self.options, self.history = func, options, history or History(options)
-        self.make_groups, self.ranks = make_groups, ranks
+        self.make_groups, self.ranks, self.shards = make_groups, ranks, shards
         self.plan: TensorsPlan | None = None
         # If so, a batch that fits one chunk has nothing to schedule, wrap or collect.
         has_extras = options.checkpoint or options.out is not None or options.progress is not False
@@ -99,7 +102,8 @@ class MappedFunction:
 
     def __reduce__(self) -> tuple[object, ...]:
         """What was learned holds for one machine, and compiled code cannot be pickled."""
-        return MappedFunction, (self.func, self.options, None, self.make_groups, self.ranks)
+        injected = self.make_groups, self.ranks, self.shards
+        return MappedFunction, (self.func, self.options, None, *injected)
 
     def enter(
         self, args: Sequence[object], kwargs: dict[str, object], is_told: bool = False
@@ -133,8 +137,20 @@ class MappedFunction:
     def call(
         self, args: Sequence[object], kwargs: dict[str, object], is_traced: bool = False
     ) -> object:
+        if not is_traced and self.shards is not None and DTENSORS in sys.modules:
+            return self.shards(self, args, kwargs)
         binding, history = self.options.binding, self.history
         program = bind(self.func, args, kwargs, binding, is_traced, history.keeps_common)
+        return self.call_bound(program, args, kwargs, is_traced)
+
+    def call_bound(
+        self,
+        program: Program,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        is_traced: bool = False,
+    ) -> object:
+        binding, history = self.options.binding, self.history
         is_whole = self.is_plain and not (self.factors or is_traced or kwargs)
         if is_whole and self.plan is None and TensorsPlan.suits(args, binding):
             self.plan = TensorsPlan(program, cast(int, self.options.chunk_size or sys.maxsize))
@@ -226,7 +242,7 @@ class MappedFunction:
         return rows.count or 1
 
     def _compiling(self, compiled: Compiled, eager: Executor, checkpoints: bool) -> Executor | None:
-        """Dynamo traces a strict function without control flow or streams. Any other is staged."""
+        """Dynamo traces a strict function without flow, streams or shards. Any other is staged."""
         if compiled.has_factors or not can_run_compiled():
             return None
         is_auto = self.options.binding.mode == "auto"
@@ -236,10 +252,11 @@ class MappedFunction:
         eager = Checkpointed(eager) if checkpoints else eager
 
         has_streams = self.options.binding.seed is not None or current_frame().stream is not None
+        is_staged = is_auto or has_streams or current_frame().local is not None
 
         def execute(program: Program, chunk: Chunk) -> ChunkOutput:
             with frame_with(on_large_gradient=compiled.on_large_gradient):
-                if not (is_auto or has_streams or compiled.has_flow or compiled.has_factors):
+                if not (is_staged or compiled.has_flow or compiled.has_factors):
                     with contextlib.suppress(NotForDynamo):
                         return traced(program, chunk)
                 return (eager if compiled.has_factors else staged)(program, chunk)

@@ -1,1 +1,1 @@
-"""`group=`: a wrapper that shares one call among the ranks of a process group."""
+"""Shares one call among ranks: by `group=`, or as the shards of a DTensor lie."""

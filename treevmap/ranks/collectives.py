@@ -94,6 +94,14 @@ class Ranks:
             dist.all_gather(received, sent, self.group)
         return [part.view(tensor.dtype).view(tensor.shape).to(tensor.device) for part in received]
 
+    def first_row(self, tensor: Tensor, dim: int) -> Tensor:
+        """The first row of rank 0's `tensor`, with `dim` kept."""
+        row = tensor.new_zeros(*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])
+        sent = self._sendable(row.copy_(tensor.narrow(dim, 0, 1)) if self.rank == 0 else row)
+        if sent.numel():
+            dist.broadcast(sent.view(-1).view(torch.uint8), group=self.group, group_src=0)
+        return sent.to(tensor.device)
+
     def all_sum(self, tensor: Tensor) -> Tensor:
         sent = self._sendable(tensor)
         dist.all_reduce(sent, dist.ReduceOp.SUM, self.group)

@@ -4,10 +4,12 @@ import copy
 import functools
 import io
 import pickle
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from treevmap.containers.registry import ATOMS
 from treevmap.core.errors import mismatch
@@ -15,7 +17,7 @@ from treevmap.core.output import ChunkOutput, Listed, OutputLeaf, PerRow, Repeat
 from treevmap.core.rows import Rows
 from treevmap.core.spec import Leaf
 from treevmap.pipeline.collect.numbers import ReducedNumber
-from treevmap.pipeline.collect.reductions import Reduction
+from treevmap.pipeline.collect.reductions import Max, Reduction
 from treevmap.ranks.collectives import Ranks
 from treevmap.tree.equality import same
 from treevmap.tree.flatten import flatten
@@ -29,6 +31,7 @@ class Entry(NamedTuple):
     kind: str  # all ranks must agree on it
     leaf: int | None = None
     objects: bytes = b""  # pickled, for a leaf that holds no tensor of all rows
+    requires_grad: bool = False
 
 
 def summary(output: ChunkOutput) -> dict[str, Entry]:
@@ -37,7 +40,8 @@ def summary(output: ChunkOutput) -> dict[str, Entry]:
         if isinstance(spec, Leaf):
             leaf = output.leaves[spec.index]
             kind = leaf.describe() + (f", by {leaf.dim}" if isinstance(leaf, Stacked) else "")
-            found[path] = Entry(kind, spec.index, _pickled(leaf, output.rows))
+            is_live = torch.is_grad_enabled() and any(t.requires_grad for t in leaf.tensors())
+            found[path] = Entry(kind, spec.index, _pickled(leaf, output.rows), is_live)
         elif isinstance(spec, Constant):
             found[path] = Entry(_fingerprint(spec.value))
         elif isinstance(spec, Node):
@@ -75,8 +79,13 @@ def _fingerprint(value: object) -> str:
 
 
 def exchange(
-    ranks: Ranks, shares: list[Rows], local: ChunkOutput, summaries: list[dict[str, Entry]]
+    ranks: Ranks,
+    shares: list[Rows],
+    local: ChunkOutput,
+    summaries: Sequence[dict[str, Entry]],
+    gathers: bool = True,
 ) -> ChunkOutput:
+    """Without `gathers`, stacked leaves keep only this rank's rows."""
     first = summaries[0]
     for rank, other in enumerate(summaries):
         for path in first | other:
@@ -90,8 +99,11 @@ def exchange(
             continue
         leaf = leaves[index]
         if isinstance(leaf, Stacked):
-            leaves[index] = _gathered(ranks, shares, leaf)
+            leaves[index] = _gathered(ranks, shares, leaf) if gathers else leaf
         elif isinstance(leaf, Reduction):
+            if isinstance(leaf, Max) and any(table[path].requires_grad for table in summaries):
+                ties = torch.ones_like(leaf.state[0], dtype=torch.int64)  # if none were counted
+                leaf = leaf.with_tensors([*leaf.state, ties][:2])
             leaves[index] = _reduced(ranks, shares, leaf)
         elif isinstance(leaf, PerRow):
             leaves[index] = _listed(shares, leaf, [_rows_from(t[path], ranks) for t in summaries])
@@ -111,13 +123,45 @@ def _gathered(ranks: Ranks, shares: list[Rows], leaf: Stacked) -> Stacked:
 
 
 def _reduced(ranks: Ranks, shares: list[Rows], leaf: Reduction) -> Reduction:
+    """Gradients flow to this rank's part. Each rank has those of the result, so none are sent."""
     if leaf.adds:
         state = leaf.state if shares[ranks.rank].count else map(torch.zeros_like, leaf.state)
-        return leaf.with_tensors([*map(ranks.all_sum, state)])
+        # The sum is taken in place, and autograd may have saved a part.
+        sums = [
+            _in_place_of(t, ranks.all_sum(t.detach().clone() if t.requires_grad else t))
+            for t in state
+        ]
+        return leaf.with_tensors(sums)
     # A backend's max drops NaN, and none has logsumexp, so these states are merged here.
-    states = zip(*map(ranks.all_gather, leaf.widened()), strict=True)
+    own = leaf.widened()
+    states = [*zip(*[ranks.all_gather(tensor.detach()) for tensor in own], strict=True)]
+    states[ranks.rank] = tuple(map(_in_place_of, own, states[ranks.rank]))
     parts = [leaf.with_tensors(s) for s, share in zip(states, shares, strict=True) if share.count]
     return functools.reduce(Reduction.merged, parts)
+
+
+class _InPlaceOf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, value: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled() and grad.requires_grad:
+            (grad := grad.clone()).register_hook(_refuse_second_derivative)
+        return grad, None
+
+
+def _in_place_of(part: Tensor, value: Tensor) -> Tensor:
+    """`value`, whose gradient goes to `part`."""
+    return _InPlaceOf.apply(part, value) if part.requires_grad else value  # type: ignore[no-untyped-call]
+
+
+def _refuse_second_derivative(_: Tensor) -> None:
+    raise RuntimeError(
+        "vmap: a second derivative through reduce= would miss the terms that join two shards. "
+        "Leave out reduce=, and reduce the sharded result."
+    )
 
 
 def _listed(shares: list[Rows], leaf: PerRow, lists: list[list[object]]) -> PerRow:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -14,9 +14,8 @@ from treevmap.core.rows import Rows
 from treevmap.tree.search import tensors_in
 from treevmap.watch.writes import WriteTracker
 
-_WRITE = (
-    "is changed by the function, which the other ranks would miss. Return the new value instead, "
-    "or leave out group=."
+WRITE = (
+    "is changed by the function, which the other ranks would miss. Return the new value instead."
 )
 
 
@@ -43,28 +42,37 @@ class _ReadOnly(Source):
         return None
 
     def write_back(self, rows: Rows, value: Tensor) -> None:
-        raise Problem(_WRITE, RuntimeError, self.function.path_of(self.index))
+        raise Problem(WRITE, RuntimeError, self.function.path_of(self.index))
 
 
 @contextlib.contextmanager
-def read_only(program: Program, held: object) -> Iterator[Program]:
-    """`program` with inputs that cannot be written to. Nor may the other tensors in `held` be."""
-    sources = [_ReadOnly(program, index) for index in range(len(program.sources))]
+def read_only(program: Program, held: object, own: Collection[int] = ()) -> Iterator[Program]:
+    """`program` with inputs that cannot be written to. Nor may the other tensors in `held` be.
+
+    The sources at the indices `own` are exempt, as no other rank has their rows.
+    """
+    sources = [s if i in own else _ReadOnly(program, i) for i, s in enumerate(program.sources)]
     tracker = WriteTracker(tensors := tensors_in(held))
     yield dataclasses.replace(program, sources=sources, whole=None, checks_values=True)
     if tracker.written() or {*map(id, tensors)} - {*map(id, tensors_in(held))}:
-        raise Problem(_WRITE, RuntimeError, "a module or a shared argument")
+        raise Problem(WRITE, RuntimeError, "a module or a shared argument")
 
 
 def check_output(output: ChunkOutput) -> None:
     if output.assignments:
-        raise Problem(_WRITE, RuntimeError, "a member of a stack")
-    for index, leaf in enumerate(output.leaves):
-        tensors = tensors_in(leaf.values) if isinstance(leaf, Listed) else leaf.tensors()
-        if any(requires_grad(tensor) or has_tangent(tensor) for tensor in tensors):
-            raise Problem(
-                "requires grad, and autograd cannot cross ranks. Call under torch.no_grad(), "
-                "detach it, or take gradients inside the function with torch.func.grad.",
-                RuntimeError,
-                output.spec.path_of(index, "output"),
-            )
+        raise Problem(WRITE, RuntimeError, "a member of a stack")
+    for index in range(len(output.leaves)):
+        check_leaf(output, index)
+
+
+def check_leaf(output: ChunkOutput, index: int) -> None:
+    """For a leaf that is sent to the other ranks."""
+    leaf = output.leaves[index]
+    tensors = tensors_in(leaf.values) if isinstance(leaf, Listed) else leaf.tensors()
+    if any(requires_grad(tensor) or has_tangent(tensor) for tensor in tensors):
+        raise Problem(
+            "requires grad, and autograd cannot cross ranks. Call under torch.no_grad(), "
+            "detach it, or take gradients inside the function with torch.func.grad.",
+            RuntimeError,
+            output.spec.path_of(index, "output"),
+        )

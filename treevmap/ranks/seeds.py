@@ -2,15 +2,22 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Generator, Tensor
 
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.generators import accelerator_generators, is_default
+from treevmap.core.errors import OutputMismatchError, Problem
 from treevmap.ranks.collectives import Ranks
-from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.draws import RngSnapshot, state_of
+
+
+def states_to_share(ranks: Ranks, randomness: str) -> list[Tensor]:
+    """What this rank sends, of which that of rank 0 is the `first_states` of `seeded`."""
+    is_source = randomness == "same" and ranks.rank == 0
+    return [*map(state_of, _default_generators(ranks))] if is_source else []
 
 
 @contextlib.contextmanager
@@ -42,7 +49,7 @@ def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterato
             generator.manual_seed(_seed_from(first_states[0]))
 
     draws = RngSnapshot(set_apart if randomness == "different" else set_alike)
-    for generator in default_generators(ranks):  # a rank that draws nothing must stay in step
+    for generator in _default_generators(ranks):  # a rank that draws nothing must stay in step
         draws.note(generator)
     try:
         with draws:
@@ -58,6 +65,16 @@ def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterato
         ]
 
 
+def check_generators(digests: Sequence[list[bytes]]) -> None:
+    for rank, digest in enumerate(digests):
+        if digest and digests[0] and digest != digests[0]:
+            raise Problem(
+                f'randomness="same", but the function\'s own generator is in another state on rank '
+                f"{rank} than on rank 0. Seed it alike on all ranks.",
+                OutputMismatchError,
+            )
+
+
 def _digest(state: Tensor) -> bytes:
     return hashlib.sha256(bytes(state.tolist())).digest()
 
@@ -66,5 +83,5 @@ def _seed_from(state: Tensor) -> int:
     return int.from_bytes(_digest(state)[:4])
 
 
-def default_generators(ranks: Ranks) -> list[Generator]:
+def _default_generators(ranks: Ranks) -> list[Generator]:
     return [torch.default_generator, *accelerator_generators(ranks.device)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from treevmap.call import MappedFunction
 from treevmap.compat.transforms import current_level
-from treevmap.core.errors import OutputMismatchError, Problem
+from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
@@ -14,9 +14,8 @@ from treevmap.pipeline.collect.collector import Collector
 from treevmap.ranks.collectives import Ranks, process_group
 from treevmap.ranks.exchange import exchange, summary
 from treevmap.ranks.guard import check_output, read_only
-from treevmap.ranks.seeds import default_generators, seeded
+from treevmap.ranks.seeds import check_generators, seeded, states_to_share
 from treevmap.tree.search import tensors_in
-from treevmap.watch.draws import state_of
 
 
 class OnRanks:
@@ -40,10 +39,7 @@ class OnRanks:
                 raise Problem("group= cannot be used inside another vmap or torch.func transform.")
             program = bind(mapped.func, args, kwargs, binding)
             collector = mapped.collector(program, Rows(0, program.size))
-            is_source = randomness == "same" and ranks.rank == 0
-            start.send(
-                (program.size, [*map(state_of, default_generators(ranks))] if is_source else [])
-            )
+            start.send((program.size, states_to_share(ranks, randomness)))
         if len(set(sizes := [size for size, _ in start.received])) > 1:
             raise Problem(
                 f"the ranks disagree on the batch size: {sizes}, in rank order. Every rank must "
@@ -56,7 +52,7 @@ class OnRanks:
             with seeded(ranks, randomness, start.received[0][1]) as digests:
                 local = _run_share(mapped, program, rows, (mapped.func, args, kwargs))
             work.send((digests, summary(local)))
-        _check_generators([digests for digests, _ in work.received])
+        check_generators([digests for digests, _ in work.received])
         whole = exchange(ranks, shares, local, [found for _, found in work.received])
         if mapped.options.out is None:
             return mapped.rebuild(whole)
@@ -76,13 +72,3 @@ def _run_share(mapped: MappedFunction, program: Program, rows: Rows, held: objec
         mapped.run(guarded, rows, deliver)
     output = collector.output()
     return ChunkOutput(rows, output.spec, [leaf.renumbered(rows) for leaf in output.leaves])
-
-
-def _check_generators(digests: list[list[bytes]]) -> None:
-    for rank, digest in enumerate(digests):
-        if digest and digests[0] and digest != digests[0]:
-            raise Problem(
-                f'randomness="same", but the function\'s own generator is in another state on rank '
-                f"{rank} than on rank 0. Seed it alike on all ranks.",
-                OutputMismatchError,
-            )

@@ -42,6 +42,7 @@ class Frame:
     on_flow: Callable[[bool], None] | None = None  # told of control flow, and if Dynamo traces it
     on_large_gradient: Callable[[bool], None] | None = None  # the same, for weights to factor
     derivative: Any = None  # the innermost `Derivative` that treevmap is taking
+    local: Any = None  # the `Locals` that stand for DTensors while a shard is mapped
     is_factoring = False  # whether products may be kept as factors
     is_fixed_size = False  # whether what is allocated now does not grow with the chunk
     is_made_up = False  # whether the example only stands in for an empty batch

@@ -72,7 +72,8 @@ def keys_for(
     if isinstance(seed, Tensor):
         if len(seed) != size if numbers is None else len(seed) <= max(numbers[:size], default=-1):
             raise Problem(f"seed has {len(seed)} entries. It needs one for each example.")
-        seeds = seed.to(device)[positions]
+        whole = seed.full_tensor() if hasattr(seed, "full_tensor") else seed  # of a DTensor
+        seeds = whole.to(device)[positions]
     else:  # seed * 2**32 + number, with the bits that do not fit mixed in
         seeds = positions + wrapped(((seed or 0) << 32) + mixed(wrapped((seed or 0) >> 32)))
     if size > TILE and seeds.is_cpu:

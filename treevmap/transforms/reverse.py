@@ -70,7 +70,8 @@ class Derivative:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         with torch.enable_grad(), self.running():
-            self.inputs = [*map(self._variable, self.tree.tensors)]
+            tensors, local = self.tree.tensors, current_frame().local
+            self.inputs = [*map(self._variable, local.replaced(tensors) if local else tensors)]
             yield
 
     def _variable(self, tensor: Tensor) -> Tensor:

@@ -1,0 +1,394 @@
+"""Scenarios for sharded batches, which `ranks_worker` runs on each of three ranks."""
+
+import copy
+import functools
+import pickle
+import random
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import loop
+from support import counted, identity, quick_compiler
+from tensordict import NonTensorStack, TensorDict
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.testing import assert_close
+
+import treevmap
+from treevmap import vmap
+
+SCENARIOS = {}
+MODES = ("strict", "auto", "loop")
+
+
+def scenario(func):
+    SCENARIOS[f"shards_{func.__name__}"] = func
+    return func
+
+
+@functools.cache
+def mesh():
+    return init_device_mesh(torch.get_default_device().type, (3,))
+
+
+def placed(tensor, dim=None):
+    """A new leaf that is sharded along `dim`, or replicated."""
+    placement = Replicate() if dim is None else Shard(dim)
+    spread = distribute_tensor(tensor.detach().clone(), mesh(), [placement], src_data_rank=None)
+    return spread.requires_grad_(tensor.requires_grad)
+
+
+def placed_module(module, dim=None):
+    module = copy.deepcopy(module)
+    for part in module.modules():
+        for name, value in part.named_parameters(recurse=False):
+            setattr(part, name, nn.Parameter(placed(value, dim), value.requires_grad))
+        for name, value in part.named_buffers(recurse=False):
+            setattr(part, name, placed(value, dim))
+    return module
+
+
+def check(got, want, placement=None):
+    assert type(got) is DTensor and placement in (None, *got.placements), got
+    assert_close(got.full_tensor(), want, equal_nan=True)
+
+
+def summed(tensor):
+    dist.all_reduce(tensor := tensor.clone())
+    return tensor
+
+
+BY_TORCH = {
+    "sum": lambda rows: rows.sum(0),
+    "mean": lambda rows: rows.mean(0),
+    "max": lambda rows: rows.amax(0),
+    "min": lambda rows: rows.amin(0),
+    "logsumexp": lambda rows: rows.logsumexp(0),
+    "var": lambda rows: rows.var(0),
+    "argmax": lambda rows: rows.argmax(0),
+    "argmin": lambda rows: rows.argmin(0),
+    "topk": lambda rows: rows.topk(2, 0),
+}
+
+
+def random_case(seed):
+    pick = random.Random(seed).choice
+    size, dim, mode = pick([1, 2, 3, 4, 5, 7, 9]), pick([0, 1, 2]), pick(MODES)
+    reduce = pick([None] * 4 + [name for name in BY_TORCH if size > 1 or name not in "var topk"])
+    out_dim = 0 if reduce else pick([0, 1, -1])
+    options = {"mode": mode, "chunk_size": pick([None, 1, 2, "auto"]), "out_dims": out_dim}
+    options["reduce"] = treevmap.topk(2) if reduce == "topk" else reduce
+    options["checkpoint"] = pick([False, False, True])
+    whole = {
+        "x": torch.randn(size, 2, 3, dtype=torch.float64).movedim(0, dim).contiguous(),
+        "y": torch.randn(size, dtype=torch.float64),
+        **{name: torch.randn(3, dtype=torch.float64) for name in ("passed", "captured", "rare")},
+    }
+    whole["plain"] = torch.randn(3, dtype=torch.float64)
+    for tensor in whole.values():
+        tensor.requires_grad_(pick([True, True, False]))
+    dims = {"x": dim, "passed": None, "captured": None, "rare": None}
+    dims |= pick([{}, {"y": 0}, {"y": None}])
+    spread = {
+        name: placed(t, dims[name]) if name in dims else t.detach().requires_grad_(t.requires_grad)
+        for name, t in whole.items()
+    }
+
+    def function_of(tensors):
+        def func(batch, passed):
+            hidden = (batch["x"] * passed + tensors["captured"]).sin() * tensors["plain"]
+            if mode != "strict" and batch["y"] > 0.5:  # on some ranks only
+                hidden = hidden * tensors["rare"]
+            return hidden + batch["y"]
+
+        return func, {"x": tensors["x"], "y": tensors["y"]}, tensors["passed"]
+
+    in_dims = ({"x": pick([dim, dim - 3]), "y": 0}, None)
+    want = loop(*function_of(whole), in_dims=in_dims, out_dims=out_dim, size=size)
+    func, *args = function_of(spread)
+    got = vmap(func, in_dims, **options)(*args)
+    want = BY_TORCH[reduce](want) if reduce else want
+    if reduce == "topk":
+        check(got.indices, want.indices, Replicate())
+        got, want = got.values, want.values
+    check(got, want, Replicate() if reduce else Shard(out_dim % 3))
+    if not want.requires_grad:
+        return
+    want.square().sum().backward()
+    got.square().sum().backward()
+    for name, tensor in spread.items():
+        slope, expected = tensor.grad, whole[name].grad
+        if name not in dims:  # a plain tensor has its rank's part
+            slope = summed(torch.zeros_like(tensor) if slope is None else slope)
+        elif slope is not None:
+            slope = slope.full_tensor()
+        zeros = torch.zeros_like(whole[name])
+        assert_close(*[zeros if t is None else t for t in (slope, expected)], msg=name)
+
+
+@scenario
+def random_cases():
+    for seed in range(90):
+        try:
+            random_case(seed)
+        except Exception as error:
+            error.add_note(f"in random_case({seed})")
+            raise
+
+
+@scenario
+def each_rank_runs_its_own_rows_once():
+    seen, x = [], placed(torch.arange(7), 0)
+    vmap(lambda r: seen.append(r.item()) or r, mode="loop")(x)
+    assert seen == [[0, 1, 2], [3, 4, 5], [6]][dist.get_rank()]
+    func = counted(torch.neg)
+    check(vmap(func, mode="auto")(x), -torch.arange(7), Shard(0))
+    assert func.calls == 1
+    with torch.inference_mode():
+        check(vmap(torch.mul, (0, None))(x, placed(torch.tensor(2))), torch.arange(7) * 2)
+    assert b"on_shards" in pickle.dumps(vmap(torch.neg)._treevmap_call)
+
+
+@scenario
+def empty_batches_and_idle_ranks():
+    x = placed(torch.ones(0, 2, requires_grad=True), 0)
+    rows, total = vmap(lambda r: (r * 2, r), reduce=(None, "sum"))(x)
+    assert rows.shape == (0, 2) and total.full_tensor().tolist() == [0, 0]
+    total.sum().backward()
+    assert x.grad.shape == (0, 2)
+    # No made-up example would pass this, and DDP would wait for a missing gradient.
+    weight, x = torch.ones(3, requires_grad=True), placed(torch.tensor([12, 11]), 0)
+    vmap(lambda i: weight[i - 10], reduce="max")(x).backward()
+    assert weight.grad.tolist() == [[0, 0, 0.5], [0, 0.5, 0], [0, 0, 0]][dist.get_rank()]
+
+
+@scenario
+def containers():
+    for size in (2, 5):
+        x, names = torch.randn(size, 2), [*"vwxyz"][:size]
+        batch = TensorDict(a=placed(x, 0), b=x, s=NonTensorStack(*names), batch_size=[size])
+        got = vmap(lambda td: td.set("c", td["a"] + td["b"]), chunk_size=1)(batch)
+        assert (got.batch_size, got["s"]) == ((size,), names)
+        check(got["c"], x * 2, Shard(0))
+        point = types.SimpleNamespace(x=placed(x, 0), unit="m")
+        weight = placed(torch.ones(2))
+        got = vmap(lambda p, weight=weight: (p, weight, 1), reduce=(None, None, "sum"))(point)
+        assert (got[0].unit, got[2]) == ("m", size)
+        check(got[0].x, x, Shard(0))
+        check(got[1], torch.ones(size, 2), Shard(0))
+        members = nn.ModuleList(nn.Linear(2, 1) for _ in range(size))
+        want = torch.stack([member(row) for member, row in zip(members, x, strict=True)])
+        for mode in MODES:
+            check(vmap(lambda m, r: m(r), mode=mode)(members, placed(x, 0)), want)
+
+
+@scenario
+def an_ensemble_trains_as_its_members_do():
+    data = torch.randn(6, 2)
+    for size, options in ((2, {}), (5, {"chunk_size": 1}), (4, {"checkpoint": True})):
+        members = [nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2)) for _ in range(size)]
+        ensemble = placed_module(treevmap.stack(members), 0)
+        ours = torch.optim.Adam(ensemble.parameters(), 0.1)
+        theirs = torch.optim.Adam(nn.ModuleList(members).parameters(), 0.1)
+
+        def loss(member):
+            return (member(data) - data).square().mean()
+
+        for _ in range(2):
+            ours.zero_grad(), theirs.zero_grad()
+            vmap(loss, reduce="sum", **options)(ensemble).backward()
+            sum(map(loss, members)).backward()
+            ours.step(), theirs.step()
+        check(next(ensemble.parameters()), torch.stack([m[0].weight for m in members]), Shard(0))
+
+
+@scenario
+def writes_reach_shards_and_are_refused_elsewhere():
+    for mode in MODES:
+        x, data = placed(torch.zeros(4), 0), torch.randn(5, 2)
+        vmap(lambda r: r.add_(1), mode=mode, chunk_size=1)(x)
+        check(x, torch.ones(4))
+        members = [nn.BatchNorm1d(2) for _ in range(4)]
+        ensemble = placed_module(treevmap.stack(members), 0)
+        vmap(lambda m, data=data: m(data), mode=mode)(ensemble)
+        members[0](data)
+        check(ensemble.running_mean, members[0].running_mean.expand(4, 2))
+        with torch.no_grad():
+            vmap(lambda m: m.weight.mul_(2).sum(), mode=mode, chunk_size=1)(ensemble)
+        check(ensemble.weight, torch.full((4, 2), 2.0))
+        with pytest.raises(RuntimeError, match="b is changed by the function"):
+            vmap(lambda a, b: b.add_(a), mode=mode)(x, torch.zeros(4))
+        count = placed(torch.zeros(()))
+        with pytest.raises(RuntimeError, match="other ranks would miss"):
+            vmap(lambda a, count=count: a + count.add_(1), mode=mode)(x)
+    saved = x * placed(torch.ones(4, requires_grad=True), 0)
+    vmap(torch.zero_)(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+
+
+@scenario
+def clipped_gradients_of_a_replicated_model():
+    net, x = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 1)), torch.randn(7, 40)
+    spread = placed_module(net)
+
+    def clip(slopes):
+        norm = sum(slope.square().sum() for slope in slopes.values()).sqrt()
+        return {name: slope / norm.clamp(min=1) for name, slope in slopes.items()}
+
+    def clipped(net, row):
+        return clip(treevmap.grad(lambda net: net(row).square().sum())(net))
+
+    names, weights = zip(*net.named_parameters(), strict=True)
+    rows = [torch.autograd.grad(net(row).square().sum(), weights) for row in x]
+    rows = [clip(dict(zip(names, row, strict=True))) for row in rows]
+    for mode in MODES:
+        options = {"reduce": "sum", "mode": mode, "chunk_size": 2}
+        with torch.no_grad():
+            passed = vmap(clipped, (None, 0), **options)(spread, placed(x, 0))
+        captured = vmap(lambda row: clipped(spread, row), **options)(placed(x, 0))
+        for name in names:
+            check(passed[name], sum(row[name] for row in rows), Replicate())
+            check(captured[name], sum(row[name] for row in rows), Replicate())
+    slope = torch.func.grad(lambda p, r: (r @ p["w"]).sin())
+    got = vmap(slope, (None, 0), reduce="sum")({"w": placed(x[0])}, placed(x, 0))
+    check(got["w"], (x @ x[0]).cos() @ x)
+
+
+class Doubled(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x * 2)
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
+@scenario
+def captured_weights_in_flow_inner_maps_and_compiled_code():
+    uses = [
+        lambda r, w: r * Doubled.apply(w),
+        lambda r, w: vmap(lambda v: v * r.sum())(w),
+        lambda r, w: treevmap.cond(r[0] > 0, lambda: r * w, lambda: r.sin()),
+        lambda r, w: torch.cat([r, w]).cumsum(0),
+    ]
+    x, w = torch.randn(8, 2), torch.randn(2, requires_grad=True)
+    for use in uses:
+        want = torch.stack([use(row, w) for row in x])
+        for options in ({}, {"mode": "auto"}, {"compile": quick_compiler}):
+            spread = placed(w)
+            got = vmap(functools.partial(use, w=spread), **options)(placed(x, 0))
+            check(got, want, Shard(0))
+            got.sum().backward()
+            check(spread.grad, *torch.autograd.grad(want.sum(), w, retain_graph=True))
+
+
+@scenario
+def a_replicated_ensemble_gathers_gradients_over_two_steps():
+    x, whole = torch.randn(4, 2), treevmap.stack([nn.Linear(2, 1) for _ in range(4)])
+    spread = placed_module(whole)
+    for _ in range(2):  # the second call finds partial sums in .grad
+        for net, rows in ((whole, x), (spread, placed(x, 0))):
+            pairs = vmap(lambda m, r: m(r))(net, rows)
+            table = vmap(lambda r, net=net: vmap(lambda m: m(r))(net))(rows)
+            (pairs.square().sum() + table.square().sum()).backward()
+        assert pairs.placements == table.placements == (Shard(0),)
+        check(spread.weight.grad, whole.weight.grad)
+
+
+@scenario
+def draws():
+    def draw(r):
+        return r + torch.randn(())
+
+    for size in (2, 7):
+        x, seeds = torch.zeros(size), torch.arange(size) * 5
+        alone = torch.cat([vmap(draw, seed=seeds[[i]])(x[:1]) for i in range(size)])
+        for mode in MODES:
+            check(vmap(draw, seed=seeds, mode=mode, chunk_size=2)(placed(x, 0)), alone)
+            check(vmap(draw, seed=4, mode=mode)(placed(x, 0)), vmap(draw, seed=4)(x))
+        check(vmap(draw, seed=placed(seeds, 0))(placed(x, 0)), alone)
+        assert len(vmap(draw, randomness="different")(placed(x, 0)).full_tensor().unique()) == size
+    torch.manual_seed(dist.get_rank())
+    assert len(vmap(draw, randomness="same")(placed(x, 0)).full_tensor().unique()) == 1
+
+
+@scenario
+def out():
+    x = torch.randn(4, 2)
+    targets = {"b": placed(torch.empty(2)), "a": placed(torch.empty(4, 2), 0), "c": x * 0}
+    reduce = {"a": None, "b": "sum", "c": None}
+    assert (
+        vmap(lambda r: dict.fromkeys("abc", r), reduce=reduce, out=targets)(placed(x, 0)) is targets
+    )
+    check(targets["a"], x, Shard(0))
+    check(targets["b"], x.sum(0))
+    assert_close(targets["c"], x)
+    for target, text in (
+        (torch.empty(4, 2 + (dist.get_rank() == 1)), "out has shape"),
+        ([x], "structure of the result"),
+        (x.clone().requires_grad_(), "would lose gradients"),
+    ):
+        with pytest.raises(ValueError, match=text):
+            vmap(identity, out=target)(placed(x, 0))
+    with pytest.raises(ValueError, match=r"out\[1\] overlaps out\[0\]"):
+        vmap(lambda r: (r, -r), out=(targets["a"],) * 2)(placed(x, 0))
+
+
+@scenario
+def an_error_on_one_rank_raises_on_all():
+    x = placed(torch.arange(6.0), 0)
+    with pytest.raises(ZeroDivisionError, match="rank 1"):
+        vmap(lambda r: r * (1 / (r.item() - 3)), mode="loop")(x)
+    with pytest.raises(ValueError, match="rank 2"):
+        vmap(torch.add)(x, torch.ones(6 + (dist.get_rank() == 2)))
+    with pytest.raises(ValueError, match=r"output differs.*\(rank 1\)"):
+        vmap(lambda r: r.expand(dist.get_rank() + 1))(x)
+    rows = torch.ones(dist.get_rank() + 1)
+    with pytest.raises(ValueError, match=r"\[3, 6, 9\].*pass shape and stride"):
+        vmap(identity)(DTensor.from_local(rows, mesh(), [Shard(0)]))
+    with pytest.raises(ValueError, match=r"as torch\.chunk does"):
+        vmap(identity)(DTensor.from_local(rows, mesh(), [Shard(0)], shape=(6,), stride=(1,)))
+
+
+@scenario
+def weights_that_only_some_ranks_use():
+    x, weights = placed(torch.arange(3), 0), [placed(torch.ones(()) * i) for i in (1, 2, 3)]
+    for weight in weights:
+        weight.requires_grad_()
+    vmap(lambda i: weights[i] * (i + 1), mode="loop", reduce="sum")(x).backward()
+    assert [weight.grad.full_tensor().item() for weight in weights] == [1, 2, 3]
+    hidden = types.ModuleType("hidden")  # which the search for weights does not open
+    hidden.weights = weights
+    with pytest.raises(ValueError, match="Pass the weights or their module as an argument"):
+        vmap(lambda i: hidden.weights[i] * 2, mode="loop")(x)
+
+
+@scenario
+def second_derivatives():
+    x, w = torch.randn(5), torch.randn((), requires_grad=True)
+
+    def curvature(total, w):
+        (slope,) = torch.autograd.grad(total.square(), w, create_graph=True)
+        return torch.autograd.grad(slope, w)[0]
+
+    spread = placed(w)
+    rows = vmap(lambda r: (r * spread).sin())(placed(x, 0))
+    check(curvature(rows.sum(), spread), curvature((x * w).sin().sum(), w))
+    with pytest.raises(RuntimeError, match="second derivative through reduce="):
+        curvature(vmap(lambda r: (r * spread).sin(), reduce="sum")(placed(x, 0)), spread)
+
+
+@scenario
+def other_placements_are_left_to_dtensor():
+    x, w = torch.randn(6, 3), torch.randn(3, 3)
+    columns = placed(w, 1)
+    check(vmap(torch.sin, mode="loop")(placed(x, 1)), x.sin())
+    check(vmap(torch.sin, mode="loop")(placed(x)), x.sin())
+    check(vmap(torch.matmul, (0, None), mode="loop")(placed(x, 0), columns), x @ w)
+    check(vmap(lambda r: r @ columns, mode="loop")(placed(x, 0)), x @ w)
+    with pytest.raises(RuntimeError, match=r"not run shard by shard, as b has placements"):
+        vmap(lambda a, b, c: a + b + c)(placed(x, 0), placed(x, 1), x)
+    with pytest.raises(ValueError, match="and it writes to its inputs"):
+        vmap(lambda r: r.add_(1) @ columns, mode="loop")(placed(x, 0))

@@ -1,0 +1,184 @@
+"""This rank's plain tensors, which the function gets in place of DTensors."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from treevmap.compat.dispatch import no_dispatch_modes, no_function_modes
+from treevmap.compat.transforms import outside_transforms
+from treevmap.core.program import Source
+from treevmap.core.rows import Rows
+from treevmap.pipeline.bind.arguments import Arguments
+from treevmap.pipeline.chunks.sources import Dense
+from treevmap.runtime.frame import current_frame, frame_with
+from treevmap.tree.flatten import flatten
+from treevmap.tree.search import tensors_in
+from treevmap.watch.interception import Apply, Caller
+from treevmap.watch.writes import WriteTracker
+
+
+class NotLocal(BaseException):
+    """The function needs more than this rank's tensors. Auto mode would catch an `Exception`."""
+
+
+def as_dtensor(local: Tensor, mesh: DeviceMesh, placement: Placement, size: int = 0) -> DTensor:
+    """`size` is the whole length of a sharded dim, which an uneven shard does not tell."""
+    shape = [*local.shape]
+    if isinstance(placement, Shard):
+        shape[placement.dim] = size
+    whole = torch.empty(shape, device="meta")
+    placed = DTensor.from_local(
+        local.contiguous(), mesh, [placement], shape=whole.shape, stride=whole.stride()
+    )
+    if placed.grad_fn is not None:
+        # from_local would move the gradient unseen by autograd, and second derivatives be wrong.
+        wanted = [placement if isinstance(placement, Shard) else Replicate()]
+        placed.grad_fn.register_prehook(
+            lambda grads: None if grads[0] is None else (grads[0].redistribute(mesh, wanted),)
+        )
+    return placed
+
+
+class _ToLocal(torch.autograd.Function):
+    """Like `to_local`, but a rank that has no gradient gives zeros, as the others may have one."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        ctx.mesh, (placement,) = tensor.device_mesh, tensor.placements
+        is_shard = isinstance(placement, Shard)
+        ctx.place = (
+            (placement, tensor.shape[cast(Shard, placement).dim]) if is_shard else (Partial(),)
+        )
+        return tensor.to_local()[...]  # a view, so that autograd refuses writes that it would miss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> DTensor:
+        with no_function_modes():
+            return as_dtensor(grad.to_dense(), ctx.mesh, *ctx.place)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Local:
+    whole: DTensor
+    tensor: Tensor
+    writes: WriteTracker
+
+
+class Locals:
+    """The local tensor of each DTensor that a call has met."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh, self.has_graph = mesh, torch.is_grad_enabled()
+        self.met: dict[int, Local] = {}  # by the id of the DTensor
+        self.ids: set[int] = set()  # of the local tensors of replicated ones
+        self.hides_gradients = False  # whether a mapped leaf has a `.grad` that its rows lack
+
+    def is_replicated(self, tensor: DTensor) -> bool:
+        return tensor.device_mesh == self.mesh and tensor.placements[0].is_replicate()
+
+    def of(self, whole: DTensor) -> Tensor:
+        if id(whole) not in self.met:
+            # To a checkpoint or a recorder it must look like a tensor from before the run.
+            with no_function_modes(), no_dispatch_modes(), outside_transforms():
+                with torch.inference_mode(whole.is_inference()), torch.no_grad():
+                    tensor = whole.to_local().detach().requires_grad_(whole.requires_grad)
+                    if whole.requires_grad and self.has_graph:
+                        with torch.enable_grad():
+                            tensor = _ToLocal.apply(whole)  # type: ignore[no-untyped-call]
+                self.met[id(whole)] = Local(whole, tensor, WriteTracker([tensor]))
+            if self.is_replicated(whole):
+                self.ids.add(id(tensor))
+        return self.met[id(whole)].tensor
+
+    def replaced(self, value: Any) -> Any:
+        """An argument of a torch call, with local tensors for the replicated ones."""
+        if type(value) is DTensor:
+            if not self.is_replicated(value):
+                raise NotLocal(f"the function uses a DTensor with {describe(value)}")
+            return self.of(value)
+        if type(value) in (list, tuple):
+            items = [*map(self.replaced, value)]
+            return value if [*map(id, items)] == [*map(id, value)] else type(value)(items)
+        return value
+
+    def within(self, tree: Any, among: Iterable[Tensor]) -> Any:
+        """`tree` with local tensors for the DTensors `among` these. Modules stay as they are."""
+        ids = {id(tensor) for tensor in among if type(tensor) is DTensor}
+        if not ids:
+            return tree
+        leaves, spec = flatten(tree, is_leaf=lambda leaf: isinstance(leaf, nn.Module))
+        if ids.isdisjoint(map(id, leaves)):
+            return tree
+        return spec.unflatten([self.replaced(x) if id(x) in ids else x for x in leaves])
+
+
+def describe(tensor: DTensor) -> str:
+    return f"placements {tensor.placements} on ranks {tensor.device_mesh.mesh.tolist()}"
+
+
+class _Localizer(Caller):
+    """Reaches the DTensors that the function captures, and the parameters of modules."""
+
+    def __init__(self, local: Locals) -> None:
+        super().__init__()
+        self.local = local
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if type(func) is Apply and func.apply.__self__.__module__ == DTensor.from_local.__module__:
+            raise NotLocal("the function converts or redistributes a DTensor")
+        args = self.local.replaced(args)
+        is_gradient = getattr(func, "__self__", None) is Tensor.grad and current_frame().local
+        if is_gradient and (self.local.hides_gradients or id(args[0]) in self.local.ids):
+            raise NotLocal("the function uses .grad, which is spread over the ranks")
+        return func(*args, **{key: self.local.replaced(v) for key, v in (kwargs or {}).items()})
+
+
+class LocalArguments(Arguments):
+    """Calls the function with `local` in effect, also when a checkpoint repeats it in backward."""
+
+    def __init__(self, arguments: Arguments, local: Locals) -> None:
+        super().__init__(*[getattr(arguments, f.name) for f in dataclasses.fields(arguments)])
+        self.local = local
+
+    def call(self, leaves: Sequence[object], has_stream: bool = False) -> object:
+        if has_stream:  # the second of two nested calls
+            return super().call(leaves, has_stream)
+        with frame_with(local=self.local), _Localizer(self.local):
+            value = super().call(leaves)
+        return self.local.within(value, tensors_in(value))
+
+
+class Shifted(Source):
+    """A rank's shard, whose first row is row `offset` of the whole batch."""
+
+    def __init__(self, shard: Tensor, dim: int, offset: int) -> None:
+        self.shard, self.dim, self.offset = Dense(shard, dim), dim, offset
+
+    def _local(self, rows: Rows) -> Rows:
+        return Rows(rows.start - self.offset, rows.count, rows.picked)
+
+    def tensors(self) -> Sequence[Tensor]:
+        return self.shard.tensors()
+
+    def must_copy(self, rows: Rows, size: int) -> bool:
+        return self.shard.must_copy(self._local(rows), size)
+
+    def views(self, rows: Rows, size: int) -> Iterator[Tensor]:
+        return self.shard.views(self._local(rows), size)
+
+    def copies(self, rows: Rows, size: int) -> Iterator[Tensor]:
+        return self.shard.copies(self._local(rows), size)
+
+    def write_back(self, rows: Rows, value: Tensor) -> None:
+        self.shard.write_back(self._local(rows), value)
+
+    def refuse_write_back(self, aliased: set[int]) -> str | None:
+        return self.shard.refuse_write_back(aliased)
+
+    def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
+        return self.shard.examples(chunk, rows)

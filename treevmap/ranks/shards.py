@@ -1,0 +1,341 @@
+"""Maps a DTensor that is sharded along the mapped dim: each rank runs the rows that it holds."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from treevmap.call import MappedFunction
+from treevmap.compat.transforms import current_level, forward_ad_is_on
+from treevmap.core.errors import Problem
+from treevmap.core.output import ChunkOutput, OutputLeaf, PerRow, Stacked
+from treevmap.core.program import Program, Source
+from treevmap.core.rows import Rows
+from treevmap.pipeline.bind.function import BoundFunction, bind
+from treevmap.pipeline.chunks.sources import Dense, Sources
+from treevmap.pipeline.collect.collector import Collector
+from treevmap.pipeline.collect.reductions import Reduction
+from treevmap.ranks.backward import reached_anywhere, reached_by, tied, trainable_in
+from treevmap.ranks.collectives import Ranks
+from treevmap.ranks.exchange import Entry, exchange, summary
+from treevmap.ranks.guard import WRITE, check_leaf, read_only
+from treevmap.ranks.local import LocalArguments, Locals, NotLocal, Shifted, as_dtensor, describe
+from treevmap.ranks.seeds import check_generators, seeded, states_to_share
+from treevmap.runtime.frame import frame_with
+from treevmap.tree.flatten import flatten
+from treevmap.tree.search import tensors_in
+from treevmap.tree.spec import Constant
+from treevmap.watch.overlap import overlapping
+
+_REMEDY = "Shard the batch along the mapped dim of one 1-D mesh, and replicate the other DTensors."
+
+
+def call(
+    mapped: MappedFunction, program: Program, args: Sequence[object], kwargs: dict[str, object]
+) -> object:
+    """A call with a DTensor among its mapped leaves. What is not local is left to DTensor's ops."""
+    try:
+        return _Call(mapped, program, args, kwargs).result()
+    except NotLocal as stop:
+        reason = str(stop)
+    try:
+        return mapped.call_bound(program, args, kwargs)
+    except Exception as error:
+        error.add_note(f"treevmap: this did not run shard by shard, as {reason}. {_REMEDY}")
+        raise
+
+
+def call_within(
+    local: Locals, mapped: MappedFunction, args: Sequence[object], kwargs: dict[str, object]
+) -> object:
+    """A map within a shard. It cannot call on the other ranks, which may never get here."""
+    with frame_with(local=None):  # binding reads `.grad`, which the function may not
+        program = bind(mapped.func, args, kwargs, mapped.options.binding)
+        if shared := [t for t in program.function.shared_tensors() if type(t) is DTensor]:
+            args, kwargs = local.within((args, kwargs), shared)
+            program = bind(mapped.func, args, kwargs, mapped.options.binding)
+    sources = cast(Sources, program.sources)
+    if DTensor in map(type, sources.leaves):
+        local.hides_gradients = True
+        sources = Sources(local.replaced([*sources.leaves]), sources.dims, sources.is_strict)
+        program = dataclasses.replace(program, sources=sources, whole=None)
+    return mapped.call_bound(program, args, kwargs)
+
+
+def tell_other_ranks(error: Exception, arguments: object) -> None:
+    """The arguments may be wrong on this rank only. The others then wait in their first round."""
+    if current_level() is None:
+        for tensor in tensors_in(arguments):
+            if type(tensor) is DTensor and _is_sharded(tensor, None):
+                with _ranks_of(tensor).round():
+                    raise error
+
+
+def _is_sharded(tensor: DTensor, dim: int | None) -> bool:
+    mesh, placement = tensor.device_mesh, tensor.placements[0]
+    if mesh.ndim != 1 or type(placement) is not Shard or dim not in (None, placement.dim):
+        return False
+    # Shards follow the order of the mesh, and collectives that of its group.
+    is_member = mesh.get_coordinate() is not None
+    return is_member and mesh.mesh.tolist() == dist.get_process_group_ranks(mesh.get_group())
+
+
+def _ranks_of(tensor: DTensor) -> Ranks:
+    return Ranks(tensor.device_mesh.get_group(), None if tensor.is_cpu else tensor.device)
+
+
+def _odd_gradients(program: Program) -> dict[int, int]:
+    """The sources that are a `.grad` and are placed unlike its owner, as a partial sum is.
+
+    Gives the owner's index by that of the gradient.
+    """
+    gradients = cast(BoundFunction, program.function).gradients
+    if gradients is None:
+        return {}
+    places = [getattr(leaf, "placements", None) for leaf in gradients.leaves]
+    return {i: owner for owner, i in gradients.index_of.items() if places[i] != places[owner]}
+
+
+@contextlib.contextmanager
+def _without_gradients(tensors: Sequence[Tensor]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for tensor in tensors:
+            stack.callback(setattr, tensor, "grad", tensor.grad)
+            tensor.grad = None
+        yield
+
+
+def _shards_of(program: Program, ignored: Collection[int]) -> dict[int, DTensor]:
+    """The sharded sources, by index. The other DTensors have to be replicated on their mesh."""
+    if current_level() is not None or forward_ad_is_on():
+        raise NotLocal("it is inside another vmap or a torch.func transform")
+    sources = [*program.sources]
+    found = {i: t for i, s in enumerate(sources) for t in s.tensors() if type(t) is DTensor}
+    found = {index: tensor for index, tensor in found.items() if index not in ignored}
+    shards = {
+        index: tensor
+        for index, tensor in found.items()
+        if not sources[index].gathers and _is_sharded(tensor, program.dims[index])
+    }
+    meshes = [tensor.device_mesh for tensor in shards.values()][:1]
+    for index, tensor in found.items():
+        is_whole = tensor.placements[0].is_replicate() and not sources[index].gathers
+        if tensor.device_mesh not in meshes or not (is_whole or index in shards):
+            raise NotLocal(f"{program.function.path_of(index)} has {describe(tensor)}")
+    return shards
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Finished(OutputLeaf):
+    value: object
+
+    def result(self, rows: Rows) -> object:
+        return self.value
+
+
+class _Call:
+    """Each stage runs in `ranks.round()`, so that an error on one rank is raised on all."""
+
+    def __init__(
+        self,
+        mapped: MappedFunction,
+        program: Program,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> None:
+        self.mapped, self.program, self.held = mapped, program, (mapped.func, args, kwargs)
+        owners = _odd_gradients(program)
+        odd = [t for owner in owners.values() for t in program.sources[owner].tensors()]
+        self.shards = _shards_of(program, owners)
+        first = next(iter(self.shards.values()))
+        self.mesh: DeviceMesh = first.device_mesh
+        self.ranks, self.local = _ranks_of(first), Locals(self.mesh)
+        each = -(-program.size // self.ranks.count)  # as torch.chunk cuts
+        starts = [min(program.size, each * rank) for rank in range(self.ranks.count)]
+        self.shares = [Rows(start, min(each, program.size - start)) for start in starts]
+        self.share = self.shares[self.ranks.rank]
+        # A rank without examples runs the first one, only to learn the output's structure.
+        self.is_idle = self.share.count == 0 < program.size
+        shared = program.function.shared_tensors()
+        for tensor in shared:  # before anything has run, and alike on all ranks
+            self.local.replaced(tensor)
+        # Transforms such as torch.func.grad take their arguments without a torch call.
+        local_args = [self.local.within(arg, shared) for arg in args]
+        local_kwargs = {name: self.local.within(arg, shared) for name, arg in kwargs.items()}
+        if self.local.met or odd:
+            self.local.hides_gradients = bool(odd)
+            with _without_gradients(odd):
+                self.program = bind(mapped.func, local_args, local_kwargs, mapped.options.binding)
+            self.shards = _shards_of(self.program, ())
+
+    def result(self) -> object:
+        ranks, binding = self.ranks, self.mapped.options.binding
+        randomness = binding.randomness if binding.seed is None else "error"  # torch's, that is
+        with ranks.round() as start:
+            self._check_shards()
+            start.send((self.program.size, states_to_share(ranks, randomness)))
+        if len(set(sizes := [size for size, _ in start.received])) > 1:
+            raise Problem(
+                f"the ranks disagree on the batch size: {sizes}, in rank order. For uneven shards, "
+                "pass shape and stride to DTensor.from_local."
+            )
+        sources = self._sources()
+        known = trainable_in(self.held) if torch.is_grad_enabled() else []
+        with ranks.round() as work:
+            try:
+                with seeded(ranks, randomness, start.received[0][1]) as digests:
+                    part = self._run(sources)
+                live = [t for leaf in part.leaves for t in leaf.tensors() if t.requires_grad]
+                work.send((digests, summary(part), reached_by(live, self.local, known)))
+            except NotLocal as stop:
+                work.send(str(stop))
+            finally:
+                self._count_writes()
+        if reasons := [sent for sent in work.received if isinstance(sent, str)]:
+            with ranks.round():
+                if any(met.writes.written() for met in self.local.met.values()):
+                    raise Problem(f"{reasons[0]}, and it writes to its inputs. {_REMEDY}")
+            raise NotLocal(reasons[0])
+        all_digests, summaries, reached = zip(*work.received, strict=True)
+        check_generators(all_digests)
+        inputs = [*map(self.local.of, reached_anywhere(reached, known))]
+        whole = exchange(ranks, self.shares, part, summaries, gathers=False)
+        whole = self._placed(whole, summaries, live if self.is_idle else [], inputs)
+        result = self.mapped.rebuild(whole)
+        return result if self.mapped.options.out is None else self._filled(result)
+
+    def _check_shards(self) -> None:
+        for index, shard in self.shards.items():
+            if (count := self.local.of(shard).size(self.program.dims[index])) != self.share.count:
+                raise Problem(
+                    f"has {count} rows on this rank, but DTensor expects {self.share.count} of its "
+                    f"{self.program.size} here. Cut the shards as torch.chunk does.",
+                    path=self.program.function.path_of(index),
+                )
+
+    def _sources(self) -> list[Source]:
+        sources = [*self.program.sources]
+        for index, source in enumerate(sources):
+            if index in self.shards:
+                shard, dim = self.local.of(self.shards[index]), source.dim
+                if self.shares[-1].count == 0 < self.program.size:
+                    row = self.ranks.first_row(shard.detach(), dim)
+                    shard = torch.cat([shard, row], dim) if self.is_idle else shard
+                sources[index] = Shifted(shard, dim, 0 if self.is_idle else self.share.start)
+            elif type(tensor := source.tensors()[0]) is DTensor:
+                sources[index] = Dense(self.local.of(tensor), source.dim)
+        return sources
+
+    def _run(self, sources: list[Source]) -> ChunkOutput:
+        function = cast(BoundFunction, self.program.function)
+        arguments = LocalArguments(function.arguments, self.local)
+        function = dataclasses.replace(function, arguments=arguments)
+        program = dataclasses.replace(self.program, function=function, sources=sources)
+        collector = Collector(rows := Rows(0, 1) if self.is_idle else self.share)
+
+        def deliver(output: ChunkOutput) -> None:
+            if output.assignments:
+                raise NotLocal("the function assigns to a member of a stack, or to .grad")
+            collector.add(output)
+
+        with read_only(program, self.held, self.shards) as guarded, frame_with(local=self.local):
+            self.mapped.run(guarded, rows, deliver)
+        if any(
+            m.writes.written() for m in self.local.met.values() if self.local.is_replicated(m.whole)
+        ):
+            raise Problem(WRITE, RuntimeError, "a replicated DTensor")
+        output = collector.output()
+        self._check_output(output)
+        return ChunkOutput(rows, output.spec, [leaf.renumbered(rows) for leaf in output.leaves])
+
+    def _check_output(self, output: ChunkOutput) -> None:
+        for index, leaf in enumerate(output.leaves):
+            if isinstance(leaf, PerRow):
+                check_leaf(output, index)
+        for path, spec in output.spec.walk("output"):
+            # Each rank would add the whole of its gradient to the sum over the ranks.
+            held = tensors_in(spec.value) if isinstance(spec, Constant) and self.local.ids else []
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in held):
+                raise NotLocal(f"{path} requires grad and has None in out_dims")
+
+    def _count_writes(self) -> None:
+        """A DTensor has a version of its own, by which autograd notices writes."""
+        for met in self.local.met.values():
+            if met.writes.written() and not met.whole.is_inference():
+                torch.autograd.graph.increment_version(met.whole)
+
+    def _placed(
+        self,
+        whole: ChunkOutput,
+        summaries: Sequence[dict[str, Entry]],
+        discarded: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+    ) -> ChunkOutput:
+        """`whole` with DTensors, which require grad on all ranks if they do on any."""
+        leaves = [*whole.leaves]
+        results: list[Any] = (
+            whole.results() if any(isinstance(x, Reduction) for x in leaves) else []
+        )
+        parts: dict[int, list[Tensor]] = {}  # topk has two: the values and their numbers
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Stacked):
+                parts[index] = [leaf.emptied().tensor if self.is_idle else leaf.tensor]
+            elif isinstance(leaf, Reduction):
+                parts[index] = flatten(results[index])[0]
+        live = [
+            entry.leaf
+            for path, entry in summaries[self.ranks.rank].items()
+            if entry.leaf in parts and any(table[path].requires_grad for table in summaries)
+        ]
+        for index, tensor in zip(
+            live, tied([parts[i][0] for i in live], discarded, inputs), strict=True
+        ):
+            parts[index][0] = tensor
+        for index, tensors in parts.items():
+            leaf = leaves[index]
+            placement = Shard(leaf.dim) if isinstance(leaf, Stacked) else Replicate()
+            placed = [as_dtensor(t, self.mesh, placement, self.program.size) for t in tensors]
+            leaves[index] = _Finished(
+                placed[0] if len(placed) == 1 else type(results[index])(placed)
+            )
+        return ChunkOutput(whole.rows, whole.spec, leaves)
+
+    def _filled(self, result: object) -> object:
+        """`out`, after `result` was copied into it."""
+        out = self.mapped.options.out
+        with self.ranks.round():  # out= may be wrong on one rank only
+            (targets, spec), (values, found) = flatten(out, "out"), flatten(result)
+            try:
+                positions = spec.positions_in(found, "out")
+            except Problem as problem:
+                raise Problem("must have the structure of the result.", path=problem.path) from None
+            values = [values[positions[index]] for index in range(len(targets))]
+            for index, (target, value) in enumerate(zip(targets, values, strict=True)):
+                if (text := _misfit(target, value)) is not None:
+                    raise Problem(text, path=spec.path_of(index, "out"))
+            plain = [t.to_local() if type(t) is DTensor else t for t in targets]
+            for a, b in overlapping(plain):
+                text = f"overlaps {spec.path_of(a, 'out')}. Give each its own memory."
+                raise Problem(text, path=spec.path_of(b, "out"))
+        # Cloned first, as a result may view an input that another is about to overwrite.
+        for target, value in zip(targets, [value.clone() for value in values], strict=True):
+            is_gathered = type(value) is DTensor and type(target) is not DTensor
+            target.copy_(cast(DTensor, value).full_tensor() if is_gathered else value)
+        return out
+
+
+def _misfit(target: Tensor, value: Tensor) -> str | None:
+    if torch.is_grad_enabled() and (target.requires_grad or value.requires_grad):
+        return "would lose gradients. Call under torch.no_grad(), or leave out out=."
+    if (target.shape, target.dtype) != (value.shape, value.dtype):
+        return (
+            f"has shape {list(target.shape)} and dtype {target.dtype}, but the result has shape "
+            f"{list(value.shape)} and dtype {value.dtype}. Allocate it to match."
+        )
+    return None
