@@ -172,14 +172,11 @@ def scaling(device):
 
 
 def two_ranks(device):
-    one, two = ranks.one_and_two()
-    row = [
-        "16 layers of 512x512, 8,192 examples, CPU",
-        one,
-        two,
-        f"**{one.median / two.median:.2f}**",
+    rows = [
+        [name, one, two, f"**{one.median / two.median:.2f}**"]
+        for name, (one, two) in ranks.one_and_two().items()
     ]
-    return table(["Workload", "One rank", "Two ranks", "Ratio"], [row])
+    return table(["Workload", "One rank", "Two ranks", "Ratio"], rows)
 
 
 def plot(device):

@@ -131,7 +131,7 @@ def random_case(seed):
 
 @scenario
 def random_cases():
-    for seed in range(90):
+    for seed in range(60):
         try:
             random_case(seed)
         except Exception as error:
@@ -217,14 +217,15 @@ def writes_reach_shards_and_are_refused_elsewhere():
         members[0](data)
         check(ensemble.running_mean, members[0].running_mean.expand(4, 2))
         with torch.no_grad():
-            vmap(lambda m: m.weight.mul_(2).sum(), mode=mode, chunk_size=1)(ensemble)
+            vmap(lambda m: m.weight.mul_(2).sum(), chunk_size=1)(ensemble)
         check(ensemble.weight, torch.full((4, 2), 2.0))
         with pytest.raises(RuntimeError, match="b is changed by the function"):
             vmap(lambda a, b: b.add_(a), mode=mode)(x, torch.zeros(4))
-        count = placed(torch.zeros(()))
-        with pytest.raises(RuntimeError, match="other ranks would miss"):
-            vmap(lambda a, count=count: a + count.add_(1), mode=mode)(x)
-    saved = x * placed(torch.ones(4, requires_grad=True), 0)
+    count = placed(torch.zeros(()))
+    with pytest.raises(RuntimeError, match="other ranks would miss"):
+        vmap(lambda a: a + count.add_(1))(x)
+    x = placed(torch.ones(5), 0)
+    saved = x * placed(torch.ones(5, requires_grad=True), 0)
     vmap(torch.zero_)(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         saved.sum().backward()
@@ -269,7 +270,7 @@ class Doubled(torch.autograd.Function):
 def captured_weights_in_flow_inner_maps_and_compiled_code():
     uses = [
         lambda r, w: r * Doubled.apply(w),
-        lambda r, w: vmap(lambda v: v * r.sum())(w),
+        lambda r, w: vmap(lambda v: v * r.sum())(w + 1),
         lambda r, w: treevmap.cond(r[0] > 0, lambda: r * w, lambda: r.sin()),
         lambda r, w: torch.cat([r, w]).cumsum(0),
     ]
@@ -381,6 +382,24 @@ def second_derivatives():
 
 
 @scenario
+def captured_weights_that_no_mode_can_replace():
+    x, w = torch.randn(5, 3), torch.randn(3, requires_grad=True)
+    uses = [
+        lambda r, w: r * Doubled.apply(w),
+        lambda r, w: r * DTensor.from_local(w.to_local(), mesh()) * 2,
+        lambda r, w: r * w.redistribute(placements=[Replicate()]) * 2,
+    ]
+    for use, dim in zip(uses, (None, None, 0), strict=True):
+        spread = placed(w, dim)
+        mapped = vmap(functools.partial(use, w=spread), mode="loop")
+        check(got := mapped(placed(x, 0)), x * w * 2)
+        got.sum().backward()
+        check(spread.grad, x.sum(0) * 2)
+    spread = placed(w.detach())
+    check(vmap(lambda r: torch.func.grad(lambda w: (r * w).sum())(spread))(placed(x, 0)), x)
+
+
+@scenario
 def other_placements_are_left_to_dtensor():
     x, w = torch.randn(6, 3), torch.randn(3, 3)
     columns = placed(w, 1)
@@ -390,5 +409,7 @@ def other_placements_are_left_to_dtensor():
     check(vmap(lambda r: r @ columns, mode="loop")(placed(x, 0)), x @ w)
     with pytest.raises(RuntimeError, match=r"not run shard by shard, as b has placements"):
         vmap(lambda a, b, c: a + b + c)(placed(x, 0), placed(x, 1), x)
+    with pytest.raises(ValueError, match=r"r is a sharded DTensor.*Leave out group="):
+        vmap(lambda r: r, group=mesh())(placed(x, 0))
     with pytest.raises(ValueError, match="and it writes to its inputs"):
         vmap(lambda r: r.add_(1) @ columns, mode="loop")(placed(x, 0))

@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from treevmap.compat.dispatch import no_dispatch_modes, no_function_modes
-from treevmap.compat.transforms import outside_transforms
+from treevmap.compat.dtensors import edges_since, is_to_local, mixes_dtensors, next_node_number
+from treevmap.compat.transforms import current_level, outside_transforms
 from treevmap.core.program import Source
 from treevmap.core.rows import Rows
 from treevmap.pipeline.bind.arguments import Arguments
@@ -106,6 +107,19 @@ class Locals:
             return value if [*map(id, items)] == [*map(id, value)] else type(value)(items)
         return value
 
+    def refuse_bypass(self, results: Sequence[Tensor], first_node: int) -> None:
+        """Gradients may reach a DTensor only through its local tensor.
+
+        In a loop no mode sees `Function.apply`, and a rank's part would pass for the whole.
+        """
+        with no_function_modes():
+            theirs = {met.whole.grad_fn for met in self.met.values()} - {None}
+            ours = {met.tensor.grad_fn for met in self.met.values()}
+            for node, following in edges_since(results, first_node):
+                is_leaf = type(getattr(following, "variable", None)) is DTensor
+                if node not in ours and (is_leaf or following in theirs or is_to_local(node)):
+                    raise NotLocal("the function hands a captured DTensor to an autograd.Function")
+
     def within(self, tree: Any, among: Iterable[Tensor]) -> Any:
         """`tree` with local tensors for the DTensors `among` these. Modules stay as they are."""
         ids = {id(tensor) for tensor in among if type(tensor) is DTensor}
@@ -148,9 +162,18 @@ class LocalArguments(Arguments):
     def call(self, leaves: Sequence[object], has_stream: bool = False) -> object:
         if has_stream:  # the second of two nested calls
             return super().call(leaves, has_stream)
-        with frame_with(local=self.local), _Localizer(self.local):
-            value = super().call(leaves)
-        return self.local.within(value, tensors_in(value))
+        first_node = next_node_number()
+        try:
+            with frame_with(local=self.local), _Localizer(self.local):
+                value = super().call(leaves)
+        except RuntimeError as error:
+            if mixes_dtensors(error):
+                raise NotLocal("the function hands a captured DTensor to a transform") from error
+            raise
+        tensors = tensors_in(value)
+        if self.local.has_graph and current_level() is None:
+            self.local.refuse_bypass(tensors, first_node)
+        return self.local.within(value, tensors)
 
 
 class Shifted(Source):

@@ -38,6 +38,7 @@ class OnRanks:
             if current_level() is not None:
                 raise Problem("group= cannot be used inside another vmap or torch.func transform.")
             program = bind(mapped.func, args, kwargs, binding)
+            _refuse_shards(program)
             collector = mapped.collector(program, Rows(0, program.size))
             start.send((program.size, states_to_share(ranks, randomness)))
         if len(set(sizes := [size for size, _ in start.received])) > 1:
@@ -59,6 +60,13 @@ class OnRanks:
         with ranks.round():  # out= may be wrong on one rank only
             collector.add(whole)
         return collector.result()
+
+
+def _refuse_shards(program: Program) -> None:
+    for index, source in enumerate(program.sources):
+        if any(place.is_shard() for place in getattr(source.tensors()[0], "placements", ())):
+            text = "is a sharded DTensor, which is mapped shard by shard. Leave out group=."
+            raise Problem(text, path=program.function.path_of(index))
 
 
 def _run_share(mapped: MappedFunction, program: Program, rows: Rows, held: object) -> ChunkOutput:

@@ -1,0 +1,30 @@
+"""How to tell that a DTensor has reached code that was meant to see only its local tensor."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch._C._autograd import _get_sequence_nr as next_node_number
+
+__all__ = ["next_node_number"]
+
+
+def mixes_dtensors(error: BaseException) -> bool:
+    return "mixed torch.Tensor and DTensor" in str(error)
+
+
+def is_to_local(node: Any) -> bool:
+    return bool(node.name() == "_ToTorchTensorBackward")
+
+
+def edges_since(tensors: Iterable[Tensor], number: int) -> Iterator[tuple[Any, Any]]:
+    """The nodes behind `tensors` from this thread's `number` on, each with one that it leads to."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node._sequence_nr() >= number:
+            seen.add(node)
+            for following, _ in node.next_functions:
+                pending.append(following)
+                yield node, following
