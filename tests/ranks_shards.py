@@ -411,5 +411,12 @@ def other_placements_are_left_to_dtensor():
         vmap(lambda a, b, c: a + b + c)(placed(x, 0), placed(x, 1), x)
     with pytest.raises(ValueError, match=r"r is a sharded DTensor.*Leave out group="):
         vmap(lambda r: r, group=mesh())(placed(x, 0))
+    with pytest.raises(ValueError, match="out is sharded along its rows"):
+        vmap(torch.sin, out=placed(x, 0))(placed(x, 1))
+    grid = init_device_mesh(mesh().device_type, (3, 1))
+    for options in ({}, {"chunk_size": 4}, {"mode": "loop"}):
+        rows = distribute_tensor(x.clone(), grid, [Shard(0), Replicate()])
+        check(vmap(lambda r: r.add_(1).sum(), **options)(rows), (x + 1).sum(1))
+        check(rows, x + 1)
     with pytest.raises(ValueError, match="and it writes to its inputs"):
         vmap(lambda r: r.add_(1) @ columns, mode="loop")(placed(x, 0))

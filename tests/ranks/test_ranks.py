@@ -28,3 +28,11 @@ def outcomes(tmp_path_factory):
 def test_on_three_ranks(outcomes, name):
     for rank, outcome in enumerate(outcomes):
         assert outcome[name] == "passed", f"rank {rank}: {outcome[name]}"
+
+
+def test_a_call_without_dtensors_does_not_import_them():
+    program = (
+        "import sys, torch, treevmap; treevmap.vmap(torch.sin, chunk_size=2)(torch.ones(3));"
+        "print('torch.distributed.tensor' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -1,4 +1,4 @@
-"""How to tell that a DTensor has reached code that was meant to see only its local tensor."""
+"""What can be told of DTensors without importing them."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,6 +7,11 @@ from torch import Tensor
 from torch._C._autograd import _get_sequence_nr as next_node_number
 
 __all__ = ["next_node_number"]
+
+
+def is_sharded_along(tensor: Tensor, dim: int) -> bool:
+    """If so, a slice along `dim` is a gathered copy, and a write to it is lost."""
+    return any(placement.is_shard(dim) for placement in getattr(tensor, "placements", ()))
 
 
 def mixes_dtensors(error: BaseException) -> bool:

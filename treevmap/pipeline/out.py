@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treevmap.compat.dtensors import is_sharded_along
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import current_level
 from treevmap.core.errors import LoopDifferenceWarning, Problem
@@ -25,6 +26,7 @@ _NUMBER_IN_OUT = (
     "holds a Python number, so it is left as it is and not reduced. Put a tensor there, or give it "
     "None in reduce."
 )
+_SHARDED_OUT = "is sharded along its rows, which needs a batch that is mapped shard by shard."
 
 
 def _ends(spec: TreeSpec, root: str = "out") -> dict[str, TreeSpec]:
@@ -133,6 +135,8 @@ class Target:
                 shape = [*leaf.tensor.shape]
                 shape[leaf.dim], dims[path] = self.rows.count, leaf.dim
                 self._check(path, shape, leaf.tensor.dtype)
+                if is_sharded_along(self.tensors[path], leaf.dim):
+                    raise Problem(_SHARDED_OUT, path=path)
                 sinks[end.index] = Gather(self.tensors[path], leaf.dim, self.rows)
         self._check_inputs(dims)
         return sinks

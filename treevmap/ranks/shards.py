@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from treevmap.call import MappedFunction
+from treevmap.compat.dtensors import is_sharded_along
 from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput, OutputLeaf, PerRow, Stacked
@@ -32,6 +34,7 @@ from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
 from treevmap.tree.spec import Constant
 from treevmap.watch.overlap import overlapping
+from treevmap.watch.writes import WriteTracker, countable
 
 _REMEDY = "Shard the batch along the mapped dim of one 1-D mesh, and replicate the other DTensors."
 
@@ -45,10 +48,39 @@ def call(
     except NotLocal as stop:
         reason = str(stop)
     try:
-        return mapped.call_bound(program, args, kwargs)
+        if mapped.options.chunk_size is None and mapped.options.binding.mode != "loop":
+            return mapped.call_bound(program, args, kwargs)
+        with _gathered(program) as gathered:
+            return mapped.call_bound(gathered, args, kwargs)
     except Exception as error:
         error.add_note(f"treevmap: this did not run shard by shard, as {reason}. {_REMEDY}")
         raise
+
+
+@contextlib.contextmanager
+def _gathered(program: Program) -> Iterator[Program]:
+    """DTensor would gather a sharded dim anew for each slice of it, and lose what is written."""
+    sources = cast(Sources, program.sources)
+    shards = {
+        id(leaf): leaf
+        for leaf, dim in zip(sources.leaves, sources.dims, strict=True)
+        if type(leaf) is DTensor and is_sharded_along(leaf, dim) and current_level() is None
+    }
+    wholes = {
+        key: countable(partial(shard.redistribute, None, [Replicate()] * shard.device_mesh.ndim))
+        for key, shard in shards.items()
+    }
+    writes = WriteTracker([*wholes.values()])
+    leaves = [wholes.get(id(leaf), leaf) for leaf in sources.leaves]
+    yield _with_leaves(program, leaves)
+    for position, (key, shard) in enumerate(shards.items()):
+        if writes.was_written(position):
+            shard.copy_(wholes[key])
+
+
+def _with_leaves(program: Program, leaves: Sequence[Tensor | Source]) -> Program:
+    sources = Sources(leaves, program.dims, cast(Sources, program.sources).is_strict)
+    return dataclasses.replace(program, sources=sources, whole=None)
 
 
 def call_within(
@@ -60,11 +92,9 @@ def call_within(
         if shared := [t for t in program.function.shared_tensors() if type(t) is DTensor]:
             args, kwargs = local.within((args, kwargs), shared)
             program = bind(mapped.func, args, kwargs, mapped.options.binding)
-    sources = cast(Sources, program.sources)
-    if DTensor in map(type, sources.leaves):
+    if DTensor in map(type, leaves := [*cast(Sources, program.sources).leaves]):
         local.hides_gradients = True
-        sources = Sources(local.replaced([*sources.leaves]), sources.dims, sources.is_strict)
-        program = dataclasses.replace(program, sources=sources, whole=None)
+        program = _with_leaves(program, local.replaced(leaves))
     return mapped.call_bound(program, args, kwargs)
 
 

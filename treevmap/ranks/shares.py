@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 
 from treevmap.call import MappedFunction
+from treevmap.compat.dtensors import is_sharded_along
 from treevmap.compat.transforms import current_level
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
@@ -64,7 +65,7 @@ class OnRanks:
 
 def _refuse_shards(program: Program) -> None:
     for index, source in enumerate(program.sources):
-        if any(place.is_shard() for place in getattr(source.tensors()[0], "placements", ())):
+        if is_sharded_along(source.tensors()[0], source.dim):
             text = "is a sharded DTensor, which is mapped shard by shard. Leave out group=."
             raise Problem(text, path=program.function.path_of(index))
 
