@@ -342,6 +342,11 @@ def an_error_on_one_rank_raises_on_all():
     x = placed(torch.arange(6.0), 0)
     with pytest.raises(ZeroDivisionError, match="rank 1"):
         vmap(lambda r: r * (1 / (r.item() - 3)), mode="loop")(x)
+    matrices = torch.eye(2).repeat(7, 1, 1)
+    matrices[4] = -1
+    for mode in MODES:
+        with pytest.raises(RuntimeError, match=r"example 4\b"):
+            vmap(torch.linalg.cholesky, mode=mode)(placed(matrices, 0))
     with pytest.raises(ValueError, match="rank 2"):
         vmap(torch.add)(x, torch.ones(6 + (dist.get_rank() == 2)))
     with pytest.raises(ValueError, match=r"output differs.*\(rank 1\)"):

@@ -67,7 +67,8 @@ class Ranks:
             failure = error
             kind = error.kind if isinstance(error, Problem) else type(error)
             known = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-            report = ((known, f"{kind.__name__}: {error}"), None)  # type: ignore[assignment]
+            text = "\n".join([f"{kind.__name__}: {error}", *getattr(error, "__notes__", ())])
+            report = ((known, text), None)  # type: ignore[assignment]
         reports: list[Any] = [None] * self.count
         # Objects go through the current device, which is the same on all ranks unless it was set.
         with outside_transforms(), torch.accelerator.device_index(self.carrier(_HOST).index), _HOST:
