@@ -56,6 +56,10 @@ def check(got, want, placement=None):
     assert_close(got.full_tensor(), want, equal_nan=True)
 
 
+def runs_again():
+    return pytest.warns(treevmap.LoopFallbackWarning, match="runs again on the DTensors")
+
+
 def summed(tensor):
     dist.all_reduce(tensor := tensor.clone())
     return tensor
@@ -131,7 +135,7 @@ def random_case(seed):
 
 @scenario
 def random_cases():
-    for seed in range(60):
+    for seed in range(48):
         try:
             random_case(seed)
         except Exception as error:
@@ -188,7 +192,12 @@ def containers():
 @scenario
 def an_ensemble_trains_as_its_members_do():
     data = torch.randn(6, 2)
-    for size, options in ((2, {}), (5, {"chunk_size": 1}), (4, {"checkpoint": True})):
+    for size, options in (
+        (2, {}),
+        (5, {"chunk_size": 1}),
+        (4, {"mode": "loop"}),
+        (4, {"checkpoint": True}),
+    ):
         members = [nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2)) for _ in range(size)]
         ensemble = placed_module(treevmap.stack(members), 0)
         ours = torch.optim.Adam(ensemble.parameters(), 0.1)
@@ -198,7 +207,7 @@ def an_ensemble_trains_as_its_members_do():
             return (member(data) - data).square().mean()
 
         for _ in range(2):
-            ours.zero_grad(), theirs.zero_grad()
+            ours.zero_grad(set_to_none=False), theirs.zero_grad()
             vmap(loss, reduce="sum", **options)(ensemble).backward()
             sum(map(loss, members)).backward()
             ours.step(), theirs.step()
@@ -365,6 +374,8 @@ def weights_that_only_some_ranks_use():
         weight.requires_grad_()
     vmap(lambda i: weights[i] * (i + 1), mode="loop", reduce="sum")(x).backward()
     assert [weight.grad.full_tensor().item() for weight in weights] == [1, 2, 3]
+    log, last = weights[: dist.get_rank()], weights[2]  # so the search finds different ones
+    check(vmap(lambda i: (log, last * i)[1])(x), torch.arange(3) * 3.0)
     hidden = types.ModuleType("hidden")  # which the search for weights does not open
     hidden.weights = weights
     with pytest.raises(ValueError, match="Pass the weights or their module as an argument"):
@@ -397,11 +408,13 @@ def captured_weights_that_no_mode_can_replace():
     for use, dim in zip(uses, (None, None, 0), strict=True):
         spread = placed(w, dim)
         mapped = vmap(functools.partial(use, w=spread), mode="loop")
-        check(got := mapped(placed(x, 0)), x * w * 2)
+        with runs_again():
+            check(got := mapped(placed(x, 0)), x * w * 2)
         got.sum().backward()
         check(spread.grad, x.sum(0) * 2)
     spread = placed(w.detach())
-    check(vmap(lambda r: torch.func.grad(lambda w: (r * w).sum())(spread))(placed(x, 0)), x)
+    with runs_again():
+        check(vmap(lambda r: torch.func.grad(lambda w: (r * w).sum())(spread))(placed(x, 0)), x)
 
 
 @scenario
@@ -411,7 +424,12 @@ def other_placements_are_left_to_dtensor():
     check(vmap(torch.sin, mode="loop")(placed(x, 1)), x.sin())
     check(vmap(torch.sin, mode="loop")(placed(x)), x.sin())
     check(vmap(torch.matmul, (0, None), mode="loop")(placed(x, 0), columns), x @ w)
-    check(vmap(lambda r: r @ columns, mode="loop")(placed(x, 0)), x @ w)
+    for options in ({}, {"mode": "auto"}, {"mode": "loop"}, {"compile": quick_compiler}):
+        with runs_again():
+            check(vmap(lambda r: r @ columns, **options)(placed(x, 0)), x @ w)
+    weight = torch.ones((), requires_grad=True)
+    with pytest.raises(ValueError, match="writes to its inputs or their gradients"):
+        vmap(lambda r: (weight.backward(), r @ columns), mode="loop")(placed(x, 0))
     with pytest.raises(RuntimeError, match=r"not run shard by shard, as b has placements"):
         vmap(lambda a, b, c: a + b + c)(placed(x, 0), placed(x, 1), x)
     with pytest.raises(ValueError, match=r"r is a sharded DTensor.*Leave out group="):

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from treevmap.compat.graph import nodes_behind
 from treevmap.core.errors import Problem
-from treevmap.ranks.local import Locals
+from treevmap.ranks.local import Local, Locals
 from treevmap.tree.search import captured_by, reachable
 
 
@@ -33,34 +33,43 @@ def trainable_in(roots: Sequence[object]) -> list[DTensor]:
     return [*found.values()]
 
 
-class Reached(NamedTuple):
+class Uses(NamedTuple):
     """Which DTensors the results of a rank depend on, in terms that the other ranks understand."""
 
-    shapes: list[torch.Size]  # of the known ones, which `trainable_in` has found
-    known: set[int]  # positions among those
-    others: list[str]
+    shapes: list[torch.Size]  # of them all, sorted
+    known: list[torch.Size]  # the shapes of what `trainable_in` has found, used or not
+    positions: set[int]  # of the used ones among those
+    others: set[str]  # tells apart the used ones that it has not found
 
 
-def reached_by(results: Sequence[Tensor], local: Locals, known: Sequence[DTensor]) -> Reached:
-    nodes, positions = set(nodes_behind(results)), {id(t): i for i, t in enumerate(known)}
-    used = {key: met.tensor for key, met in local.met.items() if met.tensor.grad_fn in nodes}
-    others = [t.detach() for key, t in used.items() if key not in positions]
-    return Reached(
-        shapes=[tensor.shape for tensor in known],
-        known={positions[key] for key in used if key in positions},
-        others=sorted({f"{[*t.shape]} {t.flatten()[:8].tolist()}" for t in others}),
+def used_by(results: Sequence[Tensor], local: Locals) -> list[Local]:
+    nodes = set(nodes_behind(results))
+    return [met for met in local.met.values() if met.tensor.grad_fn in nodes]
+
+
+def uses_of(used: Sequence[Local], known: Sequence[DTensor]) -> Uses:
+    positions = {id(tensor): position for position, tensor in enumerate(known)}
+    others = [met.tensor for met in used if id(met.whole) not in positions]
+    return Uses(
+        shapes=sorted(met.whole.shape for met in used),
+        known=[tensor.shape for tensor in known],
+        positions={positions[id(met.whole)] for met in used if id(met.whole) in positions},
+        others={f"{tensor.shape} {tensor.flatten()[:8].tolist()}" for tensor in others},
     )
 
 
-def reached_anywhere(all_ranks: Sequence[Reached], known: Sequence[DTensor]) -> list[DTensor]:
+def used_anywhere(all_ranks: Sequence[Uses], known: Sequence[DTensor]) -> list[DTensor]:
+    """Those of `known` that a rank uses. Whatever cannot be matched, all ranks have to use."""
     first = all_ranks[0]
-    for rank, other in enumerate(all_ranks):
-        if other.others != first.others or (other.known and other.shapes != first.shapes):
+    is_matched = all(uses.known == first.known for uses in all_ranks)
+    for rank, uses in enumerate(all_ranks):
+        if uses.others != first.others if is_matched else uses.shapes != first.shapes:
             raise Problem(
                 f"ranks 0 and {rank} use different replicated weights, and these cannot be matched "
                 "up. Pass the weights or their module as an argument, with None in in_dims."
             )
-    return [known[position] for position in sorted(set().union(*[r.known for r in all_ranks]))]
+    positions = {position for uses in all_ranks if is_matched for position in uses.positions}
+    return [known[position] for position in positions]
 
 
 class _Tied(torch.autograd.Function):

@@ -78,6 +78,7 @@ class Locals:
         self.met: dict[int, Local] = {}  # by the id of the DTensor
         self.ids: set[int] = set()  # of the local tensors of replicated ones
         self.hides_gradients = False  # whether a mapped leaf has a `.grad` that its rows lack
+        self.has_run_backward = False  # whether the function has added to some `.grad`
 
     def is_replicated(self, tensor: DTensor) -> bool:
         return tensor.device_mesh == self.mesh and tensor.placements[0].is_replicate()
@@ -95,6 +96,9 @@ class Locals:
             if self.is_replicated(whole):
                 self.ids.add(id(tensor))
         return self.met[id(whole)].tensor
+
+    def written(self) -> list[Tensor]:
+        return [tensor for met in self.met.values() for tensor in met.writes.written()]
 
     def replaced(self, value: Any) -> Any:
         """An argument of a torch call, with local tensors for the replicated ones."""
@@ -145,6 +149,7 @@ class _Localizer(Caller):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if type(func) is Apply and func.apply.__self__.__module__ == DTensor.from_local.__module__:
             raise NotLocal("the function converts or redistributes a DTensor")
+        self.local.has_run_backward |= func is Tensor.backward or func is torch.autograd.backward
         args = self.local.replaced(args)
         is_gradient = getattr(func, "__self__", None) is Tensor.grad and current_frame().local
         if is_gradient and (self.local.hides_gradients or id(args[0]) in self.local.ids):

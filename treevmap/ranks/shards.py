@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from treevmap.call import MappedFunction
 from treevmap.compat.dtensors import is_sharded_along
 from treevmap.compat.transforms import current_level, forward_ad_is_on
-from treevmap.core.errors import Problem
+from treevmap.core.errors import LoopFallbackWarning, Problem
 from treevmap.core.output import ChunkOutput, OutputLeaf, PerRow, Stacked
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
@@ -23,17 +23,18 @@ from treevmap.pipeline.bind.function import BoundFunction, bind
 from treevmap.pipeline.chunks.sources import Dense, Sources
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.pipeline.collect.reductions import Reduction
-from treevmap.ranks.backward import reached_anywhere, reached_by, tied, trainable_in
+from treevmap.ranks.backward import tied, trainable_in, used_anywhere, used_by, uses_of
 from treevmap.ranks.collectives import Ranks
 from treevmap.ranks.exchange import Entry, exchange, summary
 from treevmap.ranks.guard import WRITE, check_leaf, read_only
 from treevmap.ranks.local import LocalArguments, Locals, NotLocal, Shifted, as_dtensor, describe
 from treevmap.ranks.seeds import check_generators, seeded, states_to_share
+from treevmap.ranks.targets import filled
 from treevmap.runtime.frame import frame_with
+from treevmap.runtime.lines import warn_user
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
 from treevmap.tree.spec import Constant
-from treevmap.watch.overlap import overlapping
 from treevmap.watch.writes import WriteTracker, countable
 
 _REMEDY = "Shard the batch along the mapped dim of one 1-D mesh, and replicate the other DTensors."
@@ -222,23 +223,31 @@ class _Call:
                 with seeded(ranks, randomness, start.received[0][1]) as digests:
                     part = self._run(sources)
                 live = [t for leaf in part.leaves for t in leaf.tensors() if t.requires_grad]
-                work.send((digests, summary(part), reached_by(live, self.local, known)))
+                used = used_by(live, self.local)
+                work.send((digests, summary(part), uses_of(used, known)))
             except NotLocal as stop:
                 work.send(str(stop))
             finally:
                 self._count_writes()
         if reasons := [sent for sent in work.received if isinstance(sent, str)]:
-            with ranks.round():
-                if any(met.writes.written() for met in self.local.met.values()):
-                    raise Problem(f"{reasons[0]}, and it writes to its inputs. {_REMEDY}")
-            raise NotLocal(reasons[0])
-        all_digests, summaries, reached = zip(*work.received, strict=True)
+            self._give_up(reasons[0])
+        all_digests, summaries, uses = zip(*work.received, strict=True)
         check_generators(all_digests)
-        inputs = [*map(self.local.of, reached_anywhere(reached, known))]
+        inputs = [*map(self.local.of, used_anywhere(uses, known)), *[met.tensor for met in used]]
         whole = exchange(ranks, self.shares, part, summaries, gathers=False)
         whole = self._placed(whole, summaries, live if self.is_idle else [], inputs)
         result = self.mapped.rebuild(whole)
-        return result if self.mapped.options.out is None else self._filled(result)
+        return result if (out := self.mapped.options.out) is None else filled(ranks, out, result)
+
+    def _give_up(self, reason: str) -> NoReturn:
+        """The call has to run again on the DTensors, unless that would repeat a write."""
+        text, local = f"it cannot run shard by shard, as {reason}", self.local
+        with self.ranks.round():
+            if local.has_run_backward or local.written():
+                raise Problem(f"{text}, and it writes to its inputs or their gradients. {_REMEDY}")
+        text = f"{self.mapped.title()}: {text}. It runs again on the DTensors, which is slower."
+        warn_user(LoopFallbackWarning(text))
+        raise NotLocal(reason)
 
     def _check_shards(self) -> None:
         for index, shard in self.shards.items():
@@ -276,9 +285,7 @@ class _Call:
 
         with read_only(program, self.held, self.shards) as guarded, frame_with(local=self.local):
             self.mapped.run(guarded, rows, deliver)
-        if any(
-            m.writes.written() for m in self.local.met.values() if self.local.is_replicated(m.whole)
-        ):
+        if any(id(tensor) in self.local.ids for tensor in self.local.written()):
             raise Problem(WRITE, RuntimeError, "a replicated DTensor")
         output = collector.output()
         self._check_output(output)
@@ -308,64 +315,26 @@ class _Call:
         inputs: Sequence[Tensor],
     ) -> ChunkOutput:
         """`whole` with DTensors, which require grad on all ranks if they do on any."""
-        leaves = [*whole.leaves]
-        results: list[Any] = (
-            whole.results() if any(isinstance(x, Reduction) for x in leaves) else []
-        )
+        leaves, results = [*whole.leaves], whole.results()
         parts: dict[int, list[Tensor]] = {}  # topk has two: the values and their numbers
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, Stacked):
-                parts[index] = [leaf.emptied().tensor if self.is_idle else leaf.tensor]
-            elif isinstance(leaf, Reduction):
-                parts[index] = flatten(results[index])[0]
-        live = [
-            entry.leaf
-            for path, entry in summaries[self.ranks.rank].items()
-            if entry.leaf in parts and any(table[path].requires_grad for table in summaries)
-        ]
-        for index, tensor in zip(
-            live, tied([parts[i][0] for i in live], discarded, inputs), strict=True
-        ):
+        live = []
+        # Backward may communicate for each leaf, so rank 0 sets their order.
+        for path in summaries[0]:
+            index = summaries[self.ranks.rank][path].leaf
+            if index is not None and isinstance(leaf := leaves[index], (Stacked, Reduction)):
+                is_dropped = self.is_idle and isinstance(leaf, Stacked)
+                parts[index] = flatten(leaf.emptied().tensors() if is_dropped else results[index])[
+                    0
+                ]
+                live += [index] * any(table[path].requires_grad for table in summaries)
+        attached = tied([parts[index][0] for index in live], discarded, inputs)
+        for index, tensor in zip(live, attached, strict=True):
             parts[index][0] = tensor
         for index, tensors in parts.items():
-            leaf = leaves[index]
-            placement = Shard(leaf.dim) if isinstance(leaf, Stacked) else Replicate()
+            placement = Shard(x.dim) if isinstance(x := leaves[index], Stacked) else Replicate()
             placed = [as_dtensor(t, self.mesh, placement, self.program.size) for t in tensors]
+            is_pair = len(placed) > 1
             leaves[index] = _Finished(
-                placed[0] if len(placed) == 1 else type(results[index])(placed)
+                cast(Any, type(results[index]))(placed) if is_pair else placed[0]
             )
         return ChunkOutput(whole.rows, whole.spec, leaves)
-
-    def _filled(self, result: object) -> object:
-        """`out`, after `result` was copied into it."""
-        out = self.mapped.options.out
-        with self.ranks.round():  # out= may be wrong on one rank only
-            (targets, spec), (values, found) = flatten(out, "out"), flatten(result)
-            try:
-                positions = spec.positions_in(found, "out")
-            except Problem as problem:
-                raise Problem("must have the structure of the result.", path=problem.path) from None
-            values = [values[positions[index]] for index in range(len(targets))]
-            for index, (target, value) in enumerate(zip(targets, values, strict=True)):
-                if (text := _misfit(target, value)) is not None:
-                    raise Problem(text, path=spec.path_of(index, "out"))
-            plain = [t.to_local() if type(t) is DTensor else t for t in targets]
-            for a, b in overlapping(plain):
-                text = f"overlaps {spec.path_of(a, 'out')}. Give each its own memory."
-                raise Problem(text, path=spec.path_of(b, "out"))
-        # Cloned first, as a result may view an input that another is about to overwrite.
-        for target, value in zip(targets, [value.clone() for value in values], strict=True):
-            is_gathered = type(value) is DTensor and type(target) is not DTensor
-            target.copy_(cast(DTensor, value).full_tensor() if is_gathered else value)
-        return out
-
-
-def _misfit(target: Tensor, value: Tensor) -> str | None:
-    if torch.is_grad_enabled() and (target.requires_grad or value.requires_grad):
-        return "would lose gradients. Call under torch.no_grad(), or leave out out=."
-    if (target.shape, target.dtype) != (value.shape, value.dtype):
-        return (
-            f"has shape {list(target.shape)} and dtype {target.dtype}, but the result has shape "
-            f"{list(value.shape)} and dtype {value.dtype}. Allocate it to match."
-        )
-    return None
