@@ -29,7 +29,8 @@ def shared_batch():
 def sharded_ensemble():
     """One step of Adam. It gives the loss before the step."""
     # Importing DTensor takes a second, which the other sections need not wait for.
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
 
     def member():
         hidden = [layer for size in (64, 256) for layer in (nn.Linear(size, 256), nn.ReLU())]

@@ -12,7 +12,8 @@ import torch.distributed as dist
 # threads alive, and they can abort the process as it exits.
 import torch.distributed.nn
 from torch import nn
-from torch.distributed.tensor import Shard, distribute_module, distribute_tensor, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
 
 import treevmap
 
