@@ -215,7 +215,7 @@ def an_ensemble_trains_as_its_members_do():
 
 
 @scenario
-def writes_reach_shards_and_are_refused_elsewhere():
+def writes_reach_shards_and_are_never_lost():
     for mode in MODES:
         x, data = placed(torch.zeros(4), 0), torch.randn(5, 2)
         vmap(lambda r: r.add_(1), mode=mode, chunk_size=1)(x)
@@ -231,8 +231,19 @@ def writes_reach_shards_and_are_refused_elsewhere():
         with pytest.raises(RuntimeError, match="b is changed by the function"):
             vmap(lambda a, b: b.add_(a), mode=mode)(x, torch.zeros(4))
     count = placed(torch.zeros(()))
-    with pytest.raises(RuntimeError, match="other ranks would miss"):
+    total, plain = placed(torch.zeros(())), torch.zeros(())
+    with runs_again():
         vmap(lambda a: a + count.add_(1))(x)
+    with runs_again():
+        vmap(lambda a, total: total.add_(a) * 1, (0, None), mode="loop")(x, total)
+    with runs_again():
+        vmap(lambda a: (plain.add_(1), a)[1], mode="loop")(x)
+    with runs_again():
+        assert vmap(lambda a: a.to_local(), mode="loop")(x).tolist() == [1] * 4
+    assert (count.item(), total.item(), plain.item()) == (1, 4, 4)
+    large = placed(torch.zeros(1 << 15))
+    with pytest.raises(RuntimeError, match="cannot be undone"):
+        vmap(lambda a: a + large.add_(1).sum())(x)
     x = placed(torch.ones(5), 0)
     saved = x * placed(torch.ones(5, requires_grad=True), 0)
     vmap(torch.zero_)(x)
@@ -428,7 +439,7 @@ def other_placements_are_left_to_dtensor():
         with runs_again():
             check(vmap(lambda r: r @ columns, **options)(placed(x, 0)), x @ w)
     weight = torch.ones((), requires_grad=True)
-    with pytest.raises(ValueError, match="writes to its inputs or their gradients"):
+    with pytest.raises(RuntimeError, match="cannot be undone"):
         vmap(lambda r: (weight.backward(), r @ columns), mode="loop")(placed(x, 0))
     with pytest.raises(RuntimeError, match=r"not run shard by shard, as b has placements"):
         vmap(lambda a, b, c: a + b + c)(placed(x, 0), placed(x, 1), x)

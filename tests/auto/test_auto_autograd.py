@@ -11,6 +11,7 @@ from support import auto, counted, may_loop
 from torch import nn
 from torch.testing import assert_close
 
+import treevmap
 from treevmap import LoopFallbackWarning
 
 
@@ -138,3 +139,20 @@ def test_data_after_an_extreme(writes):
     (got,) = torch.autograd.grad(auto(func)(x).sum(), x)
     assert writes or func.calls == 1
     assert_close(got, torch.autograd.grad(loop(func, x).sum(), x)[0])
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_an_inner_map_over_a_weight_stays_vectorized(has_gradient, mode):
+    weight, x = torch.randn(4, 3, requires_grad=True), torch.randn(5, 3)
+    weight.grad = torch.ones(4, 3) if has_gradient else None
+    func = counted(lambda v: treevmap.vmap(lambda row: row @ v, mode=mode)(weight))
+    assert_close(auto(func)(x), x @ weight.T)
+    assert func.calls == 1
+
+
+def test_an_update_of_members_under_no_grad(chunk_size):
+    ensemble = treevmap.stack([nn.Linear(2, 2) for _ in range(3)])
+    want = ensemble.weight.detach() * 2
+    with torch.no_grad():
+        got = auto(lambda member: member.weight.mul_(2).sum(), chunk_size=chunk_size)(ensemble)
+    assert_close((got, ensemble.weight.detach()), (want.sum((1, 2)), want))

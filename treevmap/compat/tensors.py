@@ -195,3 +195,10 @@ def is_held_only_by_caller(tensor: Tensor) -> bool:
 
 
 reshaped = torch.ops.aten._unsafe_view.default  # a view, but a new tensor in autograd's eyes
+
+
+def is_view_from_no_grad(tensor: Tensor) -> bool:
+    """No gradient passes it, and once its base is written to, autograd refuses to look at it."""
+    autograd: Any = torch._C._autograd
+    is_view = tensor._is_view()
+    return is_view and autograd._get_creation_meta(tensor) == autograd.CreationMeta.NO_GRAD_MODE

@@ -18,6 +18,7 @@ from treevmap.compat.transforms import current_level
 from treevmap.core.output import Assignment
 from treevmap.core.rows import Rows
 from treevmap.members.source import Members
+from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
 
 _GIVEN = "_has_given_gradient"  # marks a view with a `.grad`, for an inner map to find
@@ -163,7 +164,10 @@ def _read_gradient(tensor: Tensor) -> Tensor | None:
 def _gradient_of(leaf: Any) -> Tensor | Members | None:
     """A member without a gradient counts as having zeros, if another has one."""
     tensors = leaf.members if type(leaf) is Members else [leaf]
-    found = [*map(_read_gradient, tensors)]
+    # Auto mode loops when it sees `.grad` read. That is needed only if it holds gradients back.
+    is_stale = any(run.gradients for run in current_frame().auto_runs)
+    with contextlib.nullcontext() if is_stale else no_function_modes():
+        found = [*map(_read_gradient, tensors)]
     if all(gradient is None for gradient in found):
         return None
     pairs = zip(tensors, found, strict=True)

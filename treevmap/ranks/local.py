@@ -20,7 +20,10 @@ from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
 from treevmap.watch.interception import Apply, Caller
+from treevmap.watch.journal import UndoLog
 from treevmap.watch.writes import WriteTracker
+
+_MOST_SAVED = 1 << 14  # entries of a tensor
 
 
 class NotLocal(BaseException):
@@ -73,7 +76,9 @@ class Local:
 class Locals:
     """The local tensor of each DTensor that a call has met."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
+    def __init__(self, mesh: DeviceMesh, is_loop: bool) -> None:
+        self.is_loop, self.before = is_loop, UndoLog()
+        self.trackers: list[tuple[WriteTracker, bool]] = []  # and whether `before` has its tensor
         self.mesh, self.has_graph = mesh, torch.is_grad_enabled()
         self.met: dict[int, Local] = {}  # by the id of the DTensor
         self.ids: set[int] = set()  # of the local tensors of replicated ones
@@ -92,10 +97,22 @@ class Locals:
                     if whole.requires_grad and self.has_graph:
                         with torch.enable_grad():
                             tensor = _ToLocal.apply(whole)  # type: ignore[no-untyped-call]
-                self.met[id(whole)] = Local(whole, tensor, WriteTracker([tensor]))
+                self.met[id(whole)] = Local(whole, tensor, self.track(tensor))
             if self.is_replicated(whole):
                 self.ids.add(id(tensor))
         return self.met[id(whole)].tensor
+
+    def track(self, tensor: Tensor) -> WriteTracker:
+        """Counters and statistics are cheap to save, so that the call can start again."""
+        is_saved = self.is_loop or (tensor.numel() <= _MOST_SAVED and not tensor.requires_grad)
+        if is_saved:
+            self.before.keep(tensor)
+        self.trackers.append((WriteTracker([tensor]), is_saved))
+        return self.trackers[-1][0]
+
+    def can_undo(self) -> bool:
+        is_lost = any(writes.written() for writes, is_saved in self.trackers if not is_saved)
+        return not (is_lost or self.has_run_backward)
 
     def written(self) -> list[Tensor]:
         return [tensor for met in self.met.values() for tensor in met.writes.written()]
@@ -174,6 +191,10 @@ class LocalArguments(Arguments):
         except RuntimeError as error:
             if mixes_dtensors(error):
                 raise NotLocal("the function hands a captured DTensor to a transform") from error
+            raise
+        except AttributeError as error:
+            if isinstance(error.obj, Tensor) and hasattr(DTensor, error.name or ""):
+                raise NotLocal(f"the function uses {error.name} of a DTensor") from error
             raise
         tensors = tensors_in(value)
         if self.local.has_graph and current_level() is None:

@@ -33,7 +33,7 @@ from treevmap.ranks.targets import filled
 from treevmap.runtime.frame import frame_with
 from treevmap.runtime.lines import warn_user
 from treevmap.tree.flatten import flatten
-from treevmap.tree.search import tensors_in
+from treevmap.tree.search import is_tensor, tensors_in
 from treevmap.tree.spec import Constant
 from treevmap.watch.writes import WriteTracker, countable
 
@@ -186,7 +186,10 @@ class _Call:
         self.shards = _shards_of(program, owners)
         first = next(iter(self.shards.values()))
         self.mesh: DeviceMesh = first.device_mesh
-        self.ranks, self.local = _ranks_of(first), Locals(self.mesh)
+        self.ranks, self.local = (
+            _ranks_of(first),
+            Locals(self.mesh, mapped.options.binding.mode == "loop"),
+        )
         each = -(-program.size // self.ranks.count)  # as torch.chunk cuts
         starts = [min(program.size, each * rank) for rank in range(self.ranks.count)]
         self.shares = [Rows(start, min(each, program.size - start)) for start in starts]
@@ -241,10 +244,11 @@ class _Call:
 
     def _give_up(self, reason: str) -> NoReturn:
         """The call has to run again on the DTensors, unless that would repeat a write."""
-        text, local = f"it cannot run shard by shard, as {reason}", self.local
+        text = f"it cannot run shard by shard, as {reason}"
         with self.ranks.round():
-            if local.has_run_backward or local.written():
-                raise Problem(f"{text}, and it writes to its inputs or their gradients. {_REMEDY}")
+            if not self.local.can_undo():
+                raise Problem(f"{text}, and its writes cannot be undone. {_REMEDY}", RuntimeError)
+        self.local.before.undo()
         text = f"{self.mapped.title()}: {text}. It runs again on the DTensors, which is slower."
         warn_user(LoopFallbackWarning(text))
         raise NotLocal(reason)
@@ -283,10 +287,22 @@ class _Call:
                 raise NotLocal("the function assigns to a member of a stack, or to .grad")
             collector.add(output)
 
-        with read_only(program, self.held, self.shards) as guarded, frame_with(local=self.local):
-            self.mapped.run(guarded, rows, deliver)
-        if any(id(tensor) in self.local.ids for tensor in self.local.written()):
-            raise Problem(WRITE, RuntimeError, "a replicated DTensor")
+        captured = [*filter(is_tensor, function.captured())]
+        plain = {id(t): t for t in (*tensors_in(self.held), *captured) if type(t) is not DTensor}
+        trackers = [*map(self.local.track, plain.values())]
+        try:
+            with (
+                read_only(program, self.held, self.shards) as guarded,
+                frame_with(local=self.local),
+            ):
+                self.mapped.run(guarded, rows, deliver)
+        except Problem as problem:
+            if problem.text != WRITE or not any(tracker.written() for tracker in trackers):
+                raise
+        if any(tracker.written() for tracker in trackers) or any(
+            id(tensor) in self.local.ids for tensor in self.local.written()
+        ):
+            raise NotLocal("the function writes to a tensor that the examples share")
         output = collector.output()
         self._check_output(output)
         return ChunkOutput(rows, output.spec, [leaf.renumbered(rows) for leaf in output.leaves])

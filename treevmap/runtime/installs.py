@@ -121,7 +121,7 @@ AUTOCAST = Install(
 HIDDEN_CALLS = Install(
     what="The names behind `Function.apply`, `checkpoint`, TorchScript calls, `manual_seed` and "
     "buffer hooks",
-    when="While auto mode, a branch, a checkpoint or a derivative watches the function",
+    when="While auto mode, a branch, a checkpoint, a derivative or a sharded call is running",
     why="No function mode sees these calls",
     stays=False,
 )

@@ -11,8 +11,16 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.tensors import take_place
-from treevmap.compat.transforms import UNUSED_LEVEL, is_wrapped, layers, level_of, peeled, wrap_at
+from treevmap.compat.tensors import is_view_from_no_grad, take_place
+from treevmap.compat.transforms import (
+    UNUSED_LEVEL,
+    is_wrapped,
+    layers,
+    level_of,
+    peeled,
+    physical,
+    wrap_at,
+)
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import is_user_file
 
@@ -65,6 +73,9 @@ class Escapes:
             inner_dims += [] if dim is None else [dim]
         rows, dim = peeled(tensor)
         with no_function_modes(), torch.enable_grad():
+            if is_view_from_no_grad(physical(rows)):
+                with torch.no_grad():
+                    rows = rows.detach()
             rows = rows.movedim(dim or 0, 0)
             for dim in reversed(inner_dims):
                 rows = rows.select(dim + 1, -1)
@@ -75,7 +86,7 @@ class Escapes:
         with no_function_modes(), torch.enable_grad():
             row = self.rows_of(tensor)[index]
             if copies:
-                is_leaf = layers(tensor)[-1].is_leaf and row.requires_grad and not is_wrapped(row)
+                is_leaf = row.requires_grad and physical(tensor).is_leaf and not is_wrapped(row)
                 row = row.detach().clone().requires_grad_() if is_leaf else row.clone()
             become(tensor, row)
 
