@@ -16,6 +16,7 @@ use_test_device()
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "test_simulated" not in item.nodeid)  # the longest starts first
     for item in items:
         if isinstance(item, pytest.DoctestItem):  # they print tensors, and so their device
             item.add_marker(host_only)

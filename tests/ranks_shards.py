@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import loop
-from support import counted, identity, quick_compiler
+from support import DEVICE, counted, identity, quick_compiler
 from tensordict import NonTensorStack, TensorDict
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -25,7 +25,8 @@ MODES = ("strict", "auto", "loop")
 
 
 def scenario(func):
-    SCENARIOS[f"shards_{func.__name__}"] = func
+    if DEVICE != "sim":  # DTensor's own collectives have no backend there
+        SCENARIOS[f"shards_{func.__name__}"] = func
     return func
 
 
@@ -452,5 +453,6 @@ def other_placements_are_left_to_dtensor():
         rows = distribute_tensor(x.clone(), grid, [Shard(0), Replicate()])
         check(vmap(lambda r: r.add_(1).sum(), **options)(rows), (x + 1).sum(1))
         check(rows, x + 1)
-    with pytest.raises(ValueError, match="and it writes to its inputs"):
-        vmap(lambda r: r.add_(1) @ columns, mode="loop")(placed(x, 0))
+    with runs_again():
+        vmap(lambda r: r.add_(1) @ columns, mode="loop")(rows := placed(x.clone(), 0))
+    check(rows, x + 1)

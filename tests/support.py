@@ -12,6 +12,8 @@ import treevmap
 auto = functools.partial(treevmap.vmap, mode="auto")
 may_loop = pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
 
+may_loop_in_torch = pytest.mark.filterwarnings("ignore:There is a performance drop")
+
 
 def counted(func):
     """`func`, with the number of its calls in `.calls`."""

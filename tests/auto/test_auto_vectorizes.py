@@ -7,7 +7,7 @@ import torch
 import transformers
 from auto_helpers import check, through_views
 from oracle import loop
-from support import DEVICE, auto, counted, may_loop
+from support import DEVICE, auto, counted, may_loop, may_loop_in_torch
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev
 from torch.testing import assert_close
@@ -56,6 +56,7 @@ ONE_RUN = {
 
 @pytest.mark.parametrize("transform", [lambda f: f, jacrev, jacfwd, hessian])
 @pytest.mark.parametrize("name", [*ONE_RUN, "views"])
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")  # in the plain loop
 def test_stays_vectorized(name, transform):
     func, x = counted(ONE_RUN.get(name, through_views)), torch.randn(20, 3)
     got = auto(transform(func))(x)
@@ -101,6 +102,7 @@ RECURRENT = {
 
 @pytest.mark.parametrize("ensemble", [False, True])
 @pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_recurrent_layers(name, ensemble):
     nets = nn.ModuleList(RECURRENT[name]() for _ in range(3))
     x = torch.randn((3, 5, 3) if "cell" in name else (3, 5, 2, 3), requires_grad=True)
@@ -298,6 +300,7 @@ class Cube(torch.autograd.Function):
 cube = Cube.apply  # bound before any call, as in a library
 
 
+@may_loop_in_torch
 def test_one_call_loops_alone():
     net, x = network(), torch.randn(20, 2).double()
     check(lambda r: net(cube(r.sin(), 1)) * cube(net[2].bias, 1), x, weights=[*net.parameters()])

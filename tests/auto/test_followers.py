@@ -67,7 +67,7 @@ def test_gradients_stay_factored():
     events = []
     with listening(events.append):
         check(branching, net(48), batch(5, width=48), reduce="sum")
-    assert [event.kind for event in events] == ["chunk", "run", "split", "run"]
+    assert [event.kind for event in events] == ["chunk", "run", "split", "run", "call"]
     assert [*events[-1].examples] == [5]
 
 
@@ -237,6 +237,7 @@ def random_program(choose):
     return loss
 
 
+@pytest.mark.filterwarnings("ignore:.*too few examples")  # in a small chunk with many paths
 @pytest.mark.parametrize("seed", range(24))
 def test_random_programs(seed):
     choose, width = random.Random(seed), 40 if seed % 2 else 4  # wide layers keep factors

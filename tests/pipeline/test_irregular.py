@@ -2,12 +2,19 @@
 
 import pytest
 import torch
-from support import not_simulated
+from support import may_loop, may_loop_in_torch, not_simulated
 from torch.testing import assert_close
 
 from treevmap import vmap
 
-pytestmark = [not_simulated, pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")]
+pytestmark = [
+    not_simulated,
+    may_loop,
+    may_loop_in_torch,
+    pytest.mark.filterwarnings(
+        "ignore:Sparse CSR tensor support", "ignore:The PyTorch API of nested"
+    ),
+]
 DENSE, W = torch.eye(3) * torch.arange(1.0, 5.0)[:, None, None], torch.arange(6.0).view(3, 2)
 ROWS = [torch.arange(n * 3.0).view(n, 3) for n in (2, 4, 2, 1)]
 KINDS = {

@@ -119,7 +119,7 @@ def test_forward_mode_of_a_scattered_product():
 
 
 @pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
-@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3))
+@pytest.mark.parametrize("flags", [*itertools.product([False, True], repeat=3)])
 def test_forward_mode_of_a_triangular_solve(flags):
     def func(matrix):
         return torch.triangular_solve(matrix[:, :2].cos(), matrix, *flags)[0]

@@ -8,7 +8,7 @@ import pytest
 import sweep
 import torch
 from oracle import loop
-from support import counted, host_only, new_generator
+from support import counted, host_only, may_loop_in_torch, new_generator
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd
 from torch.nn import functional as F
@@ -207,6 +207,7 @@ def test_forward_derivatives_through_lu_solve(transform, func, n, chunk_size):
 
 
 @pytest.mark.parametrize("func", [torch.triu, torch.tril, lambda r: r.clone().triu_()])
+@may_loop_in_torch
 def test_a_vector_is_no_matrix(func, mode):
     with pytest.raises(RuntimeError, match="at least 2 dimensions"):
         vmap(func, mode=mode)(torch.ones(3, 3))
@@ -404,6 +405,7 @@ def test_the_gradients_of_an_empty_batch_are_zero(mode):
         (lambda v: torch.ones(2).int().masked_fill(torch.arange(2) > 0, v), torch.nan),
     ],
 )
+@may_loop_in_torch
 def test_a_value_that_the_loop_refuses(func, bad, mode):
     good = torch.tensor([1.0, 2.0])
     assert_close(vmap(func, mode=mode)(good), loop(func, good))

@@ -458,7 +458,7 @@ def test_a_transformer_on_a_padded_batch(build):
 def test_a_transformer_with_dropout_stays_vectorized(is_mixed):
     with torch.no_grad(), torch.autocast("cpu", enabled=is_mixed):
         got, kinds = clipped_sum(bert(0.1).train(), padded_batch(), randomness="different")
-    assert kinds == ["chunk", "run", "split", "run"]
+    assert kinds == ["chunk", "run", "split", "run", "call"]
     assert 0 < torch.stack([g.norm() for g in got.values()]).norm() < 5
 
 

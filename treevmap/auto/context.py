@@ -17,6 +17,7 @@ from treevmap.compat.graph import has_hooks
 from treevmap.compat.tensors import (
     is_dense,
     is_held_only_by_python,
+    is_view_from_no_grad,
     requires_grad,
     storage_key,
     take_place,
@@ -94,7 +95,8 @@ class Context:
         if level_of(leaf) != self.level.number:
             return
         rows, dim = peeled(leaf)
-        if rows.requires_grad and is_dense(rows) and not self.members_of(leaf):
+        has_graph = rows.requires_grad and not is_view_from_no_grad(rows)
+        if has_graph and is_dense(rows) and not self.members_of(leaf):
             with self.level.lifted(), no_function_modes(), torch.enable_grad():
                 view = rows.view_as(rows)
             take_place(leaf, self.level.wrap(view, dim or 0))

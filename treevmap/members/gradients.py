@@ -9,7 +9,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.graph import after_backward
@@ -165,14 +166,21 @@ def _gradient_of(leaf: Any) -> Tensor | Members | None:
     """A member without a gradient counts as having zeros, if another has one."""
     tensors = leaf.members if type(leaf) is Members else [leaf]
     # Auto mode loops when it sees `.grad` read. That is needed only if it holds gradients back.
-    is_stale = any(run.gradients for run in current_frame().auto_runs)
-    with contextlib.nullcontext() if is_stale else no_function_modes():
+    runs = () if is_compiling() else current_frame().auto_runs
+    are_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
+    hides = runs and are_plain and not any(run.gradients for run in runs)
+    with no_function_modes() if hides else contextlib.nullcontext():
         found = [*map(_read_gradient, tensors)]
     if all(gradient is None for gradient in found):
         return None
     pairs = zip(tensors, found, strict=True)
-    dense = [torch.zeros_like(t) if g is None else g.to_dense().to(t.dtype) for t, g in pairs]
+    dense = [torch.zeros_like(t) if g is None else _densified(g).to(t.dtype) for t, g in pairs]
     return Members(dense) if type(leaf) is Members else dense[0]
+
+
+def _densified(gradient: Tensor) -> Tensor:
+    """`to_dense` has no batching rule, so it would loop even for a dense tensor."""
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
 
 def _rows_of(gradient: Tensor, level: Level | None) -> Tensor:
