@@ -68,7 +68,7 @@ def test_gradients_stay_factored():
     with listening(events.append):
         check(branching, net(48), batch(5, width=48), reduce="sum")
     assert [event.kind for event in events] == ["chunk", "run", "split", "run", "call"]
-    assert [*events[-1].examples] == [5]
+    assert [*events[-2].examples] == [5]
 
 
 ONLY_FOR_POSITIVE = {

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from support import host_only, may_loop
+from support import host_only, may_loop, may_loop_in_torch
 
 from treevmap import cond, explain, grad, kernel, map_over, scan, vmap
 from treevmap.runtime.installs import EXPLAIN
@@ -66,7 +66,7 @@ def test_a_loop_names_its_cause_in_later_chunks_and_calls():
 
 
 @host_only
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@may_loop_in_torch
 @pytest.mark.parametrize(
     ("op", "word"),
     [

@@ -108,6 +108,7 @@ RECURRENT = {
 
 
 @pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_recurrent_layers_in_strict_mode(name):
     net, shape = RECURRENT[name](), (2, 3) if name == "cell" else (5, 2, 3)
     check(lambda x: net(x)[0], lambda n: [torch.randn(n, *shape)])
@@ -372,7 +373,7 @@ def test_histc_on_the_edges_of_bins():
         assert_close(vmap(lambda r, ends=ends: r.histc(7, *ends))(x[None])[0], x.histc(7, *ends))
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@may_loop_in_torch
 @pytest.mark.parametrize(
     "func",
     [

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_same
-from support import counted, host_only, identity, needs_torchscript
+from support import counted, host_only, identity, may_loop_in_torch, needs_torchscript
 from tensordict import TensorDict, lazy_stack
 from torch import nn
 from torch.testing import assert_close
@@ -529,7 +529,7 @@ def test_writes_of_a_stream_that_torch_does_not_count(make, context, mode):
 @host_only
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@may_loop_in_torch
 def test_a_stream_that_repeats_a_sparse_tensor(layout):
     def stream():
         matrix = torch.eye(2).to_sparse(layout=layout)

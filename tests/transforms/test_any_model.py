@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import loop, stack, take
-from support import auto, counted, host_only, may_loop
+from support import auto, counted, host_only, may_loop, may_loop_in_torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import treevmap
 from treevmap.core.events import listening
 
-hidden_loop = pytest.mark.filterwarnings("ignore:There is a performance drop")
+hidden_loop = may_loop_in_torch
 # transformers and TorchRL use it when they are imported.
 uses_torchscript = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, _disabled_torch_function_impl, _storage_Use_Count
-from torch._C._autograd import CreationMeta, _set_creation_meta
+from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.compiler import is_compiling
 
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
@@ -199,6 +199,5 @@ reshaped = torch.ops.aten._unsafe_view.default  # a view, but a new tensor in au
 
 def is_view_from_no_grad(tensor: Tensor) -> bool:
     """No gradient passes it, and once its base is written to, autograd refuses to look at it."""
-    autograd: Any = torch._C._autograd
-    is_view = tensor._is_view()
-    return is_view and autograd._get_creation_meta(tensor) == autograd.CreationMeta.NO_GRAD_MODE
+    with DisableTorchFunction():
+        return tensor._is_view() and _get_creation_meta(tensor) == CreationMeta.NO_GRAD_MODE
