@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import host_only, may_loop
+from tensordict import TensorDict, tensorclass
 from torch import nn
 from torch.linalg import LinAlgError, cholesky
 
@@ -44,6 +45,14 @@ def with_locals(m):
     return parts[0]
 
 
+def look_alikes(m):
+    m = m.clone()
+    m[0, 1] = 0
+    seen = set()
+    seen.add(next(nn.Identity().modules()))
+    return cholesky(torch.add(m, 0).add(0))
+
+
 def reworded(m):
     try:
         return cholesky(m)
@@ -54,6 +63,7 @@ def reworded(m):
 PROGRAMS = {
     "plain": cholesky,
     "locals": with_locals,
+    "look-alikes of side effects": look_alikes,
     "reworded": reworded,
     "branch": lambda m: cond(m[0, 0] < 5, cholesky, torch.neg, m),
     "raise in a branch": lambda m: cond(m[0, 0] < 0, refuse, torch.neg, m),
@@ -171,6 +181,55 @@ def test_side_effects_are_not_repeated(effect, capsys):
     torch.set_rng_state(state)
     torch.rand(8 if effect == "draw" else 0)
     assert torch.get_rng_state().equal(reached)
+
+
+@pytest.mark.parametrize("effect", ["alias", "loop", "bound", "set", "deque", "part", "kept"])
+def test_indirect_side_effects_are_not_repeated(effect):
+    log, seen, queue, kept = [], set(), collections.deque(), {"runs": 0}
+    logs, push = {"main": log}, log.append
+
+    def by_alias(example):
+        main = logs["main"]
+        main.append(1)
+
+    def in_a_loop(example):
+        for each in logs.values():
+            each.append(1)
+
+    def keep(example):
+        kept.update(runs=kept["runs"] + 1, last=example["m"])
+
+    act = {
+        "alias": by_alias,
+        "loop": in_a_loop,
+        "bound": lambda example: push(1),
+        "set": lambda example: seen.add(len(seen)),
+        "deque": lambda example: queue.appendleft(1),
+        "part": lambda example: logs["main"].append(1),
+        "kept": keep,
+    }[effect]
+    (note,) = notes_of(vmap(lambda e: (act(e), cholesky(e["m"]))[1]), {"m": matrices(8, 6)})
+    assert "examples 0 to 7" in note
+    assert len(log) + len(seen) + len(queue) + kept["runs"] == 1
+
+
+@tensorclass
+class Covariance:
+    m: torch.Tensor
+
+
+def test_changing_the_examples_own_container_is_no_side_effect():
+    def by_key(example):
+        example["m"] = example["m"] * 2
+        example.update({"root": cholesky(example["m"])})
+
+    def by_field(example):
+        example.m = cholesky(example.m)
+
+    m = matrices(8, 6)
+    assert notes_of(vmap(by_key), {"m": m}) == naming(6)
+    assert notes_of(vmap(by_key), TensorDict(m=m, batch_size=[8])) == naming(6)
+    assert notes_of(vmap(by_field), Covariance(m, batch_size=[8])) == naming(6)
 
 
 def test_a_seeded_draw_is_repeated():

@@ -87,12 +87,11 @@ def _first_to_raise(program: Program, chunk: Chunk) -> tuple[int, Exception] | N
 def _error_of(program: Program, chunk: Chunk, start: int, count: int) -> Exception | None:
     # `map_over` promises a number, so it repeats side effects to find that.
     is_careful, found = program.numbers is None, None
-    guard = refusing_side_effects() if is_careful else contextlib.nullcontext()
     with warnings.catch_warnings(action="ignore"), undone() as had_effects:
         try:
             pairs = zip(chunk.tensors, program.dims, strict=True)
             tensors = [tensor.narrow(dim, start, count) for tensor, dim in pairs]
-            with guard:
+            with refusing_side_effects(tensors) if is_careful else contextlib.nullcontext():
                 Factoring(vectorized)(
                     program, Chunk(Rows(chunk.rows.start + start, count), tensors)
                 )
