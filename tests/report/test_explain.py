@@ -8,7 +8,9 @@ import pytest
 import torch
 from support import host_only, may_loop, may_loop_in_torch
 
-from treevmap import cond, explain, grad, kernel, map_over, scan, vmap
+from treevmap import cond, explain, grad, jacfwd, kernel, map_over, scan, vmap
+from treevmap.core.events import Call, Cause, Event
+from treevmap.report.table import Report
 from treevmap.runtime.installs import EXPLAIN
 
 COMPILER = functools.partial(torch.compile, backend="eager")
@@ -135,7 +137,20 @@ def test_map_over_and_inner_maps():
 
     text = report_of(map_over, outer, [torch.ones(2 + n % 2) for n in range(6)])
     assert re.search(r"map_over\(outer\).*\n  1 call, 6 examples, 2 chunks, 2 runs", text)
-    assert "vmap(sin)\n  2 calls, 5 examples" in text
+    assert "vmap(sin), inside another map\n  2 calls, 5 examples" in text
+
+
+def test_a_map_of_a_map_is_not_added_to_it():
+    text = report_of(vmap(vmap(torch.sin)), torch.ones(5, 3))
+    assert "vmap(sin)\n  1 call, 5 examples" in text and "map\n  1 call, 3 examples" in text
+    assert ".py" not in report_of(vmap(jacfwd(torch.sin)), torch.ones(5, 3))
+
+
+def test_a_line_shows_the_cause_of_its_slowest_event():
+    report, call = Report(), Call(None, "vmap(f)", threading.get_ident(), is_inner=False)
+    for reason, seconds in [("first", 1), ("slowest", 3), ("last", 2)]:
+        report.add(Event("hidden loop", call, [0], Cause("f.py:1", reason), seconds))
+    assert str(report).endswith("slowest.")
 
 
 def test_it_stays_short():

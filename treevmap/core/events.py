@@ -35,6 +35,7 @@ class Call:
     func: object
     title: str
     thread: int  # that made the outermost call. A device's backward pass runs on another
+    is_inner: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,8 @@ def as_one_call(func: object, title: str, work: Callable[[], object]) -> object:
     outer, start = current_frame().call, time.perf_counter()
 
     def told() -> object:
-        current_frame().call = Call(func, title, outer.thread if outer else threading.get_ident())
+        thread = outer.thread if outer else threading.get_ident()
+        current_frame().call = Call(func, title, thread, is_inner=outer is not None)
         try:
             return work()
         finally:

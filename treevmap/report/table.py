@@ -10,22 +10,26 @@ from dataclasses import dataclass, field
 
 from treevmap.core.errors import shorten
 from treevmap.core.events import Call, Cause, Event
+from treevmap.runtime.lines import is_user_file
 
 _MOST_SHOWN = 8  # functions, and lines for each
 
 
 @dataclass
 class _Total:
-    cause: Cause  # of the first such event
+    cause: Cause  # of the slowest such event, since one line can run several ops
     count: int = 0
     examples: int = 0
     seconds: float | None = None
+    slowest: float = 0
 
     def add(self, event: Event) -> None:
         self.count += 1
         self.examples += len(event.examples)
         if event.seconds is not None:
             self.seconds = (self.seconds or 0) + event.seconds
+            if event.seconds > self.slowest:
+                self.cause, self.slowest = event.cause, event.seconds
 
 
 @dataclass
@@ -66,7 +70,8 @@ class Report:
         call, kind, numbers = event.call, event.kind, event.examples
         if call is None or call.thread != self._thread:
             return
-        function = self._functions[f"{call.title}{_defined_at(call.func)}"]
+        where = ", inside another map" * call.is_inner  # whose time includes this one's
+        function = self._functions[f"{call.title}{_defined_at(call.func)}{where}"]
         function.counts[kind] += 1
         if kind == "chunk" and numbers:  # ragged examples are in two: the call's, and their group's
             first, end = self._spans.get(call, (numbers[0], 0))
@@ -91,7 +96,9 @@ def _defined_at(func: object) -> str:
     while isinstance(func, functools.partial):
         func = func.func
     code = getattr(inspect.unwrap(func), "__code__", None)  # type: ignore[arg-type]
-    return "" if code is None else f" at {_short(code.co_filename)}:{code.co_firstlineno}"
+    if code is None or not is_user_file(code.co_filename):
+        return ""
+    return f" at {_short(code.co_filename)}:{code.co_firstlineno}"
 
 
 def _short(place: str) -> str:

@@ -191,7 +191,8 @@ class _Run:
             return results
         except Unexpected:
             reason = "Python reads a value that differs between examples, or a divisor is zero"
-            self.recorder.refusal = Stop(self.recorder.first_read or user_line(), reason)
+            remedy = "Branch with treevmap.cond or torch.where."
+            self.recorder.refusal = Stop(self.recorder.first_read or user_line(), reason, remedy)
             raise
         except Exception as error:
             if self.recorder.first_flow and not is_out_of_memory(error):

@@ -40,7 +40,9 @@ class Product:
 
     def dense(self) -> Tensor:
         if self.values is None:
-            size = f"it takes {self.size * self.dtype.itemsize / 2**20:.3g} MiB"
+            size = (
+                f"a gradient is built in full, as {self.size * self.dtype.itemsize / 2**20:.3g} MiB"
+            )
             with timed("dense gradient", Cause("", size, _STAY_FACTORED)):
                 self.values, self.content = _memory(self._built().to(self.dtype)), None
             if self.taken is not None:
