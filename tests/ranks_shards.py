@@ -438,10 +438,12 @@ def other_placements_are_left_to_dtensor():
     check(vmap(torch.matmul, (0, None), mode="loop")(placed(x, 0), columns), x @ w)
     for options in ({}, {"mode": "auto"}, {"mode": "loop"}, {"compile": quick_compiler}):
         with runs_again():
-            check(vmap(lambda r: r @ columns, **options)(placed(x, 0)), x @ w)
+            check(vmap(lambda r: (r[:, None] * columns).sum(0), **options)(placed(x, 0)), x @ w)
     weight = torch.ones((), requires_grad=True)
     with pytest.raises(RuntimeError, match="cannot be undone"):
-        vmap(lambda r: (weight.backward(), r @ columns), mode="loop")(placed(x, 0))
+        vmap(lambda r: (weight.backward(), (r[:, None] * columns).sum(0)), mode="loop")(
+            placed(x, 0)
+        )
     with pytest.raises(RuntimeError, match=r"not run shard by shard, as b has placements"):
         vmap(lambda a, b, c: a + b + c)(placed(x, 0), placed(x, 1), x)
     with pytest.raises(ValueError, match=r"r is a sharded DTensor.*Leave out group="):
@@ -454,5 +456,7 @@ def other_placements_are_left_to_dtensor():
         check(vmap(lambda r: r.add_(1).sum(), **options)(rows), (x + 1).sum(1))
         check(rows, x + 1)
     with runs_again():
-        vmap(lambda r: r.add_(1) @ columns, mode="loop")(rows := placed(x.clone(), 0))
+        vmap(lambda r: (r.add_(1)[:, None] * columns).sum(0), mode="loop")(
+            rows := placed(x.clone(), 0)
+        )
     check(rows, x + 1)

@@ -51,6 +51,7 @@ needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
 )
 
+IS_OLD_TORCH = torch.__version__ < "2.13"
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # the default device of the whole suite
 host_only = pytest.mark.skipif(DEVICE != "cpu", reason="it is about tensors on the host")
 not_simulated = pytest.mark.skipif(DEVICE == "sim", reason="the simulated device lacks this")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import host_only, may_loop
+from support import IS_OLD_TORCH, host_only, may_loop
 from tensordict import TensorDict, tensorclass
 from torch import nn
 from torch.linalg import LinAlgError, cholesky
@@ -105,6 +105,8 @@ def test_a_member_of_an_ensemble():
 @pytest.mark.parametrize("name", ["plain", "scan", "branch"])
 @pytest.mark.parametrize("mode", ["strict", "auto"])
 def test_compiled_code(name, mode):
+    if IS_OLD_TORCH and (name, mode) == ("plain", "strict"):
+        pytest.skip("this torch drops the check of a factorization from compiled code")
     mapped = vmap(PROGRAMS[name], chunk_size=5, mode=mode, compile=COMPILER)
     assert notes_of(mapped, matrices(10, 7)) == naming(7)
 

@@ -11,7 +11,7 @@ import simulated
 import torch
 from flow_programs import OURS, PYTHON, python_scan
 from oracle import assert_same, loop
-from support import DEVICE, counted, host_only, quick_compiler
+from support import DEVICE, IS_OLD_TORCH, counted, host_only, quick_compiler
 from tensordict import TensorDict, tensorclass
 from torch import nn
 from torch.testing import assert_close
@@ -538,7 +538,10 @@ def test_a_sparse_gradient_is_not_compiled():
 @pytest.mark.parametrize(
     "op",
     [
-        lambda x: x.view(torch.int32),
+        pytest.param(
+            lambda x: x.view(torch.int32),
+            marks=pytest.mark.skipif(IS_OLD_TORCH, reason="it has no batching rule"),
+        ),
         lambda x: (x * 3).to(torch.uint8).any(),
         lambda x: nn.functional.one_hot(x.argmax(), 3),
     ],

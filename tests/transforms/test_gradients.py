@@ -153,3 +153,12 @@ def test_a_weight_that_two_modules_share_has_its_whole_gradient_in_both():
     got = treevmap.grad(lambda pair: loss(nn.Sequential(*pair), x))([a, b])
     want = by_autograd(nn.Sequential(a, b), x)["0.weight"]
     assert_close([got[0]["weight"], got[1]["weight"]], [want, want])
+
+
+def test_derivatives_under_inference_mode():
+    x = torch.randn(3)
+    with torch.inference_mode():
+        assert_close(treevmap.grad(lambda v: v.sin().sum())(x), x.cos())
+        assert_close(treevmap.jvp(torch.sin, (x,), (torch.ones(3),))[1], x.cos())
+        for jacobian in (treevmap.jacrev, treevmap.jacfwd):
+            assert_close(jacobian(torch.sin)(x), x.cos().diag())

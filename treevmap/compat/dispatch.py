@@ -165,3 +165,9 @@ def only_function_modes(modes: Sequence[object]) -> Iterator[None]:
         finally:
             while torch._C._len_torch_function_stack():
                 torch._C._pop_torch_function_stack()
+
+
+def snapshots_allowed() -> contextlib.AbstractContextManager[None]:
+    """Without it, torch 2.11 fails if a kernel turns transforms off under a dispatch mode."""
+    key = torch._C.DispatchKey.PythonTLSSnapshot
+    return torch._C._SetExcludeDispatchKeyGuard(key, False)

@@ -20,3 +20,5 @@ REENTRANT_CHECKPOINT = checkpoint, "CheckpointFunction"
 OTHER_CHECKPOINT = checkpoint, "_checkpoint_without_reentrant_generator"
 ARGUMENTS_OF_VMAP_RULE = autograd_function, "unwrap_batched"
 TEXT_OF_WRAPPER = torch._tensor_str, "_functorch_wrapper_str_intern"  # repr of a mapped tensor
+# Older checkpoints keep their inputs on the node of a Function, which a transform hides.
+CHECKPOINTS_UNDER_TRANSFORMS = not hasattr(checkpoint, "_NoopSaveInputs")

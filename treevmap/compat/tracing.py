@@ -14,6 +14,7 @@ from torch._C._dynamo.eval_frame import (
 F = TypeVar("F", bound=Callable[..., Any])
 
 DYNAMO_LISTS_ATTRIBUTES = torch.__version__ >= "2.13"  # whether it can trace obj.__dict__.items()
+DYNAMO_READS_GRAD = torch.__version__ >= "2.13"  # whether it can trace `.grad` of a mapped tensor
 
 # True in eager code after a graph break, where Dynamo would compile each callee on its own.
 dynamo_is_waiting = get_eval_frame_callback

@@ -63,8 +63,23 @@ wrap_for_grad, unwrap_for_grad = _wrap_for_grad, _unwrap_for_grad
 @contextlib.contextmanager
 def gradient_level() -> Iterator[int]:
     """A level as `torch.func.grad` opens it, but one that allows `requires_grad_()`."""
-    with grad_increment_nesting() as number, enable_inplace_requires_grad(True):
-        yield number
+    with (
+        outside_inference_mode(),
+        grad_increment_nesting() as n,
+        enable_inplace_requires_grad(True),
+    ):
+        yield n
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """In it, torch before 2.13 gives zeros for every derivative. The grad mode stays as it is."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    is_enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
+        yield
 
 
 def derivative_modes() -> str:

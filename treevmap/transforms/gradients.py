@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from treevmap.api import Randomness, vmap
 from treevmap.compat.graph import gradient_hooks
 from treevmap.compat.tracing import break_graph, constant_while_tracing
-from treevmap.compat.transforms import is_batchedtensor
+from treevmap.compat.transforms import is_batchedtensor, outside_inference_mode
 from treevmap.compat.wording import forbids_draws, is_refusal_of_vmap, needs_storage
 from treevmap.core.errors import Problem, forget_examples
 from treevmap.core.names import title_of
@@ -195,7 +195,8 @@ def jvp(
         flat = _Flat(lifted, _differentiable)
         pair = tuple(flat.inputs.tensors), tuple(flat.inputs.matched(tangents, "tangents"))
         push = functools.partial(torch.func.jvp, flat, *pair, strict=strict, has_aux=True)
-        outputs, pushed, aux = push() if is_compiling() else with_rules(push)  # type: ignore[misc]
+        run: Any = push if is_compiling() else lambda: with_rules(outside_inference_mode()(push))
+        outputs, pushed, aux = run()
         return flat.with_aux((flat.value(outputs, aux), flat.outputs.of_derivatives(pushed)), aux)
 
     result: tuple[Any, ...] = _transform("jvp", func, _all(primals), has_aux, apply)(*primals)
@@ -302,6 +303,7 @@ def jacfwd(
         def push(units: list[Tensor]) -> Any:
             return torch.func.jvp(flat, inputs, tuple(units), has_aux=True)[1:]
 
+        push = push if is_compiling() else outside_inference_mode()(push)
         columns, aux = _over_basis(inputs, push, randomness=randomness, chunk_size=chunk_size)
         blocks = [
             [

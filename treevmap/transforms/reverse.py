@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.graph import leads_to_other_leaves
+from treevmap.compat.replaceable import CHECKPOINTS_UNDER_TRANSFORMS
 from treevmap.compat.tensors import is_dense, requires_grad
 from treevmap.compat.transforms import (
     current_level,
@@ -131,7 +132,10 @@ class _Leveled(Derivative):
         return unwrap_for_grad(tensor, self.level)
 
     def can_recompute(self) -> bool:
-        return self.is_last and not self.pulls_later and current_level() == self.level
+        is_innermost = current_level() == self.level
+        return (
+            self.is_last and not self.pulls_later and is_innermost and CHECKPOINTS_UNDER_TRANSFORMS
+        )
 
 
 def _with_derivative(work: Callable[[Derivative], T], tree: Tree, pulls_later: bool) -> T:

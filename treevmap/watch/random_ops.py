@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import DispatchKeySet
 
-from treevmap.compat.dispatch import no_function_modes
+from treevmap.compat.dispatch import no_function_modes, snapshots_allowed
 from treevmap.compat.operators import (
     AT_EACH_VMAP,
     AT_RANDOM_OPS,
@@ -85,7 +85,8 @@ def _from_stream(op: Op, args: Any, kwargs: Any) -> Any:
     """`_observe` sees an op only below vmap, where the examples have become a dim like others."""
     if (stream := current_frame().stream) is None or _source_of_draws(op, args, kwargs) is None:
         return NotImplemented
-    with excluding_keys(DispatchKeySet(key_named(AT_RANDOM_OPS)).add(key_named(AT_EACH_VMAP))):
+    ours = DispatchKeySet(key_named(AT_RANDOM_OPS)).add(key_named(AT_EACH_VMAP))
+    with excluding_keys(ours), snapshots_allowed():
         return stream.draw(op, args, kwargs)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.tensors import storage_key
+from treevmap.compat.tracing import DYNAMO_READS_GRAD
 from treevmap.core.errors import Problem, name_examples
 from treevmap.core.names import name_of, title_of
 from treevmap.core.output import Assignment, ChunkOutput, Stacked
@@ -85,7 +86,7 @@ def bind(
         arguments.keys = keys = keys_for(binding.seed, binding.randomness, leaves, size, numbers)
         if keys.index is not None:
             reader.leaf(keys.key, 0)
-    watched = watched_inputs(leaves)
+    watched = watched_inputs(leaves) if DYNAMO_READS_GRAD or not is_traced else []
     gradients = InputGradients(leaves, dims, watched, size) if watched else None
     marked = (
         leaves
@@ -149,7 +150,7 @@ class BoundFunction:
         watch: Watch | None,
         complete: Complete | None = None,
     ) -> ChunkOutput:
-        arguments, gradients = self.arguments, self.gradients
+        arguments, gradients = self.arguments, self._gradients_at(level)
         members = MemberExamples(arguments, leaves, None) if arguments.slots else None
         if watch is None:
             if gradients is not None:
@@ -173,6 +174,10 @@ class BoundFunction:
             )
         )
 
+    def _gradients_at(self, level: Level) -> InputGradients | None:
+        """Where Dynamo cannot trace `.grad`, a function that uses it runs eagerly anyway."""
+        return self.gradients if DYNAMO_READS_GRAD or not level.is_traced else None
+
     def _output(
         self,
         value: object,
@@ -181,7 +186,7 @@ class BoundFunction:
         rows: Rows,
         level: Level,
     ) -> ChunkOutput:
-        gradients, binding = self.gradients, self.binding
+        gradients, binding = self._gradients_at(level), self.binding
         assignments: Sequence[Assignment] = (
             () if gradients is None else gradients.assigned(leaves, level, rows)
         )
