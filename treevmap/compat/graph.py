@@ -54,7 +54,11 @@ def is_custom_node(node: object) -> bool:
 
 
 def has_setup_context(function: Any) -> bool:
-    return function.setup_context is not _SingleLevelFunction.setup_context
+    """Not by the attribute, which on the newest torch we answer for as long as we watch."""
+    classes = {*function.__mro__} - {*torch.autograd.Function.__mro__}
+    found = [vars(cls)["setup_context"] for cls in classes if "setup_context" in vars(cls)]
+    default = _SingleLevelFunction.setup_context
+    return any(getattr(method, "__func__", method) is not default for method in found)
 
 
 def is_formula_of_op(function: type) -> bool:

@@ -17,7 +17,8 @@ SEED_OTHER_DEVICES = torch.random, "_seed_custom_device"  # torch.manual_seed ca
 BUFFER_HOOKS = module, "_global_buffer_registration_hooks"
 SCRIPT_CALLS = (torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")
 REENTRANT_CHECKPOINT = checkpoint, "CheckpointFunction"
-OTHER_CHECKPOINT = checkpoint, "_checkpoint_without_reentrant_generator"
+_STEPS = "_checkpoint_without_reentrant_generator"  # the newest torch has moved its body
+OTHER_CHECKPOINT = checkpoint, f"{_STEPS}_impl" if hasattr(checkpoint, f"{_STEPS}_impl") else _STEPS
 ARGUMENTS_OF_VMAP_RULE = autograd_function, "unwrap_batched"
 TEXT_OF_WRAPPER = torch._tensor_str, "_functorch_wrapper_str_intern"  # repr of a mapped tensor
 # Older checkpoints keep their inputs on the node of a Function, which a transform hides.

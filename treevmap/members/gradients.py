@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.graph import after_backward
-from treevmap.compat.tensors import is_dense, version
+from treevmap.compat.tensors import is_dense, is_view_from_no_grad, version
 from treevmap.compat.transforms import current_level
 from treevmap.core.output import Assignment
 from treevmap.core.rows import Rows
@@ -55,6 +55,11 @@ class InputGradients:
         self, of_members: Collection[int], leaves: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         """Like `give`. The weights at `of_members` also follow a backward pass."""
+        leaves = [*leaves]
+        for index in self.index_of:
+            if is_view_from_no_grad(view := leaves[index]):  # it may refuse to be given a `.grad`
+                alias = view.detach().requires_grad_(view.requires_grad)
+                leaves = [alias if leaf is view else leaf for leaf in leaves]
         self.give(leaves)
         for index in self.index_of:
             vars(leaves[index])[_GIVEN] = True

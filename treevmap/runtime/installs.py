@@ -4,6 +4,7 @@ The file that needs a kernel or a replaced name adds it to a row, with `@ROW.par
 """
 
 import contextlib
+import inspect
 import threading
 import warnings
 from collections.abc import Callable
@@ -86,7 +87,7 @@ class Install:
 
     def replace(self, place: tuple[object, str], make: Callable[[Any], object]) -> None:
         """Set the attribute at `place` to `make(original)`."""
-        original = self.originals[place] = vars(place[0])[place[1]]
+        original = self.originals[place] = inspect.getattr_static(*place)
         setattr(*place, make(original))
 
 

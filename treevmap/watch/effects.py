@@ -5,6 +5,7 @@ import contextlib
 import dis
 import functools
 import itertools
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ _METHODS |= {"appendleft", "setdefault", "discard"}
 _COLLECTIONS, _CHANGING = (list, dict, set, collections.deque), {*_METHODS, "add"}
 _FETCHES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "BINARY_SUBSCR", "FOR_ITER")
 _PADDING = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
+_JOINED = re.compile("(.+)_((?:LOAD|STORE)_FAST.*)")
 _BUILTINS = {"print", "write", "input", "random", "getrandbits"}
 
 
@@ -47,6 +49,22 @@ def _start(step: dis.Instruction) -> object:
     return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
+def _steps_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """Python 3.13 joins two steps on locals into one, which has only the first's position."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
+    loads = {_start(step) for step in steps if step.opname.startswith("LOAD_")}
+    for index, step in enumerate(steps):
+        if not (joined := _JOINED.fullmatch(step.opname)):
+            yield step
+            continue
+        # The second is the name that a later step starts at, if no other load starts there.
+        later = (s for s in steps[index:] if "ATTR" in s.opname or s.opname in _STORES)
+        user = next(later, step)
+        positions = None if _start(user) in loads else user.positions
+        yield step._replace(opname=joined[1], argval=step.argval[0])
+        yield step._replace(opname=joined[2], argval=step.argval[1], positions=positions)
+
+
 def _own_names(code: CodeType, steps: list[dis.Instruction]) -> set[str]:
     """Its locals, but for parameters and for those that it binds to an existing object."""
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -64,7 +82,7 @@ def _read(code: CodeType) -> _Reading | None:
     """None for the code of a library."""
     if not is_user_file(code.co_filename) or code.co_filename.startswith((*_LIBRARIES, "<frozen")):
         return None
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
+    steps = [*_steps_of(code)]
     own, reading = _own_names(code, steps), _Reading([], set())
     # The steps of `a.b[c]` or `a.b(c)` all start at the same place in the source as the name `a`.
     chains: dict[object, list[dis.Instruction]] = collections.defaultdict(list)

@@ -92,7 +92,7 @@ class Reduction(Reduced):
     def _checked(cls, rows: Tensor) -> Tensor:
         try:
             return cls.by_torch(rows)
-        except (RuntimeError, IndexError) as error:
+        except (RuntimeError, IndexError, TypeError) as error:
             raise _refusal(cls.name, error) from None
 
     def merged(self, other: "Reduction") -> Self:
