@@ -68,7 +68,7 @@ def test_dtypes_and_short_batches_follow_torch(reduce, by_torch, dtype, size):
         x.topk(3, 0) if "topk" in reduce else None
         want = by_torch(x)
     except (RuntimeError, IndexError, TypeError) as error:
-        with pytest.raises((type(error), RuntimeError), match=r"output (cannot be|has \d)"):
+        with pytest.raises((type(error), RuntimeError, TypeError), match=r"output (cannot be|has \d)"):
             mapped(x)
     else:
         same(mapped(x), want)

@@ -531,6 +531,9 @@ def test_writes_of_a_stream_that_torch_does_not_count(make, context, mode):
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 @may_loop_in_torch
 def test_a_stream_that_repeats_a_sparse_tensor(layout):
+    if layout is torch.sparse_coo and torch.__version__ >= "2.16":
+        pytest.skip("to_dense fails there under any vmap")
+
     def stream():
         matrix = torch.eye(2).to_sparse(layout=layout)
         for factor in (1, 1, 2):
