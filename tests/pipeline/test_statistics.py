@@ -68,7 +68,9 @@ def test_dtypes_and_short_batches_follow_torch(reduce, by_torch, dtype, size):
         x.topk(3, 0) if "topk" in reduce else None
         want = by_torch(x)
     except (RuntimeError, IndexError, TypeError) as error:
-        with pytest.raises((type(error), RuntimeError, TypeError), match=r"output (cannot be|has \d)"):
+        with pytest.raises(
+            (type(error), RuntimeError, TypeError), match=r"output (cannot be|has \d)"
+        ):
             mapped(x)
     else:
         same(mapped(x), want)
@@ -134,3 +136,9 @@ def test_refusals():
         topk(-1)
     with pytest.raises(ValueError, match=r"or treevmap\.topk\(k\), not 'topk'"):
         vmap(identity, reduce="topk")
+
+
+def test_many_ties_go_to_the_earliest_examples():
+    x = (torch.arange(50_000) % 3).float()
+    for largest, want in ((True, [2, 5, 8]), (False, [0, 3, 6])):
+        assert vmap(identity, reduce=topk(3, largest))(x).indices.tolist() == want

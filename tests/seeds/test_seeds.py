@@ -354,3 +354,29 @@ def test_seeding_after_a_random_branch():
         lambda x: (func(x), torch.manual_seed(2), torch.rand(()))[2], 0, 0, "different"
     )
     assert len(reseeding(torch.zeros(40)).unique()) == 1
+
+
+def test_branches_loops_and_inner_maps_in_a_row_draw_apart():
+    def draw(*_):
+        return torch.rand(1, dtype=torch.float64)
+
+    def func(x):
+        branches = [treevmap.cond(x > 0, draw, draw) for _ in range(2)]
+        loops = [treevmap.scan(lambda c, _: (c, draw()), x, length=1)[1][0] for _ in range(2)]
+        maps = [vmap(draw, batch_size=1)()[0] for _ in range(2)]
+        return torch.cat([*branches, *loops, *maps])
+
+    assert len(vmap(func, seed=0)(torch.tensor([1.0, -1, 1])).unique()) == 18
+
+
+def test_a_call_that_draws_before_it_fills_a_shared_tensor():
+    def func():
+        return noise_then_fill(torch.zeros(3))
+
+    def noise_then_fill(x):
+        if torch.overrides.has_torch_function((x,)):  # to a mode it is one call, like torch's own
+            return torch.overrides.handle_torch_function(noise_then_fill, (x,), x)
+        return torch.rand(3) + torch.empty_like(x).uniform_()
+
+    strict, looped = (vmap(func, batch_size=4, seed=0, mode=m)() for m in ("strict", "loop"))
+    assert strict.equal(looped)
