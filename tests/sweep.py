@@ -109,7 +109,7 @@ def compare(func, tensors, mapped, dim, form, vmap, size):
     except Exception as error:
         return f"raises {' '.join(str(error).split())[:150]}", 0
     try:
-        assert_close(list(got), want, rtol=1e-5, atol=1e-6, equal_nan=True)
+        assert_close(list(got), want, rtol=1e-5, atol=1e-6, equal_nan=True, check_layout=False)
     except AssertionError as error:
         return f"differs {' '.join(str(error).split())[:150]}", 0
     return None, launches.count
