@@ -77,7 +77,7 @@ def race(workload: Workload, device: str, untouched: Any = None) -> dict[str, Ti
     estimates = {}
     for name, run in workload.contenders.items():
         torch.testing.assert_close(comparable(run()), want, **tolerance)
-        estimates[name] = min(time_of(name, 1) for _ in range(1 + name.endswith("torch.vmap")))
+        estimates[name] = min(time_of(name, 1) for _ in range(1 + str(name).endswith("torch.vmap")))
     del want
     timings = {name: Timing() for name in workload.contenders}
     for number in range(ROUNDS):
