@@ -68,7 +68,7 @@ def race(workload: Workload, device: str, untouched: Any = None) -> dict[str, Ti
     """
 
     def time_of(name: str, repeats: int) -> float:
-        if name.endswith("torch.vmap"):
+        if str(name).endswith("torch.vmap"):
             return untouched(workload.title, name, repeats)
         return seconds(workload.contenders[name], repeats, device)
 
