@@ -9,7 +9,7 @@ import torch
 from support import identity
 from torch import nn
 
-from treevmap import OutputMismatchError, register, vmap
+from treevmap import OutputMismatchError, register, stack, vmap
 
 X = torch.zeros(4, 3)
 
@@ -58,6 +58,7 @@ def test_size_error_groups_paths_and_gives_dims_that_work():
         ((0, 0), [X, object()], "no tensor to map"),
         (0, [X, nn.Linear(4, 4)], "action is a single Linear module.*ModuleList"),
         (0, [X, nn.ReLU()], "single ReLU module"),
+        ((0, 1), [X, stack([nn.Linear(4, 4) for _ in X])], "stack, and its only dim is 0"),
         (0, [X, {"a": {X}}], r"action\['a'\] is a set whose tensors cannot be reached"),
         (0, [X, iter([X])], "cannot be reached"),
         (0, [X, range(4)], "action is a range of numbers"),

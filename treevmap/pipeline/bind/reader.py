@@ -35,7 +35,8 @@ class Reader(Flattener):
         if isinstance(value, nn.Module):
             raise Problem(
                 f"is a single {type(value).__name__} module, which has no batch dim. "
-                f"A batch of modules is an nn.ModuleList. {self.remedy}"
+                "A batch of modules is an nn.ModuleList or the result of treevmap.stack, and its "
+                f"only dim is 0. {self.remedy}"
             )
 
     def match_within(
