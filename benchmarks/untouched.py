@@ -16,6 +16,7 @@ def _serve(connection, workloads, device):
         torch.set_default_device(device)
     torch.manual_seed(0)
     remaining, workload = iter(workloads()), None
+    connection.send("ready")
     while (request := connection.recv()) is not None:
         title, name, repeats = request
         while workload is None or workload.title != title:
@@ -33,6 +34,7 @@ def untouched(workloads, device):
     process = context.Process(target=_serve, args=(theirs, workloads, device), daemon=True)
     process.start()
     theirs.close()
+    ours.recv()  # its imports would take a core from the first workload
 
     def timer(*request):
         ours.send(request)
