@@ -110,10 +110,9 @@ def test_a_compiled_graph_that_raises_leaves_the_rules_off():
     table = torch.ones(3)
     compiled = torch.compile(vmap(lambda i: table.gather(0, i)), backend="eager", fullgraph=True)
     assert_close(compiled(torch.tensor([[0], [1]])), torch.ones(2, 1))
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="index 9 is out of bounds"):
         compiled(torch.tensor([[0], [9]]))
-    while torch._C._functorch.maybe_current_level():  # torch's graph leaves its level open
-        torch._C._functorch._vmap_decrement_nesting()
+    assert torch._C._functorch.maybe_current_level() is None
     assert not rules_are_on()
 
 

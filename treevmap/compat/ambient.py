@@ -36,7 +36,10 @@ saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while D
 # keys that are excluded.
 AmbientState = tuple[bool, int, Sequence[object], int, object, bool, torch.DispatchKeySet]
 
-_LEAVE = {  # torch's one function for leaving any transform leaves two at a time in 2.11
+# The place of torch's own `leave_transforms`. In 2.11 it leaves two at a time, and then fails.
+TORCH_LEAVE = (torch._C._functorch, "pop_dynamic_layer_stack_and_undo_to_depth")
+TORCH_LEAVE_WORKS = torch.__version__ >= "2.13"
+_LEAVE = {
     TransformType.Vmap: _vmap_decrement_nesting,
     TransformType.Grad: _grad_decrement_nesting,
     TransformType.Jvp: _jvp_decrement_nesting,
@@ -63,6 +66,12 @@ def ambient_state() -> AmbientState:
     )
 
 
+def leave_transforms(depth: int) -> None:
+    """End the innermost transforms until `depth` are left."""
+    while get_dynamic_layer_stack_depth() > depth:
+        _LEAVE[peek_interpreter_stack().key()]()
+
+
 def restore_ambient_state(state: AmbientState, *errors: BaseException) -> None:
     # Contexts that were cut short would otherwise undo themselves later, when they are freed.
     frames = [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -75,8 +84,7 @@ def restore_ambient_state(state: AmbientState, *errors: BaseException) -> None:
     )
     if _is_torch_function_all_disabled() and not overrides_off:
         _overrides_on.__exit__(None, None, None)
-    while get_dynamic_layer_stack_depth() > transforms:
-        _LEAVE[peek_interpreter_stack().key()]()
+    leave_transforms(transforms)
     for key in _TRANSFORM_KEYS:  # a guard that was freed just now may have brought them back
         torch._C._dispatch_tls_set_dispatch_key_included(key, transforms > 0)
     while _len_torch_function_stack():

@@ -132,10 +132,12 @@ GRAD_WITHOUT_GRAPH = Install(
     why="`torch.func.grad` would keep a graph that nothing can use",
     stays=False,
 )
-TRACED_FUNCTIONS = Install(
-    what="The method by which Dynamo traces `Function.apply`",
+DYNAMO = Install(
+    what="The method by which Dynamo traces `Function.apply`, "
+    "and before torch 2.13 its cleanup of levels",
     when="From the first map that Dynamo traces",
-    why="A Function of mapped tensors would lose its backward",
+    why="A Function of mapped tensors would lose its backward; "
+    "a graph that raises would hide its error",
 )
 PATCH = Install(
     what="The function behind every `torch.vmap`",
@@ -157,7 +159,7 @@ TABLE = (
     AUTOCAST,
     HIDDEN_CALLS,
     GRAD_WITHOUT_GRAPH,
-    TRACED_FUNCTIONS,
+    DYNAMO,
     PATCH,
     EXPLAIN,
 )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
+from treevmap.compat.ambient import TORCH_LEAVE, TORCH_LEAVE_WORKS, leave_transforms
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.operators import ABOVE_TRANSFORMS, Op, key_named, twin_for_numbers
 from treevmap.compat.threads import has_thread_value, set_thread_value, thread_value
@@ -23,7 +24,7 @@ from treevmap.compat.tracing import (
 )
 from treevmap.compat.transforms import is_wrapped, physical, watch_top_level
 from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import RULES, TRACED_FUNCTIONS, Install
+from treevmap.runtime.installs import DYNAMO, RULES, Install
 
 Test = Callable[[Any, Any], bool]  # of an op's args and kwargs
 Handler = Callable[[Op, Any, Any], Any]
@@ -65,17 +66,18 @@ def mark_trace() -> None:
     """
     if not is_dynamo_compiling():
         _mark_trace()
-    elif _keep_backwards() and not is_exporting():
+    elif _prepare_for_dynamo():
         torch.ops.treevmap.mark_trace.default()
 
 
 @constant_while_tracing
-def _keep_backwards() -> bool:
-    TRACED_FUNCTIONS.install()
-    return True
+def _prepare_for_dynamo() -> bool:
+    """Whether the graph gets a mark. In traced code, torch 2.11 always says that it exports."""
+    DYNAMO.install()
+    return not is_exporting()
 
 
-@TRACED_FUNCTIONS.part
+@DYNAMO.part
 def _replace_tracing() -> None:
     """Dynamo inlines `forward` if no argument requires grad, and a mapped tensor never says so."""
 
@@ -88,7 +90,14 @@ def _replace_tracing() -> None:
 
         return call_apply
 
-    TRACED_FUNCTIONS.replace(dynamo_function_call(), keeping)
+    DYNAMO.replace(dynamo_function_call(), keeping)
+
+
+@DYNAMO.part
+def _replace_cleanup() -> None:
+    """Dynamo ends the levels of a graph that raised. If it fails to, their mark stays on."""
+    if not TORCH_LEAVE_WORKS:
+        DYNAMO.replace(TORCH_LEAVE, lambda _: never_compiled(leave_transforms))
 
 
 def _mark_trace() -> None:
