@@ -2,7 +2,6 @@
 
 import contextlib
 import dis
-import functools
 import os
 import sys
 import traceback
@@ -16,7 +15,6 @@ _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_CODE = os.path.dirname(torch.__file__) + os.sep
 
 
-@functools.cache
 def is_user_file(filename: str) -> bool:
     return not filename.startswith((_OWN_CODE, _TORCH_CODE, contextlib.__file__))
 
