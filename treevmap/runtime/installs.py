@@ -87,8 +87,10 @@ class Install:
 
     def replace(self, place: tuple[object, str], make: Callable[[Any], object]) -> None:
         """Set the attribute at `place` to `make(original)`."""
-        original = self.originals[place] = inspect.getattr_static(*place)
-        setattr(*place, make(original))
+        owner, name = place
+        own = vars(owner)  # getattr_static is slow, and some rows go in anew for each branch
+        self.originals[place] = own[name] if name in own else inspect.getattr_static(owner, name)
+        setattr(owner, name, make(self.originals[place]))
 
 
 RULES = Install(
