@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import treevmap
+from treevmap.compat import check
 
 PACKAGE = Path(treevmap.__file__).parent
 SOURCES = {
@@ -103,9 +106,63 @@ def test_every_public_function_has_an_example():
 
 
 def test_a_missing_private_name_says_which_versions_work():
-    program = "import torch; del torch._C._functorch._unwrap_batched; import treevmap"
+    program = "import torch; del torch._C._swap_tensor_impl; import treevmap"
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
-    assert "ImportError" in error and "works with torch 2.11 to 2.16" in error
+    assert "ImportError" in error and "torch._C._swap_tensor_impl" in error
+    assert "works with torch 2.11 to 2.16" in error
+
+
+def private_names_in_functions():
+    """Read from the syntax, whereas the check reads bytecode. Import fetches all other names."""
+    for module, source in SOURCES.items():
+        if layer_of(module) != "compat" or module == check.__name__:
+            continue
+        kinds = ast.FunctionDef, ast.Lambda
+        for function in [n for n in ast.walk(ast.parse(source)) if isinstance(n, kinds)]:
+            for node in ast.walk(function):
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                    if re.match("_[a-zA-Z]", node.attr) and repr(node.attr) not in ast.unparse(
+                        function
+                    ):
+                        yield ast.unparse(node)
+                elif isinstance(node, ast.ImportFrom) and "._" in node.module:
+                    yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_every_private_name_is_checked():
+    paths, attributes = check.names_in_use()
+    checked = attributes | {part for path in paths for part in path.split(".")}
+    used = {*private_names_in_functions()}
+    assert len(used) > 50
+    assert {name for name in used if name.rpartition(".")[2] not in checked} == set()
+    # If this fails for an attribute, add the class that has it to `check._owners`.
+    assert check.missing_names(with_attributes=True) == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "torch._C._current_graph_task_id",
+        "torch._functorch.apis.vmap_impl",
+        "torch._guards.TracingContext.try_get",
+        "torch.library.Library._destroy",
+        "torch.distributions.transforms._InverseTransform",
+    ],
+)
+def test_the_check_misses_no_kind_of_name(path, monkeypatch):
+    monkeypatch.delattr(path)
+    (missing,) = check.missing_names(with_attributes=True)
+    assert path.endswith(missing)
+
+
+def test_names_in_the_compiler_are_checked_without_importing_it():
+    program = (
+        "import sys, torch; from treevmap.compat.check import _exists;"
+        "names = ['_inductor.compile_fx.compile_fx', '_inductor.lowering.no_1', '_inductor.no_2'];"
+        "print(*[_exists(f'torch.{name}') for name in names], 'torch._inductor' in sys.modules)"
+    )
+    found = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert found == "True False False False\n"
 
 
 def test_no_three_files_have_one_name():

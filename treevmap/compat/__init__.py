@@ -2,19 +2,11 @@
 
 import torch
 
-try:
-    from treevmap.compat import (  # noqa: F401
-        ambient,
-        dispatch,
-        graph,
-        operators,
-        replaceable,
-        tensors,
-        tracing,
-        transforms,
-    )
-except ImportError as error:
+from treevmap.compat.check import missing_names
+
+if _missing := missing_names():
     raise ImportError(
-        f"treevmap needs a private name that torch {torch.__version__} lacks ({error}). "
-        "It works with torch 2.11 to 2.16: install one of those, or a newer treevmap."
-    ) from error
+        f"treevmap needs private names that torch {torch.__version__} lacks: "
+        f"{', '.join(_missing)}. It works with torch 2.11 to 2.16: install one of those, or a "
+        "newer treevmap."
+    )

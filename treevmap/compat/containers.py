@@ -15,7 +15,7 @@ from torch.utils._pytree import SUPPORTED_NODES as PYTREE_NODES
 __all__ = ["PYTREE_NODES"]
 
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
-_HOOK_TABLES = sorted(field for field in _MODULE_FIELDS if "_hooks" in field)
+_HOOK_TABLES = sorted(field for field in _MODULE_FIELDS if "hooks" in field)
 _CALL_HOOKS = [field for field in _HOOK_TABLES if "state_dict" not in field]
 _STORES = ("_parameters", "_buffers", "_modules")
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
