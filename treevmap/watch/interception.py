@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from treevmap.compat.containers import buffers_of
 from treevmap.compat.dispatch import FunctionMode, dispatch_modes, function_modes, without_mode
 from treevmap.compat.replaceable import (
     BIND_ARGUMENTS,
@@ -180,7 +181,17 @@ class _BufferHooks(OrderedDict[int, Any]):
         return [*self.original.values(), _tell_of_buffer]
 
 
+# A hook's handle refers only weakly to the table that it was put in, so a stand-in has to last.
+_buffer_hooks: dict[int, _BufferHooks] = {}
+
+
+def _buffer_hooks_for(original: dict[int, Any]) -> _BufferHooks:
+    return _buffer_hooks.setdefault(id(original), _BufferHooks(original))
+
+
 def _tell_of_buffer(module: nn.Module, name: str, value: object) -> None:
+    if buffers_of(module).get(name, NotImplemented) is value:
+        return
     for listener in _listening():
         listener.on_buffer(module, name)
 
@@ -191,7 +202,7 @@ def _replace_names() -> None:
     replace(HAS_SETUP_CONTEXT, _has_setup_context)
     replace(FUNCTION_CALL, _function_call)
     replace(SEED_OTHER_DEVICES, _telling_of_seeds)
-    replace(BUFFER_HOOKS, _BufferHooks)
+    replace(BUFFER_HOOKS, _buffer_hooks_for)
     for place in SCRIPT_CALLS:
         replace(place, lambda original: _watched(original, lambda script: script))
     if not isinstance(_APPLY, classmethod):  # torch 2.16
