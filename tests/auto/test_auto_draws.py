@@ -102,3 +102,11 @@ def test_seeds_set_inside(func):
 def test_the_systems_generator():
     source = random.SystemRandom()
     assert len(auto(lambda r: r + source.random())(torch.zeros(4).double()).unique()) == 4
+
+
+@may_loop
+def test_a_new_generator_without_a_seed():
+    def func(x):
+        return x + torch.rand(3, generator=new_generator())
+
+    assert_close(auto(func, randomness="different")(SIGNS), loop(func, SIGNS))

@@ -22,12 +22,12 @@ from treevmap.auto.indexing import answer_int_arguments
 from treevmap.auto.level import FirstRowLevel
 from treevmap.auto.per_row import call_per_row
 from treevmap.auto.rules import CALL_RULES, VIEWS_OR_COPIES, scalars_on_device, with_out_copied
-from treevmap.auto.seeding import RunDraws
+from treevmap.auto.seeding import RunDraws, may_be_new
 from treevmap.auto.stops import Stop, Stopped
 from treevmap.compat.ambient import saved_tensor_hooks
 from treevmap.compat.devices import autocast_is_on
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.generators import default_generator, is_default
+from treevmap.compat.generators import is_default
 from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import level_of, peeled, physical
@@ -44,11 +44,13 @@ from treevmap.seeds.stream import drawing_from
 from treevmap.watch.journal import OpaqueWrites
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.watch.random_ops import observing_draws
+from treevmap.watch.reseeding import Reseeding
 from treevmap.watch.storages import map_tensors, tensors_among
 from treevmap.watch.watcher import Supervisor, Watcher
 
 _caller = sys._getframe
 _NO_KEYWORDS: dict[str, Any] = {}
+_SEEDS = "it sets a seed"
 
 
 class Attempt(Watcher):
@@ -72,7 +74,7 @@ class Attempt(Watcher):
                 stack.enter_context(refreshing_rnn_caches())
                 stack.enter_context(frame_with(auto_runs=(*current_frame().auto_runs, context)))
                 if level.randomness == "different":
-                    context.draws = RunDraws(context.escapes, self._on_seeded, context.trusted)
+                    context.draws = RunDraws(context.escapes)
                     stack.enter_context(observing_draws(self._before_draw))
                 if context.keys is not None:
                     stack.enter_context(drawing_from(level.wrap(context.keys[0]), context.keys[1]))
@@ -80,6 +82,8 @@ class Attempt(Watcher):
                     yield context.first_row_for
             if context.refusal is not None:
                 raise context.refusal
+            if level.reseeding is not None and self.level.is_alone:
+                self._check_generators(level.reseeding)
             if foreign != context.foreign_states():
                 stop = Stop(user_line(), "it draws from Python's or NumPy's generators")
                 context.go_alone(stop)
@@ -106,17 +110,22 @@ class Attempt(Watcher):
             context.go_alone(Stop(user_line(), reason, may_pass=True))
             context.memory.shared_writes.keep_buffer(module, name)
 
-    def on_seed(self) -> None:
-        if self.level.randomness == "different":
-            self.context.go_alone(Stop(user_line(), "it sets a seed"))
+    def on_seed(self, generator: Generator) -> None:
+        if self.level.randomness == "different":  # a lazy set-up often has a generator of its own
+            self.context.go_alone(Stop(user_line(), _SEEDS, may_pass=not is_default(generator)))
 
     def _before_draw(self, source: Generator | torch.device) -> None:
-        generator = source if isinstance(source, Generator) else default_generator(source)
-        if generator is not None and self.context.draws is not None and not self.level.is_alone:
-            self.context.draws.before_draw(generator, is_default(generator))
+        if self.context.draws is not None and not self.level.is_alone:
+            self.context.draws.before_draw()
+            if isinstance(source, Generator) and may_be_new(source):
+                self.context.stop(Stop(user_line(), _SEEDS, may_pass=True))
 
-    def _on_seeded(self, may_pass: bool) -> None:
-        self.context.stop(Stop(user_line(), "it sets a seed", may_pass=may_pass))
+    def _check_generators(self, reseeding: Reseeding) -> None:
+        """After a run that went on alone. The level itself checks any other."""
+        found, draws = self.context.findings, self.context.draws
+        found.differs_from_loop |= bool(reseeding.has_changed_size and draws and draws.has_drawn)
+        if found.stop is not None and found.stop.needs_streams and reseeding.repeats_draws():
+            found.stop = Stop(found.stop.place, _SEEDS)  # streams would differ between examples
 
     # ------------------------------------------------------------ every torch call
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from treevmap.auto.aliases import RunAliases
 from treevmap.auto.level import FirstRowLevel
@@ -59,11 +59,10 @@ class Context:
         chunk: Chunk,
         memory: RunAliases,
         careful: Collection[int],
-        trusted: dict[int, Generator],
         findings: Findings,
     ) -> None:
         self.program, self.chunk, self.memory, self.careful = program, chunk, memory, careful
-        self.trusted, self.findings = trusted, findings
+        self.findings = findings
         self.level = FirstRowLevel(program, chunk.rows)
         self.escapes = Escapes(self.level)
         self.made_alone: list[weakref.ref[Tensor]] = []  # the tensors made since the run went alone

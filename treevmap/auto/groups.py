@@ -8,7 +8,7 @@ import itertools
 from typing import NamedTuple
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from treevmap.auto.aliases import ChunkAliases, RunAliases
 from treevmap.auto.attempt import Attempt
@@ -83,7 +83,6 @@ class Groups:
         self.runs_left = _FREE_RUNS + chunk.rows.count // _ROWS_PER_RUN
         self.passed: set[str] = set()  # the user's lines whose stop has had its one retry
         self.keeps: bool | None = False  # whether Python keeps tensors. None once that is settled
-        self.trusted: dict[int, Generator] = {}
         self.draws = DrawPolicy(program.randomness)  # as of the last commit
         self.keys: tuple[Tensor, Tensor] | None = None  # of all rows, once the function reads draws
 
@@ -110,7 +109,7 @@ class Groups:
         found = Findings(
             is_in_order=is_next and self.program.is_in_order, is_second_try=first_writes is not None
         )
-        context = Context(self.program, chunk, memory, group.careful, self.trusted, found)
+        context = Context(self.program, chunk, memory, group.careful, found)
         if self.keys is not None:
             with raw_access():
                 context.keys = self.keys[0][group.positions], self.keys[1]

@@ -47,6 +47,12 @@ class raw_access:
             guard.__exit__(kind, error, traceback)
 
 
+def is_raw_access() -> bool:
+    """Whether transforms are switched off, as they are in `raw_access`."""
+    key = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+
+
 class without_function_modes:
     """Takes all function modes off the stack. Tensor subclasses keep their overrides."""
 

@@ -26,6 +26,10 @@ class _BehindModule:
 _behind_module: Any = functools.cache(_BehindModule)
 
 
+# Bound now, so that it passes by what treevmap puts in its place. Each random run calls it.
+cpu_state = torch.default_generator.get_state
+
+
 def identity_of(generator: Generator) -> int:
     """The dispatcher may hand out several Python objects for one generator."""
     return generator._cdata  # type: ignore[attr-defined, no-any-return]

@@ -1,11 +1,35 @@
 """The private names in torch that `runtime.installs` replaces, each as its owner and its name."""
 
+import ctypes
+import gc
+
 import torch
 from torch._functorch import apis, autograd_function, eager_transforms
 from torch.autograd import function
 from torch.nn.modules import module
 from torch.utils import checkpoint
 
+
+class _Attributes:
+    """Lets `setattr` reach a class that is written in C, which Python would refuse."""
+
+    __slots__ = ("__dict__", "cls")
+    cls: type
+
+    def __init__(self, cls: type) -> None:
+        object.__setattr__(self, "cls", cls)
+        (attributes,) = gc.get_referents(vars(cls))  # the dict behind the read-only view
+        object.__setattr__(self, "__dict__", attributes)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Python caches methods without a reference, so keep the old one until the cache is reset.
+        old = vars(self)[name]
+        vars(self)[name] = value
+        ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(self.cls)
+        del old
+
+
+GENERATOR_METHODS = _Attributes(torch.Generator)
 VMAP_IMPL = apis, "vmap_impl"  # every torch.vmap calls it
 BACKWARD_OF_GRAD = eager_transforms, "_autograd_grad"  # the backward pass of torch.func.grad
 KEYS_OF_HIGHER_ORDER_OP = torch._ops, "_compute_keyset"
@@ -13,7 +37,6 @@ RULES_OF_TORCH_COND = torch.ops.higher_order.cond, "functorch_table"  # by the t
 HAS_SETUP_CONTEXT = function, "_is_setup_context_defined"
 FUNCTION_CALL = function, "custom_function_call"  # Function.apply calls it under a transform
 BIND_ARGUMENTS = function, "_bind_default_args"
-SEED_OTHER_DEVICES = torch.random, "_seed_custom_device"  # torch.manual_seed calls it
 BUFFER_HOOKS = module, "_global_buffer_registration_hooks"
 SCRIPT_CALLS = (torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")
 REENTRANT_CHECKPOINT = checkpoint, "CheckpointFunction"

@@ -90,6 +90,14 @@ def in_new_frame(is_call: bool, work: Callable[..., T], *args: Any) -> T:
         raise interrupt from None
 
 
+def begin_frame(**values: object) -> Callable[[], None]:
+    """A frame for code that has no block to put it around. The result ends it."""
+    frame, outer = Frame(), current_frame()
+    vars(frame).update(vars(outer), **values)
+    set_thread_value(_KEY, frame)
+    return lambda: drop_thread_value(_KEY) if outer is _OUTSIDE else set_thread_value(_KEY, outer)
+
+
 def interrupt_behind(error: BaseException | None) -> BaseException | None:
     """The Ctrl-C that `error` is, or that made one of torch's cleanups fail with `error`."""
     while error is not None and error is not current_frame().handled:

@@ -111,6 +111,11 @@ STREAMS = Install(
     when="From the first call with `seed=`, or in which auto mode branches on a draw",
     why="Each example draws from its own stream",
 )
+GENERATORS = Install(
+    what="The methods by which a `torch.Generator` is seeded, saved and restored",
+    when='From the first call with `seed=` or `randomness="different"`',
+    why="A stream follows a restored state, and a seed inside the function is noticed",
+)
 VALUE_READS = Install(
     what="Kernels for `item`, `is_nonzero` and `squeeze` of mapped tensors",
     when="From the first call in auto mode",
@@ -122,8 +127,7 @@ AUTOCAST = Install(
     why="Autocast has to see an op before vmap changes it",
 )
 HIDDEN_CALLS = Install(
-    what="The names behind `Function.apply`, `checkpoint`, TorchScript calls, `manual_seed` and "
-    "buffer hooks",
+    what="The names behind `Function.apply`, `checkpoint`, TorchScript calls and buffer hooks",
     when="While auto mode, a branch, a checkpoint, a derivative or a sharded call is running",
     why="No function mode sees these calls",
     stays=False,
@@ -157,6 +161,7 @@ TABLE = (
     RULES,
     RANDOM_OPS,
     STREAMS,
+    GENERATORS,
     VALUE_READS,
     AUTOCAST,
     HIDDEN_CALLS,

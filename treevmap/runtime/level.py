@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from treevmap.compat.generators import cpu_state
 from treevmap.compat.transforms import (
     batched_at,
     close_level,
@@ -21,6 +22,7 @@ from treevmap.compat.transforms import (
     wrap_at,
 )
 from treevmap.runtime.frame import current_frame
+from treevmap.runtime.installs import GENERATORS
 
 # The number that each row of a level has in the whole batch. There is a column for each map that
 # the rows run along: one, unless a branch has picked its examples from nested maps.
@@ -35,6 +37,7 @@ class Level:
     """
 
     __slots__ = (
+        "cpu_state",
         "find",
         "frame",
         "lookups",
@@ -42,6 +45,7 @@ class Level:
         "outer",
         "outer_inputs",
         "randomness",
+        "reseeding",
         "size",
     )
     is_traced = False
@@ -70,13 +74,20 @@ class Level:
         self.outer, frame.level = frame.level, self
         self.outer_inputs = frame.inputs
         self.lookups: list[Any] = []  # see `watch.lookups`
+        self.reseeding: Any = None  # see `watch.reseeding`
+        if self.randomness == "different":
+            GENERATORS.install()
+            self.cpu_state = cpu_state()
         self.number = open_level(self.size, self.randomness)
         return self.number
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        is_refused = self.reseeding is not None and kind is None and self.reseeding.is_refused()
         self.frame.level, self.frame.inputs = self.outer, self.outer_inputs
         if kind is None or current_level() == self.number:  # Ctrl-C may find it off the stack
             close_level()
+        if is_refused:
+            self.reseeding.refuse()
 
     def maps(self, value: object) -> bool:
         """Whether `value` is a tensor with a row for each example of this level."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from treevmap.core.errors import Problem
 from treevmap.runtime.frame import frame_with
+from treevmap.seeds import states as _  # noqa: F401 - it adds its part to the table of installs
 from treevmap.seeds.splitmix import GAMMA, TILE, counters, mixed, wrapped
 from treevmap.seeds.stream import current_stream, drawing_from
 from treevmap.watch.filling import filling

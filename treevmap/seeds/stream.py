@@ -1,6 +1,7 @@
 """The streams of the examples that are running. Random ops draw from them in place of torch's."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,18 +11,39 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treevmap.compat.dispatch import no_transforms
-from treevmap.compat.operators import Op, named_arguments
+from treevmap.compat.dispatch import no_dispatch_modes, no_transforms, raw_access
+from treevmap.compat.operators import AT_RANDOM_OPS, Op, named_arguments, set_key_included
 from treevmap.compat.tracing import is_compiler_tracing
-from treevmap.compat.transforms import all_rows, current_level, is_wrapped, running_maps, wrap_at
+from treevmap.compat.transforms import (
+    all_rows,
+    current_level,
+    is_batched,
+    is_wrapped,
+    physical,
+    running_maps,
+    wrap_at,
+)
 from treevmap.core.errors import Problem
-from treevmap.runtime.frame import current_frame, frame_with, in_new_frame
-from treevmap.runtime.installs import HIDDEN_CALLS, STREAMS
+from treevmap.runtime.frame import (
+    begin_frame,
+    current_frame,
+    frame_with,
+    in_new_frame,
+    refuse_recording,
+)
+from treevmap.runtime.installs import GENERATORS, HIDDEN_CALLS, STREAMS
 from treevmap.runtime.level import level_numbered
+from treevmap.seeds.bookmarks import Bookmark
 from treevmap.seeds.samplers import sample
 from treevmap.seeds.splitmix import GAMMA, TILE, counters, mixed, stride_from, wrapped
 from treevmap.watch.draws import is_in_state, state_of
 from treevmap.watch.random_ops import observing_draws
+
+_serials = itertools.count()
+_OF_OTHER_EXAMPLES = (
+    "treevmap: the generator state was saved while other examples were running, as in a branch or "
+    'an inner map, so their streams cannot go back to it. Restore it there, or use mode="loop".'
+)
 
 
 class Stream:
@@ -33,7 +55,44 @@ class Stream:
 
     def __init__(self, key: Tensor, offset: int = 0, torchs_state: Tensor | None = None) -> None:
         self.key, self.offset, self.torchs_state = key, offset, torchs_state
-        self.level = current_level() or 0
+        self.level, self.serial = current_level() or 0, next(_serials)
+        self.is_repeating = False  # whether it has gone back, to make draws again
+        # What to do when torch's generator is given one of these states, by their hashes.
+        self.on_state: dict[int, Callable[[], None]] = {}
+
+    def has_stepped_aside(self) -> bool:
+        state = self.torchs_state
+        return state is not None and not is_in_state(torch.default_generator, state)
+
+    def bookmark(self) -> Bookmark:
+        with raw_access(), no_dispatch_modes():
+            sizes, keys = all_rows(self.key) if is_batched(self.key) else ({}, physical(self.key))
+        is_unasked = self.torchs_state is not None
+        return Bookmark(self.serial, self.offset, self.level, is_unasked, sizes, keys)
+
+    def go_to(self, bookmark: Bookmark) -> None:
+        """The bookmark may be another stream's, as when backward repeats the draws of a branch."""
+        if bookmark.serial != self.serial:
+            refuse_recording("it restores a generator's state across a branch or a step")
+            running = {number: size for number, size, _ in running_maps()}
+            if not bookmark.sizes.items() <= running.items():
+                raise RuntimeError(_OF_OTHER_EXAMPLES)
+            key = functools.reduce(
+                lambda rows, level: wrap_at(rows, 0, level), bookmark.sizes, bookmark.keys
+            )
+            self.key, self.level, self.serial = key, bookmark.level, bookmark.serial
+        self.offset, self.is_repeating = bookmark.offset, True
+
+    def follow(self, state: bytes) -> bool:
+        """torch's generator got `state`, as by a seed. True if that has happened before.
+
+        The first time, the stream goes on as it would have. After that, it repeats those draws.
+        """
+        if (action := self.on_state.get(hash(state))) is not None:
+            action()
+        elif self.torchs_state is None:
+            self.on_state[hash(state)] = functools.partial(self.go_to, self.bookmark())
+        return action is not None
 
     def split(self) -> int:
         """The offset of a new stream, for code whose number of draws differs between examples."""
@@ -53,9 +112,7 @@ class Stream:
             return NotImplemented
         given, before = named_arguments(op, args, kwargs), self.offset
         if self.torchs_state is not None:
-            if given.get("generator") or not is_in_state(
-                torch.default_generator, self.torchs_state
-            ):
+            if given.get("generator") or self.has_stepped_aside():
                 return NotImplemented
         elif given.get("generator") is not None:
             text = "with seed=, every draw comes from the example's stream. Leave out generator=."
@@ -141,13 +198,37 @@ def drawing_from(
     key: Tensor, torchs_state: Tensor | None = None, offset: int = 0
 ) -> Iterator[None]:
     STREAMS.install()
+    GENERATORS.install()
     stream = Stream(key, offset, torchs_state)
     try:
         HIDDEN_CALLS.hold(id(stream), current_frame())  # for torch's checkpoints
-        with frame_with(stream=stream), observing_draws(lambda source: None):
+        with frame_with(stream=stream), observing_draws(_ignore):
             yield
     finally:
         HIDDEN_CALLS.release(id(stream))
+
+
+def draw_in_backward_from(bookmark: Bookmark, until: bytes) -> None:
+    """For a backward pass that starts outside the map, until torch gets that state back.
+
+    If it never does, autograd resets the thread's state when the running node returns.
+    """
+    state = state_of(torch.default_generator) if bookmark.is_unasked else None
+    stream = Stream(bookmark.keys, torchs_state=state)
+    stream.go_to(bookmark)
+    observers = current_frame().draw_observers
+    end_frame = begin_frame(is_call=True, stream=stream, draw_observers=(*observers, _ignore))
+    set_key_included(AT_RANDOM_OPS, True)
+
+    def end() -> None:
+        set_key_included(AT_RANDOM_OPS, bool(observers))
+        end_frame()
+
+    stream.on_state[hash(until)] = end
+
+
+def _ignore(source: object) -> None:
+    """An observer of draws. Random ops reach a stream only while they are observed."""
 
 
 def with_the_same_draws(function: Callable[..., Any], skips: int = 0) -> Callable[..., Any]:
@@ -158,6 +239,7 @@ def with_the_same_draws(function: Callable[..., Any], skips: int = 0) -> Callabl
 
     def again(args: Any, kwargs: Any) -> Any:
         with drawing_from(stream.key, stream.torchs_state, offset):
+            current_frame().stream.is_repeating = True
             return function(*args, **kwargs)
 
     return lambda *args, **kwargs: (

@@ -95,7 +95,7 @@ class _Run:
         if owner.is_auto:
             memory = RunAliases(ChunkAliases(program, self.sample), samples, is_copy=True)
             memory.shared_writes = recorder.shared_writes
-            self.context = Context(program, self.sample, memory, (), {}, Findings())
+            self.context = Context(program, self.sample, memory, (), Findings())
             recorder.level = self.context.level
 
     def output(self) -> ChunkOutput | None:

@@ -50,9 +50,6 @@ class Recorder(Tracker, DispatchMode, Listener):
         super().__exit__(*exception)
         self.stop_listening()
 
-    def on_seed(self) -> None:
-        self.refuse("it sets a seed")
-
     def on_function(self, cls: Any) -> None:
         """Such a rule gets the real tensors, and may reach their memory without an op."""
         if is_user_file(inspect.getfile(cls.vmap)):

@@ -1,6 +1,7 @@
 """Snapshots of the random generators that this thread draws from."""
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterator
 from typing import Self, TypeVar
 
@@ -24,6 +25,18 @@ def state_of(generator: Generator) -> Tensor:
 def is_in_state(generator: Generator, state: Tensor) -> bool:
     with raw_access(), no_dispatch_modes():
         return generator.get_state().equal(state)
+
+
+def bytes_of(state: Tensor) -> bytes:
+    with raw_access():
+        return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+
+def is_unused(generator: Generator) -> bool:
+    """Whether nothing was drawn from it since it was seeded."""
+    with raw_access():
+        seeded = Generator(generator.device).manual_seed(generator.initial_seed())
+    return is_in_state(generator, state_of(seeded))
 
 
 class RngSnapshot:
@@ -62,7 +75,8 @@ class RngSnapshot:
     def note(self, generator: Generator) -> None:
         if (key := identity_of(generator)) not in self.states:
             if self.prepare is not None:
-                self.prepare(generator)
+                with raw_access():  # so that it is not taken for the function's own seeding
+                    self.prepare(generator)
             self.states[key] = generator, state_of(generator)
         self.used.add(key)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Generator, nn
 
 from treevmap.compat.containers import buffers_of
 from treevmap.compat.dispatch import FunctionMode, dispatch_modes, function_modes, without_mode
@@ -15,7 +15,6 @@ from treevmap.compat.replaceable import (
     FUNCTION_CALL,
     HAS_SETUP_CONTEXT,
     SCRIPT_CALLS,
-    SEED_OTHER_DEVICES,
 )
 from treevmap.compat.transforms import current_level
 from treevmap.runtime.frame import current_frame
@@ -30,8 +29,8 @@ class Listener:
     def on_buffer(self, module: nn.Module, name: str) -> None:
         """Before a buffer is assigned."""
 
-    def on_seed(self) -> None:
-        """Before torch.manual_seed."""
+    def on_seed(self, generator: Generator) -> None:
+        """After a generator got a state that would be the same for each example of a loop."""
 
     def on_function(self, cls: Any) -> None:
         """Before an autograd.Function is applied under a transform."""
@@ -153,13 +152,9 @@ def _bind_arguments(original: Callable[..., Any]) -> Callable[..., Any]:
     return bind
 
 
-def _telling_of_seeds(original: Callable[[int], None]) -> Callable[[int], None]:
-    def seed_other_devices(seed: int) -> None:
-        for listener in _listening():
-            listener.on_seed()
-        original(seed)
-
-    return seed_other_devices
+def tell_of_seed(generator: Generator) -> None:
+    for listener in _listening():
+        listener.on_seed(generator)
 
 
 class _BufferHooks(OrderedDict[int, Any]):
@@ -201,7 +196,6 @@ def _replace_names() -> None:
     replace = HIDDEN_CALLS.replace
     replace(HAS_SETUP_CONTEXT, _has_setup_context)
     replace(FUNCTION_CALL, _function_call)
-    replace(SEED_OTHER_DEVICES, _telling_of_seeds)
     replace(BUFFER_HOOKS, _buffer_hooks_for)
     for place in SCRIPT_CALLS:
         replace(place, lambda original: _watched(original, lambda script: script))
