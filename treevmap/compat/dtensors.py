@@ -9,6 +9,10 @@ from torch._C._autograd import _get_sequence_nr as next_node_number
 __all__ = ["next_node_number"]
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "placements")
+
+
 def is_sharded_along(tensor: Tensor, dim: int) -> bool:
     """If so, a slice along `dim` is a gathered copy, and a write to it is lost."""
     return any(placement.is_shard(dim) for placement in getattr(tensor, "placements", ()))

@@ -1,154 +1,152 @@
-"""Stops the user's Python code before it changes something that outlives the run."""
+"""Stops the user's Python code before it can change anything that outlives the run.
+
+A change needs an object from before the run, and Python code gets those by name. So as each
+function starts, the names in its code are followed to all that it can reach. Any doubt stops it.
+"""
 
 import collections
 import contextlib
 import dis
 import functools
+import gc
 import itertools
-import re
 import sys
-import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+import traceback
+import types
+from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from treevmap.compat.transforms import physical
-from treevmap.runtime.lines import is_user_file
+# The effects of these packages are ops, which the caller watches, but for the parts listed next.
+_TRUSTED = ("builtins", "math", "optree", "tensordict", "torch", "treevmap")
+_UNTRUSTED = (
+    *("torch.distributed.", "torch.nn.parallel.", "torch.optim.", "torch.serialization"),
+    *("torch.utils.data.", "torch.utils.tensorboard."),
+)
+# These have an effect of their own, or reach objects that the code does not name.
+_REFUSED = {"breakpoint", "input", "open", "print", "manual_seed", "seed", "set_rng_state", "numpy"}
+_REFUSED |= {"delattr", "eval", "exec", "getattr", "globals", "locals", "setattr", "vars"}
+_REFUSED |= {"__delattr__", "__dict__", "__import__", "__setattr__", "add_module", "memmap_"}
+_REFUSED |= {"DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "STORE_GLOBAL"}
+# These are harmless for as long as the run has reached no container from before it.
+_CHANGING = {*dir(list), *dir(set), *dir(collections.deque), *dir(collections.OrderedDict), "set"}
+_CHANGING -= {*dir(tuple), *dir(frozenset), *dir(types.MappingProxyType)}
+_CHANGING |= {"DELETE_SUBSCR", "STORE_SLICE", "STORE_SUBSCR"}
+# Classes that are written in C, but hide no state.
+_HOLDERS = (tuple, list, set, frozenset, dict, functools.partial, types.MethodType)
+_PLAIN = {*_HOLDERS, object, type, type(None), type(...), bool, int, float, complex, str, bytes}
+_PLAIN |= {range, slice, property, staticmethod, classmethod, collections.OrderedDict}
+_PLAIN |= {types.FunctionType, types.ModuleType, types.SimpleNamespace}
+_MOST_OBJECTS = 10_000
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR")
-_METHODS = {"append", "extend", "insert", "pop", "popleft", "remove", "clear", "update", "put"}
-_METHODS |= {"appendleft", "setdefault", "discard"}
-_COLLECTIONS, _CHANGING = (list, dict, set, collections.deque), {*_METHODS, "add"}
-_FETCHES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "BINARY_SUBSCR", "FOR_ITER")
-_PADDING = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
-_JOINED = re.compile("(.+)_((?:LOAD|STORE)_FAST.*)")
-_BUILTINS = {"print", "write", "input", "random", "getrandbits"}
 
-
-class SideEffect(BaseException):
+class GiveUp(BaseException):
     """It is no `Exception`, so that the user's code does not catch it."""
 
 
-class _Change(NamedTuple):
-    """An assignment into `name`, or a call of a changing method of it."""
-
-    name: str | None  # None if the code changes a part of something, as in `a.b[c] = d`
-    is_attribute: bool = False
+def _is_trusted(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _TRUSTED and not str(module).startswith(_UNTRUSTED)
 
 
-class _Reading(NamedTuple):
-    changes: list[_Change]  # of what the code has not made itself
-    settled: set[int]  # the offsets of calls on what it has made, or that `changes` covers
-
-
-def _start(step: dis.Instruction) -> object:
-    return step.positions and (step.positions.lineno, step.positions.col_offset)
-
-
-def _steps_of(code: CodeType) -> Iterator[dis.Instruction]:
-    """Python 3.13 joins two steps on locals into one, which has only the first's position."""
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
-    loads = {_start(step) for step in steps if step.opname.startswith("LOAD_")}
-    for index, step in enumerate(steps):
-        if not (joined := _JOINED.fullmatch(step.opname)):
-            yield step
-            continue
-        # The second is the name that a later step starts at, if no other load starts there.
-        later = (s for s in steps[index:] if "ATTR" in s.opname or s.opname in _STORES)
-        user = next(later, step)
-        positions = None if _start(user) in loads else user.positions
-        yield step._replace(opname=joined[1], argval=step.argval[0])
-        yield step._replace(opname=joined[2], argval=step.argval[1], positions=positions)
-
-
-def _own_names(code: CodeType, steps: list[dis.Instruction]) -> set[str]:
-    """Its locals, but for parameters and for those that it binds to an existing object."""
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    parameters = parameters[code.co_name in ("__init__", "__post_init__") :]  # `self` is new there
-    aliases = {
-        step.argval
-        for before, step in itertools.pairwise(steps)
-        if step.opname in ("STORE_FAST", "STORE_DEREF") and before.opname.startswith(_FETCHES)
-    }
-    return {*code.co_varnames, *code.co_cellvars} - {*parameters} - aliases
+def _is_checked(frame: FrameType) -> bool:
+    """The standard library is trusted for as long as it works for a package that is."""
+    module = frame.f_globals.get("__name__") or ""
+    if module.partition(".")[0] in sys.stdlib_module_names or module.startswith("namedtuple_"):
+        is_finalizer = module == "weakref"  # it runs amid any code, whenever an object dies
+        return not is_finalizer and (frame.f_back is None or _is_checked(frame.f_back))
+    return not _is_trusted(module)
 
 
 @functools.lru_cache(1024)
-def _read(code: CodeType) -> _Reading | None:
-    """None for the code of a library."""
-    if not is_user_file(code.co_filename) or code.co_filename.startswith((*_LIBRARIES, "<frozen")):
-        return None
-    steps = [*_steps_of(code)]
-    own, reading = _own_names(code, steps), _Reading([], set())
-    # The steps of `a.b[c]` or `a.b(c)` all start at the same place in the source as the name `a`.
-    chains: dict[object, list[dis.Instruction]] = collections.defaultdict(list)
+def _changes_containers(code: CodeType) -> bool:
+    """Raises `GiveUp` if the code may change something else."""
+    steps = [*dis.get_instructions(code)]
+    new = code.co_varnames[:1] if code.co_name in ("__init__", "__post_init__") else ()
     for before, step in itertools.pairwise(steps):
-        kind, chain = step.opname, chains[_start(step)]
-        root = str(chain[0].argval) if chain else None
-        is_method = kind in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in _METHODS
-        if kind == "STORE_GLOBAL" or (kind == "STORE_DEREF" and step.argval in code.co_freevars):
-            reading.changes.append(_Change(None))
-        elif root in own or (kind == "CALL" and len(chain) == 2 and chain[1].argval in _METHODS):
-            reading.settled.add(step.offset)
-        elif is_method or kind in _STORES:
-            reading.changes.append(_Change(root if len(chain) == 1 else None, "ATTR" in kind))
-        elif kind == "CALL" and len(chain) == 1:
-            advances = root == "next" and before.opname != "CALL"  # `next(f())` has a new iterator
-            if advances or root == "setattr":
-                reading.changes.append(_Change(None))
-        if chain or kind.startswith("LOAD_"):
-            chain.append(step)
-    return reading
+        is_stored = step.opname == "STORE_ATTR" and before.argrepr.split(", ")[-1] not in new
+        is_nonlocal = step.opname.endswith("E_DEREF") and step.argval in code.co_freevars
+        # Python drops a tracer that raises, so the handlers of a `try` would run unchecked.
+        has_try = before.opname == "PUSH_EXC_INFO" and step.opname != "WITH_EXCEPT_START"
+        if is_stored or is_nonlocal or has_try:
+            raise GiveUp
+    words = {*code.co_names, *(step.opname for step in steps)}
+    if words & _REFUSED or any(word.startswith("register_") for word in words):
+        raise GiveUp
+    is_in_place = any(step.opname == "BINARY_OP" and "=" in step.argrepr for step in steps)
+    return is_in_place or bool(words & _CHANGING)
 
 
-def _is_harmless(change: _Change, frame: FrameType, inputs: Sequence[Tensor]) -> bool:
-    """Whether it writes to a tensor, which the journal sees, or to a container of the example."""
-    target = change.name and frame.f_locals.get(change.name, frame.f_globals.get(change.name))
-    if isinstance(target, Tensor):
-        return not change.is_attribute
-    return _holds_any(target, inputs, depth=3)
-
-
-def _holds_any(tree: object, inputs: Sequence[Tensor], depth: int) -> bool:
-    if isinstance(tree, Tensor):
-        return any(physical(tree) is tensor for tensor in inputs)
-    if isinstance(tree, Mapping):
-        children = [*tree.values()]
-    elif is_dataclass(tree):
-        children = [getattr(tree, field.name, None) for field in fields(tree)]
-    else:
-        return False
-    return depth > 0 and any(_holds_any(child, inputs, depth - 1) for child in children)
-
-
-def _before_each_call(inputs: Sequence[Tensor], frame: FrameType, event: str, called: Any) -> None:
-    if event == "c_call" and called.__name__ in _BUILTINS:
-        raise SideEffect
-    if (reading := _read(frame.f_code)) is None:
+def _held_by(value: object, names: set[str]) -> Iterator[object]:
+    """Raises `GiveUp` for what hides its state: iterators, files, arrays, NumPy's generators."""
+    if isinstance(value, types.BuiltinFunctionType):
+        if not _is_trusted(value.__module__) or value.__name__ in _REFUSED:
+            raise GiveUp
         return
-    if event == "call" and not all(_is_harmless(c, frame, inputs) for c in reading.changes):
-        raise SideEffect
-    # Only the running call tells a set's `add` from a tensor's, or shows a stored `log.append`.
-    is_open = event == "c_call" and frame.f_lasti not in reading.settled
-    if is_open and isinstance(called.__self__, _COLLECTIONS) and called.__name__ in _CHANGING:
-        raise SideEffect
+    if isinstance(value, types.ModuleType) and _is_trusted(value.__name__):
+        return
+    for cls in {*(value if isinstance(value, type) else type(value)).__mro__} - _PLAIN:
+        if cls.__module__ == "builtins" or not _is_trusted(cls.__module__):
+            is_in_c = types.WrapperDescriptorType in map(type, vars(cls).values())
+            has_cleanup = {"__exit__", "__del__"} & vars(cls).keys()  # runs as a handler does
+            if has_cleanup or (is_in_c and not issubclass(cls, BaseException)):
+                raise GiveUp
+            yield from map(vars(cls).get, names & vars(cls).keys())
+    if isinstance(value, _HOLDERS):
+        yield from gc.get_referents(value)
+    if isinstance(value, nn.Module):
+        yield from nn.Module.children(value)
+    if type(value).__dictoffset__ and not isinstance(value, type):
+        yield from map(vars(value).get, names & vars(value).keys())
+
+
+class _Reach:
+    """The names in the code that has run so far, and the objects that they lead to."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.objects: dict[int, object] = {}
+        self.has_container = self.changes_containers = False
+        self.imports = _running_imports()
+
+    def before_call(self, frame: FrameType, event: str, argument: object) -> None:
+        try:
+            if _is_checked(frame):
+                self._add(frame)
+        except GiveUp:
+            if _running_imports() == self.imports:  # a module must not be left half imported
+                raise
+
+    def _add(self, frame: FrameType) -> None:
+        names = frame.f_code.co_names
+        self.changes_containers |= _changes_containers(frame.f_code)
+        # A comprehension gets its iterator as the variable ".0".
+        pending = [value for name, value in frame.f_locals.items() if name != ".0"]
+        pending += map(frame.f_globals.get, names)
+        if not self.names.issuperset(names):
+            self.names.update(names)
+            pending += [held for old in self.objects.values() for held in _held_by(old, self.names)]
+        while pending and len(self.objects) < _MOST_OBJECTS:
+            value = pending.pop()
+            if id(value) not in self.objects and (type(value) is not Tensor or vars(value)):
+                self.objects[id(value)] = value
+                is_container = hasattr(type(value), "__setitem__") or isinstance(value, set)
+                self.has_container |= is_container and not isinstance(value, Tensor)
+                pending += _held_by(value, self.names)
+        if pending or (self.has_container and self.changes_containers):
+            raise GiveUp
+
+
+def _running_imports() -> int:
+    return sum(frame.f_code.co_name == "<module>" for frame, _ in traceback.walk_stack(None))
 
 
 @contextlib.contextmanager
-def refusing_side_effects(inputs: Sequence[Tensor]) -> Iterator[None]:
-    """Raises `SideEffect` in place of calling such code. It errs on the side of raising.
-
-    `inputs` are the run's own views of its rows, so a container that holds one ends with the run.
-    """
-    before = sys.getprofile()
-    if before is not None and getattr(before, "func", None) is not _before_each_call:
-        raise SideEffect  # a profiler that is replaced cannot be put back
-    try:
-        sys.setprofile(functools.partial(_before_each_call, inputs))
+def refusing_side_effects() -> Iterator[None]:
+    """Raises `GiveUp` in place of a call that may have a side effect."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()  # it would run finalizers, which swallow what the tracer raises
+        stack.callback(sys.settrace, sys.gettrace())
+        sys.settrace(_Reach().before_call)
         yield
-    finally:
-        sys.setprofile(before)

@@ -102,9 +102,9 @@ class Journal(StorageWatcher, Listener):
 
 
 @contextlib.contextmanager
-def undone() -> Iterator[Callable[[], bool]]:
+def undone(journal: Journal | None = None) -> Iterator[Callable[[], bool]]:
     """The writes and the random draws in this context are taken back. It tells if there are any."""
-    start, journal = RngSnapshot(must_repeat=False), Journal()
+    start, journal = RngSnapshot(must_repeat=False), journal or Journal()
     try:
         with start, journal:
             yield lambda: bool(journal.log or start.moved())

@@ -1,10 +1,17 @@
-"""Finds the example that made a vectorized run raise, by running halves of its chunk again."""
+"""Names an example that made a vectorized run raise, or else the range that holds one."""
 
 import contextlib
+import math
 import warnings
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from treevmap.compat.dtensors import is_dtensor
+from treevmap.compat.transforms import all_rows, current_level, is_batched
+from treevmap.compat.validation import FailedCheck, failed_check
 from treevmap.core.errors import (
     OutputMismatchError,
     PerExampleValueError,
@@ -20,15 +27,18 @@ from treevmap.pipeline.execute.factoring import Factoring
 from treevmap.pipeline.execute.vectorized import advice_on, vectorized
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import is_unconditional, line_of
-from treevmap.watch.effects import SideEffect, refusing_side_effects
-from treevmap.watch.journal import undone
+from treevmap.watch.effects import GiveUp, refusing_side_effects
+from treevmap.watch.journal import Journal, undone
 
 # After an `AcceleratorError`, the device runs nothing more.
 _OF_NO_EXAMPLE = (Problem, OutputMismatchError, PerExampleValueError, torch.AcceleratorError)
 _REMEDY = (
-    "To find which of them, treevmap would have to repeat the function's side effects or random "
-    'draws. Run it with mode="loop" to get the number.'
+    "To find which of them, treevmap would have to run the function again, which may repeat side "
+    'effects or take long. Run it with mode="loop" to get the number.'
 )
+# Watching makes a small op several times slower, so all runs of a search share this many.
+_MOST_OPS = 10_000
+_OP_LIBRARIES = ("aten", "higher_order", "prim", "prims", "treevmap")  # their effects are writes
 
 
 def blaming(execute: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
@@ -40,63 +50,136 @@ def blaming(execute: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
 
 
 def blame(error: Exception, program: Program, chunk: Chunk) -> None:
-    """Note on `error` the number of the chunk's first example that raises it."""
+    """Note on `error` which example raises it. Raises the loop's error if `error` hides that."""
     frame, numbers = current_frame(), program.numbers_of(chunk.rows)[0]
-    if isinstance(error, _OF_NO_EXAMPLE) or is_final(error) or advice_on(error, chunk.tensors):
+    if isinstance(error, _OF_NO_EXAMPLE) or is_final(error) or frame.auto_runs or frame.recorder:
+        return
+    check = failed_check(error)
+    if check is not None and isinstance(error, RuntimeError):  # torch cannot print a mapped scalar
+        invalid = ValueError(_text_of(check)).with_traceback(error.__traceback__)
+        blame(invalid, program, chunk)
+        raise invalid from None
+    if check is None and advice_on(error, chunk.tensors):
         return
     # An outer map first finds its own example, and then runs this one again for that alone.
-    if frame.auto_runs or frame.recorder or (frame.level is not None and frame.level.size > 1):
+    if frame.level is not None and frame.level.size > 1:
         return
     if program.numbers is None and is_unconditional(error):
         return
     if len(numbers) == 1:
         name_examples(error, numbers)
-        return
-    try:
-        found = _first_to_raise(program, chunk)
-    except SideEffect:
-        name_examples(error, numbers, _REMEDY)
-        return
-    if found is not None:
-        position, again = found
-        for note in () if notes_on_examples(error) else notes_on_examples(again):
+    elif check is not None and (row := _invalid_row(check, len(numbers))) is not None:
+        name_examples(error, numbers[row : row + 1])
+    elif (found := _Search(program, chunk).result()) is not None:
+        for note in () if notes_on_examples(error) else found.inner_notes:
             error.add_note(note)
-        name_examples(error, numbers[position : position + 1])
+        name_examples(error, numbers[found.start : found.start + found.count], _REMEDY)
 
 
-def _first_to_raise(program: Program, chunk: Chunk) -> tuple[int, Exception] | None:
-    """Its position in the chunk, and its own error. None if no example raises the chunk's."""
-    start, count = 0, chunk.rows.count
-    # Compiled code may have raised another type, from another line.
-    if (of_all := _error_of(program, chunk, start, count)) is None:
+def _text_of(check: FailedCheck) -> str:
+    rule = type(check.constraint).__name__.lstrip("_")
+    with contextlib.suppress(RuntimeError):  # its bounds may be mapped
+        rule = repr(check.constraint)
+    text = f"{check.subject} has to satisfy {rule}"
+    if is_batched(check.value) and is_batched(check.valid):
+        (levels, values), (others, valid) = all_rows(check.value), all_rows(check.valid)
+        if levels == others and values.shape == valid.shape:
+            text += f", but it is {values[~valid][0].item()}"
+    return f"treevmap: {text}."
+
+
+def _invalid_row(check: FailedCheck, count: int) -> int | None:
+    """None if the check has seen other rows than the chunk's, as in a branch or an inner map."""
+    if not is_batched(check.valid):
+        return None
+    levels, valid = all_rows(check.valid)
+    if levels != {(current_level() or 0) + 1: count}:
+        return None
+    rows = (~valid).nonzero()[:1, 0].tolist()
+    return rows[0] if rows else None
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """Rows of the chunk that raise when they run again. It holds none of that run's tensors."""
+
+    start: int
+    count: int
+    kind: tuple[type, str] | None = None  # the error's type and line
+    ops: int = 0  # that ran before it
+    inner_notes: tuple[str, ...] = ()
+
+
+class _Ops(Journal):
+    """Counts the ops of a run, and gives up after `limit`, or at one whose effects are unknown."""
+
+    def __init__(self, limit: float, is_careful: bool) -> None:
+        super().__init__()
+        self.limit, self.is_careful, self.count = limit, is_careful, 0
+
+    def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        self.count += 1
+        # An op on a DTensor may wait for ranks that have not failed.
+        is_foreign = op.namespace not in _OP_LIBRARIES or any(map(is_dtensor, inputs))
+        if self.count > self.limit or (self.is_careful and is_foreign):
+            raise GiveUp
+        super().before(op, inputs, written)
+
+
+class _Search:
+    """Bisects the chunk by running parts of it again."""
+
+    def __init__(self, program: Program, chunk: Chunk) -> None:
+        self.program, self.chunk = program, chunk
+        # `map_over` promises a number, so it repeats side effects to find that.
+        self.is_careful = program.numbers is None
+        self.ops_left = _MOST_OPS if self.is_careful else math.inf
+
+    def result(self) -> _Failure | None:
+        """None if the chunk does not raise again, as when only compiled code raises."""
+        start, count = 0, self.chunk.rows.count
+        try:
+            if (whole := self._run(start, count, math.inf)) is None:
+                return None
+        except GiveUp:
+            return _Failure(start, count)
+        # A part that outlasts the whole has got past the error. It may need a few ops more to get
+        # there, since torch picks its kernels by size.
+        known, limit = whole, whole.ops * 1.25 + 20
+        while count > 1:
+            half = count // 2
+            if (found := self._failing_like(whole, start, half, limit)) is not None:
+                known, count = found, half
+            else:
+                start, count = start + half, count - half
+        # Only rows that were seen to fail are named. With one row, inner maps name theirs too.
+        return self._failing_like(whole, start, 1, math.inf) or known
+
+    def _failing_like(
+        self, whole: _Failure, start: int, count: int, limit: float
+    ) -> _Failure | None:
+        with contextlib.suppress(GiveUp):
+            found = self._run(start, count, limit)
+            return found if found is not None and found.kind == whole.kind else None
         return None
 
-    def is_alike(error: Exception | None) -> bool:
-        return error is not None and (type(error), line_of(error)) == kind
-
-    kind = type(of_all), line_of(of_all)
-    del of_all  # its traceback holds the tensors of a whole run
-    while count > 1:
-        half = count // 2
-        is_in_first = is_alike(_error_of(program, chunk, start, half))
-        start, count = (start, half) if is_in_first else (start + half, count - half)
-    own = _error_of(program, chunk, start, 1)
-    return (start, own) if own is not None and is_alike(own) else None
-
-
-def _error_of(program: Program, chunk: Chunk, start: int, count: int) -> Exception | None:
-    # `map_over` promises a number, so it repeats side effects to find that.
-    is_careful, found = program.numbers is None, None
-    with warnings.catch_warnings(action="ignore"), undone() as had_effects:
-        try:
-            pairs = zip(chunk.tensors, program.dims, strict=True)
-            tensors = [tensor.narrow(dim, start, count) for tensor, dim in pairs]
-            with refusing_side_effects(tensors) if is_careful else contextlib.nullcontext():
-                Factoring(vectorized)(
-                    program, Chunk(Rows(chunk.rows.start + start, count), tensors)
-                )
-        except Exception as error:
-            found = error
-        if is_careful and had_effects():
-            raise SideEffect
-    return found
+    def _run(self, start: int, count: int, limit: float) -> _Failure | None:
+        rows, found = Rows(self.chunk.rows.start + start, count), None
+        pairs = zip(self.chunk.tensors, self.program.dims, strict=True)
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.autograd.set_multithreading_enabled(False),  # only this thread is traced
+            undone(ops := _Ops(min(limit, self.ops_left), self.is_careful)) as had_effects,
+        ):
+            try:
+                part = Chunk(rows, [tensor.narrow(dim, start, count) for tensor, dim in pairs])
+                with refusing_side_effects() if self.is_careful else contextlib.nullcontext():
+                    Factoring(vectorized)(self.program, part)
+            except Exception as error:
+                kind = type(error), line_of(error)
+                found = _Failure(start, count, kind, ops.count, (*notes_on_examples(error),))
+            finally:
+                self.ops_left -= ops.count
+            if self.is_careful and had_effects():
+                raise GiveUp  # the failed run has changed what this one started from
+        return found
