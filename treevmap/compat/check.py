@@ -161,7 +161,7 @@ def _owners() -> list[object]:
         *("Tensor", "UntypedStorage", "Generator", "library.Library", "_ops.OpOverload"),
         *("nn.Module", "nn.RNNBase", "autograd.graph.Node", "autograd.function.BackwardCFunction"),
         *("distributions.Bernoulli", "distributions.Wishart", "distributions.Transform"),
-        *("distributions.LowRankMultivariateNormal", "ops.aten"),
+        *("distributions.LowRankMultivariateNormal", "ops.aten", "autograd.Function"),
         *("jit.RecursiveScriptModule", "_C.ScriptModule"),
     ]
     owners = []

@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch._functorch.autograd_function import custom_function_call
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction, once_differentiable
 from torch.nn.modules._functions import BackwardHookFunction
 
 __all__ = ["BackwardHookFunction"]
@@ -20,16 +21,40 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def nodes_behind(tensors: Iterable[Tensor], ends: Collection[object] = ()) -> list[Any]:
-    """The nodes of autograd's graph that lead to `tensors`, back to but without those in `ends`."""
+def nodes_behind(roots: Iterable[Any], ends: Collection[object] = ()) -> list[Any]:
+    """The nodes that lead to these tensors or nodes, back to but without those in `ends`."""
     with DisableTorchFunction():
-        pending, found = [tensor.grad_fn for tensor in tensors], {}
+        pending, found = [root.grad_fn if isinstance(root, Tensor) else root for root in roots], {}
     while pending:
         node: Any = pending.pop()
         if node is not None and node not in found and node not in ends:
             found[node] = True
             pending += [following for following, _ in node.next_functions]
     return [*found]
+
+
+next_node_number = torch._C._autograd._get_sequence_nr
+
+
+def functions_behind(tensors: Iterable[Tensor], first_number: int) -> list[Any]:
+    """The nodes of Functions that lead to `tensors`, of those made since `first_number`."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    found: list[Any] = []
+    seen = {None, *pending}
+    for node in pending:
+        if node is None or node._sequence_nr() < first_number:
+            continue
+        if isinstance(node, _PYTHON_NODES):
+            found.append(node)
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                pending.append(following)
+    return [node for node in found if not is_custom_node(node) or backward_of(node._forward_cls)]
+
+
+# The second is what `once_differentiable` leaves behind, to raise.
+_PYTHON_NODES = (BackwardCFunction, torch._C._functions.Error)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -50,7 +75,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def is_custom_node(node: object) -> bool:
     """Whether an autograd.Function has made it."""
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
+    return isinstance(node, BackwardCFunction)
 
 
 def has_setup_context(function: Any) -> bool:
@@ -59,6 +84,59 @@ def has_setup_context(function: Any) -> bool:
     found = [vars(cls)["setup_context"] for cls in classes if "setup_context" in vars(cls)]
     default = _SingleLevelFunction.setup_context
     return any(getattr(method, "__func__", method) is not default for method in found)
+
+
+def backward_of(function: Any) -> Any:
+    """What a Function has defined as `backward` or as `vjp`, or None."""
+    default = torch.autograd.Function.backward
+    methods = [method for method in (function.backward, function.vjp) if method is not default]
+    if len(methods) > 1:
+        raise RuntimeError(f"{function.__name__} has both backward and vjp. Keep only one of them.")
+    return methods[0] if methods else None
+
+
+def call_backward(function: Any, ctx: Any, grads: Sequence[Tensor | None]) -> Any:
+    backward = backward_of(function) or function.backward  # torch's default raises
+    is_boxed = getattr(function, "boxed_grads_call", False)
+    return backward(ctx, [*grads]) if is_boxed else backward(ctx, *grads)
+
+
+def is_once_differentiable(function: Any) -> bool:
+    method, code = backward_of(function), once_differentiable(lambda ctx: None).__code__
+    while method is not None and getattr(method, "__code__", None) is not code:
+        method = getattr(method, "__wrapped__", None)
+    return method is not None
+
+
+def new_context(function: Any, needs_input_grad: tuple[bool, ...]) -> Any:
+    """A `ctx` of torch's own class for `function`, which is not a node of any graph."""
+    cls = function._backward_cls
+    if "unattached" not in vars(cls):
+        # These would ask the node. Hidden like this, they are plain attributes.
+        plain = dict.fromkeys(["needs_input_grad", "saved_tensors", "materialize_grads"])
+        methods = {"name": lambda ctx: cls.__name__, "next_functions": (), "metadata": None}
+        cls.unattached = type(cls.__name__, (cls,), plain | methods)
+    ctx = cls.unattached()
+    ctx.needs_input_grad, ctx.saved_tensors, ctx.materialize_grads = needs_input_grad, (), True
+    ctx.metadata = {}
+    return ctx
+
+
+def apply_by_torch(function: Any, args: Sequence[Any]) -> Any:
+    """`function.apply(*args)` under a transform, as it is without treevmap."""
+    return custom_function_call(function, *args)
+
+
+def for_one_level(function: Any, *args: Any) -> Any:
+    """Record a Function with `setup_context` for the innermost transform, and for no other."""
+    with enable_single_level_autograd_function():
+        return _single_level_twin(function).apply(*args)
+
+
+@functools.cache
+def _single_level_twin(function: Any) -> Any:
+    methods = {name: vars(function)[name] for name in ("forward", "setup_context", "backward")}
+    return type(function.__name__, (_SingleLevelFunction,), methods)
 
 
 def is_formula_of_op(function: type) -> bool:
@@ -72,11 +150,11 @@ def apply_as_formula(function: Any, args: Any) -> Any:
     Its forward sends the op on to the other transforms, which see it as one op.
     """
     with enable_single_level_autograd_function():
-        return _for_one_level(function).apply(*args)
+        return _as_formula(function).apply(*args)
 
 
 @functools.cache
-def _for_one_level(function: Any) -> Any:
+def _as_formula(function: Any) -> Any:
     def forward(ctx: Any, *args: Any) -> Any:
         with torch.enable_grad(), _set_fwd_grad_enabled(True):  # for the outer transforms
             return function.forward(ctx, *args)

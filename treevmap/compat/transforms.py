@@ -124,6 +124,10 @@ def not_recording() -> Iterator[None]:
         yield
 
 
+def tangents_enabled() -> contextlib.AbstractContextManager[None]:
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+
+
 def layers(tensor: Tensor) -> list[Tensor]:
     """`tensor`, and what each transform's wrapper holds. A trace sees only the outermost."""
     found = [tensor]

@@ -1,39 +1,78 @@
-"""Lets any `autograd.Function` run under our derivatives, though torch.func would refuse it.
+"""Lets any `autograd.Function` run under our derivatives, with the contract of plain autograd.
 
-Its forward runs on a stand-in for `ctx`. Each tensor that it leaves there becomes an extra output
-of a Function that torch.func accepts, and backward gets a stand-in with those tensors again.
+Its forward, backward and jvp each run in a gradient level of their own, where `requires_grad` and
+inner backward passes work as they do for one example. The tensors that it captures become
+further inputs (closure conversion). The transforms outside see only `_Node`, which they accept.
+If vmap refuses the code, it runs for each example in turn.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
 from treevmap.compat.graph import (
     BackwardHookFunction,
     apply_as_formula,
+    apply_by_torch,
+    backward_of,
+    call_backward,
+    for_one_level,
     gradient_hooks,
     has_setup_context,
     is_formula_of_op,
+    is_once_differentiable,
+    new_context,
 )
 from treevmap.compat.tensors import requires_grad
-from treevmap.compat.transforms import is_any_map_running, is_gradient_wrapper
-from treevmap.core.errors import is_final
+from treevmap.compat.transforms import (
+    current_level,
+    derivative_modes,
+    forward_ad_is_on,
+    gradient_level,
+    is_any_map_running,
+    is_batched,
+    is_wrapped,
+    level_of,
+    not_recording,
+    physical,
+    running_maps,
+    tangents_enabled,
+    without_dead_wrappers,
+    wrap_for_grad,
+)
+from treevmap.core.errors import Problem, is_final
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import is_raised_by_user
+from treevmap.transforms.closures import USE_A_LOOP, Closure, is_constant, is_weight
 from treevmap.transforms.kernel import kernel
-from treevmap.transforms.lifting import Tree
+from treevmap.transforms.lifting import Tree, is_differentiable
 from treevmap.tree.flatten import flatten
-from treevmap.watch.storages import tensors_among
+from treevmap.watch.storages import map_tensors, tensors_among
 from treevmap.watch.writes import WriteTracker
 
+Kind = tuple[torch.Size, torch.dtype, torch.device]
 
-def adapt(function: Any, args: Sequence[Any]) -> Any:
-    """`function.apply(*args)` under a transform, or NotImplemented if torch can do that itself."""
-    has_rule = function.generate_vmap_rule or function.vmap is not torch.autograd.Function.vmap
-    if has_setup_context(function) and (has_rule or not is_any_map_running()):
+
+class _CannotLoop(RuntimeError):
+    """Running the Function for each example in turn would not help."""
+
+
+class _Captures(Exception):
+    """A Function that runs for one example has met a tensor that has to become its input."""
+
+
+def adapt(function: Any, args: Sequence[Any], outer: Closure | None = None) -> Any:
+    """`function.apply(*args)` under a transform, or NotImplemented to leave that to torch.
+
+    `outer` is the closure of the Function within which this one runs.
+    """
+    if function.__module__.startswith("treevmap.") and has_setup_context(function):
         return NotImplemented
     if is_formula_of_op(function):
         return apply_as_formula(function, args)
@@ -41,7 +80,11 @@ def adapt(function: Any, args: Sequence[Any]) -> Any:
         if current_frame().auto_runs:
             raise RuntimeError("vmap cannot call a module's backward hook once for each example")
         return apply_as_formula(function, args)
-    return _vectorized_or_looped(_Call(function, args).apply, function.apply, args)
+    call = _Call(function, args)
+    inputs = _Inputs(tensors_among([arg for arg in args if isinstance(arg, Tensor)]), outer)
+    return _vectorized_or_looped(
+        lambda: _Vectorized(call).apply(inputs), lambda: _looped(call, inputs), inputs.tensors
+    )
 
 
 def through_hooks(tree: Tree, slopes: Sequence[Any]) -> list[Any]:
@@ -49,167 +92,517 @@ def through_hooks(tree: Tree, slopes: Sequence[Any]) -> list[Any]:
     slopes = [*slopes]
     for place in tree.places.values():
         for hook in gradient_hooks(tree.tensors[place]) if slopes[place] is not None else ():
-            hooked = functools.partial(_hooked, hook)
-            slopes[place] = _vectorized_or_looped(hooked, hooked, (slopes[place],))
+            slopes[place] = _hooked(hook, slopes[place])
     return slopes
 
 
-def _hooked(hook: Callable[[Tensor], Tensor | None], slope: Tensor) -> Tensor:
-    return slope if (changed := hook(slope)) is None else changed
+def _hooked(hook: Callable[[Tensor], Tensor | None], slope: Tensor) -> Any:
+    def call(slope: Tensor) -> Tensor:
+        return slope if (changed := hook(slope)) is None else changed
+
+    return _vectorized_or_looped(lambda: call(slope), lambda: kernel(call)(slope), [slope])
 
 
 def _vectorized_or_looped(
-    vectorized: Callable[..., Any], plain: Callable[..., Any], args: Sequence[Any]
+    vectorized: Callable[[], Any], looped: Callable[[], Any], tensors: Sequence[Tensor]
 ) -> Any:
-    inputs = WriteTracker(tensors_among(args))
+    tracker = WriteTracker([*tensors])
     try:
-        return vectorized(*args)
+        return vectorized()
     except RuntimeError as error:
-        if is_final(error) or is_raised_by_user(error) or inputs.written():
+        is_hopeless = is_final(error) or isinstance(error, (_CannotLoop, NotImplementedError))
+        if is_hopeless or is_raised_by_user(error) or tracker.written():
             raise
-    return kernel(plain)(*args)
+    return looped()
 
 
-class _Context:
-    """Stands in for `ctx`. `call` takes what is said to autograd."""
+class _Names:
+    """Tells which place a tensor has, by its identity. It keeps no tensor alive."""
 
-    __slots__ = ("__dict__", "_call")
+    def __init__(self) -> None:
+        self.entries: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
-    def __init__(self, call: "_Call", attributes: Any) -> None:
-        self._call = call
-        vars(self).update(attributes)
+    def add(self, tensor: Tensor, place: int) -> None:
+        if self.place_of(tensor) is None:
+            self.entries[id(tensor)] = weakref.ref(tensor), place
 
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        self.saved_tensors = self.to_save = tensors
+    def place_of(self, tensor: Tensor) -> int | None:
+        entry = self.entries.get(id(tensor))
+        return entry[1] if entry is not None and entry[0]() is tensor else None
 
-    def save_for_forward(self, *tensors: Tensor | None) -> None:
-        self.saved_for_forward = tensors
+    def items(self) -> list[tuple[Tensor, int]]:
+        pairs = [(reference(), place) for reference, place in self.entries.values()]
+        return [(tensor, place) for tensor, place in pairs if tensor is not None]
 
-    def mark_dirty(self, *tensors: Tensor) -> None:
-        self._call.marked_dirty += tensors
 
-    def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self._call.marked_constant += tensors
+class _Inputs:
+    """The tensor arguments of one call, and after them the tensors that it captures."""
 
-    def set_materialize_grads(self, value: bool) -> None:
-        self._call.wants_zeros = value
+    def __init__(self, arguments: list[Tensor], outer: Closure | None) -> None:
+        self.tensors, self.count, self.outer = arguments, len(arguments), outer
+        self.names = _Names()  # of the captured ones
+        for tensor in arguments[:]:  # backward may also reach a weight through its module
+            if is_weight(tensor) or _parameters_behind(tensor):
+                self.capture(tensor)
+
+    def capture(self, tensor: Tensor) -> int:
+        """The place of a tensor that the Function reaches on its own."""
+        own = tensor if self.outer is None else self.outer.replaced(tensor)
+        if (place := self.names.place_of(own)) is None:
+            place = len(self.tensors)
+            self.tensors.append(own)
+        for name in (tensor, own, *_parameters_behind(tensor)):
+            self.names.add(name, place)
+        return place
+
+
+def _parameters_behind(tensor: Tensor) -> list[Tensor]:
+    """What a module holds in the place of `tensor`, once each running derivative has ended."""
+    found, derivative = [], current_frame().derivative
+    while derivative is not None:
+        if (parameter := derivative.parameter_behind(tensor)) is not None:
+            found.append(tensor := parameter)
+        derivative = derivative.outer
+    return found
 
 
 class _Call:
-    """One call of `function`. It holds no tensors after its forward, as levels may end."""
+    """One call of `function`, without its tensor arguments."""
 
     def __init__(self, function: Any, args: Sequence[Any]) -> None:
-        self.function, self.wants_zeros = function, True
+        self.function = function
+        self.positions = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
+        self.others = [None if isinstance(arg, Tensor) else arg for arg in args]
         self.needs = tuple(isinstance(arg, Tensor) and requires_grad(arg) for arg in args)
-        self.input_kinds = [*map(_kind, args)]
-        self.marked_dirty: list[Tensor] = []
-        self.marked_constant: list[Tensor] = []
+        self.kinds = [*map(_kind, args)]
 
-    def apply(self, *args: Any) -> Any:
-        outputs = [*_Adapted.apply(self, *args)[: len(self.kinds)]]  # type: ignore[no-untyped-call]
-        for index in self.constants:
-            outputs[index] = outputs[index].detach()
-        for index, position in self.dirty.items():  # this gives the input its new history
-            outputs[index] = args[position].copy_(outputs[index])
-        return outputs[0] if self.is_single else tuple(outputs)
-
-    def forward(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        """The outputs, and then the other tensors that backward needs."""
-        function = self.function
-        ctx = _Context(self, {"needs_input_grad": self.needs, "saved_tensors": ()})
-        if has_setup_context(function):
-            function.setup_context(ctx, args, value := function.forward(*args))
-        else:
-            value = function.forward(ctx, *args)
-        self.is_single = not isinstance(value, tuple)
-        outputs = [value] if self.is_single else [*value]
-        self.kinds = [*map(_kind, outputs)]
-        positions = {id(arg): position for position, arg in enumerate(args)}
-        constant, dirty = ({*map(id, ts)} for ts in (self.marked_constant, self.marked_dirty))
-        self.marked_constant, self.marked_dirty = [], []
-        self.constants = [i for i, y in enumerate(outputs) if id(y) in constant]
-        self.dirty = {i: positions[id(y)] for i, y in enumerate(outputs) if id(y) in dirty}
-        places = positions | {
-            id(y): len(args) + i
-            for i, y in enumerate(outputs)
-            if i in self.dirty or id(y) not in positions
-        }
-        self.leaves, self.spec = flatten(vars(ctx), "ctx", lambda v: isinstance(v, nn.Module))
-        self.places: dict[int, int] = {}  # of the tensors in `leaves`, among inputs and outputs
-        for index, leaf in enumerate(self.leaves):
-            if isinstance(leaf, Tensor):
-                if id(leaf) not in places:
-                    if _is_in_own_graph(leaf):
-                        raise RuntimeError("vmap cannot keep a graph from forward for backward")
-                    places[id(leaf)] = len(args) + len(outputs)
-                    outputs.append(leaf.detach())
-                self.places[index], self.leaves[index] = places[id(leaf)], None
-        # torch refuses to save an input that is also an output.
-        return tuple(
-            (y.clone() if i in self.dirty else y.view_as(y))
-            if isinstance(y, Tensor) and id(y) in positions
-            else y
-            for i, y in enumerate(outputs)
+    def is_recorded(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether autograd would make a node for the call, or might: see `check_trained`."""
+        if forward_ad_is_on() or not torch.is_grad_enabled() or any(self.needs):
+            return forward_ad_is_on() or torch.is_grad_enabled()
+        derivative = current_frame().derivative
+        return (
+            derivative is not None
+            and not derivative.keeps_graph
+            and backward_of(self.function) is not None
+            and any(map(_parameters_behind, inputs))
         )
 
-    def context(self, saved: Sequence[Tensor]) -> _Context:
-        given = dict(zip(self.places, saved, strict=True))
-        leaves = [given.get(index, leaf) for index, leaf in enumerate(self.leaves)]
-        return _Context(self, self.spec.unflatten(leaves))
+    def check_trained(self, slopes: Sequence[Tensor | None]) -> None:
+        """Refuse gradients of captured weights if it is unclear whether backward should run.
 
-    def backward(self, saved: Sequence[Tensor], *grads: Tensor | None) -> tuple[Any, ...]:
-        filled = _with_zeros(grads, self.kinds) if self.wants_zeros else grads[: len(self.kinds)]
-        found = self.function.backward(self.context(saved), *filled)
-        return (found if isinstance(found, tuple) else (found,))[: len(self.needs)]
+        Under no_grad, an argument that comes from another model's weight does not require grad,
+        though it would in `backward()` on one example.
+        """
+        if not any(self.needs) and any(slope is not None for slope in slopes):
+            raise _CannotLoop(
+                f"vmap: {self.function.__name__}.backward trains weights, but autograd runs it "
+                "only if an argument requires grad. Call requires_grad_() on one."
+            )
+
+    def arguments(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        given = dict(zip(self.positions, tensors, strict=False))
+        return tuple(given.get(i, other) for i, other in enumerate(self.others))
+
+    def forward(self, ctx: Any, args: tuple[Any, ...]) -> Any:
+        function = self.function
+        if not has_setup_context(function):
+            return function.forward(ctx, *args)
+        has_rule = function.vmap is not torch.autograd.Function.vmap
+        is_ruled = has_rule and is_any_map_running()
+        value = _by_own_rule(function, args) if is_ruled else function.forward(*args)
+        function.setup_context(ctx, args, value)
+        return value
+
+    def backward(self, ctx: Any, grads: Sequence[Any]) -> list[Any]:
+        """The gradient of each tensor argument that needs one."""
+        found = call_backward(self.function, ctx, grads)
+        found = found if isinstance(found, tuple) else (found,)
+        count = len(self.needs)
+        if len(found) < count or any(extra is not None for extra in found[count:]):
+            raise _CannotLoop(
+                f"{self.function.__name__}.backward must return a gradient or None for each of "
+                f"the {count} arguments, but it returned {len(found)} values."
+            )
+        return [found[i] if self.needs[i] else None for i in self.positions]
+
+    def refuse_unknown(self, what: str) -> _CannotLoop:
+        name = self.function.__name__
+        return _CannotLoop(f"vmap: {name}.backward {what} that forward did not use. {USE_A_LOOP}")
 
 
-def _is_in_own_graph(tensor: Tensor) -> bool:
-    """Whether a Function's forward has made it require grad. A captured weight does so anyway."""
-    is_weight = isinstance(tensor, nn.Parameter) or is_gradient_wrapper(tensor)
-    return tensor.requires_grad and not is_weight
+def _by_own_rule(function: Any, args: tuple[Any, ...]) -> Any:
+    """The value alone: given detached arguments, no transform records the call."""
+    detached = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
+    originals = {id(copy): arg for copy, arg in zip(detached, args, strict=True)}
+    return map_tensors(lambda y: originals.get(id(y), y), apply_by_torch(function, detached))
 
 
-def _kind(value: object) -> tuple[Any, ...] | None:
+def _kind(value: object) -> Kind | None:
     return (value.shape, value.dtype, value.device) if isinstance(value, Tensor) else None
 
 
-def _with_zeros(values: Sequence[Any], kinds: Sequence[Any]) -> list[Any]:
-    """A tensor that got no gradient or tangent gets zeros."""
-    pairs = zip(values, kinds, strict=False)
-    return [_zeros(kind) if value is None else value for value, kind in pairs]
+def _or_zeros(value: Tensor | None, kind: Kind | None) -> Tensor | None:
+    if value is not None or kind is None:
+        return value
+    return torch.zeros(kind[0], dtype=kind[1], device=kind[2])
 
 
-def _zeros(kind: tuple[Any, ...] | None) -> Tensor | None:
-    return None if kind is None else torch.zeros(kind[0], dtype=kind[1], device=kind[2])
+@contextlib.contextmanager
+def _own_level() -> Iterator[int]:
+    """Plain autograd serves where no transform is running."""
+    with contextlib.nullcontext(0) if current_level() is None else gradient_level() as level:
+        yield level
 
 
-class _Adapted(torch.autograd.Function):
+def _later_closure(call: _Call, level: int, maps: object) -> tuple[Closure, list[Tensor]]:
+    """The closure for backward or jvp, and a list of the variables that it makes on the way.
+
+    Those stand for tensors that forward did not use. `maps` were running in forward.
+    """
+
+    def on_capture(tensor: Tensor) -> Tensor:
+        if is_batched(tensor) and not _are_running(maps):
+            raise call.refuse_unknown("uses a mapped tensor")
+        if not level and not is_wrapped(tensor) and not is_weight(tensor):
+            return tensor
+        if is_constant(tensor):
+            return _writable(tensor, level)
+        value = without_dead_wrappers(tensor) if level else physical(tensor)
+        variable = closure().variable(value, requires_grad(tensor))  # type: ignore[union-attr]
+        closure().variables[id(variable)] = variable  # type: ignore[union-attr]
+        unknown.append(variable)
+        return variable
+
+    unknown: list[Tensor] = []
+    closure = weakref.ref(result := Closure(level, on_capture, adapt))
+    return result, unknown
+
+
+def _are_running(maps: Any) -> bool:
+    return bool(running_maps()[: len(maps)] == maps)
+
+
+def _writable(constant: Tensor, level: int) -> Tensor:
+    """A gradient level forbids writes to tensors from outside, as to a running mean."""
+    return wrap_for_grad(constant, level) if type(constant) in (Tensor, nn.Parameter) else constant
+
+
+def _tensors_within(value: object) -> list[Tensor]:
+    """Whatever this misses is still right while the same maps run, and is refused otherwise."""
+    try:
+        leaves, _ = flatten(value, "ctx", lambda part: isinstance(part, nn.Module))
+    except Problem:
+        return []
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+class _Vectorized:
+    """Runs a call for all examples at once. It keeps what backward needs to get its `ctx` back.
+
+    A *place* is an index into the tensors that `_Node` takes: the inputs, the differentiable
+    outputs, and whatever else forward has left on `ctx`.
+    """
+
+    def __init__(self, call: _Call) -> None:
+        self.call, self.maps = call, running_maps()
+        self.differentiable: list[int] = []  # the indexes of such outputs
+        self.dirty: dict[int, int] = {}  # the place of the argument, by the index of the output
+
+    def apply(self, inputs: _Inputs) -> Any:
+        call = self.call
+        with not_recording(), gradient_level() as level:
+            closure, arguments = self._closure(inputs, level)
+            ctx = new_context(call.function, call.needs)
+            with closure:
+                value = call.forward(ctx, call.arguments(arguments))
+            outputs = [*value] if isinstance(value, tuple) else [value]
+            tensors = self._take_down(ctx, closure, inputs, arguments, outputs)
+            results = map_tensors(closure.released, outputs)
+        if (self.differentiable and call.is_recorded(inputs.tensors)) or self.dirty:
+            linked = _link(self, tensors)
+            for index, output in zip(self.differentiable, linked, strict=True):
+                results[index] = output
+        for index, place in self.dirty.items():  # this gives the argument its new history
+            results[index] = inputs.tensors[place].copy_(results[index])
+        return tuple(results) if isinstance(value, tuple) else results[0]
+
+    @staticmethod
+    def _closure(inputs: _Inputs, level: int) -> tuple[Closure, list[Tensor]]:
+        def variable_of(tensor: Tensor) -> Tensor:
+            if id(tensor) not in variables:
+                variable = variables[id(tensor)] = wrap_for_grad(tensor, level)
+                vars(variable).update(vars(tensor))
+                if requires_grad(tensor):
+                    variable.requires_grad_()
+            return variables[id(tensor)]
+
+        def on_capture(tensor: Tensor) -> Tensor:
+            if is_constant(tensor):
+                return _writable(tensor, level)
+            return variable_of(inputs.tensors[inputs.capture(tensor)])
+
+        variables: dict[int, Tensor] = {}
+        arguments = inputs.tensors[: inputs.count]
+        given = [t if is_constant(t) else variable_of(t) for t in arguments]
+        return Closure(level, on_capture, adapt), given
+
+    def _take_down(
+        self,
+        ctx: Any,
+        closure: Closure,
+        inputs: _Inputs,
+        arguments: Sequence[Tensor],
+        outputs: Sequence[Any],
+    ) -> list[Tensor]:
+        """Note what forward has told `ctx`, and give the tensor of each place."""
+        if any(y() is not None and all(y() is not z for z in outputs) for y in closure.recorded):
+            raise RuntimeError("vmap cannot keep a graph from forward for backward")
+        self.attributes = dict(vars(ctx))
+        saved, for_jvp = ctx.to_save or (), ctx.saved_for_forward or ()
+        if any(t.grad_fn is not None for t in tensors_among([saved]) if closure.replaced(t) is t):
+            raise RuntimeError("vmap cannot keep a graph from forward for backward")
+        held = [t for t in _tensors_within([*self.attributes.values()]) if not is_constant(t)]
+        own = closure.replaced
+        for tensor in tensors_among([saved, for_jvp, held, outputs]):
+            own(tensor)  # it may be one more that is captured
+
+        tensors, self.input_count = [*inputs.tensors], len(inputs.tensors)
+        variables = [*map(own, arguments), *map(own, tensors[inputs.count :])]
+        places = {id(variable): place for place, variable in reversed([*enumerate(variables)])}
+        self.captured = [places[id(variable)] for variable in variables[inputs.count :]]
+        flags = [variable.requires_grad for variable in variables]
+
+        constant = {id(own(t)) for t in ctx.non_differentiable or ()}
+        dirty = {id(own(t)) for t in ctx.dirty_tensors or ()}
+        self.kinds = [*map(_kind, outputs)]
+        for index, output in enumerate(outputs):
+            if not isinstance(output, Tensor):
+                continue
+            if (key := id(own(output))) in dirty:
+                self.dirty.setdefault(index, places[key])
+            if is_differentiable(output) and key not in constant:
+                if key in dirty or key not in places:
+                    places[key] = len(tensors)
+                self.differentiable.append(index)
+                tensors.append(closure.released(output.clone() if key in dirty else output))
+                flags.append(any(self.call.needs))
+
+        def place_of(tensor: Tensor | None) -> Any:
+            if tensor is not None and id(own(tensor)) not in places:
+                places[id(own(tensor))] = len(tensors)
+                tensors.append(closure.released(tensor))
+                flags.append(tensor.requires_grad)
+            return None if tensor is None else places[id(own(tensor))]
+
+        self.saved, self.for_jvp = [*map(place_of, saved)], [*map(place_of, for_jvp)]
+        self.names = _Names()
+        for tensor in held:
+            self.names.add(tensor, place_of(tensor))
+        for tensor, place in inputs.names.items():
+            self.names.add(tensor, self.captured[place - inputs.count])
+        named = [place for _, place in self.names.items()]
+        self.kept = sorted({*self.saved, *self.for_jvp, *self.captured, *named} - {None})
+        self.flags = [flags[place] for place in self.kept]
+        self.count = len(tensors)
+        return tensors
+
+    @contextlib.contextmanager
+    def _restored(
+        self, kept: Sequence[Tensor], saved: Sequence[int | None]
+    ) -> Iterator[tuple[Any, Closure, list[Tensor]]]:
+        """`ctx` as forward left it, the closure to run in, and the captured tensors' variables."""
+        with _own_level() as level:
+            closure, unknown = _later_closure(self.call, level, self.maps)
+            variables: dict[Any, Any] = {None: None}
+            variables.update(zip(self.kept, map(closure.variable, kept, self.flags), strict=True))
+            for tensor, place in self.names.items():
+                closure.replace(tensor, variables[place])
+            captured = [variables[place] for place in self.captured]
+            closure.variables.update({id(variable): variable for variable in captured})
+            ctx = new_context(self.call.function, self.call.needs)
+            for name, value in self.attributes.items():  # a foreign kernel would pass the mode by
+                is_direct = isinstance(value, Tensor) or type(value) is tuple
+                vars(ctx)[name] = map_tensors(closure.replaced, value) if is_direct else value
+            ctx.saved_tensors = tuple(variables[place] for place in saved)
+            yield ctx, closure, captured
+            if any(closure.gradients.get(id(variable)) is not None for variable in unknown):
+                raise self.call.refuse_unknown("trains a weight")
+
+    def _filled(self, values: Sequence[Any], kinds: Sequence[Any], closure: Closure) -> list[Any]:
+        if self.attributes["materialize_grads"]:
+            values = [*map(_or_zeros, values, kinds)]
+        return [None if value is None else closure.variable(value, False) for value in values]
+
+    def backward(self, kept: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
+        """The gradient of each input."""
+        given = dict(zip(self.differentiable, grads, strict=True))
+        with self._restored(kept, self.saved) as (ctx, closure, captured):
+            grads = self._filled([*map(given.get, range(len(self.kinds)))], self.kinds, closure)
+            with closure:
+                found = self.call.backward(ctx, grads)
+            accumulated = [closure.gradients.get(id(variable)) for variable in captured]
+            self.call.check_trained(accumulated)
+            result: list[Any] = map_tensors(closure.released, [*found, *accumulated])
+            return result
+
+    def backward_of_one(self, kept: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
+        is_recorded = any(tensor.requires_grad for tensor in tensors_among([kept, grads]))
+        with torch.set_grad_enabled(is_recorded):
+            found = self.backward(kept, map_tensors(torch.clone, grads))  # it may write to them
+        return found if is_recorded else map_tensors(Tensor.detach, found)
+
+    def jvp(self, kept: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Any]:
+        """The tangent of each differentiable output."""
+        call = self.call
+        given = dict(zip(call.positions, tangents, strict=False))
+        with self._restored(kept, self.for_jvp) as (ctx, closure, _):
+            tangents = self._filled([*map(given.get, range(len(call.kinds)))], call.kinds, closure)
+            with closure:
+                found = call.function.jvp(ctx, *tangents)
+            found = map_tensors(closure.released, found if isinstance(found, tuple) else (found,))
+        return [_or_zeros(found[index], self.kinds[index]) for index in self.differentiable]
+
+
+def _link(run: _Vectorized, tensors: Sequence[Tensor]) -> Any:
+    """The differentiable outputs, with their history."""
+    derivative, level = current_frame().derivative, current_level()
+    is_only = derivative is not None and derivative.is_last and derivative.level == level
+    if is_only and not forward_ad_is_on():  # torch would make two classes for each level
+        own = [t if level_of(t) == level else wrap_for_grad(t, derivative.level) for t in tensors]
+        return for_one_level(_Node, run, *own)
+    return _Node.apply(run, *tensors)  # type: ignore[no-untyped-call]
+
+
+class _Node(torch.autograd.Function):
+    """Hands out outputs that are computed already, and sends their derivatives to the Function."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: _Call, *args: Any) -> Any:
-        return call.forward(args)
+    def forward(run: _Vectorized, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(y.detach() for y in tensors[run.input_count :][: len(run.differentiable)])
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
-        ctx.call = call = inputs[0]
-        values = (*inputs[1:], *outputs)
-        ctx.save_for_backward(*(saved := [values[place] for place in call.places.values()]))
-        ctx.save_for_forward(*saved)
-        ctx.extras = [*map(_kind, outputs[len(call.kinds) :])]
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+        ctx.run, *tensors = run, *_ = inputs
+        tensors[run.input_count : run.input_count + len(outputs)] = outputs
+        ctx.save_for_backward(*(kept := [tensors[place] for place in run.kept]))
+        ctx.save_for_forward(*kept)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        """What forward has saved beside its outputs gets no gradient, as without a transform."""
-        backward = ctx.call.backward
-        return None, *_vectorized_or_looped(backward, backward, (ctx.saved_tensors, *grads))
+        run, kept = ctx.run, ctx.saved_tensors
+        found = _vectorized_or_looped(
+            lambda: run.backward(kept, grads),
+            lambda: kernel(run.backward_of_one)(kept, grads),
+            tensors_among([kept, grads]),
+        )
+        sources = [*filter(requires_grad, tensors_among([grads]))]
+        if torch.is_grad_enabled() and sources and is_once_differentiable(run.call.function):
+            name = run.call.function.__name__
+            found = map_tensors(lambda slope: _Final.apply(name, slope, *sources), found)  # type: ignore[no-untyped-call]
+        return None, *found, *[None] * (run.count - len(found))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
-        call = ctx.call
-        context = call.context(ctx.saved_tensors)
-        context.saved_tensors = getattr(context, "saved_for_forward", ())
-        filled = _with_zeros(tangents, call.input_kinds) if call.wants_zeros else tangents
-        found = call.function.jvp(context, *filled)
-        return *([found] if call.is_single else found), *map(_zeros, ctx.extras)
+        if derivative_modes().count("f") < 2:
+            return tuple(ctx.run.jvp(ctx.saved_tensors, tangents))
+        with tangents_enabled():  # torch has turned them off, for the outer forward modes too
+            primals = [unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+            return tuple(ctx.run.jvp(primals, tangents))
+
+
+class _Final(torch.autograd.Function):
+    """A gradient from a `once_differentiable` backward, which has no graph to its `sources`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(name: str, slope: Tensor, *sources: Tensor) -> Tensor:
+        return slope.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.title = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError(f"{ctx.title}.backward is once_differentiable, so it has no derivative.")
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor, *others: Tensor) -> Tensor:
+        return tangent
+
+
+# ---------------------------------------------------------------- for each example in turn
+
+
+def _looped(call: _Call, inputs: _Inputs) -> Any:
+    for module in (arg for arg in call.others if isinstance(arg, nn.Module)):
+        for tensor in (*module.parameters(), *module.buffers()):
+            if not is_constant(tensor):
+                inputs.capture(tensor)
+    is_recorded = call.is_recorded(inputs.tensors)
+    while True:
+        # A weight that is both an argument and captured must stay one tensor.
+        distinct = {id(tensor): tensor for tensor in inputs.tensors}
+        order = [[*distinct].index(id(tensor)) for tensor in inputs.tensors]
+        flags = [*map(requires_grad, distinct.values())]
+        run = functools.partial(_for_one_example, call, inputs.names, order, flags)
+        tensors = [t if is_recorded else t.detach() for t in distinct.values()]
+        try:
+            return kernel(functools.wraps(call.function, updated=())(run))(*tensors)
+        except _Captures as found:
+            inputs.capture(found.args[0])
+
+
+def _for_one_example(
+    call: _Call, names: _Names, order: Sequence[int], flags: Sequence[bool], *tensors: Tensor
+) -> Any:
+    """`kernel` runs this again for backward, and then some of the tensors require grad."""
+    if any(tensor.requires_grad for tensor in tensors):
+        pairs = zip(tensors, flags, strict=True)
+        tensors = tuple(
+            t.detach().requires_grad_() if flag > t.requires_grad else t for t, flag in pairs
+        )
+    return _OneExample.apply(call, names, *[tensors[i] for i in order])  # type: ignore[no-untyped-call]
+
+
+class _OneExample(torch.autograd.Function):
+    """The Function on real tensors, with this node as its `ctx`."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, names: _Names, *tensors: Tensor) -> Any:
+        def on_capture(tensor: Tensor) -> Tensor:
+            is_outer = level_of(tensor) > 0 and current_level() is None
+            if is_outer or _parameters_behind(tensor):
+                raise _Captures(tensor)
+            return tensor
+
+        closure = Closure(0, on_capture, adapt)
+        for tensor, place in names.items():
+            closure.replace(tensor, tensors[place])
+        ctx.treevmap_state = call, [*closure.originals.values()], closure.replacements, tensors
+        ctx.needs_input_grad = call.needs
+        with closure:
+            value = call.forward(ctx, call.arguments(tensors))
+        ctx.to_save = map_tensors(closure.replaced, ctx.to_save)
+        return map_tensors(closure.replaced, value)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        call, originals, replacements, tensors = ctx.treevmap_state
+        closure, unknown = _later_closure(call, 0, [None])
+        for tensor in originals:
+            closure.replace(tensor, replacements[id(tensor)])
+        captured = tensors[len(call.positions) :]
+        closure.variables.update({id(tensor): tensor for tensor in captured})
+        with closure:
+            found = call.backward(ctx, grads)
+        if any(closure.gradients.get(id(variable)) is not None for variable in unknown):
+            raise call.refuse_unknown("trains a weight")
+        found = map_tensors(closure.replaced, found)
+        call.check_trained(trained := [closure.gradients.get(id(tensor)) for tensor in captured])
+        return None, None, *found, *trained

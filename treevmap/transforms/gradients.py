@@ -19,7 +19,7 @@ from treevmap.core.names import title_of
 from treevmap.runtime.frame import current_frame
 from treevmap.seeds.stream import no_draws_if
 from treevmap.transforms.lifting import Argnums, Lifted, Tree
-from treevmap.transforms.reverse import Pullback, gradient, with_rules
+from treevmap.transforms.reverse import Pullback, gradient, in_forward_mode, with_rules
 
 P = ParamSpec("P")
 Function = Callable[..., Any]
@@ -119,6 +119,9 @@ class _Flat:
         self.outputs = self.check(Tree(value, "output"))
         return self.outputs.tensors, aux + self.outputs.other_tensors()
 
+    def of_duals(self) -> Function:
+        return self if is_compiling() else in_forward_mode(self.inputs, self)
+
     def value(self, outputs: Sequence[Tensor], aux: Sequence[Tensor]) -> Any:
         return self.outputs.with_tensors(
             outputs, aux[len(aux) - len(self.outputs.other_tensors()) :]
@@ -194,7 +197,9 @@ def jvp(
     def apply(lifted: Lifted) -> tuple[Any, ...]:
         flat = _Flat(lifted, _differentiable)
         pair = tuple(flat.inputs.tensors), tuple(flat.inputs.matched(tangents, "tangents"))
-        push = functools.partial(torch.func.jvp, flat, *pair, strict=strict, has_aux=True)
+        push = functools.partial(
+            torch.func.jvp, flat.of_duals(), *pair, strict=strict, has_aux=True
+        )
         run: Any = push if is_compiling() else lambda: with_rules(outside_inference_mode()(push))
         outputs, pushed, aux = run()
         return flat.with_aux((flat.value(outputs, aux), flat.outputs.of_derivatives(pushed)), aux)
@@ -301,7 +306,7 @@ def jacfwd(
         inputs = tuple(flat.inputs.tensors)
 
         def push(units: list[Tensor]) -> Any:
-            return torch.func.jvp(flat, inputs, tuple(units), has_aux=True)[1:]
+            return torch.func.jvp(flat.of_duals(), inputs, tuple(units), has_aux=True)[1:]
 
         push = push if is_compiling() else outside_inference_mode()(push)
         columns, aux = _over_basis(inputs, push, randomness=randomness, chunk_size=chunk_size)

@@ -81,8 +81,8 @@ class _Flat:
             )
         return outputs
 
-    def backward(self, needs: Sequence[bool]) -> "_Flat":
-        """The kernel's backward as another kernel, of its inputs and its outputs' gradients."""
+    def backward(self, needs: Sequence[bool], used: Sequence[int]) -> "_Flat":
+        """Its backward as another kernel, of its inputs and the gradients of the `used` outputs."""
         count = len(self.folds)
 
         def run(*tensors: Tensor) -> Sequence[Tensor]:
@@ -92,8 +92,9 @@ class _Flat:
                     _differentiable(tensor, keeps_graph) if need else tensor
                     for tensor, need in zip(tensors, needs, strict=False)
                 ]
-                pairs = zip(self.launch(inputs), tensors[count:], strict=True)
-                live = [(output, grad) for output, grad in pairs if output.requires_grad]
+                results = self.launch(inputs)
+                pairs = zip(used, tensors[count:], strict=True)
+                live = [(results[i], grad) for i, grad in pairs if results[i].requires_grad]
             wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
             if not live:
                 raise RuntimeError(
@@ -136,18 +137,21 @@ class _Transformed(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.kernel = inputs[0]
         ctx.save_for_backward(*inputs[1:])
+        ctx.set_materialize_grads(False)  # that is for the kernel's own Function to decide
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         if ctx.kernel.drew:
             raise RuntimeError(
                 "kernel: under torch.func, backward runs the kernel again, and would get other "
                 "random numbers. Draw them outside, and pass them as an argument."
             )
         needs = ctx.needs_input_grad[1:]
-        kernel = ctx.kernel.backward(needs)
-        kernel.folds = [*kernel.folds, *[any(kernel.folds)] * len(grads)]
-        found = iter(kernel(*ctx.saved_tensors, *grads))
+        if not (used := [i for i, grad in enumerate(grads) if grad is not None]):
+            return None, *[None] * len(needs)
+        kernel = ctx.kernel.backward(needs, used)
+        kernel.folds = [*kernel.folds, *[any(kernel.folds)] * len(used)]
+        found = iter(kernel(*ctx.saved_tensors, *[grads[i] for i in used]))
         return None, *[next(found) if need else None for need in needs]
 
     @staticmethod

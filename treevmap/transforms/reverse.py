@@ -5,13 +5,15 @@ one, it opens a level as `torch.func.grad` does, and adapts what that would refu
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
-from treevmap.compat.graph import leads_to_other_leaves
+from treevmap.compat.graph import functions_behind, leads_to_other_leaves, next_node_number
 from treevmap.compat.replaceable import CHECKPOINTS_UNDER_TRANSFORMS
 from treevmap.compat.tensors import is_dense, requires_grad
 from treevmap.compat.transforms import (
@@ -21,6 +23,7 @@ from treevmap.compat.transforms import (
     is_batchedtensor,
     only_maps_are_running,
     unwrap_for_grad,
+    without_dead_wrappers,
     wrap_for_grad,
 )
 from treevmap.compat.wording import saves_inference_tensor
@@ -28,6 +31,7 @@ from treevmap.core.errors import Problem
 from treevmap.runtime.frame import current_frame, frame_with, in_new_frame, is_in_call
 from treevmap.runtime.installs import HIDDEN_CALLS, RULES
 from treevmap.transforms import checkpoints  # noqa: F401 - it adds to HIDDEN_CALLS
+from treevmap.transforms.closures import InnerPasses
 from treevmap.transforms.functions import adapt, through_hooks
 from treevmap.transforms.lifting import Tree
 
@@ -47,7 +51,6 @@ class Derivative:
     """Records a function of `inputs` with plain autograd."""
 
     level = 0  # the number of the transform's level, if it has one
-    adapt = staticmethod(adapt)
 
     def __init__(self, tree: Tree, pulls_later: bool) -> None:
         self.tree = tree  # the argument that `inputs` stand for
@@ -58,6 +61,21 @@ class Derivative:
         self.pulls_later = pulls_later
         self.inputs: list[Tensor] = []
         self.own_nodes: set[object] = set()
+        self.first_node = next_node_number()
+        self.has_functions = False
+
+    def adapt(self, function: Any, args: Sequence[Any]) -> Any:
+        """Called for each autograd.Function that is applied under a transform."""
+        self.has_functions = True
+        return adapt(function, args)
+
+    def parameter_behind(self, tensor: Tensor) -> Tensor | None:
+        """The module's parameter for which `tensor` stands in, if there is one."""
+        return self._parameters.get(id(tensor))
+
+    @functools.cached_property
+    def _parameters(self) -> dict[int, Tensor]:
+        return {id(self.inputs[i]): self.tree.tensors[i] for i in self.tree.places.values()}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -105,14 +123,35 @@ class Derivative:
         if pairs:
             outputs, seeds = zip(*pairs, strict=True)
             with frame_with(is_factoring=not forward_ad_is_on()):
-                found = torch.autograd.grad(
-                    outputs, self.inputs, seeds, keeps, records, allow_unused=True
-                )
+                found = self._backward(outputs, seeds, retain_graph=keeps, create_graph=records)
         slopes = zip(self.inputs, through_hooks(self.tree, found), strict=True)
         return [torch.zeros_like(x) if slope is None else slope for x, slope in slopes]
 
+    def _backward(self, outputs: Sequence[Tensor], seeds: Sequence[Any], **options: Any) -> Any:
+        """A Function's backward may train weights that are not its inputs, by a pass of its own."""
+        options.update(grad_outputs=seeds, allow_unused=True)
+        if not (nodes := functions_behind(outputs, self.first_node)):
+            return torch.autograd.grad(outputs, self.inputs, **options)
+        # Autograd runs only the nodes that lead to something that it is asked for.
+        edges = [GradientEdge(*edge) for node in nodes for edge in node.next_functions if edge[0]]
+        passes = InnerPasses(self.inputs)
+        found: Any = self.tree.with_parameters(
+            self.inputs, lambda: passes.run(outputs, [*self.inputs, *edges], **options)
+        )
+        inner = [passes.gradients.get(id(x)) for x in self.inputs]
+        pairs = zip(found, inner, strict=False)
+        return [a if b is None else b if a is None else a + b for a, b in pairs]
+
 
 class _Leveled(Derivative):
+    def _backward(self, outputs: Sequence[Tensor], seeds: Sequence[Any], **options: Any) -> Any:
+        """Here `adapt` has made inputs of all that a Function captures."""
+
+        def run() -> Any:
+            return torch.autograd.grad(outputs, self.inputs, seeds, allow_unused=True, **options)
+
+        return self.tree.with_parameters(self.inputs, run) if self.has_functions else run()
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         with gradient_level() as self.level, super().recording():
@@ -129,7 +168,7 @@ class _Leveled(Derivative):
         )
 
     def released(self, tensor: Tensor) -> Tensor:
-        return unwrap_for_grad(tensor, self.level)
+        return unwrap_for_grad(without_dead_wrappers(tensor), self.level)
 
     def can_recompute(self) -> bool:
         is_innermost = current_level() == self.level
@@ -138,9 +177,30 @@ class _Leveled(Derivative):
         )
 
 
+class _Forward(Derivative):
+    """Marks that forward mode is running, in a level that torch has opened."""
+
+    def can_recompute(self) -> bool:
+        return False
+
+
+def in_forward_mode(tree: Tree, func: Callable[..., T]) -> Callable[..., T]:
+    """`func`, for `torch.func.jvp` to call, with its autograd.Functions adapted."""
+
+    def run(*duals: Tensor) -> T:
+        derivative = _Forward(tree, pulls_later=False)
+        derivative.level, derivative.inputs = current_level() or 0, [*duals]
+        derivative.is_last = False
+        with derivative.running():
+            return func(*duals)
+
+    return run
+
+
 def _with_derivative(work: Callable[[Derivative], T], tree: Tree, pulls_later: bool) -> T:
     is_outermost = current_level() is None and current_frame().derivative is None
-    if is_outermost and not torch.is_inference_mode_enabled():
+    # Plain autograd would have to detach the inputs, and so drop the tangents of dual tensors.
+    if is_outermost and not (torch.is_inference_mode_enabled() or forward_ad_is_on()):
         try:
             return work(Derivative(tree, pulls_later))
         except RuntimeError as error:  # only a level's wrapper lets autograd save such a tensor
