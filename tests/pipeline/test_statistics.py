@@ -142,3 +142,13 @@ def test_many_ties_go_to_the_earliest_examples():
     x = (torch.arange(50_000) % 3).float()
     for largest, want in ((True, [2, 5, 8]), (False, [0, 3, 6])):
         assert vmap(identity, reduce=topk(3, largest))(x).indices.tolist() == want
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 5])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64])
+@pytest.mark.parametrize("pattern", [[0.5, -0.5] * 6, [3.0] + [0.0] * 39])
+def test_a_variance_overflows_only_if_its_value_does(pattern, dtype, chunk_size):
+    root = 2.0**512 if dtype is torch.float64 else 2.0**64  # of the first number out of range
+    rows = torch.tensor(pattern, dtype=torch.float64)
+    got = vmap(lambda r: r, reduce="var", chunk_size=chunk_size)((rows * root).to(dtype))
+    assert_close(got / root / root, rows.var().to(dtype.to_real()))

@@ -28,6 +28,7 @@ LAYERS = {  # from (positions, WIDTH) to the same, with a weight of this shape
     "reused": ((WIDTH, WIDTH), lambda h, w: F.linear(F.linear(h, w).tanh(), w)),
     "there and back": ((WORDS, WIDTH), lambda h, w: F.linear(h, w).tanh() @ w),
     "heads": ((2, WIDTH, WIDTH), lambda h, w: F.linear(h, w.flatten(0, 1))[:, ::2]),
+    "recut": ((16, 2 * WIDTH), lambda h, w: h @ w.view(WIDTH, WIDTH)),
     "halves": ((WIDTH, 2 * WIDTH), lambda h, w: (h @ w[:, :WIDTH]).tanh() @ w[:, WIDTH:]),
     "decayed": ((WIDTH, WIDTH), lambda h, w: h @ w + w.square().mean()),
     "conv1d": ((WIDTH, WIDTH, 3), lambda h, w: F.conv1d(h.T, w, padding=2, dilation=2).T),
@@ -86,6 +87,8 @@ USES = {
     "along": lambda g, h, c, d, s: g * (s * c(g.shape[d], *[1] * (g.dim() - 1 - d))),
     "over": lambda g, h, c, d, s: g / (c(*g.shape[d:]).abs() + 0.1),
     "mask": lambda g, h, c, d, s: g * (c(*g.shape[d:]) > 0),
+    "counts": lambda g, h, c, d, s: g * (c(*g.shape[d:]) * 3).long(),
+    "per count": lambda g, h, c, d, s: g / (c(*g.shape[d:]).abs() * 3 + 1).int(),
     "weighted": lambda g, h, c, d, s: c(*g.shape) * g,
     "graded": lambda g, h, c, d, s: g * s ** c(*g.shape[d:]).sign().relu(),
     "broadcast": lambda g, h, c, d, s: g * c(2, *[1] * g.dim()),
@@ -200,6 +203,8 @@ class Chain:
         is_extreme = self.grad_mode != "backward" and rng.random() < 0.4
         self.dtype = pick([torch.float32] * 3 + [torch.float64])
         self.numbers = [1e-30, 1e-20, 1e-12, 1e12, 1e20, 1e30] if is_extreme else [-2, 0.3, 1.5]
+        if is_extreme and self.dtype is torch.float64 and rng.random() < 0.5:
+            self.numbers = [1e-200, 1e-100, 1e-30, 1e30, 1e100, 1e200]
         self.sizes = [pick(self.numbers)] * COUNT
         if rng.random() < 0.5:
             self.sizes = rng.choices([*self.numbers, 0, 1], k=COUNT)

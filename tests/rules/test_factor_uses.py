@@ -316,3 +316,61 @@ def test_a_gradient_is_whole_after_a_norm_under_inference_mode():
     xs, ys = factors(2)
     got = vmap(functools.partial(use, slope))(xs, ys)
     assert_close(got, loop(functools.partial(use, lambda x, y: y.T @ x), xs, ys))
+
+
+# ---------------------------------------------------------------- range, dtypes and layouts
+
+
+def mapped_and_looped(use, size=1.0, dtype=torch.float64, shape=(64, 48)):
+    """`use` of each example's gradient, whose entries are about `size`."""
+    w, xs = torch.randn(shape, dtype=dtype) / 8, torch.randn(3, 64, dtype=dtype)
+
+    def f(grad, x):
+        return use(grad(lambda w: (x @ w.view(64, 48)).sin().sum() * size)(w))
+
+    with torch.no_grad():
+        got = vmap(functools.partial(f, treevmap.grad))(xs)
+        return got, loop(functools.partial(f, torch.func.grad), xs)
+
+
+@pytest.mark.parametrize("size", [1e-250, 1e-160, 1e160, 1e250])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda g: g.norm(),
+        lambda g: g.norm(dim=1, keepdim=True),
+        lambda g: torch.cat([g.flatten(), g.flatten()]).norm(),
+    ],
+)
+def test_a_float64_norm_is_right_where_its_square_is_out_of_range(norm, size):
+    torch.manual_seed(0)
+    got = mapped_and_looped(norm, size)[0]
+    torch.manual_seed(0)
+    assert_close(got / size, mapped_and_looped(norm)[1])
+
+
+@pytest.mark.parametrize(
+    ("size", "use"),
+    [
+        (1e-200, lambda g: (g * 1e200).norm()),
+        (1e200, lambda g: (g * 1e-200).norm(dim=0)),
+        (1e170, lambda g: (g * 1e-30).square().sum()),
+        (1e-300, lambda g: g * 1e200 * 1e200),
+    ],
+)
+def test_float64_scales_that_cancel_stay_in_range(size, use):
+    got, want = mapped_and_looped(use, size)
+    assert want.isfinite().all()
+    assert_close(got, want, rtol=1e-9, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8, torch.bool])
+@pytest.mark.parametrize("op", [torch.mul, torch.div, torch.Tensor.mul_, torch.add])
+def test_a_gradient_meets_integers(op, dtype):
+    counts = (torch.arange(48) % 3 + 1).to(dtype)
+    assert_close(*mapped_and_looped(lambda g: op(g, counts), dtype=torch.float32))
+
+
+@pytest.mark.parametrize("use", [torch.norm, torch.sin, torch.sum, torch.clone])
+def test_a_copy_that_cuts_across_the_factors(use):
+    assert_close(*mapped_and_looped(lambda g: (use(g.T.flatten()), g), shape=(48, 64)))

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, Final, Self, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from treevmap.compat.devices import widest_float
-from treevmap.compat.tensors import has_tangent, is_free_to_reuse, requires_grad
+from treevmap.compat.tensors import has_tangent, is_free_to_reuse, is_true_for_all, requires_grad
 from treevmap.core.errors import Problem, mismatch
 from treevmap.core.output import Reduced, describe_tensor
 from treevmap.core.rows import Rows
@@ -21,6 +22,7 @@ from treevmap.runtime.frame import frame_with
 State = tuple[Tensor, ...]
 _DENSE_AT_ONCE = 1 << 19  # entries
 _LEAST_SPREAD = 1e-2  # of a sum of squares. A smaller difference from it has lost too many digits
+_SHRINK = 2.0**-20  # a sum of 2**40 squares of such multiples overflows only if their mean does
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype | None:
@@ -225,7 +227,11 @@ class LogSumExp(Reduction):
 
 
 class Variance(Reduction):
-    """The sum of squared deviations, the mean and the count. Chan's formula merges them."""
+    """The sum of squared deviations, the mean and the count. Chan's formula merges them.
+
+    That sum overflows long before the variance does. It then moves to float64. Rows that are
+    float64 already are multiplied by `_SHRINK` instead.
+    """
 
     name, grows, merges_numbers = "var", True, False
 
@@ -238,6 +244,7 @@ class Variance(Reduction):
     def start(cls, rows: Tensor) -> State:
         cls._checked(torch.zeros(0, dtype=rows.dtype, device="cpu"))
         rows = rows.to(_wide(rows.dtype) or rows.dtype)
+        rows = rows * _SHRINK if _is_double(rows.dtype) else rows
         if type(rows) is not Factored or rows.content() is None:
             return cls._of_dense(as_dense(rows))
         with frame_with(is_fixed_size=True):
@@ -250,14 +257,25 @@ class Variance(Reduction):
             states = (cls._of_dense(as_dense(rows.index_select(0, pick))) for pick in picks)
             return functools.reduce(lambda a, b: cls(a, rows.dtype).merge(b), states)
 
+    @classmethod
+    def _of_dense(cls, rows: Tensor) -> State:
+        """As in torch, only a CPU goes on in float64. On a device, asking would mean waiting."""
+        if _is_double(rows.dtype) or not rows.is_cpu:
+            return cls._by_two_passes(rows)
+        if not is_compiling():
+            state = cls._by_two_passes(rows)
+            if is_true_for_all(state[0].detach().sum() < math.inf):
+                return state
+        return cls._by_two_passes(rows.to(torch.promote_types(rows.dtype, torch.float64)))
+
     @staticmethod
-    def _of_dense(rows: Tensor) -> State:
+    def _by_two_passes(rows: Tensor) -> State:
         count = _count(rows)
         # The second mean is what rounding took from the first.
         centered = rows - (rough := rows.detach().mean(0))
         rest = centered.mean(0)
         mean = rough.to(torch.promote_types(rows.dtype, count.dtype)) + rest
-        return _squared(centered - rest).sum(0), mean, count
+        return _squared(centered.sub_(rest)).sum(0), mean, count
 
     def merge(self, other: State) -> State:
         ours, our_mean, our_count = self.widened()
@@ -270,7 +288,11 @@ class Variance(Reduction):
         return tuple(t.to(torch.promote_types(t.dtype, self.state[2].dtype)) for t in self.state)
 
     def finish(self, count: int) -> Tensor:
-        return self.state[0] / (count - 1)
+        return self.state[0] / ((count - 1) * (_SHRINK**2 if _is_double(self.dtype) else 1))
+
+
+def _is_double(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float64, torch.complex128)
 
 
 def _count(rows: Tensor) -> Tensor:

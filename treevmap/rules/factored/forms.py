@@ -40,6 +40,7 @@ from treevmap.rules.factored.terms import (
 Labels = tuple[Label, ...]
 _MOST_WEIGHTS = 3  # the search for the cheapest order grows fast
 _HUGE = 2.0**32  # a product with this scale loses the entries below 5e-29 in float32
+_MOST_EXPONENT = 480  # of 2. The square of such a number, summed, still fits float64
 
 
 class Part(NamedTuple):
@@ -66,6 +67,13 @@ class Form(NamedTuple):
         peaks: list[Tensor] = [part.value.abs().amax() for part in (*self.scales, *self.weights)]
         peaks += [part.value.peak() for part in self.blocks]
         return functools.reduce(torch.mul, peaks)
+
+    def is_extreme(self) -> bool:
+        """Whether a product of its scales, or its square, could leave the range of float64."""
+        scales = [part.value for part in self.scales]
+        scales += [term.normalized() for part in self.blocks for term in part.value.merged_terms()]
+        exponents = [scale.frexp().exponent.abs().max() for scale in scales if not scale.is_meta]
+        return sum(map(int, exponents)) > _MOST_EXPONENT
 
 
 def part_of(tensor: Tensor) -> Part:
@@ -139,13 +147,14 @@ def _product(operands: Sequence[Operand]) -> Operand:
 # ---------------------------------------------------------------- products and sums
 
 
-def times(form: Form, factor: Tensor, divides: bool = False) -> Form:
+def times(form: Form, factor: Tensor, dtype: torch.dtype, divides: bool = False) -> Form:
     """By a dense tensor of the same shape. The user may write to it later, so it is copied."""
     net = Network(form, Form(weights=(part_of(factor),)))
     values, labels = net.forms[1][2][0]
     is_scale = not any(placed.entries().intersection(labels) for placed in net.blocks)
     if any(placed.examples and {*sum(placed[1:], ())} <= {*labels} for placed in net.blocks):
         raise NoFactors  # it is as large as the dense value
+    values = values if values.is_floating_point() else values.to(dtype)  # that of the product
     values = widest(values) if is_scale else widened(values)
     values = (values.reciprocal() if divides else values).contiguous()
     bounds = values if is_scale else torch.stack(values.aminmax())

@@ -23,6 +23,7 @@ from treevmap.rules.factored.tensor import (
     factored,
     view_of,
 )
+from treevmap.rules.factored.terms import magnitudes, nonzero
 
 F = TypeVar("F", bound=Callable[..., Any])
 aten = torch.ops.aten
@@ -212,7 +213,7 @@ def _times(op: Any, a: Any, b: Any) -> Any:
     _require(not divides or type(b) is Tensor)
     if type(other) is Factored:
         return factored(x.form().times(other.form()), x.shape, dtype, _order(x))
-    return factored(forms.times(x.form(), other, divides), x.shape, dtype, _order(x))
+    return factored(forms.times(x.form(), other, dtype, divides), x.shape, dtype, _order(x))
 
 
 @_handles(aten.neg.default)
@@ -308,8 +309,19 @@ def _norm(
 ) -> Any:
     dims, dtype = _reduced(x, dims), dtype or x.dtype
     _require(order == 2 and dtype.is_floating_point and x.content() is not None)
+    if x.dtype is torch.float64 and _is_extreme(x):  # no wider dtype could hold the squares
+        unit = nonzero(magnitudes(x.dense(), tuple(dims)))
+        norms = unit * torch.linalg.vector_norm(x.dense() / unit, 2, [*dims], keepdim=True)
+        return norms.to(dtype).view(norms.shape if keepdim else _without(x.shape, dims))
     squares = _contracted([x, x], dims, widest_float(x.device))
     return _with_dims(squares.sqrt().to(dtype), x, dims, keepdim)
+
+
+def _is_extreme(x: Tensor) -> bool:
+    content = x.content() if type(x) is Factored else None
+    if isinstance(content, Joined):
+        return any(map(_is_extreme, content.pieces))
+    return content is not None and content.is_extreme()
 
 
 @_handles(aten.bmm.default, aten.mm.default, aten.mv.default, aten.dot.default)

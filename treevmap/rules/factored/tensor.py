@@ -160,10 +160,11 @@ def factored(
     form: Form, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None
 ) -> Factored:
     device = form.blocks[0].value.device
-    if may_overflow(form, dtype):
+    is_product = len(form.blocks) > 1 or form.scales or form.weights
+    if may_overflow(form, dtype) or (is_product and dtype is torch.float64 and form.is_extreme()):
         raise NoFactors
     product = Product(form := stored(form, order), math.prod(shape), dtype)
-    if len(form.blocks) > 1 or form.scales or form.weights:
+    if is_product or len(form.blocks[0].dims[0]) > 1:
         Network(form)  # it raises now if the dense value could not be built later
     return view_of(product, shape, strides_for(tuple(shape), order), device)
 
