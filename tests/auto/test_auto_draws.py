@@ -12,7 +12,7 @@ from support import DEVICE, auto, counted, may_loop, new_generator
 from torch import nn
 from torch.testing import assert_close
 
-from treevmap import LoopFallbackWarning, vmap
+from treevmap import LoopFallbackWarning, vmap, while_loop
 from treevmap.compat.generators import default_generator
 
 
@@ -110,3 +110,23 @@ def test_a_new_generator_without_a_seed():
         return x + torch.rand(3, generator=new_generator())
 
     assert_close(auto(func, randomness="different")(SIGNS), loop(func, SIGNS))
+
+
+FILLS = {
+    "Exponential": lambda n: torch.distributions.Exponential(n).sample(),
+    "Normal": lambda n: torch.distributions.Normal(n, 1.0).rsample(),
+    "a sum": lambda n: torch.zeros(()).add_(torch.rand(())),
+}
+
+
+@pytest.mark.parametrize("name", FILLS)
+def test_a_while_loop_that_fills_a_new_tensor(name):
+    @counted
+    def func(n):
+        return while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, FILLS[name](n)), (0, n))[1]
+
+    n = torch.tensor([1.0, 1, 3, 3, 5, 5])
+    got = auto(func, seed=0)(n)
+    assert len(auto(func, randomness="different")(n).unique()) == len(n)
+    assert func.calls == 2
+    assert_close(got, vmap(func, seed=0, mode="loop")(n))

@@ -33,7 +33,7 @@ from treevmap.runtime.level import Level
 from treevmap.runtime.lines import user_line
 from treevmap.tree.flatten import flatten
 from treevmap.watch.escapes import Escapes
-from treevmap.watch.filling import is_new, write_or_give_rows
+from treevmap.watch.filling import give_rows_first, is_new, write_or_give_rows
 from treevmap.watch.journal import OpaqueWrites
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.watch.overlap import overlapping
@@ -187,6 +187,8 @@ class Narrowing(Watcher):
             raise Problem(
                 f'{user_line()} assigns to .grad in a branch. Use mode="auto".', RuntimeError
             )
+        if self.fresh and kind is Kind.IN_PLACE and self.level.frame.auto_runs:
+            give_rows_first(func, args, kwargs, self.fresh)
         if kind is not Kind.OPAQUE:
             for target in targets_of(kind, args, kwargs):
                 self._before_write(target, self.level.number in vmap_levels(target))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import FunctionMode
 from treevmap.compat.tensors import (
+    autograd_forbids_writes,
     has_no_views,
     is_dense,
     is_held_only_by_python,
@@ -22,13 +23,16 @@ from treevmap.compat.tensors import (
     take_place,
 )
 from treevmap.compat.tracing import never_compiled
-from treevmap.compat.transforms import current_level, level_of
+from treevmap.compat.transforms import current_level, level_of, running_maps, vmap_levels, wrap_at
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import FILLS_SHARED
 from treevmap.runtime.frame import current_frame
 from treevmap.watch.kinds import KINDS, Kind, kind_of
 from treevmap.watch.storages import tensors_among
 from treevmap.watch.watcher import watchers
+
+_FAMILIES = "uniform normal log_normal exponential cauchy geometric bernoulli random"
+_RANDOM_FILLS = frozenset(getattr(Tensor, f"{name}_") for name in _FAMILIES.split())
 
 
 def write_or_give_rows(
@@ -38,13 +42,39 @@ def write_or_give_rows(
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:
-        target = args[0] if args else None
-        is_fresh = isinstance(target, Tensor) and storage_key(target) in fresh
-        if not (is_fresh and is_refusal_of_vmap(error) and is_held_only_by_python(args[0])):
+        if not (args and is_refusal_of_vmap(error) and _can_take_rows(args[0], fresh)):
             raise
-    with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
-        take_place(args[0], _with_rows(args[0], tensors_among((*args[1:], *kwargs.values()))))
+    _give_rows(args[0], _sources(func, args, kwargs))
     return func(*args, **kwargs)
+
+
+def give_rows_first(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], fresh: Collection[int | None]
+) -> None:
+    """Before an in-place `func`, since auto mode would take vmap's refusal for its own to mend."""
+    if args and _can_take_rows(args[0], fresh):
+        sources = _sources(func, args, kwargs)
+        if {level for source in sources for level in vmap_levels(source)} - {*vmap_levels(args[0])}:
+            _give_rows(args[0], sources)
+
+
+def _can_take_rows(target: object, fresh: Collection[int | None]) -> bool:
+    if not isinstance(target, Tensor) or storage_key(target) not in fresh:
+        return False
+    is_forbidden = torch.is_grad_enabled() and autograd_forbids_writes(target)
+    return not is_forbidden and is_held_only_by_python(target)
+
+
+def _sources(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The operands. A random fill counts as having one for each map whose examples draw apart."""
+    maps = running_maps() if func in _RANDOM_FILLS else ()
+    draws = [wrap_at(torch.empty(size), 0, n) for n, size, kind in maps if kind == "different"]
+    return tensors_among((*args[1:], *kwargs.values(), *draws))
+
+
+def _give_rows(tensor: Tensor, operands: Sequence[Tensor]) -> None:
+    with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
+        take_place(tensor, _with_rows(tensor, operands))
 
 
 def _with_rows(tensor: Tensor, operands: Sequence[Tensor]) -> Tensor:
