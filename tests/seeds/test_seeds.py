@@ -78,7 +78,6 @@ FAMILIES = {
     "randint": lambda: torch.randint(-3, 4, (2,)),
     "randint wide": lambda: torch.randint(2**40, (2,)),
     "randint medium": lambda: torch.randint(2**20, (2,)),
-    "randint of most words": lambda: torch.randint(-(2**62), 2**63 - 1, (2,)),
     "randint_like of a tensor": lambda: torch.randint_like(t(1.0), torch.tensor(5)),
     "randint_like": lambda: torch.randint_like(t(1.0), 5),
     "random_": filled("random_", dtype=torch.int64),

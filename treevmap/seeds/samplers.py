@@ -17,7 +17,7 @@ from treevmap.compat.transforms import all_rows, is_wrapped, vmap_levels, wrap_a
 from treevmap.core.errors import FILLS_SHARED, Problem
 from treevmap.core.events import Cause, timed
 from treevmap.runtime.frame import current_frame, refuse_recording
-from treevmap.seeds.splitmix import top_bits
+from treevmap.seeds.splitmix import scaled, top_bits, wrapped
 from treevmap.watch.random_ops import while_observing_draws
 
 Given = dict[str, Any]  # the arguments of an op, by name
@@ -50,6 +50,24 @@ def _like(tensor: Tensor) -> Like:
 
 def _digits(dtype: torch.dtype) -> int:
     return 1 - round(math.log2(torch.finfo(dtype).eps))
+
+
+def _last_whole(dtype: torch.dtype) -> int:
+    """The dtype holds all integers from 0 to this one."""
+    if dtype.is_floating_point:
+        return 1 << _digits(dtype)
+    return 1 if dtype is torch.bool else torch.iinfo(dtype).max
+
+
+def _laid_out_like(model: Tensor, values: Tensor, memory_format: Any = None) -> Tensor:
+    """With the strides that `empty_like` gives."""
+    if memory_format is None and model.is_contiguous():
+        return values
+    with raw_access(), no_dispatch_modes():
+        meta = torch.empty_strided(model.shape, model.stride(), device="meta")
+        strides = torch.empty_like(meta, memory_format=memory_format).stride()
+    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    return values.permute(order).contiguous().movedim([*range(len(order))], order)
 
 
 # ---------------------------------------------------------------- from words to numbers
@@ -111,11 +129,12 @@ def _integers(stream: Words, like: Like, low: int, high: int) -> Tensor:
             words = (_halves(words, 31).long() * span) >> 31
         elif span <= 1 << 21:
             words = (top_bits(words, 42) * span) >> 42
-        elif span < 1 << 63:
+        elif span in (1 << 63, 1 << 64):
+            words = (words ^ low) & wrapped(span - 1)
+        elif (1 << 63) % span <= 1 << 48:  # else a remainder would favor the small numbers
             words = top_bits(words, 63) % span
-        else:  # at least half of all words are in range already
-            is_in_range = (words >= low) & (words <= high - 1)
-            return words.where(is_in_range, (words & ((1 << 63) - 1)) + low).to(like.dtype)
+        else:
+            words = scaled(words, span)
         return (words + low if low else words).to(like.dtype)
 
     return stream.values(like.shape, like.device, convert, 2 if is_narrow else 1)
@@ -125,23 +144,24 @@ def _integers(stream: Words, like: Like, low: int, high: int) -> Tensor:
 
 
 def _affine(values: Tensor, shift: float, scale: float) -> Tensor:
+    """As in torch, both parts of a complex number are shifted."""
     values = values if scale == 1 else values * scale
-    return values if shift == 0 else values + shift
+    return values + (complex(shift, shift) if values.is_complex() else shift) if shift else values
 
 
 def _fill_uniform(stream: Words, like: Like, low: float = 0, high: float = 1) -> Tensor:
-    values = _uniform(stream, like)
+    values = _affine(_uniform(stream, like), low, high - low)
     if (low, high) == (0, 1) or like.dtype.is_complex:
-        return _affine(values, low * (1 + 1j) if low else 0, high - low)  # type: ignore[arg-type]
-    values = _affine(values, low, high - low)
+        return values
     return values.where(values < high, low)  # rounding may reach the end
 
 
 def _fill_random(stream: Words, like: Like, low: int = 0, high: int | None = None) -> Tensor:
-    if high is None and like.dtype.is_floating_point:
-        high = (1 << _digits(like.dtype)) + 1
-    elif high is None:
-        high = 2 if like.dtype is torch.bool else torch.iinfo(like.dtype).max + 1
+    if high is None:
+        high = 1 << 63 if low == -(1 << 63) else _last_whole(like.dtype) + 1
+    elif like.dtype.is_floating_point:  # end at a number that it holds, or rounding could pass it
+        lost = max((high - 1).bit_length() - _digits(like.dtype), 0)
+        high = max((high - 1) >> lost << lost, low) + 1
     return _integers(stream, like, low, high)
 
 
@@ -201,6 +221,8 @@ def _filled(stream: Words, name: str, given: Given) -> Tensor:
     device = given.get("device") or (model.device if model is not None else torch.device("cpu"))
     shape = given["size"] if "size" in given else given["self"].shape
     like = Like(tuple(shape), dtype or torch.get_default_dtype(), device)
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"A draw cannot have the shape {list(shape)}.")
     if "high" in given:
         given = {"from": given.get("low", 0), "to": int(given["high"])}
     fill, defaults = _FILLS[name]
@@ -213,17 +235,29 @@ def _filled(stream: Words, name: str, given: Given) -> Tensor:
 
 
 def _require(holds: Tensor, what: str) -> None:
-    if not is_true_for_all(holds):
+    if not (holds.is_meta or is_true_for_all(holds)):
         raise RuntimeError(f"A draw needs {what}.")
+
+
+def _with_zero_gradient(values: Tensor, *parameters: Tensor) -> Tensor:
+    """torch's own draws stay in the graph of their parameters, so backward can start from them."""
+    values = values.detach()
+    for parameter in filter(requires_grad, parameters) if torch.is_grad_enabled() else ():
+        always = torch.ones((), dtype=torch.bool, device=values.device)
+        values = values.where(always, parameter.to(values.dtype))
+    return values
 
 
 def _bernoulli(stream: Words, given: Given) -> Tensor:
     p: Any = given.get("p", given["self"])
     if not isinstance(p, Tensor):
         return _filled(stream, "bernoulli", given)
-    _require((p >= 0) & (p <= 1), "probabilities from 0 to 1")
     like = _like(given["self"])
-    return (_uniform(stream, like._replace(dtype=p.dtype).working()) < p).to(like.dtype)
+    _check_as_torch_does("uniform", p.dtype)
+    _check_as_torch_does("bernoulli", like.dtype)
+    _require((p >= 0) & (p <= 1), "probabilities from 0 to 1")
+    hits = _uniform(stream, like._replace(dtype=p.dtype).working()) < p.expand(like.shape)
+    return _with_zero_gradient(hits.to(like.dtype), p)
 
 
 def _normal_around(stream: Words, given: Given) -> Tensor:
@@ -231,17 +265,20 @@ def _normal_around(stream: Words, given: Given) -> Tensor:
     if not (tensors := [t for t in (mean, std) if isinstance(t, Tensor)]):
         return _filled(stream, "normal", given)
     _require(torch.as_tensor(std) >= 0, "a standard deviation of at least 0")
-    like = _like(tensors[0])._replace(shape=torch.broadcast_shapes(*[t.shape for t in tensors]))
-    values: Tensor = (_normal(stream, like) * std + mean).to(like.dtype)
-    return values.detach()
+    shape = torch.broadcast_shapes(*[t.shape for t in tensors])
+    like = _like(given.get("out", tensors[0]))._replace(shape=shape)
+    _check_as_torch_does("normal", like.dtype)
+    return _with_zero_gradient((_normal(stream, like) * std + mean).to(like.dtype), *tensors)
 
 
 def _multinomial(stream: Words, given: Given) -> Tensor:
     weights, count = given["self"].detach(), given["num_samples"]
     if weights.dim() not in (1, 2) or not weights.is_floating_point() or count < 1:
         raise RuntimeError("multinomial needs floats with 1 or 2 dims, and at least one sample.")
-    if count > weights.shape[-1] and not given["replacement"]:
+    if weights.shape[-1] < (1 if given["replacement"] else count):
         raise RuntimeError("multinomial cannot take more samples than there are categories.")
+    if "out" in given and given["out"].dtype is not torch.int64:
+        raise RuntimeError("multinomial needs int64 for out=.")
     like = _like(weights := weights.to(widest_float(weights.device)))
     totals = (bounds := weights.cumsum(-1))[..., -1:]
     _require((weights >= 0) & (totals > 0) & totals.isfinite(), "finite weights, not all 0")
@@ -255,19 +292,27 @@ def _multinomial(stream: Words, given: Given) -> Tensor:
 
 def _permutation(stream: Words, given: Given) -> Tensor:
     device = given["out"].device if "out" in given else given["device"] or torch.device("cpu")
-    order = stream.values((given["n"],), device, lambda words: words).argsort()
-    return order.to(_dtype_of(given) or torch.int64)
+    count, dtype = given["n"], given["out"].dtype if "out" in given else _dtype_of(given)
+    dtype = dtype or torch.int64
+    if dtype is torch.bool or dtype.is_complex or not 0 <= count <= _last_whole(dtype) + 1:
+        raise RuntimeError(f"randperm cannot make {count} different numbers of {dtype}.")
+    return stream.values((count,), device, lambda words: words).argsort().to(dtype)
 
 
 def _dropout(stream: Words, given: Given) -> tuple[Tensor, Tensor]:
     x, kept = given["input"], 1 - given["p"]
-    mask = _fill_bernoulli(stream, _like(x)._replace(dtype=torch.bool), kept)
+    if not (0 <= kept <= 1 and (x.is_floating_point() or x.is_complex())):
+        raise RuntimeError("dropout needs floats, and a probability from 0 to 1.")
+    mask = _laid_out_like(x, _fill_bernoulli(stream, _like(x)._replace(dtype=torch.bool), kept))
     return x * mask * (1 / kept if kept else 0), mask
 
 
 def _leaky_relu(stream: Words, given: Given) -> Tensor:
     x: Tensor = given["self"]
-    return x * _fill_uniform(stream, _like(x), given["lower"], given["upper"]).where(x <= 0, 1)
+    _check_as_torch_does("uniform", x.dtype, given["lower"], given["upper"])
+    slopes = _fill_uniform(stream, _like(x), given["lower"], given["upper"]).where(x <= 0, 1)
+    given["noise"].copy_(slopes)
+    return (x * slopes).contiguous()
 
 
 _DRAW_BEFORE = "Draw it before the map, and pass it in."
@@ -311,11 +356,14 @@ _SAMPLERS: dict[str, Callable[[Words, Given], Any]] = {
         for name in ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
     },
 }
+_DENSE = (None, torch.strided)
 
 
 def sample(stream: Words, op: Op, given: Given) -> Any:
     full_name: str = op.overloadpacket.__name__
     name = full_name.rstrip("_").removesuffix("_like").replace("normal_functional", "normal")
+    if (given.get("layout") or getattr(given.get("self"), "layout", None)) not in _DENSE:
+        raise NotImplementedError(f"{full_name} can only draw a dense tensor.")
     with no_autocast():
         if name in _SAMPLERS:
             values = _SAMPLERS[name](stream, given)
@@ -325,6 +373,8 @@ def sample(stream: Words, op: Op, given: Given) -> Any:
             text = f"with seed=, {full_name} cannot draw from the example's stream. Leave one out."
             raise Problem(text, RuntimeError)
     if (target := given["self"] if full_name.endswith("_") else given.get("out")) is None:
+        if full_name.endswith("_like"):
+            return _laid_out_like(given["self"], values, given.get("memory_format"))
         return values
     if not {*vmap_levels(values)} <= {*vmap_levels(target)}:
         raise RuntimeError(FILLS_SHARED)

@@ -25,6 +25,12 @@ def top_bits(word: Word, count: int) -> Word:
     return (word >> (64 - count)) & ((1 << count) - 1)
 
 
+def scaled(words: Tensor, span: int) -> Tensor:
+    """`words * span >> 64` of unsigned numbers, without the carries, which add at most 2."""
+    upper, lower, (high, low) = top_bits(words, 32), words & 0xFFFFFFFF, divmod(span, 1 << 32)
+    return upper * high + top_bits(upper * low, 32) + top_bits(lower * high, 32)
+
+
 GAMMA = wrapped(0x9E3779B97F4A7C15)
 _FIRST, _SECOND = wrapped(0xBF58476D1CE4E5B9), wrapped(0x94D049BB133111EB)
 
