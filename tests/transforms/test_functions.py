@@ -1,5 +1,6 @@
 """Derivatives through an `autograd.Function`, against `backward()` on one example."""
 
+import copy
 import functools
 import os
 import random
@@ -20,7 +21,7 @@ IDIOMS = {
     "style": ["ctx", "ctx", "setup_context", "generate_vmap_rule"],
     "weights": ["arguments", "arguments", "module", "closure"],
     "keeps": ["saved", "attribute", "dict", "object"],
-    "slopes": ["formula", "grad", "grad by saved", "backward", "graph"],
+    "slopes": ["formula", "grad", "grad by saved", "backward", "func", "graph"],
     "method": ["backward", "vjp", "boxed", "once"],
     "asks": [None, "needs_input_grad", "input", "saved"],
     "extra": [None, "constant", "unused", "unused None", "text"],
@@ -28,12 +29,13 @@ IDIOMS = {
     "frozen": [None, None, "0.", "1.bias"],
     "is_nested": [False, False, True],
     "is_twice": [False, True],
+    "is_scalar": [False, True],
     "clips": [False, True],
     "transform": ["grad", "jacrev", "vjp"],
     "mode": ["strict", "auto"],
     "chunk_size": [None, 2],
     "is_recording": [False, True],
-    "has_two_maps": [False, False, True],
+    "maps": ["examples", "examples", "two", "members"],
 }
 
 
@@ -55,6 +57,8 @@ def random_idioms(seed):
         it.slopes = "backward"
     if it.slopes == "backward" and it.frozen == "0.":  # refused under no_grad, as tested below
         it.is_recording = True
+    if it.slopes == "func":  # torch.func raises for a tensor that ctx holds within a container
+        it.keeps = "saved"
     if it.slopes == "graph":
         it.style = "ctx"
     if it.method == "boxed" and not hasattr(Function, "boxed_grads_call"):
@@ -95,8 +99,14 @@ def layer_as_function(it, layer):
         if it.slopes == "formula":
             slope = slope * (1 - nn.functional.linear(x, *weights).tanh() ** 2)
             return slope @ weights[0], slope.outer(x), slope
+        if it.slopes == "func":
+            return torch.func.vjp(lambda *ts: nn.functional.linear(*ts).tanh(), x, *weights)[1](
+                slope
+            )
         with torch.enable_grad():
             y = compute(ctx.module, x := x.detach().requires_grad_())
+            if it.is_scalar and it.transform == "grad":
+                y, slope = y.dot(slope), None
         if it.slopes == "backward":
             y.backward(slope)
             return x.grad, *[None] * len(weights)
@@ -174,9 +184,9 @@ def test_a_random_function(seed):
     model = nn.Sequential(*[nn.Linear(3, 3) for _ in range(3)]).double()
     for name, weight in model.named_parameters():
         weight.requires_grad_(not name.startswith(it.frozen or "none"))
-    middle = layer_as_function(it, model[1])
 
     def loss(model, x):
+        middle = layer_as_function(it, model[1])
         h = middle(model[0](x))
         return model[2](middle(h) if it.is_twice else h).sin().sum()
 
@@ -186,7 +196,10 @@ def test_a_random_function(seed):
     mapped = treevmap.vmap(derivative, (None, 0), mode=it.mode, chunk_size=it.chunk_size)
     with torch.set_grad_enabled(it.is_recording):
         assert_close(derivative(model, x[0]), take(want, 0, 0), msg=lambda text: f"{it}\n{text}")
-        if it.has_two_maps:
+        if it.maps == "members":
+            members = nn.ModuleList(copy.deepcopy(model) for _ in x)
+            got = treevmap.vmap(derivative, mode=it.mode)(treevmap.stack(members), x)
+        elif it.maps == "two":
             got = treevmap.vmap(mapped, (None, 0), mode=it.mode)(model, x.view(2, 2, 3))
             got = {name: slope.flatten(0, 1) for name, slope in got.items()}
         else:
@@ -339,6 +352,35 @@ def test_training_a_weight_that_forward_did_not_use_raises():
     with pytest.raises(RuntimeError, match="trains a weight that forward did not use"):
         slopes_through(backward, torch.randn(3, 2))
     assert other.weight.grad is None
+
+
+@may_loop
+def test_a_function_that_loops_and_writes_to_its_argument():
+    class ExpInPlace(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.exp().tolist()
+            ctx.mark_dirty(x.exp_())
+            return x
+
+        @staticmethod
+        def backward(ctx, slope):
+            return slope * torch.tensor(ctx.slope)
+
+    def loss(x):
+        ExpInPlace.apply(h := x * 1)
+        return h.sum()
+
+    x = torch.randn(3, 2)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="cannot change an argument in place"):
+        treevmap.vmap(treevmap.grad(loss))(x)
+    assert_close(treevmap.vmap(treevmap.grad(loss), mode="auto")(x), x.exp())
+
+
+def test_grad_by_each_member_of_a_stack(mode):
+    members, x = [nn.Linear(3, 1) for _ in range(4)], torch.randn(4, 3)
+    slopes = treevmap.grad(lambda member, x: member(x).sum())
+    assert_close(treevmap.vmap(slopes, mode=mode)(treevmap.stack(members), x)["weight"], x[:, None])
 
 
 @pytest.mark.parametrize("reads", [None, "forward"])

@@ -115,6 +115,7 @@ def new_context(function: Any, needs_input_grad: tuple[bool, ...]) -> Any:
         # These would ask the node. Hidden like this, they are plain attributes.
         plain = dict.fromkeys(["needs_input_grad", "saved_tensors", "materialize_grads"])
         methods = {"name": lambda ctx: cls.__name__, "next_functions": (), "metadata": None}
+        methods["saved_variables"] = property(lambda ctx: ctx.saved_tensors)
         cls.unattached = type(cls.__name__, (cls,), plain | methods)
     ctx = cls.unattached()
     ctx.needs_input_grad, ctx.saved_tensors, ctx.materialize_grads = needs_input_grad, (), True

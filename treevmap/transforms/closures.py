@@ -16,6 +16,7 @@ from treevmap.compat.dispatch import no_transforms
 from treevmap.compat.graph import nodes_behind
 from treevmap.compat.tensors import is_dense, requires_grad
 from treevmap.compat.transforms import (
+    DEAD_LEVEL,
     current_level,
     is_batched,
     is_wrapped,
@@ -37,6 +38,15 @@ def _edges(tensors: Any) -> list[Any]:
     return [get_gradient_edge(t) if isinstance(t, Tensor) else t for t in listed]
 
 
+def _is_over(args: Sequence[Any]) -> bool:
+    """Whether these arguments of `autograd.grad` come from a `torch.func.vjp` that has returned."""
+    return any(level_of(tensor) == DEAD_LEVEL for tensor in tensors_among(args[:1]))
+
+
+class ThroughSeed(RuntimeError):
+    """An inner pass has come to the history of the gradient that its Function was given."""
+
+
 class InnerPasses(Caller):
     """Keeps what `backward()` calls within a backward pass add to the `.grad` of `variables`.
 
@@ -48,6 +58,11 @@ class InnerPasses(Caller):
         self.variables = {id(variable): variable for variable in variables}
         self.gradients: dict[int, Tensor | None] = {}  # by the id of the variable
         self.earlier_gradients: dict[int, tuple[Tensor, Tensor | None]] = {}  # of other leaves
+        # The nodes of the gradients that the Functions got. In `backward()` those have no history.
+        self.seeds: set[object] = set()
+
+    def note_seeds(self, grads: Sequence[Tensor | None]) -> None:
+        self.seeds.update(grad.grad_fn for grad in tensors_among(grads))
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
@@ -58,7 +73,7 @@ class InnerPasses(Caller):
         kwargs = kwargs or {}
         if func is Tensor.backward or func is torch.autograd.backward:
             return self._backward(*args, **kwargs)
-        if func is torch.autograd.grad and not kwargs.get("is_grads_batched"):
+        if func is torch.autograd.grad and not (kwargs.get("is_grads_batched") or _is_over(args)):
             return self.differentiate(*args, **kwargs)
         if func == _GET_GRAD and id(args[0]) in self.variables:
             return self.gradients.get(id(args[0]))
@@ -79,10 +94,20 @@ class InnerPasses(Caller):
             return torch.autograd.grad(outputs, inputs, *args, **options)
         wants_zeros = options.pop("materialize_grads", False)
         edges = _edges(outputs), _edges(inputs)
+        self.check_path(*edges)
         with _Pushed(self):  # given tensors, torch would take the mode off the stack again
             found = torch.autograd.grad(*edges, *args, **options)
         pairs = zip(inputs, found, strict=True)
         return tuple(torch.zeros_like(x) if g is None and wants_zeros else g for x, g in pairs)
+
+    def check_path(self, outputs: list[GradientEdge], inputs: list[GradientEdge]) -> None:
+        """Raise if a pass from `outputs` to `inputs` would not be the one of `backward()`."""
+        seeds = self.seeds.intersection(nodes_behind(edge.node for edge in outputs))
+        if not {*nodes_behind(seeds)}.isdisjoint(edge.node for edge in inputs):
+            raise ThroughSeed(
+                "The backward of an autograd.Function differentiates through the gradient that it "
+                "was given. Detach that gradient, or call jacrev or vjp under torch.no_grad()."
+            )
 
     def _backward(
         self,
@@ -103,9 +128,12 @@ class InnerPasses(Caller):
     def _reached(self, outputs: Any) -> list[Tensor]:
         """The variables and other leaves at which a backward pass from `outputs` ends."""
         variables = [v for v in self.variables.values() if v.requires_grad]
-        ends = {edge.node for edge in _edges(variables)}
-        nodes = nodes_behind([edge.node for edge in _edges(outputs)], ends)
+        nodes = self._nodes_between(_edges(outputs), variables)
         return variables + [node.variable for node in nodes if hasattr(node, "variable")]
+
+    def _nodes_between(self, outputs: list[GradientEdge], variables: list[Tensor]) -> list[Any]:
+        ends = self.seeds | {edge.node for edge in _edges(variables)}
+        return nodes_behind([edge.node for edge in outputs], ends)
 
     def _accumulate(self, target: Tensor, slope: Tensor) -> None:
         key = id(target)
@@ -149,7 +177,6 @@ class Closure(InnerPasses):
         self.level, self.on_capture, self.apply = level, on_capture, apply
         self.replacements: dict[int, Tensor] = {}  # by the id of the original
         self.originals: dict[int, Tensor] = {}  # holding them keeps their ids apart
-        self.used: dict[int, Tensor] = {}  # the originals that the code has passed to torch
         self.recorded: list[weakref.ref[Tensor]] = []  # the results that got a graph
 
     def variable(self, tensor: Tensor, needs_grad: bool) -> Tensor:
@@ -177,7 +204,6 @@ class Closure(InnerPasses):
             if (variable := self.on_capture(tensor)) is tensor:
                 return tensor
             self.replace(tensor, variable)
-        self.used[id(tensor)] = tensor
         return self.replacements[id(tensor)]
 
     def released(self, tensor: Tensor) -> Tensor:
@@ -190,6 +216,8 @@ class Closure(InnerPasses):
         if self.level and func in _NEED_STORAGE and not is_batched(own := self.replaced(args[0])):
             with no_transforms():
                 return func(physical(own).detach(), *args[1:], **kwargs or {})
+        if func is torch.autograd.grad and _is_over(args):
+            return func(*args, **map_tensors(self.replaced, kwargs))
         args, kwargs = map_tensors(self.replaced, (args, kwargs or {}))
         result = NotImplemented
         if type(func) is Apply and not kwargs:
@@ -201,19 +229,16 @@ class Closure(InnerPasses):
         # `self.count += 1` must leave the module its own tensor.
         return first if isinstance(first, Tensor) and result is args[0] else result
 
-    def differentiate(self, outputs: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+    def check_path(self, outputs: list[GradientEdge], inputs: list[GradientEdge]) -> None:
         """No mode sees the arguments of a Function outside of transforms, so look for those."""
-        if not self.level:
-            variables = [v for v in self.replacements.values() if v.requires_grad]
-            ends = {edge.node for edge in _edges(variables)}
-            nodes = {*nodes_behind([edge.node for edge in _edges(outputs)], ends)}
-            leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-            if any(id(t) in leaves or t.grad_fn in nodes for t in self.originals.values()):
-                raise RuntimeError(
-                    "vmap: an autograd.Function that runs for each example in turn hands a "
-                    f"captured weight to another Function. {USE_A_LOOP}"
-                )
-        return super().differentiate(outputs, inputs, *args, **options)
+        variables = [v for v in self.replacements.values() if v.requires_grad]
+        nodes = {*self._nodes_between(outputs, variables)}
+        leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        if any(id(t) in leaves or t.grad_fn in nodes for t in self.originals.values()):
+            raise RuntimeError(
+                "vmap: an autograd.Function that runs for each example in turn hands a "
+                f"captured weight to another Function. {USE_A_LOOP}"
+            )
 
 
 def is_constant(tensor: Tensor) -> bool:

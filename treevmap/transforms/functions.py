@@ -92,7 +92,9 @@ def through_hooks(tree: Tree, slopes: Sequence[Any]) -> list[Any]:
     slopes = [*slopes]
     for place in tree.places.values():
         for hook in gradient_hooks(tree.tensors[place]) if slopes[place] is not None else ():
-            slopes[place] = _hooked(hook, slopes[place])
+            # Ours keep `.grad` of an ensemble's member up to date, which is not touched here.
+            if not str(getattr(hook, "func", hook).__module__).startswith("treevmap."):
+                slopes[place] = _hooked(hook, slopes[place])
     return slopes
 
 
@@ -255,17 +257,18 @@ def _own_level() -> Iterator[int]:
         yield level
 
 
-def _later_closure(call: _Call, level: int, maps: object) -> tuple[Closure, list[Tensor]]:
+def _later_closure(call: _Call, level: int, maps: Sequence[object]) -> tuple[Closure, list[Tensor]]:
     """The closure for backward or jvp, and a list of the variables that it makes on the way.
 
     Those stand for tensors that forward did not use. `maps` were running in forward.
     """
 
     def on_capture(tensor: Tensor) -> Tensor:
-        if is_batched(tensor) and not _are_running(maps):
-            raise call.refuse_unknown("uses a mapped tensor")
-        if not level and not is_wrapped(tensor) and not is_weight(tensor):
+        is_outer = is_wrapped(tensor) and current_level() is None  # else it is torch.func's own
+        if not (level or is_outer or is_weight(tensor)):
             return tensor
+        if is_batched(tensor) and running_maps()[: len(maps)] != maps:
+            raise call.refuse_unknown("uses a mapped tensor")
         if is_constant(tensor):
             return _writable(tensor, level)
         value = without_dead_wrappers(tensor) if level else physical(tensor)
@@ -277,10 +280,6 @@ def _later_closure(call: _Call, level: int, maps: object) -> tuple[Closure, list
     unknown: list[Tensor] = []
     closure = weakref.ref(result := Closure(level, on_capture, adapt))
     return result, unknown
-
-
-def _are_running(maps: Any) -> bool:
-    return bool(running_maps()[: len(maps)] == maps)
 
 
 def _writable(constant: Tensor, level: int) -> Tensor:
@@ -439,6 +438,7 @@ class _Vectorized:
         given = dict(zip(self.differentiable, grads, strict=True))
         with self._restored(kept, self.saved) as (ctx, closure, captured):
             grads = self._filled([*map(given.get, range(len(self.kinds)))], self.kinds, closure)
+            closure.note_seeds(grads)
             with closure:
                 found = self.call.backward(ctx, grads)
             accumulated = [closure.gradients.get(id(variable)) for variable in captured]
@@ -561,13 +561,14 @@ def _looped(call: _Call, inputs: _Inputs) -> Any:
 def _for_one_example(
     call: _Call, names: _Names, order: Sequence[int], flags: Sequence[bool], *tensors: Tensor
 ) -> Any:
-    """`kernel` runs this again for backward, and then some of the tensors require grad."""
-    if any(tensor.requires_grad for tensor in tensors):
-        pairs = zip(tensors, flags, strict=True)
-        tensors = tuple(
-            t.detach().requires_grad_() if flag > t.requires_grad else t for t, flag in pairs
-        )
-    return _OneExample.apply(call, names, *[tensors[i] for i in order])  # type: ignore[no-untyped-call]
+    """`kernel` runs this without a graph, and again with one for backward. `flags` hold in both."""
+    is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    given = [
+        tensor if is_tracked and tensor.requires_grad else tensor.detach().requires_grad_(flag)
+        for tensor, flag in zip(tensors, flags, strict=True)
+    ]
+    value = _OneExample.apply(call, names, *[given[i] for i in order])  # type: ignore[no-untyped-call]
+    return value if is_tracked else map_tensors(Tensor.detach, value)
 
 
 class _OneExample(torch.autograd.Function):
@@ -588,6 +589,11 @@ class _OneExample(torch.autograd.Function):
         ctx.needs_input_grad = call.needs
         with closure:
             value = call.forward(ctx, call.arguments(tensors))
+        if ctx.dirty_tensors and any(call.needs):
+            raise RuntimeError(
+                f"vmap: {call.function.__name__} has to run for each example in turn, and then it "
+                'cannot change an argument in place. Return a new tensor, or use mode="auto".'
+            )
         ctx.to_save = map_tensors(closure.replaced, ctx.to_save)
         return map_tensors(closure.replaced, value)
 
@@ -599,6 +605,7 @@ class _OneExample(torch.autograd.Function):
             closure.replace(tensor, replacements[id(tensor)])
         captured = tensors[len(call.positions) :]
         closure.variables.update({id(tensor): tensor for tensor in captured})
+        closure.note_seeds(grads)
         with closure:
             found = call.backward(ctx, grads)
         if any(closure.gradients.get(id(variable)) is not None for variable in unknown):

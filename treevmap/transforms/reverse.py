@@ -31,7 +31,7 @@ from treevmap.core.errors import Problem
 from treevmap.runtime.frame import current_frame, frame_with, in_new_frame, is_in_call
 from treevmap.runtime.installs import HIDDEN_CALLS, RULES
 from treevmap.transforms import checkpoints  # noqa: F401 - it adds to HIDDEN_CALLS
-from treevmap.transforms.closures import InnerPasses
+from treevmap.transforms.closures import InnerPasses, ThroughSeed
 from treevmap.transforms.functions import adapt, through_hooks
 from treevmap.transforms.lifting import Tree
 
@@ -135,9 +135,12 @@ class Derivative:
         # Autograd runs only the nodes that lead to something that it is asked for.
         edges = [GradientEdge(*edge) for node in nodes for edge in node.next_functions if edge[0]]
         passes = InnerPasses(self.inputs)
-        found: Any = self.tree.with_parameters(
-            self.inputs, lambda: passes.run(outputs, [*self.inputs, *edges], **options)
-        )
+        with contextlib.ExitStack() as hooks:
+            for node in nodes:
+                hooks.enter_context(node.register_prehook(passes.note_seeds))
+            found: Any = self.tree.with_parameters(
+                self.inputs, lambda: passes.run(outputs, [*self.inputs, *edges], **options)
+            )
         inner = [passes.gradients.get(id(x)) for x in self.inputs]
         pairs = zip(found, inner, strict=False)
         return [a if b is None else b if a is None else a + b for a, b in pairs]
@@ -203,8 +206,9 @@ def _with_derivative(work: Callable[[Derivative], T], tree: Tree, pulls_later: b
     if is_outermost and not (torch.is_inference_mode_enabled() or forward_ad_is_on()):
         try:
             return work(Derivative(tree, pulls_later))
-        except RuntimeError as error:  # only a level's wrapper lets autograd save such a tensor
-            if not saves_inference_tensor(error):
+        except RuntimeError as error:
+            # A level's wrapper lets autograd save such a tensor, and hides a gradient's history.
+            if not (saves_inference_tensor(error) or isinstance(error, ThroughSeed)):
                 raise
     return work(_Leveled(tree, pulls_later))
 
