@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import pickle
 import random
 import types
@@ -14,8 +15,10 @@ from support import DEVICE, counted, identity, quick_compiler
 from tensordict import NonTensorStack, TensorDict
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import treevmap
 from treevmap import vmap
@@ -460,3 +463,103 @@ def other_placements_are_left_to_dtensor():
             rows := placed(x.clone(), 0)
         )
     check(rows, x + 1)
+
+
+OPTIONS = ({}, {"chunk_size": 1}, {"mode": "auto"}, {"mode": "loop"})
+
+
+@scenario
+def shards_that_are_still_arriving():
+    def arriving(tensor, placement):
+        parts = DTensor.from_local(tensor / 3, mesh(), [Partial()])
+        return parts.redistribute(mesh(), [placement], async_op=True)
+
+    def func(row):
+        kinds.add(type(row))
+        return (row * scale).sum()
+
+    x, w, kinds = torch.randn(6, 3, requires_grad=True), torch.randn(3), set()
+    for options in OPTIONS:
+        batch, scale = arriving(x, Shard(0)), arriving(w, Replicate())
+        check(got := vmap(func, **options)(batch), x @ w, Shard(0))
+        check(torch.autograd.grad(got.sum(), batch)[0], w.expand(6, 3))
+        vmap(lambda r: r.add_(1), **options)(batch := arriving(x.detach(), Shard(0)))
+        check(batch, x + 1)
+    assert kinds == {torch.Tensor}
+
+
+@scenario
+def shards_of_a_wrapper_subclass():
+    x = torch.randn(2, 3)
+    batch = DTensor.from_local(TwoTensor(x, x + 1), mesh(), [Shard(0)])
+    got = vmap(torch.sin)(batch).to_local()
+    assert_close((got.a, got.b), (x.sin(), (x + 1).sin()))
+
+
+@scenario
+def writes_to_any_sharded_dim_arrive_or_are_refused():
+    x = torch.randn(2, 2, 3, 2)
+    layouts = [lambda: placed(x, 2).view(2, 6, 2), lambda: placed(x.view(2, 6, 2), 1)]
+    for make, options in itertools.product(layouts, OPTIONS):
+        for dim in (0, 1):
+            vmap(lambda r: r.add_(1), dim, **options)(batch := make())
+            check(batch, x.view(2, 6, 2) + 1)
+        check(vmap(vmap(torch.sin, **options))(make()), x.view(2, 6, 2).sin())
+        nested, batch = vmap(vmap(lambda r: r.add_(1), **options)), make()
+        if options:
+            with pytest.raises(RuntimeError, match="r is sharded along the dim of an inner map"):
+                nested(batch)
+        else:
+            nested(batch)
+            check(batch, x.view(2, 6, 2) + 1)
+
+
+def fsdp_and_plain_model():
+    plain = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 3))
+    model = copy.deepcopy(plain)
+    fully_shard(model[0], mesh=mesh())
+    return fully_shard(model, mesh=mesh()), plain
+
+
+def check_training(call, model, plain, x):
+    for func, net in ((call, model), (plain, plain)):
+        net.zero_grad()
+        func(x).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        check(ours.grad, theirs.grad)
+
+
+@scenario
+def fsdp_runs_on_plain_batches():
+    x, (model, plain) = torch.randn(6, 3), fsdp_and_plain_model()
+    for options in (*OPTIONS, {"mode": "auto", "compile": quick_compiler}):
+        check_training(vmap(model, **options), model, plain, x)
+    with torch.no_grad():  # auto mode would undo a run, and with it the gathering of parameters
+        got = vmap(lambda r: y if (y := model(r))[0] > r[0] else -y, mode="auto")(x)
+        assert_close(got, loop(lambda r: y if (y := plain(r))[0] > r[0] else -y, x))
+    slopes = [vmap(treevmap.grad(lambda r, net=net: net(r).sum()))(x) for net in (model, plain)]
+    assert_close(*slopes)
+
+
+@scenario
+def fsdp_is_refused_with_the_model_intact():
+    x, grad = torch.randn(6, 3), treevmap.grad
+    calls = [
+        *[lambda m, options=options: vmap(m, **options)(placed(x, 0)) for options in OPTIONS],
+        lambda m: vmap(m)(placed(x, 1)),
+        lambda m: vmap(lambda net, r: net(r), (None, 0))(m, placed(x, 0)),
+        lambda m: vmap(m, chunk_size=2, checkpoint=True)(x),
+        lambda m: vmap(m)(x[:0]),
+        lambda m: vmap(lambda r: treevmap.cond(r[0] > x[:, 0].mean(), m, torch.neg, r))(x),
+        lambda m: grad(lambda net: net(x).sum())(m),
+        lambda m: grad(lambda last: m(x).sum())(m[2]),
+        lambda m: treevmap.jacfwd(lambda net: net(x))(m),
+        lambda m: vmap(lambda r: grad(lambda net: net(r).sum())(m))(x),
+        lambda m: vmap(lambda r: grad(lambda net: net(r).sum())(m))(placed(x, 0)),
+    ]
+    for call in calls:
+        model, plain = fsdp_and_plain_model()
+        for _ in ("before its first pass", "after it"):
+            with pytest.raises(RuntimeError, match="sharded by FSDP"):
+                call(model)
+            check_training(model, model, plain, x)

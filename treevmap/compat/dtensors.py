@@ -15,7 +15,34 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def is_sharded_along(tensor: Tensor, dim: int) -> bool:
     """If so, a slice along `dim` is a gathered copy, and a write to it is lost."""
-    return any(placement.is_shard(dim) for placement in getattr(tensor, "placements", ()))
+    # `is_shard` denies the strided shards that a view or FSDP makes, but they have a dim too.
+    return any(getattr(place, "dim", None) == dim for place in getattr(tensor, "placements", ()))
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """The plain tensor that an asynchronous collective fills, once it has. Any other as it is."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def start_of_fsdp() -> tuple[object, str]:
+    """The first method that FSDP calls as one of its modules starts, by its owner and its name."""
+    import torch.distributed.fsdp
+
+    method = torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._root_pre_forward
+    return torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState, method.__name__
+
+
+def cancel_fsdp_forward(state: Any) -> None:
+    """Takes back the one thing that FSDP has done before `start_of_fsdp`."""
+    from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+    state._training_state = TrainingState.IDLE
+
+
+def is_fsdp_root(state: Any) -> bool:
+    return getattr(state, "_is_root", None) is not False  # it is None until the first pass
 
 
 def mixes_dtensors(error: BaseException) -> bool:

@@ -143,6 +143,13 @@ def physical(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def physical_dim(tensor: Tensor, dim: int) -> int:
+    """Which dim of `physical(tensor)` is `dim` of `tensor`."""
+    for wrapper in filter(is_batchedtensor, layers(tensor)):
+        dim += dim >= maybe_get_bdim(wrapper)
+    return dim
+
+
 def vmap_levels(tensor: Tensor) -> list[int]:
     """The levels that batch `tensor`, innermost first."""
     return [maybe_get_level(layer) for layer in layers(tensor) if is_batchedtensor(layer)]

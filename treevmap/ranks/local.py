@@ -9,8 +9,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from treevmap.compat.dispatch import no_dispatch_modes, no_function_modes
-from treevmap.compat.dtensors import edges_since, is_to_local, mixes_dtensors, next_node_number
+from treevmap.compat.dispatch import no_function_modes, without_dispatch_modes
+from treevmap.compat.dtensors import (
+    arrived,
+    edges_since,
+    is_to_local,
+    mixes_dtensors,
+    next_node_number,
+)
+from treevmap.compat.tensors import is_dense
 from treevmap.compat.transforms import current_level, outside_transforms
 from treevmap.core.program import Source
 from treevmap.core.rows import Rows
@@ -58,7 +65,8 @@ class _ToLocal(torch.autograd.Function):
         ctx.place = (
             (placement, tensor.shape[cast(Shard, placement).dim]) if is_shard else (Partial(),)
         )
-        return tensor.to_local()[...]  # a view, so that autograd refuses writes that it would miss
+        # A view, so that autograd refuses writes that it would miss.
+        return arrived(tensor.to_local())[...]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> DTensor:
@@ -91,9 +99,9 @@ class Locals:
     def of(self, whole: DTensor) -> Tensor:
         if id(whole) not in self.met:
             # To a checkpoint or a recorder it must look like a tensor from before the run.
-            with no_function_modes(), no_dispatch_modes(), outside_transforms():
+            with no_function_modes(), without_dispatch_modes(), outside_transforms():
                 with torch.inference_mode(whole.is_inference()), torch.no_grad():
-                    tensor = whole.to_local().detach().requires_grad_(whole.requires_grad)
+                    tensor = arrived(whole.to_local()).detach().requires_grad_(whole.requires_grad)
                     if whole.requires_grad and self.has_graph:
                         with torch.enable_grad():
                             tensor = _ToLocal.apply(whole)  # type: ignore[no-untyped-call]
@@ -105,7 +113,8 @@ class Locals:
     def track(self, tensor: Tensor) -> WriteTracker:
         """Counters and statistics are cheap to save, so that the call can start again."""
         is_saved = self.is_loop or (tensor.numel() <= _MOST_SAVED and not tensor.requires_grad)
-        if is_saved:
+        # FSDP frees the memory of its gathered parameters between passes.
+        if is_saved and not (is_dense(tensor) and tensor.untyped_storage().nbytes() == 0):
             self.before.keep(tensor)
         self.trackers.append((WriteTracker([tensor]), is_saved))
         return self.trackers[-1][0]

@@ -4,14 +4,20 @@ import sys
 from collections.abc import Sequence
 from typing import Any, cast
 
+from torch import Tensor
+
 from treevmap.call import DTENSORS, MappedFunction
+from treevmap.compat.dtensors import is_dtensor
+from treevmap.compat.transforms import current_level, physical
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.chunks.sources import Sources
+from treevmap.ranks.fsdp import guard_fsdp
 from treevmap.runtime.frame import current_frame
 
 
 def on_shards(mapped: MappedFunction, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Takes the place of `MappedFunction.call` once DTensors can exist."""
+    guard_fsdp()
     if (local := current_frame().local) is not None:
         return _shards().call_within(local, mapped, args, kwargs)
     binding, keeps_common = mapped.options.binding, mapped.history.keeps_common
@@ -20,9 +26,16 @@ def on_shards(mapped: MappedFunction, args: Sequence[object], kwargs: dict[str, 
     except Exception as error:
         _shards().tell_other_ranks(error, (args, kwargs))
         raise
-    if sys.modules[DTENSORS].DTensor in map(type, cast(Sources, program.sources).leaves):
+    leaves = cast(Sources, program.sources).leaves
+    if sys.modules[DTENSORS].DTensor in map(type, leaves):
         return _shards().call(mapped, program, args, kwargs)
+    if current_level() is not None and any(map(_hides_dtensor, leaves)):
+        return _shards().call_under_transform(mapped, program, args, kwargs)
     return mapped.call_bound(program, args, kwargs)
+
+
+def _hides_dtensor(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and is_dtensor(physical(leaf))
 
 
 def _shards() -> Any:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from treevmap.call import MappedFunction
 from treevmap.compat.dtensors import is_sharded_along
-from treevmap.compat.transforms import current_level, forward_ad_is_on
+from treevmap.compat.transforms import current_level, forward_ad_is_on, physical, physical_dim
 from treevmap.core.errors import LoopFallbackWarning, Problem
 from treevmap.core.output import ChunkOutput, OutputLeaf, PerRow, Stacked
 from treevmap.core.program import Program, Source
@@ -49,13 +49,43 @@ def call(
     except NotLocal as stop:
         reason = str(stop)
     try:
-        if mapped.options.chunk_size is None and mapped.options.binding.mode != "loop":
+        if not _is_sliced(mapped, program):
             return mapped.call_bound(program, args, kwargs)
+        if current_level() is not None:
+            return call_under_transform(mapped, program, args, kwargs)
         with _gathered(program) as gathered:
             return mapped.call_bound(gathered, args, kwargs)
     except Exception as error:
         error.add_note(f"treevmap: this did not run shard by shard, as {reason}. {_REMEDY}")
         raise
+
+
+def _is_sliced(mapped: MappedFunction, program: Program) -> bool:
+    size = mapped.options.chunk_size or program.size
+    is_chunked = not isinstance(size, int) or size < program.size
+    return is_chunked or mapped.options.binding.mode != "strict"
+
+
+def call_under_transform(
+    mapped: MappedFunction, program: Program, args: Sequence[object], kwargs: dict[str, object]
+) -> object:
+    """Here a sharded dim cannot be gathered first, so a write to a slice of it would be lost."""
+    sources = cast(Sources, program.sources)
+    trackers = {
+        index: WriteTracker([leaf])
+        for index, (leaf, dim) in enumerate(zip(sources.leaves, sources.dims, strict=True))
+        if isinstance(leaf, Tensor) and is_sharded_along(physical(leaf), physical_dim(leaf, dim))
+    }
+    result = mapped.call_bound(program, args, kwargs)
+    for index, tracker in trackers.items():
+        if tracker.written() and _is_sliced(mapped, program):
+            raise Problem(
+                "is sharded along the dim of an inner map, which loses writes to it unless it runs "
+                "in strict mode and in one chunk. Return the new value instead.",
+                RuntimeError,
+                program.function.path_of(index),
+            )
+    return result
 
 
 @contextlib.contextmanager
@@ -65,7 +95,7 @@ def _gathered(program: Program) -> Iterator[Program]:
     shards = {
         id(leaf): leaf
         for leaf, dim in zip(sources.leaves, sources.dims, strict=True)
-        if type(leaf) is DTensor and is_sharded_along(leaf, dim) and current_level() is None
+        if type(leaf) is DTensor and is_sharded_along(leaf, dim)
     }
     wholes = {
         key: countable(partial(shard.redistribute, None, [Replicate()] * shard.device_mesh.ndim))

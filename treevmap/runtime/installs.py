@@ -145,6 +145,11 @@ DYNAMO = Install(
     why="A Function of mapped tensors would lose its backward; "
     "a graph that raises would hide its error",
 )
+FSDP = Install(
+    what="The method with which FSDP starts a forward pass",
+    when="From the first call or derivative after FSDP is imported",
+    why="A pass that FSDP would get wrong is refused while the model is still intact",
+)
 PATCH = Install(
     what="The function behind every `torch.vmap`",
     when="Within `patch()`",
@@ -167,6 +172,7 @@ TABLE = (
     HIDDEN_CALLS,
     GRAD_WITHOUT_GRAPH,
     DYNAMO,
+    FSDP,
     PATCH,
     EXPLAIN,
 )

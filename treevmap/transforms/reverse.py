@@ -28,6 +28,7 @@ from treevmap.compat.transforms import (
 )
 from treevmap.compat.wording import saves_inference_tensor
 from treevmap.core.errors import Problem
+from treevmap.ranks.fsdp import guard_fsdp
 from treevmap.runtime.frame import current_frame, frame_with, in_new_frame, is_in_call
 from treevmap.runtime.installs import HIDDEN_CALLS, RULES
 from treevmap.transforms import checkpoints  # noqa: F401 - it adds to HIDDEN_CALLS
@@ -79,6 +80,7 @@ class Derivative:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        guard_fsdp()
         with frame_with(derivative=self):
             try:
                 HIDDEN_CALLS.hold(id(self), current_frame())

@@ -1,0 +1,73 @@
+"""Refuses the forward passes that FSDP would get wrong, before FSDP has changed its state.
+
+FSDP puts its own parameters into a module as that starts, and all ranks have to take part. A
+pass that fails after this leaves the module unfit for later calls.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from treevmap.compat.dispatch import dispatch_modes, function_modes, no_function_modes
+from treevmap.compat.dtensors import cancel_fsdp_forward, is_dtensor, is_fsdp_root, start_of_fsdp
+from treevmap.compat.transforms import physical
+from treevmap.core.errors import Refused
+from treevmap.runtime.frame import current_frame
+from treevmap.runtime.installs import FSDP
+from treevmap.tree.search import tensors_in
+from treevmap.watch.interception import Listener
+
+_SHARDED_BATCH = (
+    "cannot take a batch of DTensors. Map over batch.to_local(), with the same number of chunks "
+    "on each rank, or use a model with replicated parameters"
+)
+_OTHER_PARAMETERS = (
+    "would ignore the parameters that a derivative or an ensemble gives it. Use a model with "
+    "plain or replicated parameters, or call backward() on the loss"
+)
+_WATCHED = (
+    "cannot run with checkpoint=True, in a branch of control flow, or on an empty batch. Use a "
+    "model with plain or replicated parameters there"
+)
+
+
+def guard_fsdp() -> None:
+    if not FSDP.is_installed and "torch.distributed.fsdp" in sys.modules:
+        FSDP.install()
+
+
+def _fault(state: Any, module: nn.Module, arguments: object) -> str | None:
+    frame = current_frame()
+    if not (frame.is_call or frame.derivative):
+        return None
+    with no_function_modes():
+        if not all(isinstance(tensor, nn.Parameter) for tensor in module.parameters()):
+            return _OTHER_PARAMETERS
+        # With tensor parallelism, the inner modules do get DTensors.
+        inputs = tensors_in(arguments) if is_fsdp_root(state) else []
+        is_sharded = frame.local is not None or any(is_dtensor(physical(t)) for t in inputs)
+    if is_sharded:
+        return _SHARDED_BATCH
+    # Our watchers undo, repeat or refuse writes, and gathering the parameters is one.
+    is_watched = any(isinstance(mode, Listener) for mode in (*dispatch_modes(), *function_modes()))
+    return _WATCHED if is_watched or frame.recorder is not None else None
+
+
+def _checking(original: Callable[..., Any]) -> Callable[..., Any]:
+    def start(state: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (fault := _fault(state, module, (args, kwargs))):
+            cancel_fsdp_forward(state)
+            # After a plain error, auto mode goes on with a loop, and compile= with eager code.
+            kind = RuntimeError if fault is _WATCHED else Refused
+            raise kind(f"treevmap: {type(module).__name__} is sharded by FSDP, which {fault}.")
+        return original(state, module, args, kwargs)
+
+    return start
+
+
+@FSDP.part
+def _replace_start() -> None:
+    FSDP.replace(start_of_fsdp(), _checking)
