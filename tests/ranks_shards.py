@@ -537,8 +537,8 @@ def fsdp_runs_on_plain_batches():
     with torch.no_grad():  # auto mode would undo a run, and with it the gathering of parameters
         got = vmap(lambda r: y if (y := model(r))[0] > r[0] else -y, mode="auto")(x)
         assert_close(got, loop(lambda r: y if (y := plain(r))[0] > r[0] else -y, x))
-    slopes = [vmap(treevmap.grad(lambda r, net=net: net(r).sum()))(x) for net in (model, plain)]
-    assert_close(*slopes)
+    slopes = vmap(treevmap.grad(lambda r: model(r).sum()), mode="loop")(x)
+    assert_close(slopes, torch.func.grad(lambda x: plain(x).sum())(x))
 
 
 @scenario
@@ -550,6 +550,7 @@ def fsdp_is_refused_with_the_model_intact():
         lambda m: vmap(lambda net, r: net(r), (None, 0))(m, placed(x, 0)),
         lambda m: vmap(m, chunk_size=2, checkpoint=True)(x),
         lambda m: vmap(m)(x[:0]),
+        lambda m: vmap(grad(lambda r: m(r).sum()))(x),
         lambda m: vmap(lambda r: treevmap.cond(r[0] > x[:, 0].mean(), m, torch.neg, r))(x),
         lambda m: grad(lambda net: net(x).sum())(m),
         lambda m: grad(lambda last: m(x).sum())(m[2]),

@@ -42,6 +42,7 @@ from treevmap.runtime.lines import is_raised_by_user
 from treevmap.seeds.binding import as_inner_map
 from treevmap.staging.executor import Staged
 from treevmap.watch.draws import DrawPolicy
+from treevmap.watch.fsdp import guard_fsdp
 from treevmap.watch.writes import WriteTracker
 
 MakeCompiled = Callable[[Compiler, int], Compiled]
@@ -201,6 +202,8 @@ class MappedFunction:
 
     def run(self, program: Program, rows: Rows, deliver: Deliver, is_traced: bool = False) -> None:
         """Cut `rows` into chunks, execute each, and hand its output to `deliver`."""
+        if not is_traced:
+            guard_fsdp()
         if not is_traced and rows.count == 0:
             Job(program, rows, deliver).advance(on_no_rows(self.options.binding.mode), 1)
             return

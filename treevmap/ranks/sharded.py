@@ -11,8 +11,8 @@ from treevmap.compat.dtensors import is_dtensor
 from treevmap.compat.transforms import current_level, physical
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.chunks.sources import Sources
-from treevmap.ranks.fsdp import guard_fsdp
 from treevmap.runtime.frame import current_frame
+from treevmap.watch.fsdp import guard_fsdp
 
 
 def on_shards(mapped: MappedFunction, args: Sequence[object], kwargs: dict[str, object]) -> object:

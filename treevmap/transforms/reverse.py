@@ -28,13 +28,13 @@ from treevmap.compat.transforms import (
 )
 from treevmap.compat.wording import saves_inference_tensor
 from treevmap.core.errors import Problem
-from treevmap.ranks.fsdp import guard_fsdp
 from treevmap.runtime.frame import current_frame, frame_with, in_new_frame, is_in_call
 from treevmap.runtime.installs import HIDDEN_CALLS, RULES
 from treevmap.transforms import checkpoints  # noqa: F401 - it adds to HIDDEN_CALLS
 from treevmap.transforms.closures import InnerPasses, ThroughSeed
 from treevmap.transforms.functions import adapt, through_hooks
 from treevmap.transforms.lifting import Tree
+from treevmap.watch.fsdp import guard_fsdp
 
 T = TypeVar("T")
 Flat = Callable[..., tuple[Any, list[Tensor]]]  # from tensors to a value and the tensors of its aux

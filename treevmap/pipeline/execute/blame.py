@@ -37,7 +37,7 @@ _REMEDY = (
     'effects or take long. Run it with mode="loop" to get the number.'
 )
 # Watching makes a small op several times slower, so all runs of a search share this many.
-_MOST_OPS = 10_000
+_MOST_OPS = 3_000
 _OP_LIBRARIES = ("aten", "higher_order", "prim", "prims", "treevmap")  # their effects are writes
 
 

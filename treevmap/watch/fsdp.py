@@ -13,7 +13,7 @@ from torch import nn
 
 from treevmap.compat.dispatch import dispatch_modes, function_modes, no_function_modes
 from treevmap.compat.dtensors import cancel_fsdp_forward, is_dtensor, is_fsdp_root, start_of_fsdp
-from treevmap.compat.transforms import physical
+from treevmap.compat.transforms import current_level, physical
 from treevmap.core.errors import Refused
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import FSDP
@@ -32,6 +32,7 @@ _WATCHED = (
     "cannot run with checkpoint=True, in a branch of control flow, or on an empty batch. Use a "
     "model with plain or replicated parameters there"
 )
+_BACKWARD = 'cannot run its backward pass inside a vectorized map. Use mode="loop"'
 
 
 def guard_fsdp() -> None:
@@ -53,7 +54,9 @@ def _fault(state: Any, module: nn.Module, arguments: object) -> str | None:
         return _SHARDED_BATCH
     # Our watchers undo, repeat or refuse writes, and gathering the parameters is one.
     is_watched = any(isinstance(mode, Listener) for mode in (*dispatch_modes(), *function_modes()))
-    return _WATCHED if is_watched or frame.recorder is not None else None
+    if is_watched or frame.recorder is not None:
+        return _WATCHED
+    return _BACKWARD if frame.derivative and current_level() is not None else None
 
 
 def _checking(original: Callable[..., Any]) -> Callable[..., Any]:
