@@ -10,6 +10,7 @@ import torch
 from torch.compiler import is_compiling
 
 from treevmap.auto.executor import Auto, AutoHistory
+from treevmap.auto.strict import Strict
 from treevmap.auto.traced import traced_auto
 from treevmap.compat.tracing import break_graph, constant_while_tracing, dynamo_is_waiting
 from treevmap.compat.wording import is_refusal_of_vmap
@@ -19,7 +20,7 @@ from treevmap.core.names import title_of
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, InGroups, Program
 from treevmap.core.rows import Rows
-from treevmap.options import Options
+from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.bind.suspects import warn_of_reduced_constants
 from treevmap.pipeline.chunks.job import Job
@@ -43,6 +44,7 @@ from treevmap.seeds.binding import as_inner_map
 from treevmap.staging.executor import Staged
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.fsdp import guard_fsdp
+from treevmap.watch.traits import Traits, fingerprint, traits_of
 from treevmap.watch.writes import WriteTracker
 
 MakeCompiled = Callable[[Compiler, int], Compiled]
@@ -70,6 +72,7 @@ class History:
         self.not_compiled: set[str] = set()  # the user's lines already warned of
         self.auto = AutoHistory()
         self.ragged = AutoHistory()  # of the groups that examples of different shapes run in
+        self.fingerprint: object = None  # of the function's code
         self.keeps_common = True  # whether the function can run on members' common tensors
         self.warned_paths: set[str] = set()  # of numbers that were reduced
 
@@ -152,8 +155,8 @@ class MappedFunction:
         is_traced: bool = False,
     ) -> object:
         binding, history = self.options.binding, self.history
-        is_whole = self.is_plain and not (self.factors or is_traced or kwargs)
-        if is_whole and self.plan is None and TensorsPlan.suits(args, binding):
+        may_plan = self.plan is None and self.is_plain and not (self.factors or is_traced or kwargs)
+        if may_plan and TensorsPlan.suits(args, binding) and self._traits(program).is_plain:
             self.plan = TensorsPlan(program, cast(int, self.options.chunk_size or sys.maxsize))
         if not program.has_common or is_traced:
             return self.complete(program, is_traced)
@@ -174,9 +177,10 @@ class MappedFunction:
             if not is_traced and listeners:
                 emit("chunk", rows.positions())
             chunk = Chunk(rows, program.whole)
-            output = (
-                vectorized(program, chunk) if is_traced else blaming(self.on_whole, program, chunk)
-            )
+            if is_traced:
+                output = vectorized(program, chunk)
+            else:
+                output = blaming(self._strict(program, self.on_whole), program, chunk)
             for assignment in output.assignments:
                 assignment()
         else:
@@ -214,8 +218,9 @@ class MappedFunction:
         is_chunked = self.history.sizer is not None or size < rows.count
         # A write to a member that is also a shared argument is safe only if no op reads that.
         # Compiled code would hide such a read.
-        compiled = None if is_traced or program.shared_members else self.history.compiled
-        execute, eager = self._executors(compiled, is_chunked, is_traced)
+        is_eager = is_traced or program.shared_members or program.is_uneven
+        compiled = None if is_eager else self.history.compiled
+        execute, eager = self._executors(program, compiled, is_chunked, is_traced)
         with counting_rows(self.options.progress, rows, deliver) as deliver:
             job = Job(program, rows, deliver)
             if self.history.sizer is None:
@@ -266,8 +271,24 @@ class MappedFunction:
 
         return execute
 
+    def _traits(self, program: Program) -> Traits:
+        if self.history.fingerprint is None:
+            self.history.fingerprint = fingerprint(self.func)
+        return traits_of((self.history.fingerprint, *map(fingerprint, program.function.callees())))
+
+    def _strict(self, program: Program, execute: Executor) -> Executor:
+        traits = self._traits(program)
+        if traits.is_plain and not (program.is_uneven or program.has_uneven_gradients):
+            return execute
+        return Strict(execute, self._auto(), traits)
+
+    def _auto(self) -> Auto:
+        options = self.options
+        options = options if options.binding.mode == "auto" else changed(options, {"mode": "auto"})
+        return Auto(self.history.auto, self.make_groups and self.make_groups(options, self.history))
+
     def _executors(
-        self, compiled: Compiled | None, is_chunked: bool, is_traced: bool
+        self, program: Program, compiled: Compiled | None, is_chunked: bool, is_traced: bool
     ) -> tuple[Executor, Executor]:
         """The executor of this call, and the same without compilation, for measuring."""
         options = self.options
@@ -277,8 +298,9 @@ class MappedFunction:
         elif options.binding.mode == "auto" and is_traced:
             eager = traced_auto
         elif options.binding.mode == "auto":
-            in_groups = self.make_groups and self.make_groups(options, self.history)
-            eager = Auto(self.history.auto, in_groups)
+            eager = self._auto()
+        elif not is_traced:
+            eager = self._strict(program, eager)
         if self.factors and not is_traced and options.binding.mode != "loop":
             eager = Factoring(eager)
         checkpoints = options.checkpoint and torch.is_grad_enabled()

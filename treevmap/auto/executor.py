@@ -19,6 +19,7 @@ class AutoHistory:
         self.looped: set[str] = set()  # the user's lines already warned of as causing a loop
         self.cause: Cause | None = None  # of the latest loop
         self.kept: set[str] = set()
+        self.replaces_strict = False  # whether a strict run has differed from the loop
         self.hopeless = Backoff(shortest=4)  # the settings of calls that loop without trying
 
 

@@ -7,7 +7,7 @@ import torch
 from torch._functorch import apis, autograd_function, eager_transforms
 from torch.autograd import function
 from torch.nn.modules import module
-from torch.utils import checkpoint
+from torch.utils import checkpoint, hooks
 
 
 class _Attributes:
@@ -43,6 +43,8 @@ REENTRANT_CHECKPOINT = checkpoint, "CheckpointFunction"
 _STEPS = "_checkpoint_without_reentrant_generator"  # the newest torch has moved its body
 OTHER_CHECKPOINT = checkpoint, f"{_STEPS}_impl" if hasattr(checkpoint, f"{_STEPS}_impl") else _STEPS
 ARGUMENTS_OF_VMAP_RULE = autograd_function, "unwrap_batched"
+HOOKING_OF_TENSORS = hooks.BackwardHook, "_apply_on_tensors"  # a module's inputs, then its outputs
+BACKWARD_HOOKS_OF_MODULE = module.Module, "_get_backward_hooks"
 TEXT_OF_WRAPPER = torch._tensor_str, "_functorch_wrapper_str_intern"  # repr of a mapped tensor
 # Older checkpoints keep their inputs on the node of a Function, which a transform hides.
 CHECKPOINTS_UNDER_TRANSFORMS = not hasattr(checkpoint, "_NoopSaveInputs")

@@ -64,3 +64,16 @@ def needs_setup_context(error: BaseException) -> bool:
 
 def writes_to_capture(error: BaseException) -> bool:
     return any(text in str(error) for text in ("mutate a captured Tensor", "Batch norm got"))
+
+
+def is_about_tensors(error: BaseException) -> bool:
+    """Tells torch's `IndexError`, `ValueError` or `TypeError` from those of lists and numbers."""
+    phrases = ("tensor", "out of bounds", "out of range in self", "dimension", "vmap")
+    return any(phrase in str(error).lower() for phrase in phrases)
+
+
+def may_depend_on_values(error: BaseException) -> bool:
+    """False for an error about shapes or dtypes, which are the same for all examples."""
+    text, phrases = str(error).lower(), ("shape", "size", "dimension", "dtype", "not implemented")
+    is_of_range = any(phrase in text for phrase in ("out of bounds", "constraint", "support"))
+    return is_of_range or not any(phrase in text for phrase in phrases)

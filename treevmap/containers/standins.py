@@ -38,14 +38,20 @@ class StandIn:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """isinstance asks this, so that it answers as for the real strings."""
-        return str if all(type(value) is str for value in self._rows) else type(self)
+        """isinstance asks this, so that it answers as for the real values."""
+        return class_of(self._rows) or type(self)
 
     def __deepcopy__(self, memo: Any) -> "StandIn":
         return self
 
     def __repr__(self, **_: Any) -> str:
         return "<differs between examples>"
+
+
+def class_of(values: Sequence[object]) -> type | None:
+    """The class of strings or numbers of one kind. Nobody compares those with `is`."""
+    classes = {*map(type, values)}
+    return classes.pop() if len(classes) == 1 and classes <= {str, int, float} else None
 
 
 def _resolved(value: Any) -> Any:

@@ -106,6 +106,9 @@ class FlatFunction(Protocol):
     def captured(self) -> list[object]:
         """The objects that the function and its shared arguments refer to directly."""
 
+    def callees(self) -> list[object]:
+        """The callables among the arguments. A stack counts with its first member."""
+
     def settings(self) -> list[object]:
         """The ints and strings among the arguments, which may decide how much work there is."""
 
@@ -120,6 +123,8 @@ class Program:
     whole: Final[list[Tensor] | None]  # the chunk of all rows, unless it has to be gathered
     # Examples differ in a way that vectorized code would miss, such as which keys they have.
     is_uneven: Final[bool] = False
+    # Members differ in which of their weights require grad, or have a gradient.
+    has_uneven_gradients: Final[bool] = False
     # Some leaves are yet to be initialized, which takes one vectorized run of all rows.
     is_lazy: Final[bool] = False
     checks_values: Final[bool] = False  # compare loans by value, to see uncounted writes

@@ -143,6 +143,14 @@ def watched_inputs(leaves: Sequence[Any]) -> list[int]:
         return [*itertools.compress(range(len(leaves)), map(_is_watched, leaves))]
 
 
+def differs_in_gradients(leaf: Any) -> bool:
+    """Whether only some members require grad, or have a gradient. Stacking would hide that."""
+    if type(leaf) is not Members or is_compiling():
+        return False
+    with no_function_modes():
+        return len({(m.requires_grad, _read_gradient(m) is None) for m in leaf.members}) > 1
+
+
 def _is_watched(leaf: Any) -> bool:
     if type(leaf) is Members:
         return any(map(_is_watched, leaf.members))

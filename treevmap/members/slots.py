@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from treevmap.containers.protocol import Container, register
 from treevmap.containers.registry import container_for
-from treevmap.containers.standins import ABSENT
+from treevmap.containers.standins import ABSENT, class_of
 from treevmap.core.errors import Problem
 from treevmap.core.spec import TreeSpec
 from treevmap.tree.flatten import flatten
@@ -102,7 +102,7 @@ class Varying(Slot):
         return any(v is ABSENT or is_tensor(v) or _has_batch_shape(v) for v in self.members)
 
     def is_uneven(self) -> bool:
-        return not (all(type(v) is str for v in self.members) or all(map(is_tensor, self.members)))
+        return class_of(self.members) is None and not all(map(is_tensor, self.members))
 
 
 class Stack(Slot):

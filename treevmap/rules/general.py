@@ -19,6 +19,7 @@ from treevmap.rules import (  # noqa: F401 - they come first
     indexing,
     linalg,
     losses,
+    module_hooks,
     recurrent,
     rnn_caches,
     statistics,

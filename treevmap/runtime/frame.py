@@ -36,6 +36,7 @@ class Frame:
     uneven_draws: list[Any] | None = None  # see `forbid_later_draws`
     autocast_devices: tuple[str, ...] = ()  # on which autocast acts before vmap
     auto_runs: tuple[Any, ...] = ()  # the `Context` of each run of auto mode
+    tracers: tuple[Any, ...] = ()  # the `Tracer` of each strict run that has one
     inputs: Sequence[Tensor] = ()  # of the run, whose precision a Python float takes
     is_in_loop = False  # whether a `while_loop` or a `scan` is running
     recorder: Any = None  # the `Recorder` that takes down the run, to compile it

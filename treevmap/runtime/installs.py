@@ -95,10 +95,11 @@ class Install:
 
 RULES = Install(
     what="Batching rules, the ops `treevmap::below` and `treevmap::mark_trace`, the rule of "
-    "`torch.cond`, `RNNBase.flatten_parameters`, and the function that hands tensors to a "
-    "user's vmap rule",
+    "`torch.cond`, `RNNBase.flatten_parameters`, the set-up of a module's backward hooks, and the "
+    "function that hands tensors to a user's vmap rule",
     when="From the first call on",
-    why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped",
+    why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped; "
+    "hooks that would be skipped",
 )
 RANDOM_OPS = Install(
     what="Kernels for random ops under the key `VmapMode`, and the function "
@@ -130,6 +131,12 @@ HIDDEN_CALLS = Install(
     what="The names behind `Function.apply`, `checkpoint`, TorchScript calls and buffer hooks",
     when="While auto mode, a branch, a checkpoint, a derivative or a sharded call is running",
     why="No function mode sees these calls",
+    stays=False,
+)
+GRAPH_ATTRIBUTES = Install(
+    what="`Tensor.requires_grad`, `grad_fn` and `is_leaf`",
+    when="While strict mode runs a function whose code reads one of them",
+    why="vmap's wrapper hides the graph of a mapped tensor",
     stays=False,
 )
 GRAD_WITHOUT_GRAPH = Install(
@@ -170,6 +177,7 @@ TABLE = (
     VALUE_READS,
     AUTOCAST,
     HIDDEN_CALLS,
+    GRAPH_ATTRIBUTES,
     GRAD_WITHOUT_GRAPH,
     DYNAMO,
     FSDP,

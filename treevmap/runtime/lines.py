@@ -6,28 +6,43 @@ import os
 import sys
 import traceback
 import warnings
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 
 import torch
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_CODE = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_CODE = os.path.dirname(contextlib.__file__) + os.sep
 
 
 def is_user_file(filename: str) -> bool:
     return not filename.startswith((_OWN_CODE, _TORCH_CODE, contextlib.__file__))
 
 
+def is_library_file(filename: str) -> bool:
+    return any(folder in filename for folder in ("site-packages", "dist-packages"))
+
+
+def is_framework_file(filename: str) -> bool:
+    """Whether it belongs to Python, torch, tensordict or treevmap, which all know about vmap."""
+    if filename.startswith((_OWN_CODE, _TORCH_CODE, "<frozen ")):
+        return True
+    if is_library_file(filename):
+        return f"-packages{os.sep}tensordict{os.sep}" in filename
+    return filename.startswith(_STANDARD_CODE)
+
+
 def is_raised_by_user(error: BaseException) -> bool:
     """Whether `error` comes from a `raise` in the user's code, and not from an op that it calls."""
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None:
-        return False
-    code = last.tb_frame.f_code
-    return is_user_file(code.co_filename) and code.co_code[last.tb_lasti] == _RAISE
+    return error.__traceback__ is not None and is_user_raise(error.__traceback__)
+
+
+def is_user_raise(path: TracebackType) -> bool:
+    while path.tb_next is not None:
+        path = path.tb_next
+    code = path.tb_frame.f_code
+    return is_user_file(code.co_filename) and code.co_code[path.tb_lasti] == _RAISE
 
 
 def is_unconditional(error: BaseException) -> bool:

@@ -17,7 +17,7 @@ from treevmap.core.program import Complete, InGroups, Program, Watch
 from treevmap.core.rows import Rows
 from treevmap.core.spec import FIRST_LEAF, Leaf
 from treevmap.members.examples import MemberExamples
-from treevmap.members.gradients import InputGradients, watched_inputs
+from treevmap.members.gradients import InputGradients, differs_in_gradients, watched_inputs
 from treevmap.members.slots import Common
 from treevmap.members.source import Members
 from treevmap.members.unsplit import MemberAssignment
@@ -115,6 +115,7 @@ def bind(
         randomness=binding.randomness,
         whole=whole,
         is_uneven=is_uneven,
+        has_uneven_gradients=whole is None and any(map(differs_in_gradients, leaves)),
         is_lazy=reader.is_lazy,
         checks_values=not is_strict and not is_traced,
         has_common=whole is None and any(type(slot) is Common for slot in arguments.slots),
@@ -304,6 +305,13 @@ class BoundFunction:
         listed = [spec for s in arguments.stacks if s.container is None for _, spec in s.walk()]
         common = [spec.value for spec in listed if isinstance(spec, Constant)]
         return nearby([arguments.func, *arguments.shared, *arguments.keywords.values(), *common])
+
+    def callees(self) -> list[object]:
+        arguments = self.arguments
+        if not (arguments.shared or arguments.keywords or arguments.stacks):
+            return []
+        members = [member for stack in arguments.stacks for member in stack.members[:1]]
+        return [*filter(callable, (*arguments.shared, *arguments.keywords.values(), *members))]
 
     def settings(self) -> list[object]:
         arguments = self.arguments

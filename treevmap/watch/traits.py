@@ -1,0 +1,127 @@
+"""Reads from bytecode whether a function could notice that it runs under vmap."""
+
+import builtins
+import contextlib
+import dis
+import enum
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from treevmap.runtime.lines import is_framework_file
+
+_TORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
+_GRAPH_ATTRIBUTES = frozenset({"requires_grad", "grad_fn", "is_leaf"})
+_SUPPRESS = contextlib.suppress.__exit__.__code__
+
+
+class Trait(enum.IntFlag):
+    CATCHES = enum.auto()  # it may catch one of torch's errors, and go on
+    READS_GRAPH = enum.auto()  # it may read requires_grad, grad_fn or is_leaf
+    READS_GRAD = enum.auto()
+
+
+@dataclass(slots=True)
+class Traits:
+    """Those of all the code that a function has been seen to run."""
+
+    found: Trait
+    is_complete: bool = False  # whether a whole run was traced
+    is_plain: bool = False  # whether its runs need no watching
+
+    def complete(self) -> None:
+        self.is_complete = True
+        self.is_plain = not self.found & (Trait.CATCHES | Trait.READS_GRAPH)
+
+
+@functools.lru_cache(maxsize=1024)
+def traits_of(fingerprint: tuple[object, ...]) -> Traits:
+    """Shared by all maps of the same code, since many programs call `vmap` anew for each batch."""
+    return Traits(Trait(0))
+
+
+def fingerprint(callee: Any, depth: int = 4) -> object:
+    """Equal for callables that run the same code. It keeps none of the user's objects alive."""
+    cls = type(callee)
+    if cls is FunctionType:
+        code = callee.__code__
+        inner = [fingerprint(held, depth - 1) for held in _closure(callee)] if depth else []
+        if depth and not is_framework_file(code.co_filename):
+            named = filter(callable, map(callee.__globals__.get, code.co_names))
+            inner += [fingerprint(value, 0) for value in named]
+        return code, *inner
+    if cls is MethodType:
+        return fingerprint(callee.__func__, depth), fingerprint(callee.__self__, depth)
+    if cls is functools.partial:
+        parts = filter(callable, (callee.func, *callee.args, *callee.keywords.values()))
+        return tuple(fingerprint(part, depth) for part in parts)
+    # Two modules of one class can hold different layers.
+    return weakref.ref(callee) if cls.__hash__ is object.__hash__ and cls.__weakrefoffset__ else cls
+
+
+def _closure(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is still empty
+            if callable(cell.cell_contents):
+                yield cell.cell_contents
+
+
+def traits_near(code: CodeType, names: dict[str, Any]) -> Trait:
+    """Those of `code`, and of the functions that it defines or names, which it may call later."""
+    named = [f.__code__ for f in map(names.get, code.co_names) if type(f) is FunctionType]
+    defined = [inner for inner in code.co_consts if type(inner) is CodeType]
+    found = Trait(0)
+    for near in (code, *named, *defined):
+        found |= traits_in(near, near.co_filename)
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def traits_in(code: CodeType, filename: str) -> Trait:
+    """Code objects from different files can be equal, so `filename` is part of the key."""
+    found = Trait(0)
+    if is_framework_file(filename):
+        return Trait.CATCHES if code is _SUPPRESS else found
+    if code.co_exceptiontable or code.co_name == "__exit__":
+        steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
+        if _catches(steps) or (code.co_name == "__exit__" and _may_return_true(steps)):
+            found |= Trait.CATCHES
+    if not _GRAPH_ATTRIBUTES.isdisjoint(code.co_names):
+        found |= Trait.READS_GRAPH
+    return found | Trait.READS_GRAD if "grad" in code.co_names else found
+
+
+def _catches(steps: list[dis.Instruction]) -> bool:
+    pairs = [*itertools.pairwise(step.opname for step in steps)]
+    # A handler that does not raise again ends in POP_EXCEPT. So does that of each `with`.
+    ends = sum(name == "POP_EXCEPT" and following != "RERAISE" for name, following in pairs)
+    if ends <= sum(name == "WITH_EXCEPT_START" for name, _ in pairs):
+        return False
+    tests = [index for index, step in enumerate(steps) if step.opname == "CHECK_EXC_MATCH"]
+    is_bare = not tests or ("PUSH_EXC_INFO", "POP_TOP") in pairs
+    return is_bare or not all(_names_other_errors(steps[:index]) for index in tests)
+
+
+def _names_other_errors(before: list[dis.Instruction]) -> bool:
+    """Whether the `except` that ends `before` lists only built-in errors that ops never raise."""
+    count = before[-1].argval if before[-1].opname == "BUILD_TUPLE" else 0
+    loads = before[-1 - count : -1] if count else before[-1:]
+    classes = [vars(builtins).get(s.argval) if s.opname == "LOAD_GLOBAL" else None for s in loads]
+    return all(
+        isinstance(cls, type)
+        and not any(issubclass(cls, error) or issubclass(error, cls) for error in _TORCH_ERRORS)
+        for cls in classes
+    )
+
+
+def _may_return_true(steps: list[dis.Instruction]) -> bool:
+    returned = [
+        step if step.opname == "RETURN_CONST" else before
+        for before, step in itertools.pairwise(steps)
+        if step.opname in ("RETURN_CONST", "RETURN_VALUE")
+    ]
+    return any("CONST" not in step.opname or step.argval for step in returned)
