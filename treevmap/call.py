@@ -45,6 +45,7 @@ from treevmap.staging.executor import Staged
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.fsdp import guard_fsdp
 from treevmap.watch.traits import Traits, fingerprint, traits_of
+from treevmap.watch.uniform import has_default_dtypes
 from treevmap.watch.writes import WriteTracker
 
 MakeCompiled = Callable[[Compiler, int], Compiled]
@@ -157,7 +158,8 @@ class MappedFunction:
         binding, history = self.options.binding, self.history
         may_plan = self.plan is None and self.is_plain and not (self.factors or is_traced or kwargs)
         if may_plan and TensorsPlan.suits(args, binding) and self._traits(program).is_plain:
-            self.plan = TensorsPlan(program, cast(int, self.options.chunk_size or sys.maxsize))
+            most_rows = cast(int, self.options.chunk_size or sys.maxsize)
+            self.plan = TensorsPlan(program, most_rows, self._traits(program))
         if not program.has_common or is_traced:
             return self.complete(program, is_traced)
         inputs = WriteTracker([t for source in program.sources for t in source.tensors()])
@@ -278,6 +280,8 @@ class MappedFunction:
 
     def _strict(self, program: Program, execute: Executor) -> Executor:
         traits = self._traits(program)
+        is_default = has_default_dtypes(traits, program.function.roots(program.whole))
+        current_frame().has_default_dtypes = is_default
         if traits.is_plain and not (program.is_uneven or program.has_uneven_gradients):
             return execute
         return Strict(execute, self._auto(), traits)

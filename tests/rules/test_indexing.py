@@ -1,4 +1,4 @@
-"""Indexing by a mapped scalar, which gives a view in a loop and a copy in a batch."""
+"""Indexing by a mapped scalar, which acts as an int does: it gives a view, and moves no dims."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from oracle import loop
 from support import auto, may_loop
 from torch.testing import assert_close
 
-from treevmap import LoopDifferenceWarning, cond, grad, map_over, vmap
+from treevmap import cond, grad, map_over, vmap
 
 X, J = torch.arange(72.0).view(3, 2, 3, 4), torch.tensor([1, 0, -1])
 
@@ -30,6 +30,11 @@ def scale(m, j):
         lambda m, j: m[j, j],
         lambda m, j: m[:, j, j],
         lambda m, j: m[j, :, j],
+        lambda m, j: m[j, :, [0, 1]],
+        lambda m, j: m[[0, 1], :, j],
+        lambda m, j: m[j, None, :, torch.tensor([[0], [3]])],
+        lambda m, j: m[j, :, torch.tensor([True, False, True, True])],
+        lambda m, j: m[None][[0], j, :, [2, 1]],
         lambda m, j: m[j].clone().mul_(2),
         lambda m, j: grad(lambda m: m[j, :, j].square().sum())(m),
     ],
@@ -40,18 +45,94 @@ def test_reading(func, mode):
     assert_close(vmap(func, (None, 0), mode=mode)(X[0], J), loop(func, X[0], J, in_dims=(None, 0)))
 
 
+def reads_a_later_write(m, j):
+    row = (m := m.clone())[j]
+    m += 1
+    return row
+
+
+def two_views(m, j):
+    a, b = (m := m.clone())[j], m[:, j]
+    a *= 2
+    b -= 1
+    return a.sum() + b.sum() + m
+
+
+def view_of_view(m, j):
+    (m := m.clone())[j][j].T[1:].zero_()
+    return m
+
+
+def changes_the_index(m, j):
+    row = (m := m.clone())[j := j.clone()]
+    j += 1
+    row.sin_()
+    return m
+
+
+def swap(m, j):
+    m = m.clone()
+    m[j], m[0] = m[0], m[j]
+    return m
+
+
+def assign_apart(m, j):
+    (m := m.clone())[j, :, [0, 1]] = torch.arange(6.0).view(3, 2)
+    m[j, 1] = torch.arange(4)
+    return m
+
+
+def in_a_branch(m, j):
+    return cond(j >= 0, set_item, lambda m, j: m + 0, m, j)
+
+
+def in_an_inner_map(m, j):
+    vmap(lambda r: r.mul_(3))((m := m.clone())[j])
+    return m
+
+
+def of_a_temporary(m, j):
+    return torch.eye(3)[j].mul_(m.sum())
+
+
+WRITERS = [set_item, scale, reads_a_later_write, two_views, view_of_view, changes_the_index]
+WRITERS += [swap, assign_apart, in_a_branch, in_an_inner_map, of_a_temporary]
+
+
+@pytest.mark.parametrize("func", WRITERS)
+def test_writes_go_through_the_view(func, mode, chunk_size):
+    x = X.clone().requires_grad_()
+    got, want = vmap(func, mode=mode, chunk_size=chunk_size)(x, J), loop(func, x, J)
+    assert_close(got, want)
+    assert_close(*[torch.autograd.grad(y.sin().sum(), x) for y in (got, want)])
+    assert_close(map_over(func, X, J), [*want])
+
+
+def test_a_write_reaches_the_callers_tensor(mode, chunk_size):
+    ours, theirs = X.clone(), X.clone()
+    vmap(lambda m, j: m[j].zero_(), mode=mode, chunk_size=chunk_size)(ours, J)
+    loop(lambda m, j: m[j].zero_(), theirs, J)
+    assert_close(ours, theirs)
+
+
 @may_loop
-@pytest.mark.parametrize("func", [set_item, scale])
-def test_a_write_that_would_be_lost_warns_or_is_mended(func):
-    with pytest.warns(LoopDifferenceWarning, match=r"x\[i\] is a copy") as caught:
-        vmap(func)(X, J)
-    assert caught[0].filename == __file__
-    with pytest.warns(LoopDifferenceWarning, match="is a copy"):
-        vmap(func, chunk_size="auto")(X, J)
-    with pytest.warns(LoopDifferenceWarning, match="is a copy"):
-        map_over(func, X, J)
-    with pytest.warns(LoopDifferenceWarning, match="is a copy"):
-        auto(lambda m, j: cond(j >= 0, func, lambda m, j: m, m, j))(X, J)
+def test_a_write_to_a_row_of_a_shared_table():
+    table, theirs = torch.zeros(3, 2), torch.zeros(3, 2)
+    with pytest.raises(RuntimeError, match=r"all examples share x"):
+        vmap(lambda j: table[j].add_(1))(J)
+    assert not table.any()
+    want = loop(lambda j: theirs[j].add_(1) + 0, J.abs())
+    assert_close(auto(lambda j: table[j].add_(1) + 0)(J.abs()), want)
+    assert_close(table, theirs)
+
+
+@may_loop
+def test_a_view_outlives_the_vectorized_part_of_a_run():
+    def func(m, j):
+        row = (m := m.clone())[j]
+        row.mul_(m.sum().item())
+        return m
+
     assert_close(auto(func)(X, J), loop(func, X, J))
 
 

@@ -3,8 +3,7 @@
 import collections
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,13 +15,6 @@ from treevmap.core.program import Chunk, Program
 from treevmap.watch.journal import UndoLog
 from treevmap.watch.overlap import overlaps_itself
 from treevmap.watch.writes import count_write
-
-
-class Frozen(NamedTuple):
-    """A copy where a loop has a view. Neither it nor its base would see a write to the other."""
-
-    position: int  # the number of the torch call that made the copy
-    mend: Callable[[], object] = lambda: None  # turns the copy's first row into the loop's view
 
 
 class ChunkAliases:
@@ -66,7 +58,7 @@ class RunAliases:
         self.chunk, self.inputs, self.is_copy = chunk, inputs, is_copy
         self.index_of = {storage_key(tensor): index for index, tensor in enumerate(inputs)}
         self.fresh: dict[int | None, int] = {}  # unmapped and new, with the call that made each
-        self.frozen: dict[int | None, list[Frozen]] = {}
+        self.frozen: dict[int | None, list[int]] = {}  # see `freeze`
         self.before: dict[int, Tensor] = {}  # the inputs that were written to, as they were
         self.shared_writes = UndoLog()  # writes that other examples can see
 
@@ -95,10 +87,11 @@ class RunAliases:
                 for view, _ in log.tensors.values():  # the log drops the repeats of expanded dims
                     view.copy_(before.narrow(dim, first_row, count)[tuple(map(slice, view.shape))])
 
-    def freeze(self, tensors: Sequence[Tensor], frozen: Frozen) -> None:
+    def freeze(self, tensors: Sequence[Tensor], position: int) -> None:
+        """The torch call at `position` made a copy where a loop has a view, so writes must wait."""
         for tensor in tensors:
             key = storage_key(tensor)
-            self.frozen.setdefault(key, []).append(frozen)
+            self.frozen.setdefault(key, []).append(position)
             if key is not None and len(self.frozen[key]) == 1:
                 storage = layers(tensor)[-1].untyped_storage()
                 # Forget the key when the storage is freed, as a new one may get the same address.

@@ -25,7 +25,6 @@ from treevmap.auto.rules import CALL_RULES, VIEWS_OR_COPIES, scalars_on_device, 
 from treevmap.auto.seeding import RunDraws, may_be_new
 from treevmap.auto.stops import Stop, Stopped
 from treevmap.compat.ambient import saved_tensor_hooks
-from treevmap.compat.devices import autocast_is_on
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.generators import is_default
 from treevmap.compat.tensors import requires_grad, storage_key
@@ -33,9 +32,7 @@ from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import level_of, peeled, physical
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import Refused, first_sentence, is_final
-from treevmap.rules.function_rules import SCALING
 from treevmap.rules.rnn_caches import refreshing_rnn_caches
-from treevmap.runtime.autocast import with_autocast_first
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.runtime.installs import VALUE_READS
 from treevmap.runtime.level import Level
@@ -152,16 +149,14 @@ class Attempt(Watcher):
         try:
             if saved_tensor_hooks(True) != self.hooks and not self._can_recompute():
                 context.cannot("it uses activation checkpointing or saved tensor hooks")
-            tensor_count = 0
             for arg in (*args, *kwargs.values()) if kwargs else args:
                 cls = type(arg)
                 if level_of(arg) != number if cls is Tensor else cls not in _NO_TENSORS:
                     context.note_reads(arg)
-                tensor_count += cls is Tensor
-            rule = CALL_RULES.get(func) if func not in _SCALING or tensor_count > 1 else None
+            rule = CALL_RULES.get(func)
             result = NotImplemented if rule is None else rule(context, func, *args, **kwargs)
             if result is NotImplemented:
-                is_plain = kind is _PURE and not kwargs and not autocast_is_on()
+                is_plain = kind is _PURE and not kwargs
                 result = func(*args) if is_plain else self._vectorized(func, kind, args, kwargs)
         except Exception as error:
             if is_final(error):
@@ -204,9 +199,7 @@ class Attempt(Watcher):
                 context.before_write(target, given)
         if self.level.maps(kwargs.get("out")):
             return with_out_copied(context, func, args, kwargs)
-        return (
-            with_autocast_first(func, args, kwargs) if autocast_is_on() else func(*args, **kwargs)
-        )
+        return func(*args, **kwargs)
 
     def _opaque(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         context = self.context
@@ -216,11 +209,7 @@ class Attempt(Watcher):
         watcher = OpaqueWrites(lambda tensor: context.before_physical_write(tensor, mapped))
         try:
             with watcher:
-                return (
-                    with_autocast_first(func, args, kwargs)
-                    if autocast_is_on()
-                    else func(*args, **kwargs)
-                )
+                return func(*args, **kwargs)
         except Exception:
             watcher.log.undo()  # `func` will be called again, and must not write twice
             raise
@@ -331,7 +320,6 @@ class Attempt(Watcher):
 
 _FAILED: Any = object()
 _METADATA, _PURE = Kind.METADATA, Kind.PURE  # an enum is slow to look up
-_SCALING = frozenset(SCALING)  # common calls, so their rule is skipped unless given two tensors
 _NO_TENSORS = frozenset({int, float, bool, str, slice, type(None), torch.dtype})
 
 

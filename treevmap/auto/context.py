@@ -32,6 +32,7 @@ from treevmap.compat.transforms import (
 from treevmap.core.program import Chunk, Program
 from treevmap.runtime.lines import user_line
 from treevmap.watch.escapes import Escapes
+from treevmap.watch.lookups import replace_tensor
 from treevmap.watch.overlap import overlaps_in_part
 from treevmap.watch.storages import tensors_among
 
@@ -203,7 +204,7 @@ class Context:
             self.cannot(_SHARED_WRITE, may_pass=True)
         if not is_held_only_by_python(tensor):
             self.stop(Stop(user_line(), "it writes to a tensor through a view", redo=(position,)))
-        take_place(tensor, self.widened(tensor))
+        replace_tensor(tensor, self.widened(tensor))
         self.escapes.add(tensor)
 
     # ------------------------------------------------------------ writes
@@ -241,13 +242,10 @@ class Context:
             self.cannot(_SHARED_WRITE, may_pass=True)
 
     def _check_frozen(self, key: int | None) -> None:
-        if copies := self.memory.frozen.pop(key, None):
+        if positions := self.memory.frozen.pop(key, None):
             was_alone, reason = self.level.is_alone, "it writes to a tensor through a view"
-            self.go_alone(Stop(user_line(), reason, redo=tuple(copy.position for copy in copies)))
-            self.findings.differs_from_loop = True  # mending misses the views of a copy
-            with no_function_modes():
-                for copy in copies:
-                    copy.mend()
+            self.go_alone(Stop(user_line(), reason, redo=tuple(positions)))
+            self.findings.differs_from_loop = True
             if not was_alone:
                 raise Stopped
 

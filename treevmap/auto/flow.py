@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from treevmap.auto.aliases import Frozen
 from treevmap.auto.context import Context
 from treevmap.auto.stops import Stop
 from treevmap.compat.dispatch import without_function_modes
@@ -37,4 +36,4 @@ class FlowSupervisor:
             context.escapes.add(tensor)
         if aliased := [*filter(maps, aliased)]:
             with without_function_modes():
-                context.memory.freeze([*aliased, *results], Frozen(self.position))
+                context.memory.freeze([*aliased, *results], self.position)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from treevmap.auto.aliases import Frozen
 from treevmap.auto.context import Context
 from treevmap.auto.stops import Stop
 from treevmap.compat.ambient import saved_tensor_hooks
@@ -61,7 +60,7 @@ class Followers:
         hidden = saved_tensors_hooks(as_is, as_is) if saved_tensor_hooks(True) else nullcontext()
         with no_function_modes(), hidden:
             copy = torch.where(level.wrap(leads), tensor, first)
-        self.memory.freeze([tensor, copy], Frozen(self.position))
+        self.memory.freeze([tensor, copy], self.position)
         return copy
 
 

@@ -1,14 +1,12 @@
 """Mapped integers and masks, where Python indexes with them or torch wants a number."""
 
 import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treevmap.auto.aliases import Frozen
 from treevmap.auto.context import Context
 from treevmap.auto.shapes import indices_of, is_mask
 from treevmap.auto.values import answer
@@ -16,16 +14,8 @@ from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import storage_key
 from treevmap.compat.transforms import is_wrapped, physical
 from treevmap.runtime.frame import current_frame
+from treevmap.watch.lookups import with_aliases
 from treevmap.watch.storages import map_tensors, tensors_among
-
-
-def _would_transpose(context: Context, index: Any) -> bool:
-    """vmap treats a mapped integer as an array index, and separated array indices move first."""
-    if type(index) is not tuple or not any(_is_mapped_int(context, item) for item in index):
-        return False
-    places = [i for i, item in enumerate(index) if isinstance(item, (Tensor, Sequence))]
-    has_array = any(getattr(index[i], "ndim", 1) > 0 for i in places)
-    return has_array and places[-1] - places[0] >= len(places)
 
 
 def _without_masks(context: Context, tensor: Tensor, index: Any) -> Any:
@@ -47,23 +37,11 @@ def _without_masks(context: Context, tensor: Tensor, index: Any) -> Any:
 
 
 def _index(context: Context, func: Any, tensor: Tensor, index: Any) -> Any:
-    """A mapped integer index gives a copy where the loop has a view, so writes would be lost."""
     if type(index) in (int, slice) or not any(map(context.level.maps, tensors_among([index]))):
         return NotImplemented
     index = _without_masks(context, tensor, index)
-    if not any(_is_mapped_int(context, item) for item in tensors_among([index])):
-        return func(tensor, index)
-    if context.is_careful() or _would_transpose(context, index):
-        return func(tensor, _answered(context, index, []))
     _check_bounds(context, tensor, index)
-    index = _unsaved(context, index)
-    result = func(tensor, index)
-    if not any(item.dim() for item in tensors_among([index])):
-        mend = functools.partial(
-            _mend_view, context.level, weakref.ref(result), weakref.ref(tensor), index
-        )
-        context.memory.freeze([tensor, result], Frozen(context.position, mend))
-    return result
+    return func(tensor, index)
 
 
 def _check_bounds(context: Context, tensor: Tensor, index: Any) -> None:
@@ -87,19 +65,6 @@ def _value_or_zeros(values: dict[int, int], tensor: Tensor) -> Any:
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
-def _unsaved(context: Context, index: Any) -> Any:
-    """Copy the mapped ints in `index`: autograd saves them, and the function may change them."""
-    return map_tensors(lambda t: t.clone() if _is_mapped_int(context, t) else t, index)
-
-
-def _mend_view(level: Any, result: Any, base: Any, index: Any) -> None:
-    if result() is not None and base() is not None:
-        with level.lifted():
-            level.set_first_row(
-                result(), level.first_row(base())[map_tensors(level.first_row, index)]
-            )
-
-
 def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value: Any) -> Any:
     given = tensors_among([index])
     if not given and isinstance(value, Tensor) and storage_key(value) == storage_key(tensor):
@@ -109,10 +74,10 @@ def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value:
     # `y[y < 0] = 0` has no dynamic shape, and a batching rule of its own.
     is_one_value = isinstance(index, Tensor) and (not isinstance(value, Tensor) or not value.dim())
     index = index if is_one_value else _without_masks(context, tensor, index)
-    index = _answered(context, index, []) if _would_transpose(context, index) else index
     _check_bounds(context, tensor, index)
-    context.before_write(tensor, [tensor, *given, *tensors_among([value])])
-    return func(tensor, _unsaved(context, index), value)
+    for target in with_aliases([tensor]):
+        context.before_write(target, [tensor, *given, *tensors_among([value])])
+    return func(tensor, index, value)
 
 
 def _is_mapped_int(context: Context, value: Any) -> bool:

@@ -70,6 +70,9 @@ class FirstRowLevel(Level):
         row: Tensor = self.first_rows[tensor]
         return row
 
+    def remaining(self, tensor: Tensor) -> Tensor:
+        return self.first_row(tensor) if self.is_alone else tensor
+
     def _select(self, tensor: Tensor) -> Tensor:
         if level_of(tensor) == self.number:
             rows, dim = super().unwrap(tensor)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.auto.aliases import Frozen
 from treevmap.auto.context import Context
 from treevmap.auto.values import is_random, split
 from treevmap.compat.dispatch import raw_access
@@ -53,7 +52,7 @@ def call_per_row(
     for tensor, first in zip(tensors_among([result]), tensors_among(results[:1]), strict=True):
         if storage_key(first) in given:  # the loop has a view here
             level.set_first_row(tensor, first)  # should the run go on alone
-            context.memory.freeze([tensor, first], Frozen(context.position))
+            context.memory.freeze([tensor, first], context.position)
     return result
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.auto.aliases import Frozen
 from treevmap.auto.autograd import VECTORIZED, getter
 from treevmap.auto.context import Context
 from treevmap.auto.indexing import INDEXING
@@ -25,13 +24,9 @@ from treevmap.compat.transforms import is_batchedtensor, is_wrapped, level_of, p
 from treevmap.core.errors import Refused
 from treevmap.rules.function_rules import (
     FORMATTING,
-    HALVES,
-    SCALING,
     in_format,
-    scale_in_full_precision,
 )
 from treevmap.tree.equality import same_memory
-from treevmap.watch.kinds import writes_first_argument
 from treevmap.watch.storages import map_tensors, tensors_among
 
 
@@ -113,7 +108,7 @@ def _read_data(context: Context, func: Any, tensor: Tensor) -> Any:
     if storage_key(tensor) in context.saved_for_extremes:
         if context.is_careful():
             context.cannot("it writes through .data after max() or min()")
-        context.memory.freeze([tensor], Frozen(context.position))
+        context.memory.freeze([tensor], context.position)
     if is_batchedtensor(tensor) and level_of(tensor) == context.level.number:
         rows, dim = peeled(tensor)
         if not is_wrapped(rows):  # not detach: autograd must not count writes through .data
@@ -142,7 +137,7 @@ def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any
     if context.is_careful():
         context.cannot("it writes to a reshaped tensor, and an input is not contiguous")
     result = func(*args, **kwargs) if result is NotImplemented else result
-    context.memory.freeze([args[0], result], Frozen(context.position))
+    context.memory.freeze([args[0], result], context.position)
     return result
 
 
@@ -159,30 +154,21 @@ def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1
     return NotImplemented
 
 
-def _scaled(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    args += tuple(kwargs.pop(name) for name in ("input", "other") if name in kwargs)
-    if len(args) != 2 or getattr(args[0], "dtype", 0) not in HALVES:
-        return NotImplemented
-    if writes_first_argument(func):
-        context.before_write(args[0], tensors_among(args))
-    return scale_in_full_precision(func, *args, **kwargs)
-
-
 def _as_strided(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return _raw_memory(context, func, tensor) if context.level.maps(tensor) else NotImplemented
+    """A group runs on a dense copy of its rows, whose strides can differ from the input's."""
+    if context.level.maps(tensor) and context.memory.chunk.has_strided_rows:
+        context.cannot("it calls as_strided, and an input is not contiguous")
+    return NotImplemented
 
 
-def _raw_memory(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    remedy = KERNEL if func in _EXPORTS else ""
-    context.cannot(f"it reaches a tensor's memory through {func.__name__}", remedy)
+def _export(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    context.cannot(f"it reaches a tensor's memory through {func.__name__}", KERNEL)
 
 
-def _reshape_in_place(
-    context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    """In a loop this reshapes only the example's view of an input, so the run goes on alone."""
+def _detach_in_place(context: Context, func: Any, tensor: Tensor) -> Any:
+    """In a loop this detaches only the example's view of an input, so the run goes on alone."""
     is_input = storage_key(tensor) in context.memory.index_of
-    return context.cannot(f"it calls {func.__name__} on an input") if is_input else NotImplemented
+    return context.cannot("it calls detach_ on an input") if is_input else NotImplemented
 
 
 def scalars_on_device(level: FirstRowLevel, args: Any, kwargs: Any, targets: Any) -> Any:
@@ -214,7 +200,6 @@ VIEWS_OR_COPIES = frozenset(
 )
 _CONVERSIONS = ("item", "tolist", "__float__", "__complex__", "__index__")
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-_RESHAPES = ("squeeze_", "unsqueeze_", "transpose_", "t_", "as_strided_", "detach_")
 CALL_RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _truth),
     **dict.fromkeys([getattr(Tensor, name) for name in _CONVERSIONS], _value),
@@ -232,11 +217,10 @@ CALL_RULES: dict[Any, Callable[..., Any]] = {
     **DYNAMIC,
     **INDEXING,
     **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
-    **dict.fromkeys(SCALING, _scaled),
     **dict.fromkeys(FORMATTING, lambda _, *args, **kwargs: in_format(*args, **kwargs)),
     **dict.fromkeys(VIEWS_OR_COPIES, _view_or_copy),
     torch.nn.functional.one_hot: _one_hot,
     **dict.fromkeys((torch.as_strided, Tensor.as_strided), _as_strided),
-    **dict.fromkeys((*_EXPORTS, Tensor.resize_, Tensor.resize_as_, Tensor.set_), _raw_memory),
-    **dict.fromkeys([getattr(Tensor, name) for name in _RESHAPES], _reshape_in_place),
+    **dict.fromkeys(_EXPORTS, _export),
+    Tensor.detach_: _detach_in_place,
 }

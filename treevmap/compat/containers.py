@@ -177,3 +177,10 @@ def close_script(model: Any, attributes: dict[str, Any]) -> nn.Module:
     scripts: Any = torch.jit
     built: nn.Module = scripts.RecursiveScriptModule._construct(copy.copy(model._c), fill)
     return built
+
+
+def mark_parameters(module: nn.Module) -> None:
+    """Make `isinstance(weight, nn.Parameter)` true for the module's own mapped weights."""
+    for weight in module._parameters.values():
+        if type(weight) is torch.Tensor and torch._C._functorch.is_batchedtensor(weight):
+            weight._is_param = True

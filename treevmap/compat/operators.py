@@ -6,18 +6,19 @@ from typing import Any
 
 import torch
 from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
-from torch._C import _dispatch_tls_is_dispatch_key_excluded as is_key_excluded
+from torch._C import _dispatch_tls_is_dispatch_key_included as is_key_included
 from torch._C import _ExcludeDispatchKeyGuard as excluding_keys
 from torch._C import _IncludeDispatchKeyGuard as including_key
 from torch._ops import OpOverload as Op
 from torch.library import Library
 
-__all__ = ["Op", "excluding_keys", "has_kernel", "including_key", "is_key_excluded"]
+__all__ = ["Op", "excluding_keys", "has_kernel", "including_key", "is_key_included"]
 
 AT_RANDOM_OPS = "VmapMode"  # of torch's legacy vmap. All but the random ops fall through it
 BATCHED = "FuncTorchBatched"  # reached at each vmap level that batches an argument
 AT_EACH_VMAP = "FuncTorchVmapMode"  # reached just before that, whatever the arguments
 ABOVE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"  # reached before any transform sees the op
+SPARE_KEYS = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"  # both above the transforms
 
 
 def has_batching_rule(name: str) -> bool:

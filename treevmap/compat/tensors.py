@@ -11,7 +11,6 @@ from torch._C import DisableTorchFunction, _disabled_torch_function_impl, _stora
 from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.compiler import is_compiling
 
-from treevmap.compat.dispatch import no_dispatch_modes, raw_access
 from treevmap.compat.transforms import (
     forward_ad_is_on,
     is_batchedtensor,
@@ -89,18 +88,6 @@ def version(tensor: Tensor) -> int | None:
         return None
     tensor = physical(tensor)
     return None if tensor.is_inference() else tensor._version
-
-
-def write_counter(rows: Tensor) -> Tensor:
-    """A tensor without memory, whose `version` is that of `rows`. It works inside a kernel too."""
-    with (
-        raw_access(),
-        no_dispatch_modes(),
-        torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False),
-    ):
-        counter = rows.detach()
-        counter.data = rows.new_empty(0)
-    return counter
 
 
 def storage_key(tensor: Tensor) -> int | None:

@@ -54,6 +54,7 @@ __all__ = [
 level_of, unwrap_at, wrap_at = maybe_get_level, _unwrap_batched, _add_batch_dim
 open_level, close_level = _vmap_increment_nesting, _vmap_decrement_nesting
 _MODES = {TransformType.Grad: "r", TransformType.Jvp: "f"}
+_BATCHED = torch.DispatchKey.FuncTorchBatched
 _ANY_TENSOR = torch.empty(0, device="cpu")
 
 
@@ -256,6 +257,12 @@ def innermost_vmap() -> tuple[int, int] | None:
     if layer is None or layer.key() != TransformType.Vmap:
         return None
     return layer.level(), CVmapInterpreterPtr(layer).batchSize()
+
+
+def is_in_batching_rule() -> bool:
+    """Whether one of torch's own rules is running, and so calls ops on the tensors of all rows."""
+    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(_BATCHED)
+    return is_excluded and innermost_vmap() is not None
 
 
 def watch_top_level() -> Callable[[], bool]:

@@ -109,6 +109,9 @@ class FlatFunction(Protocol):
     def callees(self) -> list[object]:
         """The callables among the arguments. A stack counts with its first member."""
 
+    def roots(self, leaves: Sequence[Tensor] | None) -> Iterator[object]:
+        """The function, and all that it is given beside `leaves`, which are None if gathered."""
+
     def settings(self) -> list[object]:
         """The ints and strings among the arguments, which may decide how much work there is."""
 

@@ -36,6 +36,7 @@ from treevmap.watch.escapes import Escapes
 from treevmap.watch.filling import give_rows_first, is_new, write_or_give_rows
 from treevmap.watch.journal import OpaqueWrites
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
+from treevmap.watch.lookups import with_aliases
 from treevmap.watch.overlap import overlapping
 from treevmap.watch.storages import map_tensors, tensors_among
 from treevmap.watch.watcher import Watcher, watchers
@@ -92,8 +93,6 @@ class Narrowing(Watcher):
         level = self.level
         draws_apart = level.randomness == "different"
         with sharing_draws(self.subset.levels) if draws_apart else _NOTHING, level, self:
-            if level.outer is not None:  # the run around it warns of writes to `x[i]`
-                level.lookups = level.outer.lookups
             return function(self)
 
     # ------------------------------------------------------------ captured tensors
@@ -229,6 +228,10 @@ class Narrowing(Watcher):
         captured = [tensor for tensor, _ in self.copies.values()]
         with no_function_modes():
             pairs = [*overlapping(captured)]
+            keys = [*map(storage_key, captured)]
+            for position, tensor in enumerate(captured):
+                aliases = {*map(storage_key, with_aliases([tensor])[1:])}
+                pairs += [(position, other) for other, key in enumerate(keys) if key in aliases]
         for pair in pairs:
             if any(id(captured[position]) in self.written for position in pair):
                 raise Problem(

@@ -6,6 +6,7 @@ from typing import Protocol, cast
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from treevmap.compat.containers import mark_parameters
 from treevmap.compat.tensors import version
 from treevmap.containers.modules import SCRIPT, stands_for
 from treevmap.containers.plain import Attribute, blank, take_over
@@ -90,6 +91,8 @@ class MemberExamples:
         if slot.blank is not None:
             example = take_over(self.leaves[slot.blank.index], example)
         stands_for(example, slot.members[0])
+        if isinstance(example, nn.Module) and not is_compiling():
+            mark_parameters(example)
         children, meta = slot.example.container.flatten(example)
         self.watched.append((slot, dict(by_key(children)), meta))
         return example

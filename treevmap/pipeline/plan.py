@@ -15,9 +15,11 @@ from treevmap.core.rows import Rows
 from treevmap.members.gradients import watched_inputs
 from treevmap.pipeline.bind.function import Binding, BoundFunction
 from treevmap.pipeline.execute.blame import blame
-from treevmap.pipeline.execute.vectorized import advise_on, warn_of_lost_writes
+from treevmap.pipeline.execute.vectorized import advise_on
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
+from treevmap.watch.traits import Traits
+from treevmap.watch.uniform import has_default_dtypes
 
 
 class TensorsPlan:
@@ -26,7 +28,8 @@ class TensorsPlan:
     On a small batch, the objects that the pipeline passes along cost as much as the work itself.
     """
 
-    def __init__(self, program: Program, most_rows: int) -> None:
+    def __init__(self, program: Program, most_rows: int, traits: Traits) -> None:
+        self.traits = traits
         assert isinstance(program.function, BoundFunction)
         self.program, self.most_rows = replace(program, sources=(), whole=None), most_rows
         self.function, self.dims = program.function, program.dims
@@ -63,6 +66,8 @@ class TensorsPlan:
 
     def run(self, args: Sequence[Tensor], size: int) -> object:
         level = Level(size, self.program.randomness)
+        if self.traits.promotions:
+            current_frame().has_default_dtypes = has_default_dtypes(self.traits, (self.func, *args))
         try:
             with level as number:
                 level.frame.inputs = args
@@ -75,6 +80,4 @@ class TensorsPlan:
                 advise_on(error, args)
             blame(error, self.program, Chunk(Rows(0, size), [*args]))
             raise
-        if level.lookups:
-            warn_of_lost_writes(self.program, level, number)
         return output.unflatten() if result is None else result

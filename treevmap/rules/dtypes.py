@@ -1,37 +1,124 @@
-"""A tensor without dims does not decide an op's dtype, but with the mapped dim it would."""
+"""A tensor without dims does not decide an op's dtype, but with the mapped dim it would.
+
+These rules sit on very common ops, so they are under a dispatch key that `watch.uniform` can leave
+off. A trace cannot switch that key, and gets them as ordinary kernels.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treevmap.rules.registry import rule
+from treevmap.compat.operators import ABOVE_TRANSFORMS, Op, aten_op
+from treevmap.compat.transforms import is_batched
+from treevmap.runtime.frame import current_frame
+from treevmap.runtime.installs import RULES, TRACED_RULES
+from treevmap.runtime.kernels import override
+from treevmap.runtime.switches import DTYPES, add_switched_kernel
+from treevmap.watch.traits import Trait
 
-_COMPARISONS = [f"{name}.Tensor" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
-_OTHERS = "where.self clamp.Tensor clamp_min.Tensor clamp_max.Tensor addcmul addcdiv lerp.Tensor"
+_HALVES = (torch.float16, torch.bfloat16)
+_PROMOTING = """
+    eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor where.self clamp.Tensor
+    clamp_min.Tensor clamp_max.Tensor addcmul addcdiv lerp.Tensor clamp_min_.Tensor
+    clamp_max_.Tensor gcd_ lcm_ bitwise_left_shift_.Tensor bitwise_right_shift_.Tensor
+"""
+_SCALING = "mul.Tensor mul_.Tensor div.Tensor div_.Tensor div.Tensor_mode floor_divide"
+_ON_FLOATS = "atan2 copysign.Tensor xlogy.Tensor ldexp.Tensor special_xlog1py special_zeta"
 
 
 def promoted(values: Sequence[Any]) -> list[Any]:
     """`values`, with the 0-dim tensors cast to the dtype that one example computes in."""
     tensors = [v for v in values if isinstance(v, Tensor) and v.dtype is not torch.bool]
-    full = [tensor.dtype for tensor in tensors if tensor.dim()]
-    if not full or len(full) == len(tensors):
-        return list(values)
-    like = torch.empty(1, dtype=functools.reduce(torch.promote_types, full), device="meta")
     scalars = [tensor for tensor in tensors if not tensor.dim()]
-    widest = functools.reduce(torch.promote_types, [scalar.dtype for scalar in scalars])
-    dtype = torch.result_type(like, torch.empty((), dtype=widest, device="meta"))
+    if not scalars:
+        return list(values)
+    dtype = functools.reduce(torch.promote_types, [scalar.dtype for scalar in scalars])
+    if full := [tensor.dtype for tensor in tensors if tensor.dim()]:
+        like = torch.empty(1, dtype=functools.reduce(torch.promote_types, full), device="meta")
+        dtype = torch.result_type(like, torch.empty((), dtype=dtype, device="meta"))
     return [value.to(dtype) if any(value is s for s in scalars) else value for value in values]
 
 
-def _dtypes_differ(args: Sequence[Any], kwargs: Any) -> bool:
-    return len({getattr(arg, "dtype", torch.bool) for arg in args} - {torch.bool}) > 1
+def _is_scalar(value: Any) -> bool:
+    return not isinstance(value, Tensor) or not value.dim()
 
 
-@rule(*_COMPARISONS, *_OTHERS.split(), replaces=True, when=_dtypes_differ)
-def _with_promoted_scalars(level: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+def _is_mapped_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.dim() and is_batched(value)
+
+
+def _with_promoted_scalars(op: Op, *args: Any, **kwargs: Any) -> Any:
     values = promoted(args)
+    if op.overloadpacket.__name__.endswith("_"):
+        values[0] = args[0]
     is_changed = any(ours is not theirs for ours, theirs in zip(values, args, strict=True))
     return op(*values, **kwargs) if is_changed else NotImplemented
+
+
+def _as_floats(op: Op, *operands: Any, **kwargs: Any) -> Any:
+    """torch turns ints into floats at once. vmap would first give both the narrower int dtype."""
+    dtype = torch.result_type(*operands)
+    if dtype.is_floating_point or dtype.is_complex:
+        return NotImplemented
+    dtype = torch.get_default_dtype()
+    return op(*[v.to(dtype) if isinstance(v, Tensor) else v for v in operands], **kwargs)
+
+
+def _scaled(op: Op, tensor: Any, scale: Any, **kwargs: Any) -> Any:
+    """torch scales half precision in float32. vmap would round the scalar to half first."""
+    name, dtype = op.overloadpacket.__name__, torch.result_type(tensor, scale)
+    if name == "div" and kwargs.get("rounding_mode") is None and dtype not in _HALVES:
+        return _as_floats(op, tensor, scale, **kwargs)
+    if dtype not in _HALVES or getattr(tensor, "dtype", None) != dtype or not _is_scalar(scale):
+        return NotImplemented
+    if name.endswith("_"):  # vmap casts nothing here, so only an int would be rounded
+        is_int = isinstance(scale, Tensor) and not scale.is_floating_point()
+        return op(tensor, scale.float()) if is_int else NotImplemented
+    wide = scale.float() if isinstance(scale, Tensor) else scale
+    return op(tensor.float(), wide, **kwargs).to(dtype)
+
+
+def _is_usual(args: Sequence[Any]) -> bool:
+    """Whether no operand can be narrowed: all have one dtype, or the usual one of their kind."""
+    dtypes = {getattr(arg, "dtype", None) for arg in args}
+    return dtypes <= _USUAL or len(dtypes - {torch.bool}) == 1 or dtypes <= _USUAL_DOUBLES
+
+
+_USUAL = {None, torch.bool, torch.int64, torch.float32}
+_USUAL_DOUBLES = {None, torch.bool, torch.int64, torch.float64}
+
+
+def _rules() -> Iterator[tuple[Op, Callable[..., Any]]]:
+    table = {_PROMOTING: _with_promoted_scalars, _SCALING: _scaled, _ON_FLOATS: _as_floats}
+    for names, rule in table.items():
+        yield from [(op, rule) for op in filter(None, map(aten_op, names.split()))]
+
+
+def _apply(rule: Callable[..., Any], op: Op, args: Any, kwargs: Any) -> Any:
+    if _is_usual(args) or not any(map(_is_mapped_scalar, args)):
+        return NotImplemented
+    for tracer in current_frame().tracers:  # the cast may be torch's own, which no scan shows
+        tracer.traits.found |= Trait.CASTS
+    return rule(op, *args, **kwargs)
+
+
+def _kernel(rule: Callable[..., Any], op: Op, *args: Any, **kwargs: Any) -> Any:
+    for tracer in current_frame().tracers:
+        tracer.promotions += 1
+    result = _apply(rule, op, args, kwargs)
+    return op(*args, **kwargs) if result is NotImplemented else result
+
+
+@RULES.part
+def _add_kernels() -> None:
+    for op, rule in _rules():
+        add_switched_kernel(RULES, op, DTYPES, functools.partial(_kernel, rule))
+
+
+@TRACED_RULES.part
+def _add_kernels_for_traces() -> None:
+    for op, rule in _rules():
+        override(TRACED_RULES, op, ABOVE_TRANSFORMS, functools.partial(_apply, rule))

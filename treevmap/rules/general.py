@@ -17,11 +17,13 @@ from treevmap.rules import (  # noqa: F401 - they come first
     foreach,
     formats,
     indexing,
+    layout,
     linalg,
     losses,
     module_hooks,
     recurrent,
     rnn_caches,
+    scalar_indices,
     statistics,
     torch_cond,
 )

@@ -15,7 +15,6 @@ from treevmap.rules.registry import (
     rule,
 )
 from treevmap.runtime.level import Level
-from treevmap.watch.lookups import are_lookups_watched, note_lookup
 
 
 def _spread(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
@@ -124,30 +123,6 @@ def _put_under_mask(
     if result.shape != target.shape:
         return NotImplemented
     return target.copy_(result) if op.name().endswith("_") else result
-
-
-def _has_scalar_or_bytes(args: Any, _: Any) -> bool:
-    return any(i is not None and (not i.dim() or i.dtype is torch.uint8) for i in args[1])
-
-
-@rule("index.Tensor", replaces=True, when=_has_scalar_or_bytes)
-def _look_up(level: Level, op: Op, x: Tensor, indices: Sequence[Any]) -> Any:
-    """With a scalar for every index, the loop gets a view, and a batch can only get a copy."""
-    given = [index for index in indices if index is not None]
-    if any(level.maps(index) and index.dtype is torch.uint8 for index in given):
-        raise RuntimeError(
-            "vmap cannot index by a mapped uint8 tensor, which torch reads as a mask."
-        )
-    if any(index.dim() or index.dtype is torch.bool for index in given):
-        return NotImplemented
-    if not any(map(level.maps, given)) or not are_lookups_watched():
-        return NotImplemented
-    places = [place for place, index in enumerate(indices) if index is not None]
-    is_run = places[-1] - places[0] < len(places)  # else torch puts the index's dim first
-    rows = op(x, [None if index is None else index[None] for index in indices])
-    result = rows.squeeze(places[0] if is_run else 0)
-    note_lookup(level.number, result)
-    return result
 
 
 @rule("constant_pad_nd", replaces=True)

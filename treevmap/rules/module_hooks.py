@@ -34,7 +34,7 @@ def _guarded(module: nn.Module, value: Any) -> Any:
         return value
     view = value.view_as(value)  # the hook must not stay on a tensor of the caller's
     real = next(layer for layer in layers(view) if not is_batchedtensor(layer))
-    real.register_hook(partial(_refuse, type(module).__name__))  # type: ignore[no-untyped-call]
+    real.register_hook(partial(_refuse, type(module).__name__))
     return view
 
 

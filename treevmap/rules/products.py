@@ -9,10 +9,8 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import no_autocast
 from treevmap.compat.operators import Op
-from treevmap.compat.tensors import is_held_only_by_caller, take_place
 from treevmap.compat.transforms import is_batched, is_gradient_wrapper, physical
 from treevmap.rules.factored.catching import Examples, can_factor, caught, is_factoring
-from treevmap.rules.factored.tensor import Factored
 from treevmap.rules.factored.terms import SMALLEST, Block, Lookup, Outer, are_cheaper, full, widened
 from treevmap.rules.registry import before_transforms, rule
 from treevmap.runtime.level import Level
@@ -134,15 +132,3 @@ def _filter_gradient(
 
         rows = caught(aten.bmm.default, (left, right.mT), shape, block_of)
     return of_x, examples.wrap(rows, weight.shape), of_bias
-
-
-@before_transforms(
-    *("t_", "transpose_", "unsqueeze_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "as_strided_")
-)
-def _change_of_view(op: Op, tensor: Tensor, *args: Any) -> Any:
-    """Autograd replays the steps that made a view of a `Factored`, and would miss this one."""
-    if type(physical(tensor)) is not Factored or not is_held_only_by_caller(tensor):
-        return NotImplemented
-    view = getattr(aten, op.overloadpacket.__name__.rstrip("_"))(tensor, *args)
-    take_place(tensor, view)
-    return tensor

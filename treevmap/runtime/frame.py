@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from treevmap.compat.ambient import ambient_state, restore_ambient_state
-from treevmap.compat.operators import AT_RANDOM_OPS, set_key_included
+from treevmap.compat.operators import AT_RANDOM_OPS, SPARE_KEYS, set_key_included
 from treevmap.compat.threads import (
     drop_thread_value,
     has_thread_value,
@@ -34,7 +34,7 @@ class Frame:
     draw_observers: tuple[Callable[[Any], None], ...] = ()  # told of each random op
     stream: Any = None  # the `Stream` that random ops draw from, in place of torch's generators
     uneven_draws: list[Any] | None = None  # see `forbid_later_draws`
-    autocast_devices: tuple[str, ...] = ()  # on which autocast acts before vmap
+    has_default_dtypes = False  # whether the call is known to meet no others
     auto_runs: tuple[Any, ...] = ()  # the `Context` of each run of auto mode
     tracers: tuple[Any, ...] = ()  # the `Tracer` of each strict run that has one
     inputs: Sequence[Tensor] = ()  # of the run, whose precision a Python float takes
@@ -84,6 +84,8 @@ def in_new_frame(is_call: bool, work: Callable[..., T], *args: Any) -> T:
         if interrupt is not None:  # it may have come between a change and its undoing
             restore_ambient_state(found, interrupt, error)
             set_key_included(AT_RANDOM_OPS, bool(outer.draw_observers))
+            for key in SPARE_KEYS if outer.level is None else ():
+                set_key_included(key, False)
         release_all(frame)
         drop_thread_value(_KEY) if outer is _OUTSIDE else set_thread_value(_KEY, outer)
         if interrupt is None or interrupt is error:

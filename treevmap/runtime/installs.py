@@ -95,11 +95,16 @@ class Install:
 
 RULES = Install(
     what="Batching rules, the ops `treevmap::below` and `treevmap::mark_trace`, the rule of "
-    "`torch.cond`, `RNNBase.flatten_parameters`, the set-up of a module's backward hooks, and the "
-    "function that hands tensors to a user's vmap rule",
+    "`torch.cond`, `RNNBase.flatten_parameters`, `autocast.__enter__`, the set-up of a module's "
+    "backward hooks, and the function that hands tensors to a user's vmap rule",
     when="From the first call on",
     why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped; "
     "hooks that would be skipped",
+)
+TRACED_RULES = Install(
+    what="The rules for dtypes, as ordinary kernels",
+    when="From the first map that is traced",
+    why="A trace cannot switch on the key `TESTING_ONLY_GenericMode`, which they are under",
 )
 RANDOM_OPS = Install(
     what="Kernels for random ops under the key `VmapMode`, and the function "
@@ -123,9 +128,14 @@ VALUE_READS = Install(
     why="torch's own code asks for a value on which all examples agree",
 )
 AUTOCAST = Install(
-    what="Kernels for autocast's ops under the key `TESTING_ONLY_GenericMode`",
-    when="From the first call in auto mode under autocast",
+    what="Kernels for autocast's ops under the key `TESTING_ONLY_GenericWrapper`",
+    when="From the first call under autocast",
     why="Autocast has to see an op before vmap changes it",
+)
+LOOKUPS = Install(
+    what="Kernels for in-place ops under the key `TESTING_ONLY_GenericWrapper`",
+    when="From the first call that takes `x[i]` with a mapped scalar",
+    why="`x[i]` is a copy, and has to follow writes as a view would",
 )
 HIDDEN_CALLS = Install(
     what="The names behind `Function.apply`, `checkpoint`, TorchScript calls and buffer hooks",
@@ -171,11 +181,13 @@ EXPLAIN = Install(
 )
 TABLE = (
     RULES,
+    TRACED_RULES,
     RANDOM_OPS,
     STREAMS,
     GENERATORS,
     VALUE_READS,
     AUTOCAST,
+    LOOKUPS,
     HIDDEN_CALLS,
     GRAPH_ATTRIBUTES,
     GRAD_WITHOUT_GRAPH,

@@ -24,7 +24,7 @@ from treevmap.compat.tracing import (
 )
 from treevmap.compat.transforms import is_wrapped, physical, watch_top_level
 from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import DYNAMO, RULES, Install
+from treevmap.runtime.installs import DYNAMO, RULES, TRACED_RULES, Install
 
 Test = Callable[[Any, Any], bool]  # of an op's args and kwargs
 Handler = Callable[[Op, Any, Any], Any]
@@ -101,6 +101,7 @@ def _replace_cleanup() -> None:
 
 
 def _mark_trace() -> None:
+    TRACED_RULES.install()
     if not _is_in_traced_call():
         set_thread_value(_TRACE, watch_top_level())
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from treevmap.compat.devices import autocast_is_on
 from treevmap.compat.generators import cpu_state
+from treevmap.compat.operators import set_key_included
 from treevmap.compat.transforms import (
     batched_at,
     close_level,
@@ -21,8 +23,10 @@ from treevmap.compat.transforms import (
     unwrap_at,
     wrap_at,
 )
+from treevmap.runtime.autocast import cast_before_vmap
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import GENERATORS
+from treevmap.runtime.switches import DTYPES, switch_on
 
 # The number that each row of a level has in the whole batch. There is a column for each map that
 # the rows run along: one, unless a branch has picked its examples from nested maps.
@@ -40,6 +44,7 @@ class Level:
         "cpu_state",
         "find",
         "frame",
+        "gathered",
         "lookups",
         "number",
         "outer",
@@ -47,6 +52,7 @@ class Level:
         "randomness",
         "reseeding",
         "size",
+        "switched",
     )
     is_traced = False
 
@@ -69,11 +75,21 @@ class Level:
         """Called when the function has returned. Gives those of its `rows` that it ran for."""
         return rows
 
+    def remaining(self, tensor: Tensor) -> Tensor:
+        """`tensor` for the examples that the run still goes on for."""
+        return tensor
+
     def __enter__(self) -> int:
         self.frame = frame = current_frame()
         self.outer, frame.level = frame.level, self
         self.outer_inputs = frame.inputs
-        self.lookups: list[Any] = []  # see `watch.lookups`
+        self.lookups: Any = None  # see `watch.lookups`
+        self.gathered: Sequence[Tensor] = ()  # the inputs that were stacked from members
+        self.switched: list[str] = []  # see `runtime.switches`
+        if not frame.has_default_dtypes:
+            switch_on(DTYPES, self.switched)
+        if autocast_is_on():
+            cast_before_vmap(self.switched)
         self.reseeding: Any = None  # see `watch.reseeding`
         if self.randomness == "different":
             GENERATORS.install()
@@ -84,6 +100,9 @@ class Level:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         is_refused = self.reseeding is not None and kind is None and self.reseeding.is_refused()
         self.frame.level, self.frame.inputs = self.outer, self.outer_inputs
+        self.lookups = None
+        for key in self.switched:
+            set_key_included(key, False)
         if kind is None or current_level() == self.number:  # Ctrl-C may find it off the stack
             close_level()
         if is_refused:

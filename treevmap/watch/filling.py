@@ -20,7 +20,6 @@ from treevmap.compat.tensors import (
     is_dense,
     is_held_only_by_python,
     storage_key,
-    take_place,
 )
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import current_level, level_of, running_maps, vmap_levels, wrap_at
@@ -28,6 +27,7 @@ from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import FILLS_SHARED
 from treevmap.runtime.frame import current_frame
 from treevmap.watch.kinds import KINDS, Kind, kind_of
+from treevmap.watch.lookups import replace_tensor
 from treevmap.watch.storages import tensors_among
 from treevmap.watch.watcher import watchers
 
@@ -74,7 +74,7 @@ def _sources(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Ten
 
 def _give_rows(tensor: Tensor, operands: Sequence[Tensor]) -> None:
     with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
-        take_place(tensor, _with_rows(tensor, operands))
+        replace_tensor(tensor, _with_rows(tensor, operands))
 
 
 def _with_rows(tensor: Tensor, operands: Sequence[Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from treevmap.compat.tracing import constant_while_tracing
+from treevmap.watch.lookups import with_aliases
 from treevmap.watch.storages import tensors_among
 
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
@@ -47,6 +48,11 @@ def kind_of(func: Any) -> Kind:
 
 def targets_of(kind: Kind, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """What a call that is not opaque writes to."""
+    named = _named_targets(kind, args, kwargs)
+    return named and with_aliases(named)
+
+
+def _named_targets(kind: Kind, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if kwargs.get("out") is not None:
         return tensors_among([kwargs["out"]])
     if kind is Kind.IN_PLACE or kwargs.get("inplace"):

@@ -40,11 +40,12 @@ class Tracer:
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
         self.differences: list[Difference] = []
+        self.promotions = 0
         self.catching: dict[int, bool] = {}  # by the id of each code object that has run
         self.seen: list[CodeType] = []  # keeps those ids from being reused
 
     def __enter__(self) -> Self:
-        self.outer: TraceFunction | None = sys.gettrace()
+        self.outer: Any = sys.gettrace()
         self.in_frame = frame_with(tracers=(*current_frame().tracers, self))
         self.in_frame.__enter__()
         self._learn(self.traits.found)
@@ -58,7 +59,7 @@ class Tracer:
         GRAPH_ATTRIBUTES.release(id(self))
         self.in_frame.__exit__()
         if kind is None:
-            self.traits.complete()
+            self.traits.complete(self.promotions)
 
     def _learn(self, found: Trait) -> None:
         self.traits.found |= found

@@ -12,10 +12,17 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import torch
+
 from treevmap.runtime.lines import is_framework_file
 
 _TORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 _GRAPH_ATTRIBUTES = frozenset({"requires_grad", "grad_fn", "is_leaf"})
+_CASTS = {
+    *[name for name, value in vars(torch).items() if isinstance(value, torch.dtype)],
+    *[name for name in vars(torch) if name.endswith("Tensor")],
+    *("byte", "char", "type", "load", "from_numpy", "getattr", "autocast", "set_default_dtype"),
+} - {"Tensor", "bool", "long", "int64"}
 _SUPPRESS = contextlib.suppress.__exit__.__code__
 
 
@@ -23,6 +30,7 @@ class Trait(enum.IntFlag):
     CATCHES = enum.auto()  # it may catch one of torch's errors, and go on
     READS_GRAPH = enum.auto()  # it may read requires_grad, grad_fn or is_leaf
     READS_GRAD = enum.auto()
+    CASTS = enum.auto()  # it may make a tensor of another dtype than the default ones
 
 
 @dataclass(slots=True)
@@ -30,11 +38,12 @@ class Traits:
     """Those of all the code that a function has been seen to run."""
 
     found: Trait
+    promotions: int = 0  # how many ops of its first run had a rule for dtypes
     is_complete: bool = False  # whether a whole run was traced
     is_plain: bool = False  # whether its runs need no watching
 
-    def complete(self) -> None:
-        self.is_complete = True
+    def complete(self, promotions: int) -> None:
+        self.is_complete, self.promotions = True, max(promotions, self.promotions)
         self.is_plain = not self.found & (Trait.CATCHES | Trait.READS_GRAPH)
 
 
@@ -60,7 +69,8 @@ def fingerprint(callee: Any, depth: int = 4) -> object:
         parts = filter(callable, (callee.func, *callee.args, *callee.keywords.values()))
         return tuple(fingerprint(part, depth) for part in parts)
     # Two modules of one class can hold different layers.
-    return weakref.ref(callee) if cls.__hash__ is object.__hash__ and cls.__weakrefoffset__ else cls
+    by_identity: object = object.__hash__
+    return weakref.ref(callee) if cls.__hash__ is by_identity and cls.__weakrefoffset__ else cls
 
 
 def _closure(function: FunctionType) -> Iterator[object]:
@@ -92,6 +102,8 @@ def traits_in(code: CodeType, filename: str) -> Trait:
             found |= Trait.CATCHES
     if not _GRAPH_ATTRIBUTES.isdisjoint(code.co_names):
         found |= Trait.READS_GRAPH
+    if not _CASTS.isdisjoint(code.co_names):
+        found |= Trait.CASTS
     return found | Trait.READS_GRAD if "grad" in code.co_names else found
 
 

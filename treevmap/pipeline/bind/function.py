@@ -313,6 +313,14 @@ class BoundFunction:
         members = [member for stack in arguments.stacks for member in stack.members[:1]]
         return [*filter(callable, (*arguments.shared, *arguments.keywords.values(), *members))]
 
+    def roots(self, leaves: Sequence[Tensor] | None) -> Iterator[object]:
+        arguments = self.arguments
+        yield from (arguments.func, *arguments.shared, *arguments.keywords.values())
+        yield from leaves or ()
+        yield from arguments.stacks
+        for root in (*arguments.positional, *arguments.named.values()):
+            yield from [spec.value for _, spec in root.walk() if isinstance(spec, Constant)]
+
     def settings(self) -> list[object]:
         arguments = self.arguments
         values = [*arguments.shared, *arguments.keywords.values()]

@@ -7,15 +7,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.compat import wording
-from treevmap.core.errors import LoopDifferenceWarning
 from treevmap.core.events import emit, listeners, running_examples
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Complete, Program, Watch
 from treevmap.runtime.kernels import mark_trace
 from treevmap.runtime.level import Level, TracedLevel
-from treevmap.runtime.lines import is_raised_by_user, warn_user
+from treevmap.runtime.lines import is_raised_by_user
 from treevmap.watch.draws import one_stream_of_draws
-from treevmap.watch.lookups import was_any_written
 
 _AUTO = 'treevmap: torch cannot vectorize this. mode="auto" runs it, and gives the loop\'s answer.'
 _FLOW = f"{_AUTO} For an if or a while, treevmap.cond and treevmap.while_loop are faster."
@@ -45,11 +43,6 @@ _SHARED_STATE = (
     "treevmap: the function updates a tensor that all examples share, as BatchNorm does in "
     'training. mode="auto" with treevmap.grad gives the statistics of a loop, at its speed. To '
     "stay vectorized, call eval() on the layer, or use GroupNorm or track_running_stats=False."
-)
-_LOST_WRITE = (
-    "the function writes to x[i], where i is a mapped scalar. In a loop that changes x, but here "
-    "x[i] is a copy. To change x, assign in one step, as in x[i, 0] = value. To leave it as it "
-    "is, write to x[i].clone()."
 )
 # The first test that torch's error passes picks the note.
 _NOTES = (
@@ -82,6 +75,9 @@ def vectorized(
                 mark_trace()
             else:
                 level.frame.inputs = chunk.tensors
+                if program.whole is None:
+                    pairs = zip(chunk.tensors, program.sources, strict=True)
+                    level.gathered = [tensor for tensor, source in pairs if source.gathers]
                 if listeners:
                     emit("run", running_examples())
             leaves = level.wrap_all(chunk.tensors, program.dims)
@@ -93,15 +89,7 @@ def vectorized(
     except RuntimeError as error:
         advise_on(error, chunk.tensors)
         raise
-    # Auto mode repairs writes to `x[i]` itself, so there we warn only for inner maps.
-    if not is_traced and level.lookups:
-        warn_of_lost_writes(program, level, level.number + bool(watch))
     return output
-
-
-def warn_of_lost_writes(program: Program, level: Level, least_level: int) -> None:
-    if was_any_written(level, least_level):
-        warn_user(LoopDifferenceWarning(f"{program.function.title()}: {_LOST_WRITE}"))
 
 
 def advice_on(error: Exception, inputs: Sequence[Tensor]) -> str | None:

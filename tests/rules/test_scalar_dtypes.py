@@ -1,0 +1,126 @@
+"""A scalar for each example promotes as a scalar does, and not as the vector of all of them."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import loop
+from support import host_only
+from torch.testing import assert_close
+
+from treevmap import grad, vmap
+
+DTYPES = torch.half, torch.bfloat16, torch.float, torch.double, torch.uint8, torch.int32, torch.long
+OPS = {
+    **{
+        name: getattr(torch, name)
+        for name in ["add", "mul", "div", "floor_divide", "atan2", "copysign"]
+    },
+    **{name: getattr(torch, name) for name in ["xlogy", "gt", "eq", "maximum", "clamp_min"]},
+    **{name: lambda a, b, n=name: getattr(a.clone(), n)(b) for name in ("mul_", "div_", "gcd_")},
+    "where": lambda a, b: torch.where(a > 1, a, b),
+    "div_floor": lambda a, b: a.div(b, rounding_mode="floor"),
+}
+
+
+def operand(values, dtype):
+    values = torch.tensor(values)
+    return values.to(dtype) if dtype.is_floating_point else values.ceil().long().to(dtype)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_every_pair_of_dtypes(name):
+    compared = 0
+    for left, right, is_scalar in itertools.product(DTYPES, DTYPES, (False, True)):
+        a, b = operand([[1e-3, 0.1], [3.0, 2e-3]], left), operand([70001.0, 0.1], right)
+        a = a[:, 0] if is_scalar else a
+        for args, dims in [((a, b), (0, 0)), ((a[0], b), (None, 0)), ((a, b[0]), (0, None))]:
+            try:
+                want = loop(OPS[name], *args, in_dims=dims)
+            except RuntimeError:
+                continue
+            if not (name.endswith("_") and dims[0] is None):
+                got, compared = vmap(OPS[name], dims)(*args), compared + 1
+                assert_close(got, want, equal_nan=True, msg=f"{left} {right} {is_scalar} {dims}")
+    assert compared > 30
+
+
+@pytest.mark.parametrize(
+    ("func", "x"),
+    [
+        (lambda s: s * 1e5, torch.full((2,), 1e-3).half()),
+        (lambda s: s / 256, torch.tensor([128, 64], dtype=torch.uint8)),
+    ],
+)
+def test_python_numbers_are_not_narrowed(func, x, mode):
+    assert_close(vmap(func, mode=mode)(x), loop(func, x))
+
+
+def test_a_scaled_gradient():
+    h, s = torch.full((2, 3), 1e-3).half(), torch.full((2,), 1e5)
+    want = loop(torch.func.grad(lambda s, h: (h * s).sum()), s, h)
+    assert_close(vmap(grad(lambda s, h: (h * s).sum()))(s, h), want)
+
+
+@dataclasses.dataclass
+class Settings:
+    table: torch.Tensor
+
+
+TABLE = {}
+
+
+def _through_global(s):
+    return TABLE["now"] * s * 1 * 1 * 1
+
+
+@pytest.mark.parametrize("way", ["closure", "attribute", "global", "argument", "flag"])
+def test_a_dtype_that_appears_in_a_later_call(way):
+    """The rules are left off only while nothing that the function can reach needs them."""
+    table, settings, s = torch.full((3,), 1e-3), Settings(None), torch.full((2,), 1e5)
+    halves = False
+    func = {
+        "closure": lambda s: table * s * 1 * 1 * 1,
+        "attribute": lambda s: settings.table * s * 1 * 1 * 1,
+        "global": _through_global,
+        "argument": lambda s, table: table * s * 1 * 1 * 1,
+        "flag": lambda s: (torch.full((3,), 1e-3).half() if halves else torch.ones(3)) * s * 1 * 1,
+    }[way]
+    dims = (0, None) if way == "argument" else (0,)
+    mapped = vmap(func, dims)
+    for dtype in (torch.float, torch.float, torch.float, torch.half):
+        table = settings.table = TABLE["now"] = table.to(dtype)
+        halves, args = dtype is torch.half, (s, table)[: len(dims)]
+        assert_close(mapped(*args), loop(func, *args, in_dims=dims))
+
+
+X = torch.arange(9.0).view(3, 3) / 7
+
+
+def _enters_autocast(r):
+    with torch.autocast("cpu"):
+        inside = F.linear(r, X, X[0])
+    return inside, F.linear(r, X, X[0])
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        lambda r: F.linear(r, X, X[0]),
+        lambda r: r.dot(r),
+        lambda r: X.mv(r),
+        lambda r: torch.einsum("i,ij->j", r, X),
+        lambda r: F.mse_loss(r @ X, r),
+        lambda r: torch.stack([r @ X, r]),
+        lambda r: grad(lambda r: torch.einsum("i,ij->j", r, X).float().square().sum())(r),
+        lambda r: torch.is_autocast_enabled("cpu") * r,
+        _enters_autocast,
+    ],
+)
+@pytest.mark.parametrize("is_on", [True, False])
+@host_only
+def test_autocast_sees_one_example(func, is_on, mode):
+    with torch.autocast("cpu", enabled=is_on):
+        assert_close(vmap(func, mode=mode)(X.cpu()), loop(func, X.cpu()))

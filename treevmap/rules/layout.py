@@ -1,0 +1,105 @@
+"""Ops that change a tensor's shape in place, or address its memory.
+
+On the tensor of all rows, they would change the caller's own tensor or reach other examples.
+"""
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treevmap.compat.dispatch import is_in_backward
+from treevmap.compat.operators import Op
+from treevmap.compat.tensors import is_held_only_by_caller, storage_key, take_place
+from treevmap.compat.transforms import forward_ad_is_on, is_batched, physical
+from treevmap.rules.factored.tensor import Factored
+from treevmap.rules.registry import before_transforms
+from treevmap.runtime.frame import current_frame
+from treevmap.runtime.lines import is_user_file
+
+_IN_PLACE_VIEWS = "t_ transpose_ unsqueeze_ squeeze_ squeeze_.dim squeeze_.dims swapaxes_ swapdims_"
+
+
+def _refuse(op: Op, what: str, remedy: str) -> None:
+    name = op.overloadpacket.__name__
+    raise RuntimeError(f'vmap: {name} {what}. {remedy}, or use mode="auto".')
+
+
+def _inputs() -> Iterator[Tensor]:
+    """Those of all running maps."""
+    frame = current_frame()
+    yield from frame.inputs
+    level = frame.level
+    while level is not None:
+        yield from level.outer_inputs
+        level = level.outer
+
+
+def _is_of_members(tensor: Tensor) -> bool:
+    level = current_frame().level
+    while level is not None and not any(physical(tensor) is physical(t) for t in level.gathered):
+        level = level.outer
+    return level is not None
+
+
+def _become(op: Op, tensor: Tensor, view: Tensor) -> Tensor:
+    """Make the Python object `tensor` stand for `view`, and leave the tensor of all rows alone."""
+    if _is_of_members(tensor):
+        _refuse(op, "cannot change the shape of a member's own tensor", "Take a view instead")
+    take_place(tensor, view)
+    return tensor
+
+
+@before_transforms(*_IN_PLACE_VIEWS.split(), "as_strided_")
+def _change_of_view(op: Op, tensor: Tensor, *args: Any) -> Any:
+    """It also serves a `Factored`: autograd replays its views, and would miss one made in place."""
+    is_factored = type(physical(tensor)) is Factored
+    if not (is_batched(tensor) or is_factored) or not is_held_only_by_caller(tensor):
+        return NotImplemented
+    view = getattr(torch.ops.aten, op.overloadpacket.__name__.rstrip("_"))(tensor, *args)
+    return _become(op, tensor, view)
+
+
+@before_transforms("resize_", "resize_as_")
+def _resize(op: Op, tensor: Tensor, shape: Sequence[int] | Tensor, **options: Any) -> Any:
+    # torch's own code resizes only what it is about to fill, and holds a reference to that.
+    if not is_batched(tensor) or not is_held_only_by_caller(tensor):
+        return NotImplemented
+    size = tuple(shape.shape if isinstance(shape, Tensor) else shape)
+    if options.get("memory_format") in (None, torch.contiguous_format):
+        if size == tensor.shape:
+            return tensor
+        if not tensor.numel():
+            return _become(op, tensor, tensor.new_empty(size))
+        is_dense = tensor.is_contiguous() and physical(tensor).is_contiguous()
+        if is_dense and math.prod(size) <= tensor.numel():
+            return _become(op, tensor, tensor.view(-1)[: math.prod(size)].view(size))
+    return _refuse(op, "would reach the memory of other examples", "Reshape, slice or pad instead")
+
+
+@before_transforms(*[f"set_.source_{s}" for s in ("Tensor", "Tensor_storage_offset")], "set_")
+def _set(op: Op, *args: Any) -> Any:
+    if any(isinstance(arg, Tensor) and is_batched(arg) for arg in args):
+        _refuse(op, "cannot give each example its own storage", "Use copy_")
+    return NotImplemented
+
+
+@before_transforms("as_strided")
+def _as_strided(op: Op, tensor: Tensor, size: Any, stride: Any, offset: int | None = None) -> Any:
+    """In a loop, an input's examples lie in one storage, and an offset counts from its start."""
+    if offset is None or not is_batched(tensor) or is_in_backward() or forward_ad_is_on():
+        return NotImplemented
+    if storage_key(tensor) in map(storage_key, _inputs()) and not _reads_own_offset():
+        _refuse(op, "with an offset would read another example of an input", "Clone it first")
+    return NotImplemented
+
+
+def _reads_own_offset() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and "storage_offset" in frame.f_code.co_names
