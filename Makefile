@@ -28,7 +28,7 @@ sweep: .venv/test.ready
 	$(BIN)/python tests/sweep.py
 	$(BIN)/python tests/derivative_sweep.py
 
-# Compares mode="auto" with a loop on 20,000 generated programs.
+# Compares auto mode and strict mode with a loop on 20,000 generated programs.
 programs: .venv/test.ready
 	$(BIN)/python tests/programs.py
 

@@ -1,10 +1,11 @@
-"""Generates programs, and compares `mode="auto"` with a loop on each.
+"""Generates programs, and compares auto mode and strict mode with a loop on each.
 
-`python tests/programs.py [COUNT [FIRST_SEED]]` prints those that differ or raise.
+`python tests/programs.py [COUNT [FIRST_SEED]]` prints those that differ, or that raise in auto mode.
 """
 
 import collections
 import concurrent.futures
+import functools
 import multiprocessing
 import random
 import sys
@@ -112,8 +113,10 @@ def outcome(seed, run):
     y = {"same": x, "view": x[:], "strided": y.T.contiguous().T}.get(kind, y)
     k, state, names = torch.randint(3, (ROWS,), generator=generator), State(open=0), {}
     exec(source_of(seed), names)
+    before = shared.detach().clone(), shared._version
     values = run(names["func"], x, y, k, shared, state, rng.choice([None, None, 3]))
     found = {"values": values, "inputs": (x, y, k, shared), "state": dict(state)}
+    found["wrote_shared"] = not shared.equal(before[0]) or shared._version != before[1]
     if has_grad and (total := sum(v.sin().sum() for v in (*values, x, y))).requires_grad:
         found["gradients"] = torch.autograd.grad(total, leaves, materialize_grads=True)
     return found
@@ -126,13 +129,13 @@ def by_loop(func, x, y, k, shared, state, chunk_size):
     return tuple(map(torch.stack, zip(*rows, strict=True)))
 
 
-def by_auto(func, *args):
+def by_map(mode, func, *args):
     *args, chunk_size = args
-    return treevmap.vmap(func, (0, 0, 0, None, None), mode="auto", chunk_size=chunk_size)(*args)
+    return treevmap.vmap(func, (0, 0, 0, None, None), mode=mode, chunk_size=chunk_size)(*args)
 
 
-def verdict(seed):
-    """ "invalid" if the loop raises, "same", or what went wrong."""
+def verdict(seed, mode="auto"):
+    """ "invalid" if the loop raises, "same", "refused" in strict mode, or what went wrong."""
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         try:
@@ -140,10 +143,17 @@ def verdict(seed):
         except Exception:
             return "invalid"
         try:
-            got = outcome(seed, by_auto)
+            got = outcome(seed, functools.partial(by_map, mode))
         except Exception as error:
+            if mode == "strict" and isinstance(error, (RuntimeError, ValueError, TypeError)):
+                return "refused"
             return f"raises {traceback.format_exception_only(error)[0][:200]}"
+    if mode == "strict":  # Python state and writes to shared tensors happen once in a run
+        got["state"], want["state"] = got["state"]["open"], want["state"]["open"]
+        if want["wrote_shared"]:
+            return "invalid"
     try:
+        del got["wrote_shared"], want["wrote_shared"]
         assert_close(got, want, rtol=1e-4, atol=1e-5, equal_nan=True, check_stride=False)
     except AssertionError as error:
         return f"differs {' '.join(str(error).split())[-200:]}"
@@ -153,15 +163,17 @@ def verdict(seed):
 
 def main(count=20_000, first=0):
     torch.set_num_threads(1)
-    seeds, totals = range(first, first + count), collections.Counter()
+    jobs = [(seed, mode) for mode in ("auto", "strict") for seed in range(first, first + count)]
+    totals = {"auto": collections.Counter(), "strict": collections.Counter()}
     with concurrent.futures.ProcessPoolExecutor(None, multiprocessing.get_context("fork")) as pool:
-        for seed, found in zip(seeds, pool.map(verdict, seeds, chunksize=50), strict=True):
+        verdicts = pool.map(verdict, *zip(*jobs, strict=True), chunksize=50)
+        for (seed, mode), found in zip(jobs, verdicts, strict=True):
             is_bad = found.startswith(("raises", "differs"))
-            totals[found.split()[0] if is_bad else found] += 1
+            totals[mode][found.split()[0] if is_bad else found] += 1
             if is_bad:
-                print(seed, found.strip())
-    print(dict(totals))
-    sys.exit(totals["differs"] > 0)
+                print(mode, seed, found.strip())
+    print({mode: dict(counts) for mode, counts in totals.items()})
+    sys.exit(any(counts["differs"] for counts in totals.values()))
 
 
 if __name__ == "__main__":

@@ -233,8 +233,8 @@ def test_a_key_or_a_value_that_only_some_members_have():
     members = [TensorDict(a=torch.ones(()), b=torch.ones(())), TensorDict(a=torch.ones(()))] * 2
     got = vmap(lambda t: t["a"] * ("b" in t.keys()))(lazy_stack(members))  # noqa: SIM118
     assert got.tolist() == [1, 0, 1, 0]
-    layers = nn.ModuleList(nn.Linear(1, 1, bias=has_bias) for has_bias in (True, False))
-    assert vmap(lambda layer: torch.tensor(layer.bias is None))(layers).tolist() == [False, True]
+    members = [TensorDict(a=torch.ones(()), b=b) for b in (None, "text")]
+    assert vmap(lambda t: t["a"] * (t["b"] is None))(lazy_stack(members)).tolist() == [1, 0]
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")

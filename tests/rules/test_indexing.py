@@ -1,5 +1,7 @@
 """Indexing by a mapped scalar, which acts as an int does: it gives a view, and moves no dims."""
 
+import itertools
+
 import pytest
 import torch
 from oracle import loop
@@ -59,7 +61,7 @@ def two_views(m, j):
 
 
 def view_of_view(m, j):
-    (m := m.clone())[j][j].T[1:].zero_()
+    (m := m.clone())[j][j][1:].zero_()
     return m
 
 
@@ -77,8 +79,9 @@ def swap(m, j):
 
 
 def assign_apart(m, j):
-    (m := m.clone())[j, :, [0, 1]] = torch.arange(6.0).view(3, 2)
+    (m := m.clone())[j, :, [0, 1]] = torch.arange(6.0).view(3, 2) + j
     m[j, 1] = torch.arange(4)
+    m[:, torch.stack([j, j + 1])] = torch.arange(4.0).view(2, 2, 1)
     return m
 
 
@@ -146,3 +149,18 @@ def test_uint8_is_a_mask():
     with pytest.raises(RuntimeError, match="uint8"):
         vmap(func)(flags)
     assert_close(auto(func)(flags), loop(func, flags))
+
+
+@pytest.mark.parametrize("pattern", [*map("".join, itertools.product(":asj", repeat=3))])
+def test_assigned_values_keep_their_layout(pattern):
+    """All dims have one size, so that a transposed value still fits."""
+    x, arrays = torch.randn(3, 3, 3, 3, 3), torch.stack([torch.randperm(3) for _ in range(3)])
+
+    def func(m, array, j, value):
+        index = {":": slice(None), "a": array, "s": [2, 0, 1], "j": j}
+        (m := m.clone())[tuple(map(index.get, pattern))] = value
+        return m
+
+    for ndim in range(2 + pattern.count(":")):
+        values = torch.randn(3, *[3] * ndim)
+        assert_close(vmap(func)(x, arrays, J, values), loop(func, x, arrays, J, values))

@@ -19,6 +19,7 @@ from treevmap.auto.shapes import DYNAMIC
 from treevmap.auto.stops import KERNEL
 from treevmap.auto.values import answer
 from treevmap.compat.dispatch import raw_access
+from treevmap.compat.operators import CHECKS_OF_ALL_ROWS
 from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.transforms import is_batchedtensor, is_wrapped, level_of, peeled
 from treevmap.core.errors import Refused
@@ -26,6 +27,7 @@ from treevmap.rules.function_rules import (
     FORMATTING,
     in_format,
 )
+from treevmap.runtime.frame import current_frame
 from treevmap.tree.equality import same_memory
 from treevmap.watch.storages import map_tensors, tensors_among
 
@@ -60,6 +62,15 @@ def _all_close(compare: Callable[..., Tensor]) -> Callable[..., Any]:
         return _truth(context, func, compare(a, b, *args, **kwargs).all())
 
     return rule
+
+
+def _check_of_all_rows(context: Context, func: Any, flags: Tensor) -> Any:
+    """A distribution checks its parameters so. If that fails, only some rows may be at fault."""
+    if not context.level.maps(flags) or current_frame().recorder is not None:
+        return NotImplemented
+    if bool(found := func(flags)) is (passes := CHECKS_OF_ALL_ROWS[func]):
+        return found
+    return found.new_full((), _truth(context, func, flags.all() if passes else flags.any()))
 
 
 def _contains(context: Context, func: Any, tensor: Tensor, item: Any) -> Any:
@@ -206,6 +217,7 @@ CALL_RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__format__, Tensor.__repr__), _value),
     **dict.fromkeys((torch.equal, Tensor.equal), _all_close(torch.eq)),
     **dict.fromkeys((torch.allclose, Tensor.allclose), _all_close(torch.isclose)),
+    **dict.fromkeys(CHECKS_OF_ALL_ROWS, _check_of_all_rows),
     Tensor.__int__: _int,
     Tensor.__contains__: _contains,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_scalars),

@@ -1,6 +1,9 @@
 """`mode="strict"`: one vectorized run, unless that would silently differ from the loop."""
 
+import contextlib
+
 from treevmap.auto.executor import Auto
+from treevmap.compat.validation import failed_check
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
@@ -30,20 +33,22 @@ class Strict:
         inputs, draws = WriteTracker(chunk.tensors), RngSnapshot(must_repeat=False)
         stream = current_frame().stream
         offset = stream and stream.offset
-        with Tracer(traits) as tracer:
-            if program.randomness == "error":
+        tracer, watch = Tracer(traits), _NOTHING if program.randomness == "error" else draws
+        try:
+            with tracer, watch:
                 output = self.execute(program, chunk)
-            else:
-                with draws:
-                    output = self.execute(program, chunk)
-        if not tracer.differences:
-            return output
+            if not tracer.differences:
+                return output
+            del output
+        except RuntimeError as error:
+            # A distribution fails to print mapped values, and so raises another type of error.
+            if not tracer.differences or failed_check(error) is None:
+                raise
         if any(map(inputs.was_written, range(len(chunk.tensors)))):
             raise _refusal(tracer.differences[0], "it may have written to its inputs")
         of_values = [found for found in tracer.differences if found.depends_on_values]
         if of_values and program.randomness == "different" and draws.moved():
             raise _refusal(of_values[0], "new draws would be biased against that error")
-        del output
         draws.rewind()
         if stream is not None:
             stream.offset = offset
@@ -51,6 +56,7 @@ class Strict:
         return self.auto(program, chunk)
 
 
+_NOTHING = contextlib.nullcontext()
 _READS_AUTOGRAD_STATE = Trait.READS_GRAD | Trait.READS_GRAPH
 
 

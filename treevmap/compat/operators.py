@@ -57,9 +57,13 @@ def past_this_level(op: Op, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
+def is_composite(op: Op) -> bool:
+    return bool(has_kernel(op.name(), "CompositeImplicitAutograd"))
+
+
 def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:
     """`op` in simpler ops, as torch itself defines it."""
-    if has_kernel(op.name(), "CompositeImplicitAutograd"):
+    if is_composite(op):
         return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     from torch._decomp import decomposition_table
 
@@ -100,6 +104,8 @@ def argument_names(op: Op) -> list[str]:
 
 
 _aten = torch.ops.aten
+# Functions that read the flags of all examples at once, and what they give if no example objects.
+CHECKS_OF_ALL_ROWS = {torch._is_all_true: True, torch._is_any_true: False}
 IS_ALL_TRUE = _aten._is_all_true.default
 # The ops by which torch checks values, and what all entries of their first argument must be.
 CHECKS: dict[Op, int] = {
@@ -115,10 +121,10 @@ CAST = _aten._to_copy.default
 
 def makes_one_new_tensor(op: Op) -> bool:
     """Whether its schema and its kind of kernel say so, and all its tensors are positional."""
-    schema, is_composite = op._schema, has_kernel(op.name(), "CompositeImplicitAutograd")
+    schema = op._schema
     returns = [str(value.type) for value in schema.returns if value.alias_info is None]
     keywords = [a for a in schema.arguments if a.kwarg_only and "Tensor" in str(a.type)]
-    hides_view = op in RESHAPES or is_composite
+    hides_view = op in RESHAPES or is_composite(op)
     return (
         returns == ["Tensor"]
         and len(schema.returns) == 1

@@ -20,10 +20,10 @@ from treevmap.rules import (  # noqa: F401 - they come first
     layout,
     linalg,
     losses,
+    mapped_indices,
     module_hooks,
     recurrent,
     rnn_caches,
-    scalar_indices,
     statistics,
     torch_cond,
 )

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import no_dispatch_modes, raw_access
+from treevmap.compat.devices import autocast_is_on
+from treevmap.compat.dispatch import no_autocast, no_dispatch_modes, raw_access
 from treevmap.compat.operators import (
     ABOVE_TRANSFORMS,
     AT_EACH_VMAP,
@@ -19,6 +20,7 @@ from treevmap.compat.operators import (
     Op,
     aten_op,
     has_batching_rule,
+    is_composite,
     past_this_level,
 )
 from treevmap.compat.tensors import has_values
@@ -150,6 +152,9 @@ def _apply(
     else:
         if not any(map(level.maps, tensors_among((*args, *kwargs.values())))):
             return NotImplemented if is_early else past_this_level(op, args, kwargs)
+    if autocast_is_on() and not is_composite(op):  # it would cast the ops that the rule calls
+        with no_autocast():
+            return function(level, op, *args, **kwargs)
     return function(level, op, *args, **kwargs)
 
 

@@ -1,5 +1,6 @@
 """Lets autocast see the ops of one example, and not those that vmap makes of them."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,21 @@ from torch.compiler import is_compiling
 
 from treevmap.compat.devices import device_types
 from treevmap.compat.dispatch import no_autocast
-from treevmap.compat.operators import Op, aten_names, aten_op, autocast_key, has_kernel, key_named
+from treevmap.compat.operators import (
+    Op,
+    aten_names,
+    aten_op,
+    autocast_key,
+    has_kernel,
+    is_composite,
+    key_named,
+)
 from treevmap.compat.transforms import is_in_batching_rule
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import AUTOCAST, RULES
 from treevmap.runtime.switches import DTYPES, ON_DEMAND, add_switched_kernel, switch_on
+
+_SPLIT_BY_VMAP = {f"aten::{name}" for name in ("dot", "vdot", "mv", "addmv")}
 
 
 def cast_before_vmap(switched: list[str]) -> None:
@@ -32,7 +43,9 @@ def _cast(casts: dict[str, Any], op: Op, *args: Any, **kwargs: Any) -> Any:
     devices = (value.device.type for value in (*args, *listed) if isinstance(value, Tensor))
     device = next((d for d in devices if d in casts and torch.is_autocast_enabled(d)), None)
     if device is None:
-        return op(*args, **kwargs)
+        # In a loop, autocast sees only the parts of a composite op. vmap splits up `dot` as well.
+        with contextlib.nullcontext() if is_composite(op) else no_autocast():
+            return op(*args, **kwargs)
     return casts[device].call_boxed(torch.DispatchKeySet(_key_of(device)), *args, **kwargs)
 
 
@@ -45,7 +58,7 @@ def _add_kernels() -> None:
     keys = {device: autocast_key(device) for device in device_types()}
     for name in aten_names():
         devices = [device for device, key in keys.items() if has_kernel(name, key)]
-        if devices and (op := aten_op(name)) is not None:
+        if (devices or name in _SPLIT_BY_VMAP) and (op := aten_op(name)) is not None:
             casts = {device: torch.library.get_kernel(op, _key_of(device)) for device in devices}
             add_switched_kernel(AUTOCAST, op, ON_DEMAND, functools.partial(_cast, casts))
 

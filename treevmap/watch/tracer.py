@@ -16,7 +16,7 @@ from treevmap.compat.wording import is_about_tensors, is_refusal_of_vmap, may_de
 from treevmap.core.errors import Problem, first_sentence
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.runtime.installs import GRAPH_ATTRIBUTES
-from treevmap.runtime.lines import is_framework_file, is_library_file, is_user_raise
+from treevmap.runtime.lines import is_framework_file, is_library_file, is_user_file, is_user_raise
 from treevmap.watch.traits import Trait, Traits, traits_in, traits_near
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
@@ -117,7 +117,7 @@ def _is_from_torch(error: BaseException, path: TracebackType | None) -> bool:
         return False
     *_, (last, _) = traceback.walk_tb(path)
     if isinstance(error, (IndexError, ValueError, TypeError, AssertionError)):
-        return is_about_tensors(error) or last.f_globals.get("__name__", "").startswith("torch.")
+        return is_about_tensors(error) or not is_user_file(last.f_code.co_filename)
     return isinstance(error, (RuntimeError, Problem))
 
 

@@ -1,5 +1,6 @@
-"""A mapped scalar as an index. A loop takes it for an int, and vmap for an array."""
+"""Mapped indices. A loop takes a scalar for an int, where vmap takes it for an array."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,23 +30,29 @@ def _has_mapped_scalar(indices: Indices) -> bool:
     return any(_is_scalar(index) and is_batched(index) for index in given)
 
 
+def _width(index: Tensor | None) -> int:
+    return index.dim() if index is not None and index.dtype in _MASKS else 1
+
+
+def _with_dims(indices: Indices) -> list[tuple[Tensor | None, range]]:
+    bounds = itertools.pairwise(itertools.accumulate(map(_width, indices), initial=0))
+    return [(index, range(*ends)) for index, ends in zip(indices, bounds, strict=True)]
+
+
 def _gathered(ndim: int, indices: Indices) -> tuple[list[int], list[Any]] | None:
     """An order of dims that puts the scalars just before the first array, and the indices for it.
 
     There they do not affect where the arrays' dims go. None if there are too many indices.
     """
-    entries, start = [], 0
-    for index in indices:
-        width = index.dim() if index is not None and index.dtype in _MASKS else 1
-        entries.append((index, range(start, start := start + width)))
-    if start > ndim:
+    entries, end = _with_dims(indices), sum(map(_width, indices))
+    if end > ndim:
         return None
     # Copies, since the function may change a scalar while autograd or a lookup still needs it.
     scalars = [(torch.stack([i]), dims) for i, dims in entries if i is not None and _is_scalar(i)]
     others = [entry for entry in entries if not _is_scalar(entry[0])]
     first = next((place for place, (index, _) in enumerate(others) if index is not None), 0)
     entries = [*others[:first], *scalars, *others[first:]]
-    order = [*[dim for _, dims in entries for dim in dims], *range(start, ndim)]
+    order = [*[dim for _, dims in entries for dim in dims], *range(end, ndim)]
     while entries[-1][0] is None:
         entries.pop()
     return order, [index for index, _ in entries]
@@ -74,9 +81,35 @@ def _look_up(op: Op, x: Tensor, indices: Indices) -> Any:
 
 @before_transforms("index_put_")
 def _assign(op: Op, x: Tensor, indices: Indices, value: Tensor, *accumulate: bool) -> Any:
-    if not _has_mapped_scalar(indices) or (found := _gathered(x.dim(), indices)) is None:
+    target = x
+    if _has_mapped_scalar(indices) and (found := _gathered(x.dim(), indices)) is not None:
+        if _are_all_scalars(indices):  # in a loop this is `copy_`, which casts and may read `x`
+            value = value.to(x.dtype, copy=storage_key(value) == storage_key(x))
+        target, indices = _permuted(x, found[0]), found[1]
+    elif not _is_misplaced(x, indices, value):
         return NotImplemented
-    if _are_all_scalars(indices):  # in a loop this is `copy_`, which casts and may read from `x`
-        value = value.to(x.dtype, copy=storage_key(value) == storage_key(x))
-    op(_permuted(x, found[0]), found[1], value, *accumulate)
+    if _is_misplaced(x, indices, value):
+        target, indices, value = _with_arrays_first(target, indices, value)
+    op(target, indices, value, *accumulate)
     return x
+
+
+def _is_misplaced(x: Tensor, indices: Indices, value: Tensor) -> bool:
+    """torch's rule transposes `value` for some indices that skip dims, such as `x[:, array]`."""
+    arrays = [index for index in indices if index is not None]
+    if not arrays or len(arrays) == len(indices) or not is_batched(x):
+        return False
+    is_mapped_mask = any(index.dtype in _MASKS and is_batched(index) for index in arrays)
+    return not is_mapped_mask and sum(map(_width, indices)) <= x.dim()
+
+
+def _with_arrays_first(
+    x: Tensor, indices: Indices, value: Tensor
+) -> tuple[Tensor, Indices, Tensor]:
+    arrays = [index for index in indices if index is not None]
+    taken = [dim for index, dims in _with_dims(indices) if index is not None for dim in dims]
+    if taken[-1] - taken[0] < len(taken):  # else torch puts the arrays' dims first already
+        made = max(1 if index.dtype in _MASKS else index.dim() for index in arrays)
+        value = value[(None,) * (x.dim() - len(taken) + made - value.dim())]
+        value = value.movedim([*range(taken[0], taken[0] + made)], [*range(made)])
+    return x.movedim(taken, [*range(len(taken))]), arrays, value
