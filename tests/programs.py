@@ -1,6 +1,6 @@
 """Generates programs, and compares auto mode and strict mode with a loop on each.
 
-`python tests/programs.py [COUNT [FIRST_SEED]]` prints those that differ, or that raise in auto mode.
+`python tests/programs.py [COUNT [FIRST_SEED]]` prints those that differ, or raise in auto mode.
 """
 
 import collections

@@ -66,3 +66,9 @@ def test_generated_programs_with_gradients_and_python_state():
     found = {seed: verdict(seed) for seed in range(400)}
     assert {s: text for s, text in found.items() if text.startswith(("differs", "raises"))} == {}
     assert list(found.values()).count("same") > 280
+
+
+def test_strict_mode_gives_the_loops_values_or_raises():
+    found = {seed: verdict(seed, "strict") for seed in range(300)}
+    assert {s: text for s, text in found.items() if text.startswith(("differs", "raises"))} == {}
+    assert list(found.values()).count("same") > 70

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from oracle import loop
-from support import auto, may_loop
+from support import auto, counted, may_loop
 from torch.testing import assert_close
 
 from treevmap import cond, grad, map_over, vmap
@@ -164,3 +164,10 @@ def test_assigned_values_keep_their_layout(pattern):
     for ndim in range(2 + pattern.count(":")):
         values = torch.randn(3, *[3] * ndim)
         assert_close(vmap(func)(x, arrays, J, values), loop(func, x, arrays, J, values))
+
+
+def test_a_lookup_under_grad_in_nested_auto_maps():
+    func = counted(lambda m, j: grad(lambda m: m[j].sin().sum())(m))
+    got = auto(auto(func))(X, J[:, None].expand(3, 2))
+    assert func.calls == 1
+    assert_close(got, loop(lambda m, j: loop(func, m, j.expand(2)), X, J))

@@ -83,9 +83,11 @@ def _look_up(op: Op, x: Tensor, indices: Indices) -> Any:
 def _assign(op: Op, x: Tensor, indices: Indices, value: Tensor, *accumulate: bool) -> Any:
     target = x
     if _has_mapped_scalar(indices) and (found := _gathered(x.dim(), indices)) is not None:
-        if _are_all_scalars(indices):  # in a loop this is `copy_`, which casts and may read `x`
-            value = value.to(x.dtype, copy=storage_key(value) == storage_key(x))
+        is_copy = _are_all_scalars(indices)  # in a loop: `copy_`, which casts
         target, indices = _permuted(x, found[0]), found[1]
+        if is_copy:  # `x[i] = x[0]` is fine there too, as the two are the same or apart
+            is_parallel = value.stride() == target.stride()[len(indices) :]
+            value = value.to(x.dtype, copy=is_parallel and storage_key(value) == storage_key(x))
     elif not _is_misplaced(x, indices, value):
         return NotImplemented
     if _is_misplaced(x, indices, value):
