@@ -10,9 +10,11 @@ from treevmap.auto.aliases import Frozen
 from treevmap.auto.context import Context
 from treevmap.auto.values import is_random, split
 from treevmap.compat.dispatch import raw_access
+from treevmap.compat.graph import next_node_number
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.wording import is_out_of_memory
 from treevmap.core.events import Cause, timed
+from treevmap.rules.shared_functions import has_linear_backward
 from treevmap.runtime.frame import refuse_recording
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.journal import OpaqueWrites
@@ -46,7 +48,7 @@ def call_per_row(
         raise results.pop() from None  # every example raises this, so the function may catch it
     if isinstance(results[0], Exception) or not _can_join(results[0]):
         context.cannot(reason)
-    if not mapped and not drew:
+    if not mapped and not drew and len(results) == 1:
         return results[0]
     result = _joined(context, results)
     given = {*map(storage_key, tensors_among((*args, *kwargs.values())))}
@@ -78,6 +80,7 @@ def _results(
                 raise
             return error.with_traceback(None)
 
+    first_node = next_node_number()
     # A call that writes to anything but its own results has to keep its place in the loop's order.
     with DrawPolicy(randomness, must_repeat=not columns) as draws:
         with OpaqueWrites(lambda tensor: None) as writes:
@@ -87,9 +90,9 @@ def _results(
             draws.rewind()
             context.cannot(reason)
         drew = bool(draws.moved())
-        for row in range(
-            1, context.level.size if columns or (drew and randomness == "different") else 1
-        ):
+        differs = bool(columns) or (drew and randomness == "different")
+        is_shared = not differs and has_linear_backward(tensors_among(results), first_node)
+        for row in range(1, 1 if is_shared else context.level.size):
             if drew:
                 draws.start_run()
             results.append(call(row))

@@ -123,6 +123,18 @@ def new_context(function: Any, needs_input_grad: tuple[bool, ...]) -> Any:
     return ctx
 
 
+def trial_backward(node: Any, make_gradient: Callable[..., Tensor]) -> Any:
+    """Call the backward of a Function's node on a copy of its `ctx`, which it may use up."""
+    function = node._forward_cls
+    if getattr(function, "clear_saved_tensors_on_access", False):
+        raise RuntimeError("the saved tensors can be read only once")
+    ctx = new_context(function, node.needs_input_grad)
+    vars(ctx).update(vars(node), saved_tensors=node.saved_tensors)
+    grads = [make_gradient(m.shape, dtype=m.dtype, device=m.device) for m in node._input_metadata]
+    maps = len(getattr(node, "_pt_out_dims", ()))  # each has added an output that is no tensor
+    return call_backward(function, ctx, [*grads[: len(grads) - maps], *[None] * maps])
+
+
 def apply_by_torch(function: Any, args: Sequence[Any]) -> Any:
     """`function.apply(*args)` under a transform, as it is without treevmap."""
     return custom_function_call(function, *args)

@@ -34,6 +34,7 @@ VMAP_IMPL = apis, "vmap_impl"  # every torch.vmap calls it
 BACKWARD_OF_GRAD = eager_transforms, "_autograd_grad"  # the backward pass of torch.func.grad
 KEYS_OF_HIGHER_ORDER_OP = torch._ops, "_compute_keyset"
 RULES_OF_TORCH_COND = torch.ops.higher_order.cond, "functorch_table"  # by the type of transform
+RULES_OF_FUNCTIONS = autograd_function.custom_function_call, "functorch_table"
 HAS_SETUP_CONTEXT = function, "_is_setup_context_defined"
 FUNCTION_CALL = function, "custom_function_call"  # Function.apply calls it under a transform
 BIND_ARGUMENTS = function, "_bind_default_args"

@@ -21,6 +21,7 @@ from treevmap.rules import (  # noqa: F401 - they come first
     losses,
     recurrent,
     rnn_caches,
+    shared_functions,
     statistics,
     torch_cond,
 )

@@ -94,9 +94,9 @@ class Install:
 
 
 RULES = Install(
-    what="Batching rules, the ops `treevmap::below` and `treevmap::mark_trace`, the rule of "
-    "`torch.cond`, `RNNBase.flatten_parameters`, and the function that hands tensors to a "
-    "user's vmap rule",
+    what="Batching rules, the ops `treevmap::below` and `treevmap::mark_trace`, the rules of "
+    "`torch.cond` and of Functions, `RNNBase.flatten_parameters`, and the function that "
+    "hands tensors to a user's vmap rule",
     when="From the first call on",
     why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped",
 )

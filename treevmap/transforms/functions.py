@@ -477,7 +477,7 @@ def _link(run: _Vectorized, tensors: Sequence[Tensor]) -> Any:
 class _Node(torch.autograd.Function):
     """Hands out outputs that are computed already, and sends their derivatives to the Function."""
 
-    generate_vmap_rule = True
+    generate_vmap_rule = calls_users_backward = True
 
     @staticmethod
     def forward(run: _Vectorized, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.devices import back_on
+from treevmap.compat.graph import next_node_number
 from treevmap.compat.transforms import (
     current_level,
     draws_are_shared,
@@ -19,6 +20,7 @@ from treevmap.core.events import Cause, timed
 from treevmap.core.names import title_of
 from treevmap.core.spec import TreeSpec
 from treevmap.rules.factored.tensor import as_dense
+from treevmap.rules.shared_functions import has_linear_backward
 from treevmap.runtime.frame import in_new_frame, refuse_recording
 from treevmap.tree.flatten import flatten
 from treevmap.watch.draws import DrawPolicy, RngSnapshot
@@ -68,18 +70,19 @@ class _Flat:
         return in_new_frame(False, self._transformed, tensors)
 
     def _transformed(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        if any(map(is_wrapped, tensors)):
-            outputs: Sequence[Tensor] = _Transformed.apply(self, *tensors)  # type: ignore[no-untyped-call]
-            return outputs
-        with RngSnapshot() as draws, outside_transforms():
-            outputs = self.launch(tensors)
-        if draws.moved() and not draws_are_shared():
-            raise Problem(
-                "draws random numbers but gets no mapped argument, so all examples would share "
-                'one draw. Pass it a mapped tensor, or use randomness="same".',
-                RuntimeError,
-            )
-        return outputs
+        if not any(map(is_wrapped, tensors)):
+            first_node = next_node_number()
+            with RngSnapshot() as draws, outside_transforms():
+                outputs = self.launch(tensors)
+            if draws.moved() and not draws_are_shared():
+                raise Problem(
+                    "draws random numbers but gets no mapped argument, so all examples would share "
+                    'one draw. Pass it a mapped tensor, or use randomness="same".',
+                    RuntimeError,
+                )
+            if has_linear_backward([*outputs], first_node):
+                return outputs
+        return cast(Sequence[Tensor], _Transformed.apply(self, *tensors))  # type: ignore[no-untyped-call]
 
     def backward(self, needs: Sequence[bool], used: Sequence[int]) -> "_Flat":
         """Its backward as another kernel, of its inputs and the gradients of the `used` outputs."""
@@ -119,6 +122,8 @@ def _differentiable(tensor: Tensor, keeps_graph: bool) -> Tensor:
 
 class _Transformed(torch.autograd.Function):
     """Takes a kernel down through the active transforms, one level at a time."""
+
+    calls_users_backward = True
 
     @staticmethod
     def forward(kernel: _Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
