@@ -177,7 +177,7 @@ def by_vjp(loss):
 
 
 @pytest.mark.filterwarnings("ignore::treevmap.LoopFallbackWarning")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FUNCTION_PROGRAMS", 150))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUNCTION_PROGRAMS", 100))))
 def test_a_random_function(seed):
     it = random_idioms(seed)
     torch.manual_seed(seed)

@@ -35,7 +35,7 @@ OTHERS = {
     "own mask": lambda g, w: g * (g > 0),
     "round": lambda g, w: g.long().to(g.dtype),
     "floor": lambda g, w: g.div(2, rounding_mode="floor"),
-    "constant": lambda g, w: torch.ones(w.shape),
+    "constant": lambda g, w: torch.ones_like(w),
 }
 BACKWARDS = LINEAR | OTHERS
 
