@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch._C import DisableTorchFunction as no_function_modes
+from torch._C import DisableTorchFunctionSubclass as no_subclass_overrides
 from torch._C import _DisableAutocast as no_autocast
 from torch._C import _DisableFuncTorch as no_transforms
 from torch._C import _DisableTorchDispatch as no_dispatch_modes
@@ -24,6 +25,7 @@ __all__ = [
     "no_autocast",
     "no_dispatch_modes",
     "no_function_modes",
+    "no_subclass_overrides",
     "no_transforms",
     "without_dispatch_modes",
 ]

@@ -11,7 +11,7 @@ from torch._C import DisableTorchFunction, _disabled_torch_function_impl, _stora
 from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.compiler import is_compiling
 
-from treevmap.compat.dispatch import no_dispatch_modes, raw_access
+from treevmap.compat.dispatch import PlainSubclass, no_dispatch_modes, raw_access
 from treevmap.compat.transforms import (
     forward_ad_is_on,
     is_batchedtensor,
@@ -129,7 +129,7 @@ def overrides_functions(cls: Any) -> bool:
     """Whether a tensor class acts above vmap, which would then drop it, and not below."""
     is_wrapper = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
     is_plain = cls is Tensor or cls.__torch_function__ is _disabled_torch_function_impl
-    return not (is_wrapper or is_plain)
+    return not (is_wrapper or is_plain or issubclass(cls, PlainSubclass))
 
 
 class _Unwrapped(torch.autograd.Function):

@@ -17,7 +17,7 @@ from treevmap.core.errors import Problem
 from treevmap.flow import streams
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.numbers import for_the_caller, with_tensors_for_numbers
-from treevmap.flow.operands import OperandCopies, Place
+from treevmap.flow.operands import OperandCopies, Place, refuse_lost_writes
 from treevmap.flow.outcomes import Outcome, joined
 from treevmap.flow.paths import (
     as_outcome,
@@ -28,6 +28,7 @@ from treevmap.flow.paths import (
     shared_draws,
     unchanged,
 )
+from treevmap.flow.promotion import meeting_untaken
 from treevmap.flow.recorded import Flow
 from treevmap.flow.subset import Split
 from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
@@ -124,13 +125,19 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
             forbid_later_draws(draws)
         values: dict[str, object] = {}
         for name, place in places.items():
-            old = with_tensors_for_numbers(place.value(), beside)
             true, false = (outcomes.get(name) for outcomes in assigned)
-            paths = true or unchanged(split.true, old), false or unchanged(split.false, old)
-            values[name] = joined(paths, outer, name)
-        return joined([first, second], outer, "the result", split.predicate), values
+            if true is None or false is None:
+                old = with_tensors_for_numbers(place.value(name), beside)
+                true, false = (
+                    true or unchanged(split.true, old),
+                    false or unchanged(split.false, old),
+                )
+            values[name] = joined([true, false], outer, name)
+        on_copy = None if record.is_wanted else refuse_lost_writes  # auto mode mends them
+        return joined([first, second], outer, "the result", split.predicate, on_copy), values
 
     check(pred, "pred", true_fn=true_fn, false_fn=false_fn)
+    functions = true_fn, false_fn
     if (stream := current_frame().stream) is not None:
         true_fn, false_fn = streams.branches(stream, true_fn, false_fn)
     if not is_in_call() and not is_batched(pred):
@@ -144,7 +151,8 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
         found = supervisors.diverging(taken.true, functools.partial(both, taken))
         if found is not FAILED:
             for name, value in found[1].items():
-                places[name].assign(for_the_caller(value))
+                places[name].assign(for_the_caller(value, stays_weak=True))
             return found[0]
     with filling():
-        return with_tensors_for_numbers((true_fn if taken else false_fn)(*operands), beside)
+        result = with_tensors_for_numbers((true_fn if taken else false_fn)(*operands), beside)
+    return meeting_untaken(result, functions[taken], operands)

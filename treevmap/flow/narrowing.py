@@ -27,7 +27,7 @@ from treevmap.compat.transforms import (
     without_dead_wrappers,
 )
 from treevmap.core.errors import Problem
-from treevmap.flow.numbers import NumberTensor
+from treevmap.flow.numbers import NumberTensor, as_number
 from treevmap.flow.subset import SUBSET_LEVEL, Move, Subset, Take, union
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import user_line
@@ -119,7 +119,8 @@ class Narrowing(Watcher):
             return tensor
         with without_function_modes():
             if type(tensor) in (Tensor, NumberTensor):
-                return _Descend(self)(without_dead_wrappers(tensor))
+                rows = _Descend(self)(without_dead_wrappers(tensor))
+                return rows if type(tensor) is Tensor else as_number(rows)
             parts, spec = flatten(tensor)  # a subclass goes around the copy again
             moved = [_Descend(self)(t) if self._is_captured(t) else t for t in parts]
             return spec.unflatten(moved)  # type: ignore[return-value]

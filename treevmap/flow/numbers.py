@@ -1,68 +1,213 @@
-"""Python numbers in a state or in a branch's result. They become tensors, to differ by example."""
+"""Python numbers in a state or in a branch's result. They become tensors, to differ by example.
+
+Such a tensor has a weak type, as JAX calls it: it takes the dtype of the tensors that it meets.
+"""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import PlainSubclass, without_function_modes
+from treevmap.compat.devices import widest_float
+from treevmap.compat.dispatch import (
+    PlainSubclass,
+    no_function_modes,
+    no_subclass_overrides,
+    without_function_modes,
+)
+from treevmap.compat.tensors import is_true_for_all
+from treevmap.compat.transforms import is_batched
 from treevmap.runtime.frame import current_frame
+from treevmap.runtime.level import after_the_run
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
+from treevmap.watch.storages import map_tensors, tensors_among
 
 T = TypeVar("T")
 _PYTHON_NUMBERS = frozenset({bool, int, float, complex})
+_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+_FUNCTIONS = (
+    "add sub rsub mul div true_divide floor_divide remainder fmod pow where stack "
+    "maximum minimum max min fmax fmin clamp clip clamp_min clamp_max"
+)
+_PROMOTING = {*_FUNCTIONS.split(), *(f"__{name}__" for name in _OPERATORS.split())}
+# Counting needs no check: from below `_LARGE_INT`, it would take 2**46 steps to overflow.
+_LARGE_INT, _COUNTING_STEP = 2**62, 2**16
 
 
 class NumberTensor(PlainSubclass):
     """A tensor that stands for a Python number. Like that, it is a value: `t += 1` makes a new one.
 
-    Arithmetic among numbers gives a number. The class is dropped when the outermost loop ends.
+    Arithmetic among numbers gives a number. Anything else gives a plain tensor.
     """
 
+    exact: Any = None  # the Python number, if all examples are known to have that one
 
-def as_number(tensor: Tensor) -> Tensor:
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if len(types) > 1 and (others := tuple(t for t in types if t not in (cls, Tensor))):
+            # Their override would decline a class that it does not know.
+            return others[0].__torch_function__(func, others, args, kwargs or {})
+        name = getattr(func, "__name__", "")
+        is_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if is_write and args and type(args[0]) is cls:
+            args[0].exact = None
+        with no_subclass_overrides():
+            if name in _PROMOTING:
+                return _weakly(func, args, kwargs or {})
+            return func(*args, **kwargs or {})
+
+
+def as_number(tensor: Tensor, exact: Any = None) -> Tensor:
     """Only for a tensor that nobody else holds yet."""
     tensor.__class__ = NumberTensor
+    if exact is not None:
+        vars(tensor)["exact"] = exact
+        if type(exact) is int and abs(exact) >= _LARGE_INT:
+            current_frame().has_large_ints = True
     return tensor
 
 
-def _arithmetic(name: str) -> Callable[..., Any]:
-    plain = getattr(Tensor, f"__{name}__")
+def _exact(operand: Any) -> Any:
+    return getattr(operand, "exact", None) if isinstance(operand, Tensor) else operand
 
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _overflow(dtype: torch.dtype) -> OverflowError:
+    return OverflowError(
+        f"treevmap: a Python int in control flow is held as {dtype}, and its value does not fit. "
+        "Use a float or a wider dtype. To let it wrap around, make it a tensor."
+    )
+
+
+# ---------------------------------------------------------------- a number meets a tensor
+
+
+def fits(number: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `dtype` holds the number of each example. Floats may be rounded."""
+    if _is_inexact(dtype) or number.dtype is not torch.int64 or dtype in (torch.int64, torch.bool):
+        return torch.can_cast(number.dtype, dtype)
+    if type(value := _exact(number)) is int:
+        return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+    return number.is_meta or is_true_for_all(number.to(dtype).long() == number)
+
+
+def cast(number: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float starts from its Python value, which the tensor may have rounded."""
+    if type(value := _exact(number)) is float and number.dtype is not dtype:
+        return torch.tensor(value, dtype=dtype, device=number.device)
+    return number.to(dtype)
+
+
+def _weakly(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a function that promotes dtypes, with no say for the numbers in that of the result."""
+    with no_function_modes():
+        given = tensors_among((*args, *kwargs.values()))
+        numbers = {t.dtype for t in given if type(t) is NumberTensor}
+        dtypes = {t.dtype for t in given if type(t) is not NumberTensor} - {torch.bool}
+    if not dtypes or numbers <= dtypes:
+        return func(*args, **kwargs)
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    if dtype is torch.float64 and torch.float32 in numbers:
+        args = map_tensors(lambda t: cast(t, dtype) if type(_exact(t)) is float else t, args)
+    # As with a Python number, half precision rounds only the result.
+    result = func(*args, **kwargs)
+    with no_function_modes():
+        own = result.dtype if type(result) is Tensor else torch.bool
+    if own is torch.bool or not torch.can_cast(own, dtype):
+        return result
+    if not _is_inexact(dtype) and not all(fits(t, dtype) for t in given if type(t) is NumberTensor):
+        raise _overflow(dtype)
+    return result.to(dtype) if own in numbers - dtypes else result
+
+
+# ---------------------------------------------------------------- arithmetic among numbers
+
+
+def _among_numbers(name: str, operands: Sequence[Any]) -> Any:
+    """The operator `name`, as Python applies it."""
+    values = [*map(_exact, operands)]
+    if type(values[0]) is type(values[-1]) is int and name != "__truediv__":
+        exact = getattr(operator, name)(*values)
+        if type(exact) is float or not -(2**63) <= exact < 2**63:
+            return exact  # a later `%` may bring it back into range
+        return as_number(_by_torch(name, *operands), exact)
+    with no_function_modes():
+        dtypes = {x.dtype for x in operands if type(x) is NumberTensor}
+    if not dtypes <= {torch.int64, torch.bool}:
+        return as_number(_by_torch(name, *operands))
+    if name == "__truediv__" or not {float, complex}.isdisjoint(map(type, operands)):
+        return as_number(_by_torch(name, *map_tensors(lambda t: t.to(_precision(())), operands)))
+    if name in ("__and__", "__or__", "__xor__"):
+        return as_number(_by_torch(name, *operands))
+    if torch.bool in dtypes:  # True + True is 2
+        operands = map_tensors(Tensor.long, operands)
+    result = _by_torch(name, *operands)
+    if name not in ("__floordiv__", "__mod__", "__rshift__"):
+        _check_range(name, operands, values, result)
+    return as_number(result)
+
+
+def _by_torch(name: str, first: Any, *others: Any) -> Any:
+    if isinstance(first, Tensor):
+        return getattr(Tensor, name)(first, *others)
+    return getattr(Tensor, f"__r{name[2:]}")(*others, first)
+
+
+def _check_range(name: str, operands: Sequence[Any], values: list[Any], result: Tensor) -> None:
+    """Python's ints do not wrap around. The same step in floats shows whether `result` has."""
+    frame, step = current_frame(), values[0] or values[-1]
+    is_counting = name in ("__add__", "__sub__") and step and abs(step) <= _COUNTING_STEP
+    if ((is_counting or len(operands) == 1) and not frame.has_large_ints) or result.is_meta:
+        return
+    wide = widest_float(result.device)
+    a, *b = (x.to(wide) if isinstance(x, Tensor) else float(x) for x in operands)
+    estimate: Any = a * 2.0 ** b[0] if name == "__lshift__" else getattr(operator, name)(a, *b)
+    if name == "__pow__" and not is_true_for_all((estimate == 0) | (estimate.abs() >= 1)):
+        raise _overflow(torch.int64)  # a negative exponent
+    if frame.has_large_ints or not is_true_for_all(estimate.abs() < _LARGE_INT):
+        frame.has_large_ints = True
+        if not is_true_for_all((estimate - result).abs() < _LARGE_INT):
+            raise _overflow(torch.int64)
+
+
+def _operator(name: str, is_reflected: bool = False) -> Callable[..., Any]:
     def method(self: Tensor, *others: Any) -> Any:
-        if any(
-            type(other) not in _PYTHON_NUMBERS and type(other) is not NumberTensor
-            for other in others
-        ):
-            return plain(self, *others)
-        if (name.endswith("truediv") or float in map(type, others)) and not _is_inexact(self):
-            self = self.to(_precision(()))
-        result = plain(self, *others)
-        return result if result is self else as_number(result)
+        operands = (*others, self) if is_reflected else (self, *others)
+        kind = type(others[0]) if others else NumberTensor
+        if kind in _PYTHON_NUMBERS or kind is NumberTensor:
+            with no_subclass_overrides():
+                return _among_numbers(name, operands)
+        if kind is Tensor:
+            with no_subclass_overrides():
+                return _weakly(getattr(Tensor, name), operands, {})
+        return getattr(Tensor, f"__r{name[2:]}" if is_reflected else name)(self, *others)
 
     return method
 
 
-for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
-    for _method, _plain in ((_name, _name), (f"i{_name}", _name), (f"r{_name}", f"r{_name}")):
-        setattr(NumberTensor, f"__{_method}__", _arithmetic(_plain))
-for _name in ("neg", "abs"):
-    setattr(NumberTensor, f"__{_name}__", _arithmetic(_name))
+for _name in _OPERATORS.split():
+    for _prefix in ("", "i", "r"):
+        setattr(NumberTensor, f"__{_prefix}{_name}__", _operator(f"__{_name}__", _prefix == "r"))
+for _name in ("__neg__", "__abs__"):
+    setattr(NumberTensor, _name, _operator(_name))
 
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+# ---------------------------------------------------------------- numbers in trees
 
 
 def _precision(beside: Sequence[Tensor]) -> torch.dtype:
     """That of the tensors `beside` a float. Without any, float64 if all the map's inputs are."""
-    reals = {tensor.dtype.to_real() for tensor in beside if _is_inexact(tensor)}
-    if not reals:
-        inputs = {t.dtype.to_real() for t in current_frame().inputs if _is_inexact(t)}
-        reals = inputs if len(inputs) == 1 else reals
+    with no_function_modes():
+        reals = {t.dtype.to_real() for t in beside if _is_inexact(t.dtype)}
+        if not reals:
+            inputs = {t.dtype.to_real() for t in current_frame().inputs if _is_inexact(t.dtype)}
+            reals = inputs if len(inputs) == 1 else reals
     return functools.reduce(torch.promote_types, reals, torch.get_default_dtype())
 
 
@@ -81,14 +226,16 @@ def with_tensors_for_numbers(tree: Any, beside: Sequence[Tensor] = ()) -> Any:
     if len(tensors) == len(leaves):
         return tree
     tensors += beside
-    tensors = [tensor for tensor in tensors if not tensor.is_cpu] or tensors
-    real, device = _precision(tensors), tensors[0].device if tensors else None
+    with no_function_modes():
+        tensors = [tensor for tensor in tensors if not tensor.is_cpu] or tensors
+        real, device = _precision(tensors), tensors[0].device if tensors else None
     dtypes = {float: real, complex: real.to_complex()}
     for index, leaf in enumerate(leaves):
+        if type(leaf) is int and not -(2**63) <= leaf < 2**63:
+            raise _overflow(torch.int64)
         if _is_python_number(leaf):
-            leaves[index] = as_number(
-                torch.tensor(leaf, dtype=dtypes.get(type(leaf)), device=device)
-            )
+            tensor = torch.tensor(leaf, dtype=dtypes.get(type(leaf)), device=device)
+            leaves[index] = as_number(tensor, leaf)
     return spec.unflatten(leaves)
 
 
@@ -98,15 +245,25 @@ def with_numbers_beside(tree: Any, predicate: object) -> Any:
         if not isinstance(predicate, Tensor) or predicate.is_cpu:
             return tree
         leaves, spec = flatten(tree)
-        if not all(leaf.is_cpu and type(leaf) is NumberTensor for leaf in leaves):
+        if not all(type(leaf) is NumberTensor and leaf.is_cpu for leaf in leaves):
             return tree
-    return spec.unflatten([as_number(leaf.to(predicate.device)) for leaf in leaves])
+    return spec.unflatten([as_number(leaf.to(predicate.device), leaf.exact) for leaf in leaves])
 
 
-def for_the_caller(tree: T) -> T:
-    """Outside all loops, the numbers in `tree` become plain tensors."""
-    if type(tree) is not Tensor and not current_frame().is_in_loop:
-        for tensor in tensors_in(tree):
-            if type(tensor) is NumberTensor:
-                tensor.__class__ = Tensor  # type: ignore[assignment]
+def for_the_caller(tree: T, stays_weak: bool = False) -> T:
+    """Outside all loops, the numbers in `tree` become plain tensors.
+
+    With `stays_weak`, that waits until the map has run: a loop would get Python numbers here.
+    """
+    if type(tree) is not Tensor and not (frame := current_frame()).is_in_loop:
+        for number in [tensor for tensor in tensors_in(tree) if type(tensor) is NumberTensor]:
+            if not (stays_weak and frame.is_call):
+                _make_plain(number)
+            elif not is_batched(number):  # a mapped one ends with its level
+                after_the_run(functools.partial(_make_plain, number))
     return tree
+
+
+def _make_plain(number: Tensor) -> None:
+    vars(number).pop("exact", None)
+    number.__class__ = Tensor

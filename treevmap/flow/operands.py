@@ -1,12 +1,19 @@
 """Each branch gets containers of its own. What it assigns to them reaches only its examples."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from treevmap.compat.tensors import storage_key, version, write_counter
+from treevmap.compat.transforms import physical
 from treevmap.containers.protocol import Container, by_key
 from treevmap.containers.registry import ATOMS, container_for
+from treevmap.core.errors import Problem
+from treevmap.flow.numbers import NumberTensor
+from treevmap.runtime.frame import current_frame
+from treevmap.runtime.level import after_the_run
 from treevmap.tree.flatten import flatten
 from treevmap.tree.spec import accessor
 
@@ -18,8 +25,15 @@ class Place(NamedTuple):
     container: Container
     key: object
 
-    def value(self) -> object:
-        return _children(self.container, self.owner)[self.key]
+    def value(self, path: str) -> object:
+        if self.key not in (children := _children(self.container, self.owner)):
+            raise Problem(
+                "is added by one branch only, so some examples would lack it. Add it before, or "
+                'in both branches, or use mode="auto".',
+                RuntimeError,
+                path,
+            )
+        return children[self.key]
 
     def assign(self, value: object) -> None:
         assert self.container.update is not None
@@ -42,19 +56,55 @@ class OperandCopies:
         if container is None or isinstance(ours, Tensor) or type(theirs) is not type(ours):
             return
         given, copied = _children(container, theirs), _children(container, ours)
-        if container.update is not None:
-            self.pairs.append((path, theirs, ours, container, copied))
+        self.pairs.append((path, theirs, ours, container, copied))
         for key in given.keys() & copied.keys():
             self._pair(path + accessor(type(ours), key), given[key], copied[key])
 
     def assignments(self) -> Iterator[tuple[str, Place, object]]:
-        """The path, the place and the new value of each child that was replaced."""
+        """The path, the place and the new value of each child that was replaced or added."""
         for path, theirs, ours, container, before in self.pairs:
-            for key, value in _children(container, ours).items():
-                old = before.get(key, value)
-                if old is not value and not (type(old) is type(value) in ATOMS and old == value):
-                    yield path + accessor(type(ours), key), Place(theirs, container, key), value
+            now = _children(container, ours)
+            changed = [key for key in now if key not in before or _differ(before[key], now[key])]
+            if before.keys() - now.keys() or (changed and container.update is None):
+                raise Problem(
+                    "is changed by a branch in a way that cannot be limited to some examples, such "
+                    'as removing an entry. Return a new container, or use mode="auto".',
+                    RuntimeError,
+                    path,
+                )
+            for key in changed:
+                yield path + accessor(type(ours), key), Place(theirs, container, key), now[key]
+
+
+def _differ(old: object, new: object) -> bool:
+    return old is not new and not (type(old) is type(new) in ATOMS and old == new)
 
 
 def _children(container: Container, value: object) -> dict[object, object]:
     return dict(by_key(container.flatten(value)[0]))
+
+
+def refuse_lost_writes(original: Tensor, copy: Tensor) -> None:
+    """A branch has handed back `original`, so in a loop a write to `copy` would change that too.
+
+    This is an error if `original` outlives the run, as an input or an output does. A temporary may
+    be read again as well, but to see that would slow down every op.
+    """
+    frame, key = current_frame(), storage_key(original)
+    if key is None or type(original) is NumberTensor:
+        return
+    if frame.is_in_loop and key not in map(storage_key, frame.inputs):  # it ends with its step
+        return
+    rows = physical(original)
+    memory, counter = weakref.ref(rows.untyped_storage()), write_counter(physical(copy))
+    count = version(counter)
+
+    def check() -> None:
+        if memory() is not None and version(counter) != count:
+            raise RuntimeError(
+                "cond: a branch returns a tensor that it was given, and the result is then written "
+                "to in place. A loop would change that tensor too, but a batch gets a copy. Clone "
+                'the tensor in the branch, or use mode="auto".'
+            )
+
+    after_the_run(check)

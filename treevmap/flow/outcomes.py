@@ -1,20 +1,20 @@
 """Joins what the examples got on their different paths through control flow."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import without_function_modes
+from treevmap.compat.transforms import level_of
 from treevmap.core.errors import mismatch
 from treevmap.core.output import describe_tensor
 from treevmap.core.spec import TreeSpec
 from treevmap.flow.narrowing import Narrowing
-from treevmap.flow.numbers import as_number
+from treevmap.flow.numbers import as_number, cast, fits
+from treevmap.flow.promotion import LeafType, promoted
 from treevmap.flow.subset import Subset, union
-from treevmap.tree.equality import same_values
 
 
 class Outcome(NamedTuple):
@@ -44,11 +44,16 @@ class Outcome(NamedTuple):
 
 
 def joined(
-    paths: Sequence[Outcome], outer: Narrowing | None, root: str, in_first: Tensor | None = None
+    paths: Sequence[Outcome],
+    outer: Narrowing | None,
+    root: str,
+    in_first: Tensor | None = None,
+    on_copy: Callable[[Tensor, Tensor], None] | None = None,
 ) -> Any:
     """The tree in which each example has the values of its own path.
 
-    For two paths, `in_first` may say whether an example took the first.
+    For two paths, `in_first` may say whether an example took the first. `on_copy` is told of each
+    tensor that a path merely handed back, and of the leaf that has copied it.
     """
     spec, everyone, leaves = paths[0].spec, union([path.subset for path in paths]), []
     places = [
@@ -64,13 +69,16 @@ def joined(
                 continue
             are_numbers = [path.are_numbers[i] for path, i in sources]
             if len(whole) == 2 and in_first is not None and _can_select(in_first, *whole):
-                whole = whole if outer is None else [*map(outer.narrowed, whole)]
-                leaf = whole[0].where(in_first, whole[1])  # the branches only picked one
+                a, b = whole if outer is None else map(outer.narrowed, whole)
+                leaf = a.where(in_first, b)  # the branches only picked one
             else:
                 parts = [path.rows(i, outer) for path, i in sources]
                 if len({(part.shape[1:], part.dtype, part.device) for part in parts}) > 1:
-                    parts = _made_alike(parts, are_numbers, spec.path_of(index, root))
+                    parts = _made_alike(parts, sources, spec.path_of(index, root))
                 leaf = everyone.put(torch.cat(parts))
+            if on_copy is not None:
+                for original in whole:
+                    on_copy(original, leaf)
             leaves.append(as_number(leaf) if all(are_numbers) else leaf)
     return spec.unflatten(leaves)
 
@@ -79,20 +87,14 @@ def _can_select(mask: Tensor, a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype is b.dtype and a.device == b.device == mask.device
 
 
-def fits(number: Tensor, dtype: torch.dtype) -> bool:
-    if dtype.is_floating_point or dtype.is_complex or not torch.can_cast(number.dtype, dtype):
-        return torch.can_cast(number.dtype, dtype)
-    return same_values(number.to(dtype).to(number.dtype), number)
-
-
-def _made_alike(parts: list[Tensor], are_numbers: list[bool], path: str) -> list[Tensor]:
-    pairs = [*zip(parts, are_numbers, strict=True)]
-    widest = functools.reduce(torch.promote_types, [part.dtype for part in parts])
-    model = next((part for part, is_number in pairs if not is_number), parts[0].to(widest))
-    parts = [
-        part.to(model) if is_number and fits(part, model.dtype) else part
-        for part, is_number in pairs
-    ]
+def _made_alike(parts: list[Tensor], sources: list[tuple[Outcome, int]], path: str) -> list[Tensor]:
+    types = [LeafType(one.leaves[i].dtype, one.are_numbers[i]) for one, i in sources]
+    dtype = (wanted := promoted(types)).dtype
+    device = parts[types.index(wanted) if wanted in types else 0].device
+    for place, ((one, i), part) in enumerate(zip(sources, parts, strict=True)):
+        if types[place].is_number and fits(part, dtype):
+            number = one.leaves[i] if level_of(one.leaves[i]) < 0 else part  # it may be exact
+            parts[place] = cast(number, dtype).to(device).expand_as(part)
     kinds = [describe_tensor(part.shape[1:], part.dtype, part.device) for part in parts]
     if other := next((kind for kind in kinds if kind != kinds[0]), None):
         raise mismatch(kinds[0], other, path)

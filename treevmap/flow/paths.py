@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treevmap.compat.dispatch import without_function_modes
+from treevmap.compat.dispatch import no_function_modes, without_function_modes
 from treevmap.compat.tracing import constant_while_tracing, dynamo_is_waiting
-from treevmap.compat.transforms import is_batched, level_of, randomness_at
+from treevmap.compat.transforms import is_batched, is_wrapped, level_of, randomness_at
 from treevmap.core.errors import Problem
 from treevmap.core.events import Cause, emit, listeners
 from treevmap.core.spec import FIRST_LEAF
@@ -41,10 +41,15 @@ def enter_flow(name: str, work: Callable[..., T], *args: object) -> T:
     """The edge between the caller and `cond`, `while_loop` or `scan`."""
     _tell_of_flow(is_compiling())
     if is_compiling() or dynamo_is_waiting():
-        return torch.compiler.disable(enter_flow)(name, work, *args)  # type: ignore[no-any-return]
+        return torch.compiler.disable(_entered)(name, work, *args)  # type: ignore[no-any-return]
+    return _entered(name, work, *args, stays_weak=name in ("cond", "switch"))
+
+
+def _entered(name: str, work: Callable[..., T], *args: object, stays_weak: bool = False) -> T:
     try:
         # Plain torch.vmap opens no frame.
-        return for_the_caller(work(*args) if is_in_call() else in_new_frame(False, work, *args))
+        result = work(*args) if is_in_call() else in_new_frame(False, work, *args)
+        return for_the_caller(result, stays_weak)
     except Problem as problem:
         raise problem.public(name) from None
 
@@ -67,6 +72,11 @@ def decide(
     if isinstance(predicate, Tensor) and outer is not None:
         predicate = outer.narrowed(predicate)
     predicate = supervisors.decide(predicate)
+    if current_frame().is_made_up and isinstance(predicate, Tensor):
+        predicate = predicate.clone()  # a dry run makes up the result, and so reads no real value
+    elif type(predicate) is Tensor and not is_wrapped(predicate) and not supervisors.all:
+        with no_function_modes():  # they would take longer than the step of a counter
+            return bool(predicate)
     is_mapped = isinstance(predicate, Tensor) and is_batched(predicate)
     return split_by(predicate) if is_mapped else bool(predicate)  # type: ignore[arg-type]
 

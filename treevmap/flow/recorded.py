@@ -23,10 +23,12 @@ from treevmap.flow.numbers import (
     with_numbers_beside,
     with_tensors_for_numbers,
 )
-from treevmap.flow.operands import OperandCopies
+from treevmap.flow.operands import OperandCopies, refuse_lost_writes
 from treevmap.flow.paths import check
+from treevmap.flow.promotion import LeafType, promoted
 from treevmap.pipeline.bind.outputs import OutputReader
 from treevmap.pipeline.bind.unstacked import Unstacked
+from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import user_line
 from treevmap.staging.blocks import Branches, Scan, Variable, While
 from treevmap.staging.recorder import Recorder
@@ -142,6 +144,11 @@ class Flow:
         for function in functions:
             steps.append(self._record(functools.partial(branch, function), (), is_branch=True))
         tree = self._joined(predicate.rows[0], steps[0], steps[1], ())
+        inputs = {*map(storage_key, current_frame().inputs)}  # a record keeps temporaries alive
+        for step in steps:
+            for given, copy in zip(step.trees[0].rows, tree.rows, strict=True):
+                if storage_key(given) in inputs:
+                    refuse_lost_writes(given, copy)
         return self._built(tree, tree.rows)
 
     def _predicate(self, value: object) -> _Tree:
@@ -169,8 +176,7 @@ class Flow:
             strict=True,
         ):
             a_is_number, b_is_number, a_form, b_form = rest
-            dtype = b.dtype if a_is_number else a.dtype
-            dtype = torch.promote_types(a.dtype, b.dtype) if a_is_number and b_is_number else dtype
+            dtype = promoted([LeafType(a.dtype, a_is_number), LeafType(b.dtype, b_is_number)]).dtype
             fit = all(
                 t.dtype is dtype or (is_number and _holds(dtype, t.dtype))
                 for t, is_number in ((a, a_is_number), (b, b_is_number))

@@ -13,6 +13,7 @@ from treevmap.core.errors import Problem, shorten
 from treevmap.flow import streams
 from treevmap.flow.numbers import NumberTensor, with_tensors_for_numbers
 from treevmap.flow.paths import check, enter_flow
+from treevmap.flow.promotion import Body, meeting_each_other
 from treevmap.flow.recorded import Flow
 from treevmap.options import check_count, check_flag
 from treevmap.pipeline.bind.restack import stack_trees
@@ -78,9 +79,10 @@ def _scan(f: Any, init: Any, xs: Any, length: int | None, reverse: bool) -> tupl
         y = y if y is None else with_tensors_for_numbers(y, steps.tensors)
         return with_tensors_for_numbers(carry), y
 
+    body = Body(step, has_output=True)
     if (stream := current_frame().stream) is None:
-        return _run(step, carry, xs, steps, reverse)
-    (carry, _), ys = _run(streams.scan_step(stream, step), (carry, stream.key), xs, steps, reverse)
+        return _run(body, carry, xs, steps, reverse)
+    (carry, _), ys = _run(streams.scan_step(stream, body), (carry, stream.key), xs, steps, reverse)
     return carry, ys
 
 
@@ -116,7 +118,7 @@ def _stacked(ys: Sequence[Any]) -> Any:
     try:
         return _stacked_columns(ys)
     except _Irregular:
-        return stack_trees(ys, 0, "y")
+        return stack_trees(meeting_each_other(ys), 0, "y")
 
 
 class _Irregular(Exception):

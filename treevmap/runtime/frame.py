@@ -38,6 +38,8 @@ class Frame:
     auto_runs: tuple[Any, ...] = ()  # the `Context` of each run of auto mode
     inputs: Sequence[Tensor] = ()  # of the run, whose precision a Python float takes
     is_in_loop = False  # whether a `while_loop` or a `scan` is running
+    has_large_ints = False  # whether a Python int in control flow has come near overflowing
+    inferred_types: dict[Any, Any] | None = None  # of branches and steps that no example took
     recorder: Any = None  # the `Recorder` that takes down the run, to compile it
     on_flow: Callable[[bool], None] | None = None  # told of control flow, and if Dynamo traces it
     on_large_gradient: Callable[[bool], None] | None = None  # the same, for weights to factor

@@ -37,6 +37,7 @@ class Level:
     """
 
     __slots__ = (
+        "at_exit",
         "cpu_state",
         "find",
         "frame",
@@ -74,6 +75,7 @@ class Level:
         self.outer, frame.level = frame.level, self
         self.outer_inputs = frame.inputs
         self.lookups: list[Any] = []  # see `watch.lookups`
+        self.at_exit: list[Callable[[], None]] = []  # see `after_the_run`
         self.reseeding: Any = None  # see `watch.reseeding`
         if self.randomness == "different":
             GENERATORS.install()
@@ -88,6 +90,8 @@ class Level:
             close_level()
         if is_refused:
             self.reseeding.refuse()
+        while self.at_exit and kind is None:
+            self.at_exit.pop()()
 
     def maps(self, value: object) -> bool:
         """Whether `value` is a tensor with a row for each example of this level."""
@@ -152,6 +156,15 @@ class TracedLevel(Level):
     def unwrap_all(self, tensors: Sequence[Tensor]) -> Iterable[Sequence[Any]]:
         pairs = [self.unwrap(tensor) for tensor in tensors]
         return [tensor for tensor, _ in pairs], [dim for _, dim in pairs]
+
+
+def after_the_run(action: Callable[[], None]) -> None:
+    """Call `action` once the function of the outermost running map has returned."""
+    level = current_frame().level
+    while level is not None and level.outer is not None:
+        level = level.outer
+    if level is not None:
+        level.at_exit.append(action)
 
 
 def level_numbered(number: int) -> Level | None:
