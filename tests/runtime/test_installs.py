@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import subprocess
 import sys
+from inspect import getattr_static
 from pathlib import Path
 
 import pytest
@@ -50,8 +51,8 @@ def test_importing_installs_nothing():
 @pytest.mark.parametrize("row", installs.TABLE, ids=lambda row: row.why[:20])
 def test_installing_and_removing_can_be_repeated(row):
     def state():
-        ops = ("aten::mm", "aten::rand", "aten::item", "aten::lstm.input")
-        return [*map(torch._C._dispatch_dump, ops)], [vars(o)[name] for o, name in places]
+        ops = ("aten::mm", "aten::rand", "aten::item", "aten::lstm.input", "aten::mul_.Tensor")
+        return [*map(torch._C._dispatch_dump, ops)], [getattr_static(*place) for place in places]
 
     vmap(torch.sin)(ONES)  # torch's own decompositions stay
     row.install()

@@ -11,6 +11,7 @@ from torch._C import DisableTorchFunction, _disabled_torch_function_impl, _stora
 from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.compiler import is_compiling
 
+from treevmap.compat.dispatch import PlainSubclass, no_dispatch_modes, raw_access
 from treevmap.compat.transforms import (
     forward_ad_is_on,
     is_batchedtensor,
@@ -90,6 +91,18 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def write_counter(rows: Tensor) -> Tensor:
+    """A tensor without memory, whose `version` is that of `rows`. It works inside a kernel too."""
+    with (
+        raw_access(),
+        no_dispatch_modes(),
+        torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False),
+    ):
+        counter = rows.detach()
+        counter.data = rows.new_empty(0)
+    return counter
+
+
 def storage_key(tensor: Tensor) -> int | None:
     """Equal for tensors that share memory. None if there is no plain storage."""
     try:
@@ -116,7 +129,7 @@ def overrides_functions(cls: Any) -> bool:
     """Whether a tensor class acts above vmap, which would then drop it, and not below."""
     is_wrapper = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
     is_plain = cls is Tensor or cls.__torch_function__ is _disabled_torch_function_impl
-    return not (is_wrapper or is_plain)
+    return not (is_wrapper or is_plain or issubclass(cls, PlainSubclass))
 
 
 class _Unwrapped(torch.autograd.Function):

@@ -24,6 +24,7 @@ from treevmap.rules import (  # noqa: F401 - they come first
     module_hooks,
     recurrent,
     rnn_caches,
+    shared_functions,
     statistics,
     torch_cond,
 )

@@ -39,6 +39,8 @@ class Frame:
     tracers: tuple[Any, ...] = ()  # the `Tracer` of each strict run that has one
     inputs: Sequence[Tensor] = ()  # of the run, whose precision a Python float takes
     is_in_loop = False  # whether a `while_loop` or a `scan` is running
+    has_large_ints = False  # whether a Python int in control flow has come near overflowing
+    inferred_types: dict[Any, Any] | None = None  # of branches and steps that no example took
     recorder: Any = None  # the `Recorder` that takes down the run, to compile it
     on_flow: Callable[[bool], None] | None = None  # told of control flow, and if Dynamo traces it
     on_large_gradient: Callable[[bool], None] | None = None  # the same, for weights to factor
@@ -86,6 +88,8 @@ def in_new_frame(is_call: bool, work: Callable[..., T], *args: Any) -> T:
             set_key_included(AT_RANDOM_OPS, bool(outer.draw_observers))
             for key in SPARE_KEYS if outer.level is None else ():
                 set_key_included(key, False)
+            for tracer in reversed(frame.tracers[len(outer.tracers) :]):
+                tracer.stop()
         release_all(frame)
         drop_thread_value(_KEY) if outer is _OUTSIDE else set_thread_value(_KEY, outer)
         if interrupt is None or interrupt is error:

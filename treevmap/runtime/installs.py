@@ -94,9 +94,9 @@ class Install:
 
 
 RULES = Install(
-    what="Batching rules, the ops `treevmap::below` and `treevmap::mark_trace`, the rule of "
-    "`torch.cond`, `RNNBase.flatten_parameters`, `autocast.__enter__`, the set-up of a module's "
-    "backward hooks, and the function that hands tensors to a user's vmap rule",
+    what="Batching rules for ops, Functions and `torch.cond`, the ops `treevmap::below` and "
+    "`treevmap::mark_trace`, `RNNBase.flatten_parameters`, `autocast.__enter__`, the set-up of a "
+    "module's backward hooks, and the function that finds the keys of `torch.cond` and its kin",
     when="From the first call on",
     why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped; "
     "hooks that would be skipped",
@@ -107,8 +107,7 @@ TRACED_RULES = Install(
     why="A trace cannot switch on the key `TESTING_ONLY_GenericMode`, which they are under",
 )
 RANDOM_OPS = Install(
-    what="Kernels for random ops under the key `VmapMode`, and the function "
-    "that finds the keys of `torch.cond` and its kin",
+    what="Kernels for random ops under the key `VmapMode`",
     when="From the first call that has to see draws",
     why="Draws are repeated or forbidden for one thread alone",
 )

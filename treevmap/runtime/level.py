@@ -41,6 +41,7 @@ class Level:
     """
 
     __slots__ = (
+        "at_exit",
         "cpu_state",
         "find",
         "frame",
@@ -90,6 +91,7 @@ class Level:
             switch_on(DTYPES, self.switched)
         if autocast_is_on():
             cast_before_vmap(self.switched)
+        self.at_exit: list[Callable[[], None]] = []  # see `after_the_run`
         self.reseeding: Any = None  # see `watch.reseeding`
         if self.randomness == "different":
             GENERATORS.install()
@@ -107,6 +109,8 @@ class Level:
             close_level()
         if is_refused:
             self.reseeding.refuse()
+        while self.at_exit and kind is None:
+            self.at_exit.pop()()
 
     def maps(self, value: object) -> bool:
         """Whether `value` is a tensor with a row for each example of this level."""
@@ -171,6 +175,15 @@ class TracedLevel(Level):
     def unwrap_all(self, tensors: Sequence[Tensor]) -> Iterable[Sequence[Any]]:
         pairs = [self.unwrap(tensor) for tensor in tensors]
         return [tensor for tensor, _ in pairs], [dim for _, dim in pairs]
+
+
+def after_the_run(action: Callable[[], None]) -> None:
+    """Call `action` once the function of the outermost running map has returned."""
+    level = current_frame().level
+    while level is not None and level.outer is not None:
+        level = level.outer
+    if level is not None:
+        level.at_exit.append(action)
 
 
 def level_numbered(number: int) -> Level | None:

@@ -19,7 +19,6 @@ from treevmap.compat.operators import (
     key_named,
     named_arguments,
 )
-from treevmap.compat.replaceable import KEYS_OF_HIGHER_ORDER_OP
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.runtime.installs import RANDOM_OPS, RULES, STREAMS
 from treevmap.runtime.kernels import override
@@ -59,11 +58,6 @@ def _observe(op: Op, is_known_to_torch: bool) -> None:
     RANDOM_OPS.add_kernel(op, AT_RANDOM_OPS, kernel)
 
 
-def _without_our_key(keys_of: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.cond and its kin dispatch in Python, and raise for a key that they do not know."""
-    return lambda *args: keys_of(*args).remove(key_named(AT_RANDOM_OPS))
-
-
 def _random_ops() -> Iterator[tuple[Op, bool]]:
     """Each with whether torch has a kernel for it under our key."""
     for name in aten_names():
@@ -76,7 +70,6 @@ def _random_ops() -> Iterator[tuple[Op, bool]]:
 
 @RANDOM_OPS.part
 def _add_kernels() -> None:
-    RANDOM_OPS.replace(KEYS_OF_HIGHER_ORDER_OP, _without_our_key)
     for op, is_known in _random_ops():
         _observe(op, is_known)
 

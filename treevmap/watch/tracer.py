@@ -54,12 +54,15 @@ class Tracer:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        if sys.gettrace() == self._on_call:  # else a debugger has taken over
-            sys.settrace(self.outer)
+        self.stop()
         GRAPH_ATTRIBUTES.release(id(self))
         self.in_frame.__exit__()
         if kind is None:
             self.traits.complete(self.promotions)
+
+    def stop(self) -> None:
+        if sys.gettrace() == self._on_call:  # else a debugger has taken over
+            sys.settrace(self.outer)
 
     def _learn(self, found: Trait) -> None:
         self.traits.found |= found
