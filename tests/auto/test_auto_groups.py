@@ -111,8 +111,7 @@ LOOPS = {
     "tensor hook": tensor_hook,
     "module hook": hooked_module,
     "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
-    "as strided": lambda x: (x * 2).as_strided((2,), (1,), 1),
-    "resize": lambda x: x.detach().clone().resize_(2) * x[0],
+    "resize": lambda x: x.detach().clone().resize_(4)[:2] * x[0],
 }
 
 

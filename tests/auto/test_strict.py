@@ -83,7 +83,7 @@ def translated(m):
 
 def validated(m):
     try:
-        return torch.distributions.Normal(0.0, m.sum()).log_prob(torch.ones(()))
+        return torch.distributions.Normal(0.0, m.sum(), True).log_prob(torch.ones(()))
     except ValueError:
         return torch.tensor(-torch.inf)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from oracle import loop
 from support import host_only
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from treevmap import grad, vmap
 
@@ -64,9 +65,34 @@ def test_a_scaled_gradient():
     assert_close(vmap(grad(lambda s, h: (h * s).sum()))(s, h), want)
 
 
+def test_the_users_code_in_a_backward_pass():
+    class Scaling(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda h, s: h * 1)
+        setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_backward(inputs[1]))
+        backward = staticmethod(lambda ctx, g: (g * 1e-3 * ctx.saved_tensors[0], None))
+
+    def recomputed(h, s):
+        return checkpoint(lambda h: (h * s / 100).square(), h, use_reentrant=False)
+
+    h, s = torch.full((2, 3), 1e-3).half(), torch.full((2,), 1e5)
+    for func in (Scaling.apply, recomputed):
+        slope = grad(lambda h, s, func=func: (func(h, s) / 2).sum())
+        assert_close(vmap(slope)(h, s), loop(slope, h, s))
+
+
 @dataclasses.dataclass
 class Settings:
     table: torch.Tensor
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.full((3,), 1e-3))
+
+    def forward(self, s):
+        return self.table * s * 1 * 1 * 1
 
 
 TABLE = {}
@@ -76,14 +102,15 @@ def _through_global(s):
     return TABLE["now"] * s * 1 * 1 * 1
 
 
-@pytest.mark.parametrize("way", ["closure", "attribute", "global", "argument", "flag"])
+@pytest.mark.parametrize("way", ["closure", "attribute", "global", "argument", "flag", "module"])
 def test_a_dtype_that_appears_in_a_later_call(way):
     """The rules are left off only while nothing that the function can reach needs them."""
     table, settings, s = torch.full((3,), 1e-3), Settings(None), torch.full((2,), 1e5)
-    halves = False
+    halves, model = False, torch.nn.Sequential(Scaled())
     func = {
         "closure": lambda s: table * s * 1 * 1 * 1,
         "attribute": lambda s: settings.table * s * 1 * 1 * 1,
+        "module": model,
         "global": _through_global,
         "argument": lambda s, table: table * s * 1 * 1 * 1,
         "flag": lambda s: (torch.full((3,), 1e-3).half() if halves else torch.ones(3)) * s * 1 * 1,
@@ -92,6 +119,7 @@ def test_a_dtype_that_appears_in_a_later_call(way):
     mapped = vmap(func, dims)
     for dtype in (torch.float, torch.float, torch.float, torch.half):
         table = settings.table = TABLE["now"] = table.to(dtype)
+        model.to(dtype)
         halves, args = dtype is torch.half, (s, table)[: len(dims)]
         assert_close(mapped(*args), loop(func, *args, in_dims=dims))
 

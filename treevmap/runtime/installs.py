@@ -96,7 +96,8 @@ class Install:
 RULES = Install(
     what="Batching rules for ops, Functions and `torch.cond`, the ops `treevmap::below` and "
     "`treevmap::mark_trace`, `RNNBase.flatten_parameters`, `autocast.__enter__`, the set-up of a "
-    "module's backward hooks, and the function that finds the keys of `torch.cond` and its kin",
+    "module's backward hooks, the entries to a backward pass, and the function that finds the "
+    "keys of `torch.cond` and its kin",
     when="From the first call on",
     why="Ops that torch would loop over or get wrong; RNNs whose weights are mapped; "
     "hooks that would be skipped",

@@ -20,7 +20,8 @@ from treevmap.compat.operators import (
     key_named,
     set_key_included,
 )
-from treevmap.compat.replaceable import KEYS_OF_HIGHER_ORDER_OP
+from treevmap.compat.replaceable import BACKWARD_OF_FUNCTION, KEYS_OF_HIGHER_ORDER_OP, RUN_BACKWARD
+from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import RULES, Install
 
 # The first is on in most calls. The second has the kernels that few calls need.
@@ -39,6 +40,34 @@ def _without_our_keys(original: Callable[..., Any]) -> Callable[..., Any]:
     first, *others = map(key_named, (*SPARE_KEYS, AT_RANDOM_OPS))
     ours = functools.reduce(DispatchKeySet.add, others, DispatchKeySet(first))
     return lambda *args, **kwargs: original(*args, **kwargs) - ours
+
+
+@RULES.part
+def _spare_torchs_derivatives() -> None:
+    """Under `grad`, they pass on Python numbers in a form that no kernel in Python can receive.
+
+    They need no rule for dtypes, as the forward pass has made the casts.
+    """
+    RULES.replace(RUN_BACKWARD, functools.partial(_with_dtype_rules, False))
+    RULES.replace(BACKWARD_OF_FUNCTION, with_dtype_rules)
+
+
+def _with_dtype_rules(are_on: bool, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if current_frame().level is None or is_key_included(key_named(DTYPES)) == are_on:
+            return function(*args, **kwargs)
+        try:
+            set_key_included(DTYPES, are_on)
+            return function(*args, **kwargs)
+        finally:
+            set_key_included(DTYPES, not are_on)
+
+    return call
+
+
+def with_dtype_rules(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the user's code that runs in a backward pass."""
+    return _with_dtype_rules(True, function)
 
 
 def switch_on(key: str, switched: list[str]) -> None:

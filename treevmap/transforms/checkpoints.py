@@ -15,6 +15,7 @@ from treevmap.compat.replaceable import OTHER_CHECKPOINT, REENTRANT_CHECKPOINT
 from treevmap.compat.tensors import requires_grad
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import HIDDEN_CALLS
+from treevmap.runtime.switches import with_dtype_rules
 from treevmap.seeds.stream import with_the_same_draws
 from treevmap.watch.storages import tensors_among
 
@@ -57,7 +58,7 @@ def _where_it_can_recompute(original: Callable[..., Any]) -> Callable[..., Any]:
                     derivative.inputs, lambda: function(*args, **kwargs)
                 )
 
-        steps = original(with_the_same_draws(recompute), *args, **kwargs)
+        steps = original(with_the_same_draws(with_dtype_rules(recompute)), *args, **kwargs)
         return _without_early_stop(steps) if modes else steps
 
     return around_function

@@ -40,6 +40,7 @@ class Tracer:
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
         self.differences: list[Difference] = []
+        self.on_call = self._on_call  # Python would free a trace function that replaces itself
         self.promotions = 0
         self.catching: dict[int, bool] = {}  # by the id of each code object that has run
         self.seen: list[CodeType] = []  # keeps those ids from being reused
@@ -50,7 +51,7 @@ class Tracer:
         self.in_frame.__enter__()
         self._learn(self.traits.found)
         if not self.traits.is_complete or Trait.CATCHES in self.traits.found:
-            sys.settrace(self._on_call)
+            sys.settrace(self.on_call)
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
@@ -61,7 +62,7 @@ class Tracer:
             self.traits.complete(self.promotions)
 
     def stop(self) -> None:
-        if sys.gettrace() == self._on_call:  # else a debugger has taken over
+        if sys.gettrace() is self.on_call:  # else a debugger has taken over
             sys.settrace(self.outer)
 
     def _learn(self, found: Trait) -> None:
@@ -74,7 +75,7 @@ class Tracer:
         others = None
         if self.outer is not None:
             others = self.outer(frame, event, value)
-            sys.settrace(self._on_call)  # the tracer of coverage.py puts itself back
+            sys.settrace(self.on_call)  # the tracer of coverage.py puts itself back
         code = frame.f_code
         if (catches := self.catching.get(id(code))) is None:
             catches = self.catching[id(code)] = self._first_sight(frame)

@@ -1,6 +1,7 @@
 """Finds out if a run meets only torch's default dtypes. The rules for others can then stay off."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -12,6 +13,8 @@ from treevmap.runtime.lines import is_framework_file
 from treevmap.watch.traits import Trait, Traits, traits_in
 
 _ATOMS = frozenset({int, float, bool, str, slice, type(None), BuiltinFunctionType, torch.Size})
+_CONTAINERS = frozenset({tuple, list, set, dict, OrderedDict})
+_KNOWN = ("torch", "treevmap", "math", "builtins")
 # A rule costs about as much for each op as a look at this many objects.
 _OBJECTS_PER_OP, _FEWEST_OPS = 4, 3
 
@@ -43,18 +46,27 @@ def _held_by(value: Any) -> Iterable[object] | None:
     if cls is FunctionType:
         return _reached_by(value)
     if cls is ModuleType:
-        return () if value.__name__.partition(".")[0] in ("torch", "treevmap", "math") else None
+        return () if value.__name__.partition(".")[0] in _KNOWN else None
     if cls is MethodType:
         return value.__func__, value.__self__
     if cls is functools.partial:
         return value.func, value.args, value.keywords
-    if cls in (tuple, list, dict):
-        return [*(value.values() if cls is dict else value)]
+    if cls in _CONTAINERS:
+        return [*(value.values() if isinstance(value, dict) else value)]
     if isinstance(value, type):
-        named = [member for name, member in vars(value).items() if not name.startswith("_")]
-        return () if value.__module__ == "builtins" else (*named, *value.__bases__)
-    has_only_attributes = cls.__base__ is object and not hasattr(cls, "__slots__")
-    return (cls, vars(value)) if has_only_attributes and hasattr(value, "__dict__") else None
+        if value.__module__.partition(".")[0] in _KNOWN:
+            return ()
+        own = [v for name, v in vars(value).items() if name[:2] != "__" or name == "__call__"]
+        return *own, *value.__bases__
+    if cls.__basicsize__ != _Plain.__basicsize__ or not hasattr(value, "__dict__"):
+        return None
+    # Most attributes of a module are flags and empty tables of hooks.
+    held = [v for v in vars(value).values() if type(v) not in _ATOMS]
+    return cls, *[v for v in held if type(v) not in _CONTAINERS or v]
+
+
+class _Plain:
+    """Objects of this size have no state but their attributes."""
 
 
 def _reached_by(function: FunctionType) -> list[object] | None:
