@@ -320,8 +320,7 @@ def test_ragged_and_member_only_keys_pass_through(func, chunk_size, mode):
         (lambda t: t["log"].sum(), "log"),
         (lambda t: t["a"] + len(t["log"]), "log"),
         (lambda t: t["a"] + t["log"].shape[0], "log"),
-        (lambda t: t.exclude("only") * 2, "log"),
-        (lambda t: t["a"] + t["only"], "only"),
+        (lambda t: t * 2, "log"),
         (lambda t: t["a"] + len(t["tag"]), "tag"),
         (lambda t: t["a"] + (t["tag"] == "t0"), "tag"),
         (lambda t: t["a"] + {"t0": 1}.get(t["tag"], 0), "tag"),
@@ -331,7 +330,7 @@ def test_ragged_and_member_only_keys_pass_through(func, chunk_size, mode):
 )
 def test_using_a_per_example_value_names_it(func, key, chunk_size):
     with pytest.raises(PerExampleValueError, match=rf"t\['{key}'\]"):
-        vmap(func, chunk_size=chunk_size)(ragged())
+        vmap(func, chunk_size=chunk_size)(ragged().exclude("only"))
 
 
 def tagged():

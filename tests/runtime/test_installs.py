@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import host_only
+from support import host_only, may_loop
 from torch import nn
 from torch.testing import assert_close
 
@@ -51,7 +51,14 @@ def test_importing_installs_nothing():
 @pytest.mark.parametrize("row", installs.TABLE, ids=lambda row: row.why[:20])
 def test_installing_and_removing_can_be_repeated(row):
     def state():
-        ops = ("aten::mm", "aten::rand", "aten::item", "aten::lstm.input", "aten::mul_.Tensor")
+        ops = (
+            "aten::mm",
+            "aten::rand",
+            "aten::item",
+            "aten::lstm.input",
+            "aten::mul_.Tensor",
+            "aten::eq.Tensor",
+        )
         return [*map(torch._C._dispatch_dump, ops)], [getattr_static(*place) for place in places]
 
     vmap(torch.sin)(ONES)  # torch's own decompositions stay
@@ -68,6 +75,7 @@ def test_installing_and_removing_can_be_repeated(row):
         assert state() == before
 
 
+@may_loop
 def test_an_interrupted_installation_loses_no_rule():
     def trace(frame, event, argument):
         if frame.f_globals["__name__"].startswith("treevmap") and next(calls) == moment:

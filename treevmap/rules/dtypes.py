@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.operators import ABOVE_TRANSFORMS, Op, aten_op
+from treevmap.compat.operators import BATCHED, Op, aten_op
 from treevmap.compat.transforms import is_batched
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import RULES, TRACED_RULES
@@ -120,5 +120,6 @@ def _add_kernels() -> None:
 
 @TRACED_RULES.part
 def _add_kernels_for_traces() -> None:
-    for op, rule in _rules():
-        override(TRACED_RULES, op, ABOVE_TRANSFORMS, functools.partial(_apply, rule))
+    """Not for the others: there such a kernel could not hand on a Python number."""
+    for op in filter(None, map(aten_op, _PROMOTING.split())):
+        override(TRACED_RULES, op, BATCHED, functools.partial(_apply, _with_promoted_scalars))

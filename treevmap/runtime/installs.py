@@ -103,7 +103,7 @@ RULES = Install(
     "hooks that would be skipped",
 )
 TRACED_RULES = Install(
-    what="The rules for dtypes, as ordinary kernels",
+    what="The rules for the dtypes of comparisons and `where`, as ordinary kernels",
     when="From the first map that is traced",
     why="A trace cannot switch on the key `TESTING_ONLY_GenericMode`, which they are under",
 )

@@ -77,6 +77,10 @@ def switch_on(key: str, switched: list[str]) -> None:
         set_key_included(key, True)
 
 
+def switched_off() -> Any:
+    return excluding_keys(DispatchKeySet(key_named(DTYPES)).add(key_named(ON_DEMAND)))
+
+
 def add_switched_kernel(row: Install, op: Op, key: str, handler: Callable[..., Any]) -> None:
     """`handler(op, *args)` runs with `key` off, so that it can call `op` itself."""
     keys = DispatchKeySet(key_named(key))

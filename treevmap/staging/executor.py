@@ -31,6 +31,7 @@ from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.runtime.frame import frame_with, in_new_frame, interrupt_behind
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import line_of, user_line, warn_user
+from treevmap.runtime.switches import switched_off
 from treevmap.staging.recorder import Recorder
 from treevmap.staging.runner import Runner, Unexpected
 from treevmap.staging.scopes import NotRecordable
@@ -230,7 +231,13 @@ class _Outputs(Level):
     @contextlib.contextmanager
     def outside(self) -> Iterator[None]:
         """The record holds the casts of autocast, and writes to nothing that a mode watches."""
-        with without_top_level(), without_function_modes(), without_dispatch_modes(), no_autocast():
+        with (
+            without_top_level(),
+            without_function_modes(),
+            without_dispatch_modes(),
+            no_autocast(),
+            switched_off(),
+        ):
             yield
 
 

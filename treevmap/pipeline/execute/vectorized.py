@@ -75,7 +75,7 @@ def vectorized(
                 mark_trace()
             else:
                 level.frame.inputs = chunk.tensors
-                if program.whole is None:
+                if program.whole is None and program.sources:
                     pairs = zip(chunk.tensors, program.sources, strict=True)
                     level.gathered = [tensor for tensor, source in pairs if source.gathers]
                 if listeners:
