@@ -210,6 +210,15 @@ def test_autograd_attributes(func, has_graph):
     )
 
 
+def test_a_hook_on_a_shared_value_gets_each_examples_gradient():
+    def func(m):
+        (shared := w * 1).register_hook(lambda g: g.clamp(max=1))
+        return m.sum() * shared
+
+    w = torch.ones((), requires_grad=True)
+    assert_close(*[torch.autograd.grad(y.sum(), w) for y in (vmap(func)(M), loop(func, M))])
+
+
 def test_members_that_differ_in_their_autograd_state():
     layers = nn.ModuleList(nn.Linear(1, 1) for _ in "abc")
     layers[0](M[0]).backward()

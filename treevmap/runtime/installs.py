@@ -144,8 +144,8 @@ HIDDEN_CALLS = Install(
     stays=False,
 )
 GRAPH_ATTRIBUTES = Install(
-    what="`Tensor.requires_grad`, `grad_fn` and `is_leaf`",
-    when="While strict mode runs a function whose code reads one of them",
+    what="`Tensor.requires_grad`, `grad_fn`, `is_leaf` and `register_hook`",
+    when="While strict mode runs a function whose code names one of them",
     why="vmap's wrapper hides the graph of a mapped tensor",
     stays=False,
 )

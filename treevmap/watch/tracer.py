@@ -11,13 +11,13 @@ from torch import Tensor
 
 from treevmap.compat.tensors import requires_grad_here
 from treevmap.compat.tracing import never_compiled
-from treevmap.compat.transforms import is_batchedtensor
+from treevmap.compat.transforms import innermost_vmap, is_batched, is_batchedtensor
 from treevmap.compat.wording import is_about_tensors, is_refusal_of_vmap, may_depend_on_values
 from treevmap.core.errors import Problem, first_sentence
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.runtime.installs import GRAPH_ATTRIBUTES
 from treevmap.runtime.lines import is_framework_file, is_library_file, is_user_file, is_user_raise
-from treevmap.watch.traits import Trait, Traits, traits_in, traits_near
+from treevmap.watch.traits import GRAPH_NAMES, Trait, Traits, traits_in, traits_near
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
 
@@ -143,18 +143,23 @@ class _GraphAttribute:
         if tensor is None:  # function modes tell attributes apart by torch's own descriptors
             return self.original
         value, caller = self.original.__get__(tensor), sys._getframe(1)
-        if not is_batchedtensor(tensor) or is_framework_file(caller.f_code.co_filename):
+        name = self.original.__name__
+        if name == "register_hook":  # it would get the sum of all examples' gradients
+            differs = not (is_batched(tensor) or tensor.is_leaf) and innermost_vmap() is not None
+        else:
+            differs = is_batchedtensor(tensor)
+        if not differs or is_framework_file(caller.f_code.co_filename):
             return value
-        frame, name = current_frame(), self.original.__name__
+        frame = current_frame()
         if not frame.tracers or frame.auto_runs or not requires_grad_here(tensor):
             return value
         if name == "requires_grad":
             return True
-        frame.tracers[-1].differences.append(Difference(_place_of(caller), f"reads {name}"))
+        frame.tracers[-1].differences.append(Difference(_place_of(caller), f"uses {name}"))
         return value
 
 
 @GRAPH_ATTRIBUTES.part
 def _replace_attributes() -> None:
-    for name in ("requires_grad", "grad_fn", "is_leaf"):
+    for name in GRAPH_NAMES:
         GRAPH_ATTRIBUTES.replace((Tensor, name), _GraphAttribute)

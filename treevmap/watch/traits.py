@@ -17,7 +17,7 @@ import torch
 from treevmap.runtime.lines import is_framework_file
 
 _TORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
-_GRAPH_ATTRIBUTES = frozenset({"requires_grad", "grad_fn", "is_leaf"})
+GRAPH_NAMES = frozenset({"requires_grad", "grad_fn", "is_leaf", "register_hook"})
 _CASTS = {
     *[name for name, value in vars(torch).items() if isinstance(value, torch.dtype)],
     *[name for name in vars(torch) if name.endswith("Tensor")],
@@ -28,7 +28,7 @@ _SUPPRESS = contextlib.suppress.__exit__.__code__
 
 class Trait(enum.IntFlag):
     CATCHES = enum.auto()  # it may catch one of torch's errors, and go on
-    READS_GRAPH = enum.auto()  # it may read requires_grad, grad_fn or is_leaf
+    READS_GRAPH = enum.auto()  # it may use one of `GRAPH_NAMES`
     READS_GRAD = enum.auto()
     CASTS = enum.auto()  # it may make a tensor of another dtype than the default ones
 
@@ -100,7 +100,7 @@ def traits_in(code: CodeType, filename: str) -> Trait:
         steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
         if _catches(steps) or (code.co_name == "__exit__" and _may_return_true(steps)):
             found |= Trait.CATCHES
-    if not _GRAPH_ATTRIBUTES.isdisjoint(code.co_names):
+    if not GRAPH_NAMES.isdisjoint(code.co_names):
         found |= Trait.READS_GRAPH
     if not _CASTS.isdisjoint(code.co_names):
         found |= Trait.CASTS
