@@ -61,3 +61,16 @@ def test_a_members_own_tensor():
     with pytest.raises(RuntimeError, match="member's own tensor"):
         vmap(lambda layer: layer.weight.t_().sum())(layers)
     assert layers[0].weight.shape == (3, 2)
+
+
+@pytest.mark.parametrize("mode", ["strict", "auto"])
+def test_a_row_stays_a_row_when_its_base_is_transposed_in_place(mode):
+    def row_after_write(x, i):
+        x = x.clone()
+        row = x[i]
+        x.t_().add_(1)
+        return row
+
+    xs, indices = torch.arange(18.0).view(2, 3, 3), torch.tensor([0, 2])
+    expected = torch.stack([*map(row_after_write, xs, indices)])
+    assert_close(vmap(row_after_write, mode=mode)(xs, indices), expected)

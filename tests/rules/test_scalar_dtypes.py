@@ -152,3 +152,12 @@ def _enters_autocast(r):
 def test_autocast_sees_one_example(func, is_on, mode):
     with torch.autocast("cpu", enabled=is_on):
         assert_close(vmap(func, mode=mode)(X.cpu()), loop(func, X.cpu()))
+
+
+@pytest.mark.parametrize("name", ["bitwise_and_", "bitwise_or_", "__ixor__"])
+def test_a_bitwise_write_to_a_narrow_scalar_is_kept(name):
+    def write(flags):
+        return getattr(flags.clone(), name)(torch.tensor(6))
+
+    flags = torch.tensor([5, 9], dtype=torch.int32)
+    assert_close(vmap(write)(flags), torch.stack([*map(write, flags)]))

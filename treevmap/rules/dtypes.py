@@ -25,6 +25,7 @@ _PROMOTING = """
     clamp_min.Tensor clamp_max.Tensor addcmul addcdiv lerp.Tensor clamp_min_.Tensor
     clamp_max_.Tensor gcd_ lcm_ bitwise_left_shift_.Tensor bitwise_right_shift_.Tensor
 """
+_BITWISE = "bitwise_and_.Tensor bitwise_or_.Tensor bitwise_xor_.Tensor"
 _SCALING = "mul.Tensor mul_.Tensor div.Tensor div_.Tensor div.Tensor_mode floor_divide"
 _ON_FLOATS = "atan2 copysign.Tensor xlogy.Tensor ldexp.Tensor special_xlog1py special_zeta"
 
@@ -67,6 +68,13 @@ def _as_floats(op: Op, *operands: Any, **kwargs: Any) -> Any:
     return op(*[v.to(dtype) if isinstance(v, Tensor) else v for v in operands], **kwargs)
 
 
+def _in_own_dtype(op: Op, tensor: Tensor, bits: Any) -> Any:
+    """vmap would widen a mapped scalar, and then write to that copy."""
+    if not isinstance(bits, Tensor) or tensor.dtype is torch.bool or bits.is_floating_point():
+        return NotImplemented
+    return op(tensor, bits.to(tensor.dtype))
+
+
 def _scaled(op: Op, tensor: Any, scale: Any, **kwargs: Any) -> Any:
     """torch scales half precision in float32. vmap would round the scalar to half first."""
     name, dtype = op.overloadpacket.__name__, torch.result_type(tensor, scale)
@@ -92,7 +100,12 @@ _USUAL_DOUBLES = {None, torch.bool, torch.int64, torch.float64}
 
 
 def _rules() -> Iterator[tuple[Op, Callable[..., Any]]]:
-    table = {_PROMOTING: _with_promoted_scalars, _SCALING: _scaled, _ON_FLOATS: _as_floats}
+    table: dict[str, Callable[..., Any]] = {
+        _PROMOTING: _with_promoted_scalars,
+        _BITWISE: _in_own_dtype,
+        _SCALING: _scaled,
+        _ON_FLOATS: _as_floats,
+    }
     for names, rule in table.items():
         yield from [(op, rule) for op in filter(None, map(aten_op, names.split()))]
 

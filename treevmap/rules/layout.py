@@ -14,12 +14,13 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import is_in_backward
 from treevmap.compat.operators import Op
-from treevmap.compat.tensors import is_held_only_by_caller, storage_key, take_place
+from treevmap.compat.tensors import is_held_only_by_caller, storage_key
 from treevmap.compat.transforms import forward_ad_is_on, is_batched, physical
 from treevmap.rules.factored.tensor import Factored
 from treevmap.rules.registry import before_transforms
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import is_user_file
+from treevmap.watch.lookups import change_view
 
 _IN_PLACE_VIEWS = "t_ transpose_ unsqueeze_ squeeze_ squeeze_.dim squeeze_.dims swapaxes_ swapdims_"
 
@@ -50,7 +51,7 @@ def _become(op: Op, tensor: Tensor, view: Tensor) -> Tensor:
     """Make the Python object `tensor` stand for `view`, and leave the tensor of all rows alone."""
     if _is_of_members(tensor):
         _refuse(op, "cannot change the shape of a member's own tensor", "Take a view instead")
-    take_place(tensor, view)
+    change_view(tensor, view)
     return tensor
 
 

@@ -137,6 +137,15 @@ def replace_tensor(tensor: Tensor, other: Tensor) -> None:
             level.lookups.sweep()
 
 
+def change_view(tensor: Tensor, view: Tensor) -> None:
+    """Make `tensor` be a new `view` of itself. Its lookups keep the layout that they index."""
+    take_place(tensor, view)  # the two swap, so `view` now has the earlier layout
+    for level in _levels():
+        for lookup in level.lookups.by_storage.get(storage_key(view), ()) if level.lookups else ():
+            if lookup.base is tensor:
+                lookup.base = view
+
+
 def _write(op: Op, *args: Any, **kwargs: Any) -> Any:
     targets = tensors_among(written_by(op, args, kwargs))
     steps = [step for target in targets for step in _reached_from(storage_key(target))]
