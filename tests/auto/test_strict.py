@@ -257,3 +257,63 @@ def test_a_modules_backward_hook_is_not_skipped(kind):
         y.sum().backward()
     auto(model)(x).sum().backward()
     assert len(calls) == len(x)
+
+
+def _factor_or_zeros(matrix):
+    try:
+        return torch.linalg.cholesky(matrix)
+    except RuntimeError:
+        return matrix * 0
+
+
+def _with_one_bad_matrix():
+    return torch.stack([torch.eye(2), -torch.eye(2), 4 * torch.eye(2)])
+
+
+def test_an_except_in_a_method_that_only_a_later_call_reaches():
+    class Model(torch.nn.Module):
+        def factor(self, matrix):
+            return _factor_or_zeros(matrix)
+
+        def forward(self, matrix):
+            return matrix if self.training else self.factor(matrix)
+
+    model, matrices = Model(), _with_one_bad_matrix()
+    mapped = vmap(model)
+    mapped(matrices)
+    model.eval()
+    assert_close(mapped(matrices), torch.stack([*map(model, matrices)]))
+
+
+def test_maps_of_the_same_code_whose_variables_hold_other_functions():
+    class Holder:
+        def __init__(self, function):
+            self.function = function
+
+    def callers(function):
+        holder, listed = Holder(function), [function]
+        return lambda x: holder.function(x), lambda x: listed[0](x)
+
+    matrices = _with_one_bad_matrix()
+    for function in (torch.neg, _factor_or_zeros):
+        for caller in callers(function):
+            expected = torch.stack([*map(function, matrices)])
+            assert_close(vmap(caller)(matrices), expected)
+
+
+def test_an_except_under_inference_mode():
+    def scaled(x):
+        try:
+            return x * float(x.sum())
+        except RuntimeError:
+            return x
+
+    with torch.inference_mode():
+        xs = torch.arange(6.0).view(3, 2)
+        assert_close(vmap(scaled)(xs), xs * xs.sum(1, keepdim=True))
+
+
+def test_requires_grad_that_is_read_by_getattr():
+    weight, xs = torch.ones(2, requires_grad=True), torch.ones(3, 2)
+    mapped = vmap(lambda x: x * 2 if getattr(x * weight, "requires_grad", False) else x)
+    assert_close(mapped(xs), xs * 2)

@@ -30,7 +30,9 @@ class Strict:
                 return self.auto(program, chunk)
         if traits.is_plain:
             return self.execute(program, chunk)
-        inputs, draws = WriteTracker(chunk.tensors), RngSnapshot(must_repeat=False)
+        # Inference tensors do not count their writes, and a second run needs to know of them.
+        by_value = Trait.CATCHES in traits.found and any(t.is_inference() for t in chunk.tensors)
+        inputs, draws = WriteTracker(chunk.tensors, by_value), RngSnapshot(must_repeat=False)
         stream = current_frame().stream
         offset = stream and stream.offset
         tracer, watch = Tracer(traits), _NOTHING if program.randomness == "error" else draws

@@ -89,8 +89,12 @@ class Tracer:
     def _first_sight(self, frame: FrameType) -> bool:
         self.seen.append(code := frame.f_code)
         found = traits_in(code, code.co_filename)
-        is_users = not is_framework_file(code.co_filename)
-        self._learn(traits_near(code, frame.f_globals) if is_users else found)
+        if is_framework_file(code.co_filename):
+            self._learn(found)
+        else:
+            is_method = code.co_argcount and "." in code.co_qualname.rpartition("<locals>.")[2]
+            owner = frame.f_locals.get(code.co_varnames[0]) if is_method else None
+            self._learn(traits_near(code, frame.f_globals, type(owner)))
         return Trait.CATCHES in found
 
     @never_compiled

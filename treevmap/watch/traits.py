@@ -7,14 +7,14 @@ import enum
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
-from treevmap.runtime.lines import is_framework_file
+from treevmap.runtime.lines import is_framework_file, is_library_file
 
 _TORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 GRAPH_NAMES = frozenset({"requires_grad", "grad_fn", "is_leaf", "register_hook"})
@@ -23,6 +23,7 @@ _CASTS = {
     *[name for name in vars(torch) if name.endswith("Tensor")],
     *("byte", "char", "type", "load", "from_numpy", "getattr", "autocast", "set_default_dtype"),
 } - {"Tensor", "bool", "long", "int64"}
+_MOST_ITEMS = 16  # a longer container is taken for data
 _SUPPRESS = contextlib.suppress.__exit__.__code__
 
 
@@ -50,7 +51,16 @@ class Traits:
 @functools.lru_cache(maxsize=1024)
 def traits_of(fingerprint: tuple[object, ...]) -> Traits:
     """Shared by all maps of the same code, since many programs call `vmap` anew for each batch."""
-    return Traits(Trait(0))
+    return Traits(_traits_within(fingerprint))
+
+
+def _traits_within(part: object) -> Trait:
+    if type(part) is CodeType:
+        return traits_in(part, part.co_filename)
+    found = Trait(0)
+    for inner in part if type(part) is tuple else ():
+        found |= _traits_within(inner)
+    return found
 
 
 def fingerprint(callee: Any, depth: int = 4) -> object:
@@ -74,19 +84,46 @@ def fingerprint(callee: Any, depth: int = 4) -> object:
 
 
 def _closure(function: FunctionType) -> Iterator[object]:
+    """The callables that its variables hold, also as an item or as an attribute that it names."""
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is still empty
-            if callable(cell.cell_contents):
-                yield cell.cell_contents
+        try:
+            value = cell.cell_contents
+        except ValueError:  # it is still empty
+            continue
+        if callable(value):
+            yield value
+        elif not is_framework_file(function.__code__.co_filename):
+            yield from filter(callable, _parts(value, function.__code__))
 
 
-def traits_near(code: CodeType, names: dict[str, Any]) -> Trait:
-    """Those of `code`, and of the functions that it defines or names, which it may call later."""
-    named = [f.__code__ for f in map(names.get, code.co_names) if type(f) is FunctionType]
-    defined = [inner for inner in code.co_consts if type(inner) is CodeType]
-    found = Trait(0)
-    for near in (code, *named, *defined):
+def _parts(value: Any, code: CodeType) -> Iterable[object]:
+    if type(value) in (list, tuple, dict):
+        items = value.values() if type(value) is dict else value
+        return items if len(value) <= _MOST_ITEMS else ()
+    return map(vars(value).get, code.co_names) if type(value).__dictoffset__ else ()
+
+
+def traits_near(code: CodeType, names: dict[str, Any], cls: type = object) -> Trait:
+    """Those of `code`, and of the functions that it defines or names, which it may call later.
+
+    `cls` is the class of `self`. The user's own code is followed to any depth.
+    """
+    found, pending, seen = Trait(0), [(code, names)], {id(code)}
+    while pending:
+        near, names = pending.pop()
         found |= traits_in(near, near.co_filename)
+        is_users = not (is_framework_file(near.co_filename) or is_library_file(near.co_filename))
+        if not (is_users or near is code):
+            continue
+        values: list[Any] = [*map(names.get, near.co_names)]
+        if is_users:
+            owners = [*cls.__mro__, *[v for v in values if issubclass(type(v), (type, ModuleType))]]
+            values += [vars(owner).get(name) for owner in owners for name in near.co_names]
+        values = [v.__func__ if type(v) in (staticmethod, classmethod) else v for v in values]
+        reached = [(f.__code__, f.__globals__) for f in values if type(f) is FunctionType]
+        reached += [(inner, names) for inner in near.co_consts if type(inner) is CodeType]
+        pending += [entry for entry in reached if id(entry[0]) not in seen]
+        seen.update(id(inner) for inner, _ in reached)
     return found
 
 
@@ -100,7 +137,8 @@ def traits_in(code: CodeType, filename: str) -> Trait:
         steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
         if _catches(steps) or (code.co_name == "__exit__" and _may_return_true(steps)):
             found |= Trait.CATCHES
-    if not GRAPH_NAMES.isdisjoint(code.co_names):
+    texts = [c for c in code.co_consts if type(c) is str] if "getattr" in code.co_names else []
+    if not GRAPH_NAMES.isdisjoint([*code.co_names, *texts]):
         found |= Trait.READS_GRAPH
     if not _CASTS.isdisjoint(code.co_names):
         found |= Trait.CASTS
