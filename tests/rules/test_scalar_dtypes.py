@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 
 import pytest
 import torch
@@ -86,20 +87,25 @@ class Settings:
     table: torch.Tensor
 
 
+def many_ops(s):
+    """Enough of them for the rules to be worth leaving off. It gives 1."""
+    return math.prod([s / s] * 12)
+
+
 class Scaled(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("table", torch.full((3,), 1e-3))
 
     def forward(self, s):
-        return self.table * s * 1 * 1 * 1
+        return self.table * s * many_ops(s)
 
 
 TABLE = {}
 
 
 def _through_global(s):
-    return TABLE["now"] * s * 1 * 1 * 1
+    return TABLE["now"] * s * many_ops(s)
 
 
 @pytest.mark.parametrize("way", ["closure", "attribute", "global", "argument", "flag", "module"])
@@ -108,12 +114,14 @@ def test_a_dtype_that_appears_in_a_later_call(way):
     table, settings, s = torch.full((3,), 1e-3), Settings(None), torch.full((2,), 1e5)
     halves, model = False, torch.nn.Sequential(Scaled())
     func = {
-        "closure": lambda s: table * s * 1 * 1 * 1,
-        "attribute": lambda s: settings.table * s * 1 * 1 * 1,
+        "closure": lambda s: table * s * many_ops(s),
+        "attribute": lambda s: settings.table * s * many_ops(s),
         "module": model,
         "global": _through_global,
-        "argument": lambda s, table: table * s * 1 * 1 * 1,
-        "flag": lambda s: (torch.full((3,), 1e-3).half() if halves else torch.ones(3)) * s * 1 * 1,
+        "argument": lambda s, table: table * s * many_ops(s),
+        "flag": lambda s: (
+            (torch.full((3,), 1e-3).half() if halves else torch.ones(3)) * s * many_ops(s)
+        ),
     }[way]
     dims = (0, None) if way == "argument" else (0,)
     mapped = vmap(func, dims)

@@ -32,7 +32,7 @@ from treevmap.compat.transforms import (
 from treevmap.core.program import Chunk, Program
 from treevmap.runtime.lines import user_line
 from treevmap.watch.escapes import Escapes
-from treevmap.watch.lookups import replace_tensor
+from treevmap.watch.lookups import replace_tensor, with_aliases
 from treevmap.watch.overlap import overlaps_in_part
 from treevmap.watch.storages import tensors_among
 
@@ -227,7 +227,10 @@ class Context:
 
     def refuse_overlap(self, target: Tensor, operands: Sequence[Tensor]) -> None:
         """torch refuses `v -= v[0]` for one example, but cannot see the overlap in a batch."""
+        parts = {storage_key(t) for t in with_aliases([target]) if t.numel() < target.numel()}
         for operand in operands:
+            if storage_key(operand) in parts:  # it is `target[i]`
+                self.cannot("it writes to a tensor while it reads a part of it")
             is_view = operand is not target and storage_key(operand) == storage_key(target)
             if is_view and self.level.maps(operand) and overlaps_in_part(target, operand):
                 self.cannot("it writes to a tensor while it reads a part of it")

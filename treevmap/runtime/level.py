@@ -40,21 +40,11 @@ class Level:
     vmap, even if plain `torch.vmap` opened that.
     """
 
-    __slots__ = (
-        "at_exit",
-        "cpu_state",
-        "find",
-        "frame",
-        "gathered",
-        "lookups",
-        "number",
-        "outer",
-        "outer_inputs",
-        "randomness",
-        "reseeding",
-        "size",
-        "switched",
-    )
+    # Few runs need these, so they cost the others nothing.
+    lookups: Any = None  # see `watch.lookups`
+    reseeding: Any = None  # see `watch.reseeding`
+    gathered: Sequence[Tensor] = ()  # the inputs that were stacked from members
+    at_exit: tuple[Callable[[], None], ...] = ()  # see `after_the_run`
     is_traced = False
 
     def __init__(
@@ -84,15 +74,11 @@ class Level:
         self.frame = frame = current_frame()
         self.outer, frame.level = frame.level, self
         self.outer_inputs = frame.inputs
-        self.lookups: Any = None  # see `watch.lookups`
-        self.gathered: Sequence[Tensor] = ()  # the inputs that were stacked from members
         self.switched: list[str] = []  # see `runtime.switches`
         if not frame.has_default_dtypes:
             switch_on(DTYPES, self.switched)
         if autocast_is_on():
             cast_before_vmap(self.switched)
-        self.at_exit: list[Callable[[], None]] = []  # see `after_the_run`
-        self.reseeding: Any = None  # see `watch.reseeding`
         if self.randomness == "different":
             GENERATORS.install()
             self.cpu_state = cpu_state()
@@ -102,15 +88,16 @@ class Level:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         is_refused = self.reseeding is not None and kind is None and self.reseeding.is_refused()
         self.frame.level, self.frame.inputs = self.outer, self.outer_inputs
-        self.lookups = None
+        if self.lookups is not None:
+            del self.lookups
         for key in self.switched:
             set_key_included(key, False)
         if kind is None or current_level() == self.number:  # Ctrl-C may find it off the stack
             close_level()
         if is_refused:
             self.reseeding.refuse()
-        while self.at_exit and kind is None:
-            self.at_exit.pop()()
+        for action in self.at_exit if kind is None else ():
+            action()
 
     def maps(self, value: object) -> bool:
         """Whether `value` is a tensor with a row for each example of this level."""
@@ -154,7 +141,6 @@ class TracedLevel(Level):
     A trace cannot read levels, so a tensor of an outer level counts as mapped by this one too.
     """
 
-    __slots__ = ()
     is_traced = True
 
     def opened(self) -> AbstractContextManager[int]:
@@ -183,7 +169,7 @@ def after_the_run(action: Callable[[], None]) -> None:
     while level is not None and level.outer is not None:
         level = level.outer
     if level is not None:
-        level.at_exit.append(action)
+        level.at_exit += (action,)
 
 
 def level_numbered(number: int) -> Level | None:

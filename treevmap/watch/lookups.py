@@ -47,17 +47,21 @@ class Lookup:
         return not has_no_views(self.copy) and (self.is_running is None or self.is_running())
 
     def can_write_base(self) -> bool:
-        return {*vmap_levels(self.copy)} <= {*vmap_levels(self.base)}
+        base, copy, *_ = self._remaining()
+        return {*vmap_levels(copy)} <= {*vmap_levels(base)}
 
     def is_base_unreachable(self) -> bool:
         is_named = sys.getrefcount(self.base) > 2  # beside this field and the argument
         return not (is_named or is_wrapped(self.base)) and is_held_only_by_python(self.base)
 
-    def update(self, from_copy: bool) -> None:
+    def _remaining(self) -> list[Tensor]:
         tensors = [self.base, self.copy, *self.indices]
         for level in _levels():
             tensors = [*map(level.remaining, tensors)]
-        base, copy, *indices = tensors
+        return tensors
+
+    def update(self, from_copy: bool) -> None:
+        base, copy, *indices = self._remaining()
         if from_copy:
             base.permute(self.order).index_put_(tuple(indices), copy)
         else:

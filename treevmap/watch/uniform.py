@@ -16,7 +16,7 @@ _ATOMS = frozenset({int, float, bool, str, slice, type(None), BuiltinFunctionTyp
 _CONTAINERS = frozenset({tuple, list, set, dict, OrderedDict})
 _KNOWN = ("torch", "treevmap", "math", "builtins")
 # A rule costs about as much for each op as a look at this many objects.
-_OBJECTS_PER_OP, _FEWEST_OPS = 4, 3
+_OBJECTS_PER_OP, _FEWEST_OPS = 4, 8
 
 
 def has_default_dtypes(traits: Traits, roots: Iterable[object]) -> bool:
