@@ -227,7 +227,8 @@ class Context:
 
     def refuse_overlap(self, target: Tensor, operands: Sequence[Tensor]) -> None:
         """torch refuses `v -= v[0]` for one example, but cannot see the overlap in a batch."""
-        parts = {storage_key(t) for t in with_aliases([target]) if t.numel() < target.numel()}
+        aliases = with_aliases([target]) if operands and target is operands[0] else []
+        parts = {storage_key(alias) for alias in aliases if alias.numel() < target.numel()}
         for operand in operands:
             if storage_key(operand) in parts:  # it is `target[i]`
                 self.cannot("it writes to a tensor while it reads a part of it")
