@@ -9,6 +9,7 @@ class TreeSpec:
     """Describes one example, so that all chunks share it."""
 
     __slots__ = ()
+    is_container = False
 
     def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
         """The tree around `leaves`. With `size`, batch shapes gain the mapped dim."""
@@ -45,21 +46,35 @@ class TreeSpec:
         leaf = Leaf(index)
         return next(path for path, spec in self.walk(root) if leaf == spec)
 
-    def positions_in(self, other: "TreeSpec", root: str) -> dict[int, int]:
-        """Where `other` has each of our leaves. The two must agree by key, in any order."""
-        positions: dict[int, int] = {}
-        pending: list[tuple[str, TreeSpec | None, TreeSpec | None]] = [(root, self, other)]
+    def match(self, other: "TreeSpec", root: str) -> Iterator["Pair"]:
+        """Walk both specs from the top, and pair their children by key, in any order.
+
+        None stands for a key that one side lacks. The kinds of container may differ. A container
+        that meets a leaf or a constant is not opened.
+        """
+        pending: list[Pair] = [(root, self, other)]
         while pending:
             path, ours, theirs = pending.pop()
             if ours is not None and theirs is not None and not ours.matches(theirs):
                 ours, theirs = ours.bare(), theirs.bare()
+            yield path, ours, theirs
+            if are_containers(ours, theirs):
+                a, b = (dict(spec.children() if spec else ()) for spec in (ours, theirs))
+                accessor = (ours or theirs or self).accessor
+                pending += [(path + accessor(key), a.get(key), b.get(key)) for key in a | b][::-1]
+
+    def positions_in(self, other: "TreeSpec", root: str) -> list[int]:
+        """Where `other` has each of our leaves. It may differ only in the order of its keys."""
+        positions: dict[int, int] = {}
+        for path, ours, theirs in self.match(other, root):
             if ours is None or theirs is None or not ours.matches(theirs):
                 raise mismatch(describe(ours), describe(theirs), path)
             if isinstance(ours, Leaf) and isinstance(theirs, Leaf):
                 positions[ours.index] = theirs.index
-            a, b = dict(ours.children()), dict(theirs.children())
-            pending += [(path + ours.accessor(key), a.get(key), b.get(key)) for key in a | b][::-1]
-        return positions
+        return [positions[index] for index in range(len(positions))]
+
+
+Pair = tuple[str, TreeSpec | None, TreeSpec | None]  # a path, and what two specs have there
 
 
 class Leaf(TreeSpec):
@@ -81,6 +96,11 @@ class Leaf(TreeSpec):
 
 
 FIRST_LEAF = Leaf(0)
+
+
+def are_containers(ours: TreeSpec | None, theirs: TreeSpec | None) -> bool:
+    """Whether `match` goes on into this pair. A missing side counts as an empty container."""
+    return (ours is None or ours.is_container) and (theirs is None or theirs.is_container)
 
 
 def describe(spec: TreeSpec | None) -> str:

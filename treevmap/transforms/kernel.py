@@ -232,7 +232,7 @@ def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[s
         specs[:] = specs or [spec]
         if spec == specs[0]:
             return outputs
-        return [outputs[i] for _, i in sorted(specs[0].positions_in(spec, "output").items())]
+        return [outputs[index] for index in specs[0].positions_in(spec, "output")]
 
     refuse_recording("it calls a foreign kernel")
     results = _Flat(run, folds)(*inputs)

@@ -1,7 +1,7 @@
 """Lifts derivatives from lists of tensors to any container."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from treevmap.compat.containers import own_collections, parameters_of
 from treevmap.containers.modules import trainable_parameters
 from treevmap.containers.protocol import as_is
 from treevmap.core.errors import Problem
-from treevmap.core.spec import Leaf, TreeSpec
+from treevmap.core.spec import Leaf, TreeSpec, are_containers
 from treevmap.runtime.frame import current_frame
 from treevmap.tree.flatten import flatten
 from treevmap.tree.spec import Constant
@@ -60,36 +60,34 @@ class Tree:
 
     def __init__(self, value: object, root: str) -> None:
         self.leaves, self.spec = flatten(value, root, lambda leaf: isinstance(leaf, nn.Module))
-        self.names = [
-            trainable_parameters(leaf) if isinstance(leaf, nn.Module) else None
-            for leaf in self.leaves
-        ]
         self.tensors: list[Tensor] = []
-        self.places: dict[int, int] = {}  # of parameters by id, as modules may share one
-        self.tensor_places: dict[int, int] = {}  # of the other tensors, by their leaf's index
-        for index, (leaf, parameters_by_name) in enumerate(
-            zip(self.leaves, self.names, strict=True)
-        ):
-            if parameters_by_name is None and is_differentiable(leaf):
-                self.tensor_places[index] = len(self.tensors)
-                self.tensors.append(leaf)
-            for parameter in (parameters_by_name or {}).values():
+        self.places: dict[int, int] = {}  # in `tensors`, of parameters by id: modules may share one
+        # For each leaf, the places of its tensors by name. A lone tensor has the name "".
+        self.places_by_leaf = [self._add(leaf) for leaf in self.leaves]
+
+    def _add(self, leaf: Tensor | nn.Module) -> dict[str, int]:
+        if isinstance(leaf, nn.Module):
+            parameters = trainable_parameters(leaf)
+            for parameter in parameters.values():
                 if id(parameter) not in self.places:
                     self.places[id(parameter)] = len(self.tensors)
                     self.tensors.append(parameter)
+            return {name: self.places[id(parameter)] for name, parameter in parameters.items()}
+        if not is_differentiable(leaf):
+            return {}
+        self.tensors.append(leaf)
+        return {"": len(self.tensors) - 1}
 
     def _filled(self, values: Sequence[object], other: Callable[[Tensor], object]) -> list[Any]:
-        return [
-            {
-                name: values[self.places[id(parameter)]]
-                for name, parameter in parameters_by_name.items()
-            }
-            if parameters_by_name is not None
-            else (values[self.tensor_places[index]] if index in self.tensor_places else other(leaf))
-            for index, (leaf, parameters_by_name) in enumerate(
-                zip(self.leaves, self.names, strict=True)
-            )
-        ]
+        """The leaves, with `values` for `tensors`. A module becomes a dict of its values."""
+        filled: list[Any] = []
+        for index, leaf in enumerate(self.leaves):
+            places = self.places_by_leaf[index]
+            if isinstance(leaf, nn.Module):
+                filled.append({name: values[place] for name, place in places.items()})
+            else:
+                filled.append(values[places[""]] if places else other(leaf))
+        return filled
 
     def of_derivatives(self, values: Sequence[object]) -> object:
         """The container with one of `values` for each of its tensors, and None for the others."""
@@ -105,13 +103,10 @@ class Tree:
 
     def using(self, tensors: Sequence[Tensor], use: Callable[[Any], object]) -> object:
         """`use` the container with other `tensors`. Modules have them only for that time."""
-        leaves = self._filled(tensors, lambda leaf: leaf)
-        modules = {
-            i: self.leaves[i]
-            for i, parameters_by_name in enumerate(self.names)
-            if parameters_by_name is not None
-        }
-        leaves = [modules.get(index, leaf) for index, leaf in enumerate(leaves)]
+        leaves = [
+            tensors[places[""]] if "" in places else leaf
+            for leaf, places in zip(self.leaves, self.places_by_leaf, strict=True)
+        ]
         return self.with_parameters(tensors, lambda: use(self.spec.unflatten(leaves)))
 
     def with_parameters(self, tensors: Sequence[Tensor], work: Callable[[], object]) -> object:
@@ -128,41 +123,36 @@ class Tree:
     def matched(self, derivatives: object, root: str) -> list[Tensor]:
         """The inverse of `of_derivatives`. Entries are matched by their keys, in any order."""
         leaves, spec = flatten(derivatives, root)
-        given = {keys: (path, leaves[index]) for keys, path, index in _leaf_paths(spec, root)}
         found: dict[int, Tensor] = {}
-        places = self._filled(range(len(self.tensors)), lambda leaf: None)
-        for keys, path, index in _leaf_paths(self.spec, root):
-            entry = places[index]
-            for name, place in entry.items() if type(entry) is dict else [(None, entry)]:
-                more = () if name is None else tuple(name.split("."))
-                _, value = given.pop((*keys, *more), (None, None))
-                if place is None:
-                    continue
-                shape = self.tensors[place].shape
+        for path, ours, theirs in self.spec.match(spec, root):
+            if are_containers(ours, theirs):
+                continue
+            given = _by_dotted_name(theirs, leaves)
+            index = ours.index if type(ours) is Leaf else None
+            places = {} if index is None else self.places_by_leaf[index]
+            for name, place in places.items():
+                value, shape = given.get(name), self.tensors[place].shape
                 if value is None or value.shape != shape:
                     got = "missing" if value is None else f"of shape {list(value.shape)}"
-                    where = path if name is None else f"{path}[{name!r}]"
+                    where = f"{path}[{name!r}]" if name else path
                     raise Problem(
                         f"is {got}. Give one of shape {list(shape)}.", RuntimeError, where
                     )
                 found.setdefault(place, value)
-        for path, value in given.values():
-            if is_differentiable(value) and not any(self.names):  # a module may also have buffers
+            if index is None and any(map(is_differentiable, given.values())):
                 raise Problem("has no counterpart. Leave it out.", RuntimeError, path)
         return [found[place] for place in range(len(self.tensors))]
 
 
-def _leaf_paths(spec: TreeSpec, root: str) -> Iterator[tuple[tuple[str, ...], str, int]]:
-    """The keys, the path and the index of each leaf. A key "a.b" counts as "a" and then "b"."""
-    pending: list[tuple[tuple[str, ...], str, TreeSpec]] = [((), root, spec)]
-    while pending:
-        keys, path, spec = pending.pop()
-        if type(spec) is Leaf:
-            yield keys, path, spec.index
-        pending += [
-            ((*keys, *str(key).split(".")), path + spec.accessor(key), child)
-            for key, child in spec.children()
-        ]
+def _by_dotted_name(spec: TreeSpec | None, leaves: Sequence[Tensor]) -> dict[str, Tensor]:
+    """The tensors within `spec`, named as `named_parameters` would. A lone tensor has no name."""
+    if type(spec) is Leaf:
+        return {"": leaves[spec.index]}
+    return {
+        f"{key}.{name}".strip("."): tensor
+        for key, child in (spec.children() if spec else ())
+        for name, tensor in _by_dotted_name(child, leaves).items()
+    }
 
 
 class Lifted:

@@ -78,6 +78,7 @@ class Node(TreeSpec):
     """One container. `dim` is where its batch shape gains the mapped dim."""
 
     __slots__ = ("cls", "container", "dim", "keys", "meta", "parts")
+    is_container = True
 
     def __init__(
         self,
@@ -146,6 +147,7 @@ class Nest(TreeSpec):
     """Nested tuples, lists and dicts, which optree handles in one pass."""
 
     __slots__ = ("parts", "shape")
+    is_container = True
 
     def __init__(self, shape: optree.PyTreeSpec, parts: Parts) -> None:
         self.shape, self.parts = shape, parts

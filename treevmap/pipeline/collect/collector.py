@@ -46,8 +46,7 @@ class Collector:
                 for index, leaf in enumerate(leaves)
             ]
         elif spec is not output.spec and spec != output.spec:
-            positions = spec.positions_in(output.spec, self.root)
-            leaves = [leaves[positions[index]] for index in range(len(self.sinks))]
+            leaves = [leaves[index] for index in spec.positions_in(output.spec, self.root)]
         try:
             for sink, leaf in zip(self.sinks, leaves):  # noqa: B905
                 sink.add(rows, leaf)
