@@ -24,11 +24,13 @@ LAYERS = [
         "transforms",
         "flow",
         "api",
+        "call",
+        "traced",
         "streams",
         "ranks",
-        "call",
-        "options",
+        "runner",
         "staging",
+        "options",
         "auto",
         "pipeline",
     ),
@@ -37,7 +39,8 @@ LAYERS = [
 
 
 def imports_of(source):
-    nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
+    """Those at the top: an import for types alone, or within a function, may go upward."""
+    nodes = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
     names = {node.module for node in nodes}
     return SOURCES.keys() & names.union(f"{n.module}.{a.name}" for n in nodes for a in n.names)
 
@@ -74,6 +77,9 @@ def test_the_flat_layers_know_no_trees_and_few_know_the_options():
     assert layers_that_import("options") <= {
         "api",
         "call",
+        "runner",
+        "traced",
+        "staging",
         "streams",
         "ranks",
         "transforms",
@@ -84,7 +90,7 @@ def test_the_flat_layers_know_no_trees_and_few_know_the_options():
 def test_the_core_types_have_no_field_of_any_type():
     for name, source in SOURCES.items():
         fields = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.AnnAssign)]
-        if layer_of(name) == "core":
+        if layer_of(name) == "core" or name.endswith(".frame"):
             assert not [ast.unparse(f) for f in fields if "Any" in ast.unparse(f.annotation)], name
 
 

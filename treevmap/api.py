@@ -15,11 +15,9 @@ from treevmap.core.events import as_one_call, listeners
 from treevmap.core.names import title_of
 from treevmap.options import check_count, check_flag, check_options
 from treevmap.pipeline.collect.names import name_of_topk
-from treevmap.ranks.sharded import on_shards
 from treevmap.ranks.shares import OnRanks
 from treevmap.seeds.binding import as_inner_map
 from treevmap.streams.map_over import map_over_items
-from treevmap.streams.ragged import RaggedGroups
 
 CALL = "_treevmap_call"  # the attribute of a mapped function that holds its MappedFunction
 P = ParamSpec("P")
@@ -134,7 +132,7 @@ def vmap(
                 seed=seed,
             )
             ranks = None if group is None else OnRanks(group)
-            call = MappedFunction(func, options, None, RaggedGroups, ranks, on_shards)
+            call = MappedFunction(func, options, ranks)
         except Problem as problem:
             raise problem.public(title_of(func)) from None
 

@@ -145,7 +145,7 @@ class Attempt(Watcher):
         if (draws := context.draws) is not None and draws.has_drawn:
             draws.before_call(func, kind, args, kwargs)
         result, stream = None, level.frame.stream
-        offset = stream and stream.offset
+        offset = 0 if stream is None else stream.offset
         try:
             if saved_tensor_hooks(True) != self.hooks and not self._can_recompute():
                 context.cannot("it uses activation checkpointing or saved tensor hooks")
@@ -185,8 +185,9 @@ class Attempt(Watcher):
     def _can_recompute(self) -> bool:
         """Whether a checkpoint's backward runs within this run, as that of our `grad` does."""
         derivative = current_frame().derivative
-        is_inside = derivative is not None and derivative.level > self.level.number
-        return is_inside and derivative.can_recompute()
+        if derivative is None:
+            return False
+        return derivative.level > self.level.number and derivative.can_recompute()
 
     def _vectorized(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
         context = self.context

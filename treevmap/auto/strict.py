@@ -34,7 +34,7 @@ class Strict:
         by_value = Trait.CATCHES in traits.found and any(t.is_inference() for t in chunk.tensors)
         inputs, draws = WriteTracker(chunk.tensors, by_value), RngSnapshot(must_repeat=False)
         stream = current_frame().stream
-        offset = stream and stream.offset
+        offset = 0 if stream is None else stream.offset
         tracer, watch = Tracer(traits), _NOTHING if program.randomness == "error" else draws
         try:
             with tracer, watch:

@@ -94,6 +94,12 @@ class FlatFunction(Protocol):
     def finish(self, size: int) -> None:
         """After all `size` rows have run, and their assignments were applied."""
 
+    def numbers_of(self, rows: Rows) -> Sequence[int]:
+        """The places of these examples in the whole batch or stream."""
+
+    def is_part_of_stream(self) -> bool:
+        """If so, an error has to name its example, since the caller cannot find it otherwise."""
+
     def title(self) -> str:
         """Its name in messages."""
 
@@ -131,15 +137,14 @@ class Program:
     # Some leaves are yet to be initialized, which takes one vectorized run of all rows.
     is_lazy: Final[bool] = False
     checks_values: Final[bool] = False  # compare loans by value, to see uncounted writes
-    has_common: Final[bool] = False  # tensors that all members of a stack hold, and that lack rows
+    # Given if all members of a stack hold some tensors, which then lack rows. It binds again.
+    stacking_common: Final["Callable[[], Program] | None"] = None
     is_in_order: Final[bool] = True  # False if other examples lie between its rows
-    numbers: Final[Sequence[int] | None] = None  # of its rows, if they are part of a larger batch
     # The storages that hold both a member's tensor and a shared argument.
     shared_members: Final[frozenset[int | None]] = frozenset()
 
     def numbers_of(self, rows: Rows) -> Numbers:
-        numbers, positions = self.numbers, rows.positions()
-        return [positions if numbers is None else [numbers[position] for position in positions]]
+        return [self.function.numbers_of(rows)]
 
 
 @dataclass(slots=True, eq=False)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from treevmap.compat.tracing import is_jit_tracing
 from treevmap.compat.transforms import unwrap_at, wrap_at
-from treevmap.core.events import listeners
 from treevmap.core.program import Chunk, Program
 from treevmap.core.rows import Rows
 from treevmap.members.gradients import watched_inputs
@@ -41,15 +40,13 @@ class TensorsPlan:
         are_tensors = bool(args) and all(type(arg) is Tensor for arg in args)
         are_dims = all(type(dim) is int and dim >= 0 for dim in dims)
         is_simple = binding.batch_size is None and binding.randomness != "same"
-        has_streams = binding.seed is not None or current_frame().stream is not None
-        return (
-            are_tensors and are_dims and is_simple and not has_streams and not watched_inputs(args)
-        )
+        is_simple = is_simple and binding.seed is None
+        return are_tensors and are_dims and is_simple and not watched_inputs(args)
 
     def size_of(self, args: Sequence[Any]) -> int:
         """The size of the batch, or 0 if the plan does not hold for `args`."""
         size = None
-        if len(args) != len(self.dims) or listeners or is_jit_tracing():
+        if len(args) != len(self.dims) or current_frame().stream is not None or is_jit_tracing():
             return 0
         for arg, dim in zip(args, self.dims):  # noqa: B905 - strict is slow
             if (

@@ -6,17 +6,19 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from treevmap.call import DTENSORS, MappedFunction
 from treevmap.compat.dtensors import is_dtensor
 from treevmap.compat.transforms import current_level, physical
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.chunks.sources import Sources
+from treevmap.runner import Runner
 from treevmap.runtime.frame import current_frame
 from treevmap.watch.fsdp import guard_fsdp
 
+DTENSORS = "torch.distributed.tensor"  # until someone imports it, no batch is sharded
 
-def on_shards(mapped: MappedFunction, args: Sequence[object], kwargs: dict[str, object]) -> object:
-    """Takes the place of `MappedFunction.call` once DTensors can exist."""
+
+def on_shards(mapped: Runner, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """A call, once DTensors can exist."""
     guard_fsdp()
     if (local := current_frame().local) is not None:
         return _shards().call_within(local, mapped, args, kwargs)
@@ -31,7 +33,7 @@ def on_shards(mapped: MappedFunction, args: Sequence[object], kwargs: dict[str, 
         return _shards().call(mapped, program, args, kwargs)
     if current_level() is not None and any(map(_hides_dtensor, leaves)):
         return _shards().call_under_transform(mapped, program, args, kwargs)
-    return mapped.call_bound(program, args, kwargs)
+    return mapped.result(program)
 
 
 def _hides_dtensor(leaf: object) -> bool:

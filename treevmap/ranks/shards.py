@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from treevmap.call import MappedFunction
 from treevmap.compat.dtensors import is_sharded_along
 from treevmap.compat.transforms import current_level, forward_ad_is_on, physical, physical_dim
 from treevmap.core.errors import LoopFallbackWarning, Problem
@@ -30,6 +29,7 @@ from treevmap.ranks.guard import WRITE, check_leaf, read_only
 from treevmap.ranks.local import LocalArguments, Locals, NotLocal, Shifted, as_dtensor, describe
 from treevmap.ranks.seeds import check_generators, seeded, states_to_share
 from treevmap.ranks.targets import filled
+from treevmap.runner import Runner
 from treevmap.runtime.frame import frame_with
 from treevmap.runtime.lines import warn_user
 from treevmap.tree.flatten import flatten
@@ -41,7 +41,7 @@ _REMEDY = "Shard the batch along the mapped dim of one 1-D mesh, and replicate t
 
 
 def call(
-    mapped: MappedFunction, program: Program, args: Sequence[object], kwargs: dict[str, object]
+    mapped: Runner, program: Program, args: Sequence[object], kwargs: dict[str, object]
 ) -> object:
     """A call with a DTensor among its mapped leaves. What is not local is left to DTensor's ops."""
     try:
@@ -50,24 +50,24 @@ def call(
         reason = str(stop)
     try:
         if not _is_sliced(mapped, program):
-            return mapped.call_bound(program, args, kwargs)
+            return mapped.result(program)
         if current_level() is not None:
             return call_under_transform(mapped, program, args, kwargs)
         with _gathered(program) as gathered:
-            return mapped.call_bound(gathered, args, kwargs)
+            return mapped.result(gathered)
     except Exception as error:
         error.add_note(f"treevmap: this did not run shard by shard, as {reason}. {_REMEDY}")
         raise
 
 
-def _is_sliced(mapped: MappedFunction, program: Program) -> bool:
+def _is_sliced(mapped: Runner, program: Program) -> bool:
     size = mapped.options.chunk_size or program.size
     is_chunked = not isinstance(size, int) or size < program.size
     return is_chunked or mapped.options.binding.mode != "strict"
 
 
 def call_under_transform(
-    mapped: MappedFunction, program: Program, args: Sequence[object], kwargs: dict[str, object]
+    mapped: Runner, program: Program, args: Sequence[object], kwargs: dict[str, object]
 ) -> object:
     """Here a sharded dim cannot be gathered first, so a write to a slice of it would be lost."""
     sources = cast(Sources, program.sources)
@@ -76,7 +76,7 @@ def call_under_transform(
         for index, (leaf, dim) in enumerate(zip(sources.leaves, sources.dims, strict=True))
         if isinstance(leaf, Tensor) and is_sharded_along(physical(leaf), physical_dim(leaf, dim))
     }
-    result = mapped.call_bound(program, args, kwargs)
+    result = mapped.result(program)
     for index, tracker in trackers.items():
         if tracker.written() and _is_sliced(mapped, program):
             raise Problem(
@@ -115,7 +115,7 @@ def _with_leaves(program: Program, leaves: Sequence[Tensor | Source]) -> Program
 
 
 def call_within(
-    local: Locals, mapped: MappedFunction, args: Sequence[object], kwargs: dict[str, object]
+    local: Locals, mapped: Runner, args: Sequence[object], kwargs: dict[str, object]
 ) -> object:
     """A map within a shard. It cannot call on the other ranks, which may never get here."""
     with frame_with(local=None):  # binding reads `.grad`, which the function may not
@@ -126,7 +126,7 @@ def call_within(
     if DTensor in map(type, leaves := [*cast(Sources, program.sources).leaves]):
         local.hides_gradients = True
         program = _with_leaves(program, local.replaced(leaves))
-    return mapped.call_bound(program, args, kwargs)
+    return mapped.result(program)
 
 
 def tell_other_ranks(error: Exception, arguments: object) -> None:
@@ -205,7 +205,7 @@ class _Call:
 
     def __init__(
         self,
-        mapped: MappedFunction,
+        mapped: Runner,
         program: Program,
         args: Sequence[object],
         kwargs: dict[str, object],
@@ -269,7 +269,7 @@ class _Call:
         inputs = [*map(self.local.of, used_anywhere(uses, known)), *[met.tensor for met in used]]
         whole = exchange(ranks, self.shares, part, summaries, gathers=False)
         whole = self._placed(whole, summaries, live if self.is_idle else [], inputs)
-        result = self.mapped.rebuild(whole)
+        result = whole.unflatten()
         return result if (out := self.mapped.options.out) is None else filled(ranks, out, result)
 
     def _give_up(self, reason: str) -> NoReturn:
@@ -335,7 +335,7 @@ class _Call:
             raise NotLocal("the function writes to a tensor that the examples share")
         output = collector.output()
         self._check_output(output)
-        return ChunkOutput(rows, output.spec, [leaf.renumbered(rows) for leaf in output.leaves])
+        return output
 
     def _check_output(self, output: ChunkOutput) -> None:
         for index, leaf in enumerate(output.leaves):

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Sequence
 
-from treevmap.call import MappedFunction
 from treevmap.compat.dtensors import is_sharded_along
 from treevmap.compat.transforms import current_level
 from treevmap.core.errors import Problem
@@ -16,6 +15,7 @@ from treevmap.ranks.collectives import Ranks, process_group
 from treevmap.ranks.exchange import exchange, summary
 from treevmap.ranks.guard import check_output, read_only
 from treevmap.ranks.seeds import check_generators, seeded, states_to_share
+from treevmap.runner import Runner
 from treevmap.tree.search import tensors_in
 
 
@@ -26,9 +26,7 @@ class OnRanks:
         # A group that outlives destroy_process_group keeps its threads, which can abort at exit.
         self.group = weakref.ref(process_group(group))
 
-    def __call__(
-        self, mapped: MappedFunction, args: Sequence[object], kwargs: dict[str, object]
-    ) -> object:
+    def __call__(self, mapped: Runner, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if (group := self.group()) is None:
             raise Problem("its process group was destroyed. Call vmap again with a live one.")
         devices = (tensor.device for tensor in tensors_in((args, kwargs)))
@@ -57,7 +55,7 @@ class OnRanks:
         check_generators([digests for digests, _ in work.received])
         whole = exchange(ranks, shares, local, [found for _, found in work.received])
         if mapped.options.out is None:
-            return mapped.rebuild(whole)
+            return whole.unflatten()
         with ranks.round():  # out= may be wrong on one rank only
             collector.add(whole)
         return collector.result()
@@ -70,7 +68,7 @@ def _refuse_shards(program: Program) -> None:
             raise Problem(text, path=program.function.path_of(index))
 
 
-def _run_share(mapped: MappedFunction, program: Program, rows: Rows, held: object) -> ChunkOutput:
+def _run_share(mapped: Runner, program: Program, rows: Rows, held: object) -> ChunkOutput:
     collector = Collector(rows)
 
     def deliver(output: ChunkOutput) -> None:
@@ -80,4 +78,4 @@ def _run_share(mapped: MappedFunction, program: Program, rows: Rows, held: objec
     with read_only(program, held) as guarded:
         mapped.run(guarded, rows, deliver)
     output = collector.output()
-    return ChunkOutput(rows, output.spec, [leaf.renumbered(rows) for leaf in output.leaves])
+    return output

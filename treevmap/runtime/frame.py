@@ -4,10 +4,10 @@ It lives in torch's thread state, so a device's backward thread sees it too.
 """
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from treevmap.compat.ambient import ambient_state, restore_ambient_state
 from treevmap.compat.operators import AT_RANDOM_OPS, SPARE_KEYS, set_key_included
@@ -20,36 +20,60 @@ from treevmap.compat.threads import (
 from treevmap.runtime.installs import release_all
 from treevmap.runtime.lines import is_raised_by_user
 
+if TYPE_CHECKING:
+    from treevmap.auto.context import Context
+    from treevmap.core.events import Call
+    from treevmap.flow.promotion import TreeType
+    from treevmap.ranks.local import Locals
+    from treevmap.runtime.level import Level
+    from treevmap.seeds.stream import Stream
+    from treevmap.staging.recorder import Recorder
+    from treevmap.transforms.reverse import Derivative
+    from treevmap.watch.draws import RngSnapshot
+    from treevmap.watch.random_ops import DrawObserver
+    from treevmap.watch.tracer import Tracer
+
 T = TypeVar("T")
 _KEY = "treevmap.frame"
 
 
 class Frame:
-    """A new frame starts with the values of the one around it."""
+    """A new frame starts with the values of the one around it. Each feature has its own fields."""
 
     is_call = False  # False around a `cond` or a `kernel` that plain torch.vmap runs
     handled: BaseException | None = None  # what the caller was handling when the call began
-    call: Any = None  # the `Call` that events belong to, while anyone listens
-    level: Any = None  # the innermost `Level` that treevmap has opened
-    draw_observers: tuple[Callable[[Any], None], ...] = ()  # told of each random op
-    stream: Any = None  # the `Stream` that random ops draw from, in place of torch's generators
-    uneven_draws: list[Any] | None = None  # see `forbid_later_draws`
+    level: "Level | None" = None  # the innermost that treevmap has opened
+    inputs: Sequence[Tensor] = ()  # of the run
+    is_made_up = False  # whether the example only stands in, as for an empty batch
+
+    # Modes
+    tracers: "tuple[Tracer, ...]" = ()  # of the strict runs that have one
     has_default_dtypes = False  # whether the call is known to meet no others
-    auto_runs: tuple[Any, ...] = ()  # the `Context` of each run of auto mode
-    tracers: tuple[Any, ...] = ()  # the `Tracer` of each strict run that has one
-    inputs: Sequence[Tensor] = ()  # of the run, whose precision a Python float takes
+    auto_runs: "tuple[Context, ...]" = ()
+    mapped_rnns: "list[nn.RNNBase] | None" = None  # those that have cached mapped weights
+
+    # Random numbers
+    stream: "Stream | None" = None  # random ops draw from it, in place of torch's generators
+    draw_observers: "tuple[DrawObserver, ...]" = ()
+    uneven_draws: "list[RngSnapshot] | None" = None  # see `forbid_later_draws`
+
+    # Control flow
     is_in_loop = False  # whether a `while_loop` or a `scan` is running
-    has_large_ints = False  # whether a Python int in control flow has come near overflowing
-    inferred_types: dict[Any, Any] | None = None  # of branches and steps that no example took
-    recorder: Any = None  # the `Recorder` that takes down the run, to compile it
+    has_large_ints = False  # whether a Python int has come near overflowing
+    inferred_types: "dict[Hashable, TreeType | None] | None" = None  # of paths that nobody took
+
+    # compile=
+    recorder: "Recorder | None" = None
     on_flow: Callable[[bool], None] | None = None  # told of control flow, and if Dynamo traces it
     on_large_gradient: Callable[[bool], None] | None = None  # the same, for weights to factor
-    derivative: Any = None  # the innermost `Derivative` that treevmap is taking
-    local: Any = None  # the `Locals` that stand for DTensors while a shard is mapped
+
+    # Gradients
+    derivative: "Derivative | None" = None  # the innermost that treevmap is taking
     is_factoring = False  # whether products may be kept as factors
-    is_fixed_size = False  # whether what is allocated now does not grow with the chunk
-    is_made_up = False  # whether the example only stands in for an empty batch
-    mapped_rnns: list[Any] | None = None  # the RNNs that have cached mapped weights
+
+    call: "Call | None" = None  # for `explain`: what events belong to
+    local: "Locals | None" = None  # for shards: what stands for DTensors
+    is_fixed_size = False  # for budgets: whether what is allocated does not grow with the chunk
 
 
 _OUTSIDE = Frame()

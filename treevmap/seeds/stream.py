@@ -196,14 +196,14 @@ def _numbers(
 @contextlib.contextmanager
 def drawing_from(
     key: Tensor, torchs_state: Tensor | None = None, offset: int = 0
-) -> Iterator[None]:
+) -> Iterator[Stream]:
     STREAMS.install()
     GENERATORS.install()
     stream = Stream(key, offset, torchs_state)
     try:
         HIDDEN_CALLS.hold(id(stream), current_frame())  # for torch's checkpoints
         with frame_with(stream=stream), observing_draws(_ignore):
-            yield
+            yield stream
     finally:
         HIDDEN_CALLS.release(id(stream))
 
@@ -238,8 +238,8 @@ def with_the_same_draws(function: Callable[..., Any], skips: int = 0) -> Callabl
     offset, calls = stream.offset, itertools.count()
 
     def again(args: Any, kwargs: Any) -> Any:
-        with drawing_from(stream.key, stream.torchs_state, offset):
-            current_frame().stream.is_repeating = True
+        with drawing_from(stream.key, stream.torchs_state, offset) as repeated:
+            repeated.is_repeating = True
             return function(*args, **kwargs)
 
     return lambda *args, **kwargs: (
@@ -262,5 +262,4 @@ def unasked_keys(count: int) -> tuple[Tensor, Tensor]:
 
 
 def current_stream() -> Stream | None:
-    stream: Stream | None = current_frame().stream
-    return stream
+    return current_frame().stream

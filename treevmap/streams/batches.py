@@ -7,14 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from treevmap.call import History, MappedFunction
 from treevmap.core.errors import Problem
 from treevmap.members.slots import Examples
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.bind.row_outputs import CollatingReader
+from treevmap.runner import History, Runner
 from treevmap.streams.part import DeliverNumbered, run_part
-from treevmap.streams.ragged import RaggedGroups
 from treevmap.streams.windows import Items
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
@@ -63,23 +62,23 @@ class Batches:
         self.func, self.options, self.history, self.count = func, options, history, 0
         self.draws = DrawPolicy(options.binding.randomness)
 
-    def _mapped(self, columns: list[Sequence[object]]) -> MappedFunction:
+    def _runner(self, columns: list[Sequence[object]]) -> Runner:
         """The mapped function for a batch with these columns of strings."""
         options = changed(self.options, {"reader": CollatingReader}) if columns else self.options
         may_switch = options.binding.mode == "strict" and options.compiler is None
         if may_switch and any(len({*column}) > 1 for column in columns):
             options = changed(options, {"mode": "auto"})  # strict mode cannot read such strings
-        return MappedFunction(self.func, options, self.history, RaggedGroups)
+        return Runner(self.func, options, self.history)
 
     def run(self, batch: Items, deliver: DeliverNumbered) -> None:
         start, (args, columns) = self.count, _with_columns(batch)
-        mapped = self._mapped(columns)
+        runner = self._runner(columns)
         try:
             numbers = range(start, sys.maxsize)
-            program = bind(self.func, args, {}, mapped.options.binding, numbers=numbers)
+            program = bind(self.func, args, {}, runner.options.binding, numbers=numbers)
         except Problem as problem:
             problem.add_note(f"treevmap: raised for the batch that starts at example {start}.")
             raise
         if program.size:
-            run_part(mapped, program, self.draws, deliver)
+            run_part(runner, program, self.draws, deliver)
         self.count += program.size

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from treevmap.call import History, MappedFunction
 from treevmap.compat.tensors import storage_key
 from treevmap.core.errors import LoopDifferenceWarning, OrderMatters, WriteToAlias
 from treevmap.core.output import ChunkOutput, PerRow
 from treevmap.members.slots import Examples
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
+from treevmap.runner import History, Runner
 from treevmap.runtime.lines import warn_user
 from treevmap.streams.part import DeliverNumbered, run_part
 from treevmap.streams.windows import Window
@@ -26,12 +26,12 @@ class Grouping:
 
     def __init__(self, func: Callable[..., object], options: Options, history: History) -> None:
         self.func, self.mode = func, options.binding.mode
-        self.as_one = MappedFunction(func, options, history)
+        self.as_one = Runner(func, options, history, groups_ragged=False)
         size = 1 if options.checkpoint else _PLAIN_CHUNK
         plain = changed(
             options, {"mode": "loop", "compiles": False}, compiler=None, chunk_size=size
         )
-        self.one_by_one = MappedFunction(func, plain)
+        self.one_by_one = Runner(func, plain)
         self.draws = DrawPolicy(options.binding.randomness)
         self.loops, self.has_grouped = self.mode == "loop", False
 
@@ -62,7 +62,7 @@ class Grouping:
 
     def _run(
         self,
-        mapped: MappedFunction,
+        runner: Runner,
         window: Window,
         positions: list[int],
         left: dict[int, None],
@@ -77,12 +77,12 @@ class Grouping:
 
         numbers = [window.start + position for position in positions]
         args = [*map(Examples, zip(*map(window.row, numbers), strict=True))]
-        program = bind(self.func, args, {}, mapped.options.binding, numbers=numbers)
+        program = bind(self.func, args, {}, runner.options.binding, numbers=numbers)
         if program.is_uneven:  # they differ in a way that their signatures missed
             return
         program = dataclasses.replace(program, is_in_order=len(positions) == len(window.rows))
-        run_part(mapped, program, self.draws, deliver_chunk)
-        self.has_grouped = self.has_grouped or mapped is self.as_one
+        run_part(runner, program, self.draws, deliver_chunk)
+        self.has_grouped = self.has_grouped or runner is self.as_one
 
 
 def _are_shared(written: list[Tensor], window: Window) -> bool:

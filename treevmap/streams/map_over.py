@@ -1,12 +1,10 @@
 """One call of `map_over`: read, run, and put the outputs back in the order of the examples."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from treevmap.call import History, MappedFunction
 from treevmap.core.errors import Problem, name_examples
 from treevmap.core.output import ChunkOutput, Reduced
 from treevmap.core.rows import Rows
@@ -14,7 +12,7 @@ from treevmap.options import Options, changed
 from treevmap.pipeline.bind.row_outputs import ListReader
 from treevmap.pipeline.collect.collector import Collector, in_order
 from treevmap.pipeline.collect.progress import progress_bar
-from treevmap.pipeline.execute.compiled import Compiled, Compiler
+from treevmap.runner import History
 from treevmap.runtime.frame import in_new_frame
 from treevmap.runtime.installs import RULES
 from treevmap.streams.batches import Batches, refuse_uncollated
@@ -45,7 +43,7 @@ class _Joined:
 
     def add(self, numbers: Sequence[int], output: ChunkOutput) -> None:
         try:
-            self.collector.add(_with_numbers(output, numbers))
+            self.collector.add(output)
         except Problem as problem:
             name_examples(problem, numbers)
             raise
@@ -63,20 +61,12 @@ class _Joined:
         return ChunkOutput(Rows(0, self.count), output.spec, leaves)
 
 
-def _with_numbers(output: ChunkOutput, numbers: Sequence[int]) -> ChunkOutput:
-    """The collector adds the start of the chunk to a position, so this takes it off."""
-    if not any(isinstance(leaf, Reduced) for leaf in output.leaves):
-        return output
-    rows = Rows(-output.rows.start, len(numbers), torch.tensor(numbers, device="cpu"))
-    return ChunkOutput(output.rows, output.spec, [leaf.renumbered(rows) for leaf in output.leaves])
-
-
 def map_over_items(
     func: Callable[..., object], options: Options, iterables: Sequence[Any], batched: bool
 ) -> object:
     """The iterables are read outside any frame, since their code is not part of the map."""
     RULES.install()
-    history = History(options, functools.partial(_compiled_for, _code_of(func)))
+    history = History(options)
     is_list, label = not batched and options.reduce is None, options.progress
     result = _List() if is_list else _Joined()
     binding = {"name": "map_over", "reader": ListReader if is_list else None}
@@ -101,16 +91,4 @@ def map_over_items(
                 in_new_frame(True, grouping.run, window, deliver)
     if isinstance(result, _List):
         return result.result()
-    return MappedFunction(func, options, history).rebuild(result.output())
-
-
-def _code_of(func: Callable[..., object]) -> object:
-    while isinstance(func, functools.partial):
-        func = func.func
-    return getattr(func, "__code__", type(func))
-
-
-@functools.lru_cache(maxsize=32)
-def _compiled_for(code: object, compiler: Compiler, smallest: int) -> Compiled:
-    """`map_over` returns no function that could keep its compiled code for the next call."""
-    return Compiled(compiler, smallest)
+    return result.output().unflatten()

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
-from treevmap.call import MappedFunction
 from treevmap.core.errors import OrderMatters, WriteToAlias, name_examples, names_examples
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
+from treevmap.runner import Runner
 from treevmap.watch.draws import DrawPolicy
 
 DeliverNumbered = Callable[[Sequence[int], ChunkOutput], None]  # with the numbers of the examples
 
 
 def run_part(
-    mapped: MappedFunction,
+    runner: Runner,
     program: Program,
     draws: DrawPolicy,
     deliver: DeliverNumbered,
@@ -26,11 +26,11 @@ def run_part(
         done += output.rows.count
 
     try:
-        draws.call_between_reads(mapped.run, program, Rows(0, program.size), deliver_chunk)
+        draws.call_between_reads(runner.run, program, Rows(0, program.size), deliver_chunk)
         program.function.finish(program.size)
     except (OrderMatters, WriteToAlias):
         raise
     except Exception as error:
-        if mapped.options.binding.name == "map_over" and not names_examples(error):
+        if runner.options.binding.name == "map_over" and not names_examples(error):
             name_examples(error, numbers[done:])
         raise

@@ -1,10 +1,12 @@
 """`vmap` in auto mode: the rows of a jagged tensor or a ragged lazy stack run in groups."""
 
+import functools
 from collections.abc import Callable
 
-from treevmap.call import History
+from treevmap.auto.executor import AutoHistory
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.row_outputs import ListReader
+from treevmap.runner import History
 from treevmap.streams.grouping import Grouping, listed
 from treevmap.streams.windows import Window
 
@@ -12,20 +14,22 @@ from treevmap.streams.windows import Window
 class RaggedGroups:
     """Takes over from a loop: it gets the rows one by one, and groups them as `map_over` does."""
 
-    def __init__(self, options: Options, history: History) -> None:
-        binding = {"in_dims": 0, "out_dims": 0, "batch_size": None, "reader": ListReader}
-        binding["seed"] = None  # the examples hold their keys already
-        self.options = changed(
-            options,
-            binding,
-            chunk_size=None,
-            reduce=None,
-            checkpoint=False,
-            out=None,
-            progress=False,
-        )
-        self.history, self.has_grouped = History(self.options), False
-        self.history.auto = history.ragged
+    def __init__(self, options: Options, history: AutoHistory) -> None:
+        self.of_batch, self.auto_history, self.has_grouped = options, history, False
+
+    @functools.cached_property
+    def options(self) -> Options:
+        """Those of a group. Its examples hold the keys of their streams already."""
+        binding: dict[str, object] = {"in_dims": 0, "out_dims": 0, "batch_size": None}
+        binding |= {"reader": ListReader, "seed": None, "mode": "auto"}
+        plain = {"chunk_size": None, "reduce": None, "out": None}
+        return changed(self.of_batch, binding, **plain, checkpoint=False, progress=False)
+
+    @functools.cached_property
+    def history(self) -> History:
+        history = History(self.options)
+        history.auto = self.auto_history
+        return history
 
     def __call__(
         self, func: Callable[..., object], examples: list[list[object]], first_number: int

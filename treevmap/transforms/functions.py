@@ -469,7 +469,7 @@ def _link(run: _Vectorized, tensors: Sequence[Tensor]) -> Any:
     derivative, level = current_frame().derivative, current_level()
     is_only = derivative is not None and derivative.is_last and derivative.level == level
     if is_only and not forward_ad_is_on():  # torch would make two classes for each level
-        own = [t if level_of(t) == level else wrap_for_grad(t, derivative.level) for t in tensors]
+        own = [t if level_of(t) == level else wrap_for_grad(t, level or 0) for t in tensors]
         return for_one_level(_Node, run, *own)
     return _Node.apply(run, *tensors)  # type: ignore[no-untyped-call]
 

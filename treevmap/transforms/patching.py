@@ -7,8 +7,8 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from treevmap.api import CALL, vmap
-from treevmap.call import History, MappedFunction
 from treevmap.compat.replaceable import VMAP_IMPL
+from treevmap.runner import History, Runner
 from treevmap.runtime.installs import PATCH
 from treevmap.seeds.stream import no_draws_if
 
@@ -42,18 +42,18 @@ class Patch:
             options["randomness"] = randomness
         mapped = vmap(func, **options)
         if self._defaults and not is_compiling():
-            self._continue_history(func, vars(mapped)[CALL], chunk_size)
+            self._continue_history(func, vars(mapped)[CALL].runner, chunk_size)
         with no_draws_if(options.get("randomness", "error")):
             return mapped(*args, **kwargs)
 
-    def _continue_history(self, func: object, call: MappedFunction, chunk_size: int | None) -> None:
+    def _continue_history(self, func: object, runner: Runner, chunk_size: int | None) -> None:
         """torch maps `func` anew for each call, which would lose its sizes and compiled code."""
         if (key := (id(func), chunk_size)) not in self._histories:
             try:
                 weakref.finalize(func, self._histories.pop, key, None)
             except TypeError:
                 return
-        call.history = self._histories.setdefault(key, call.history)
+        runner.history = self._histories.setdefault(key, runner.history)
 
     def undo(self) -> None:
         PATCH.release(self)

@@ -89,7 +89,7 @@ def _with_rows(tensor: Tensor, operands: Sequence[Tensor]) -> Tensor:
 def _drawing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a `func` that may draw into a tensor of its own making, as attention's dropout does."""
     stream = current_frame().stream
-    offset = None if stream is None else stream.offset
+    offset = 0 if stream is None else stream.offset
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:

@@ -8,11 +8,12 @@ from typing import Final
 import torch
 from torch import Tensor
 
+from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import storage_key
 from treevmap.compat.tracing import DYNAMO_READS_GRAD
 from treevmap.core.errors import Problem, name_examples
 from treevmap.core.names import name_of, title_of
-from treevmap.core.output import Assignment, ChunkOutput, Stacked
+from treevmap.core.output import AllStacked, Assignment, ChunkOutput, OutputLeaf, Reduced, Stacked
 from treevmap.core.program import Complete, InGroups, Program, Watch
 from treevmap.core.rows import Rows
 from treevmap.core.spec import FIRST_LEAF, Leaf
@@ -107,6 +108,9 @@ def bind(
     is_uneven = is_irregular or (
         whole is None and any(slot.is_uneven() for slot in arguments.slots)
     )
+    stacking_common = None
+    if whole is None and any(type(slot) is Common for slot in arguments.slots):
+        stacking_common = functools.partial(bind, func, args, kwargs, binding, keeps_common=False)
     return Program(
         function=function,
         sources=sources,
@@ -118,8 +122,7 @@ def bind(
         has_uneven_gradients=whole is None and any(map(differs_in_gradients, leaves)),
         is_lazy=reader.is_lazy,
         checks_values=not is_strict and not is_traced,
-        has_common=whole is None and any(type(slot) is Common for slot in arguments.slots),
-        numbers=numbers,
+        stacking_common=stacking_common,
         shared_members=frozenset()
         if whole is not None or is_traced
         else _shared_members(arguments, leaves),
@@ -212,7 +215,23 @@ class BoundFunction:
         spec, found = reader.read(value, binding.out_dims)
         if members is not None:
             assignments = [*assignments, *self._assigned(members, level, rows)]
-        return ChunkOutput(rows, spec, found, assignments)
+        return ChunkOutput(rows, spec, self._numbered(found, rows), assignments)
+
+    def _numbered(self, leaves: Sequence[OutputLeaf], rows: Rows) -> Sequence[OutputLeaf]:
+        """A reduction such as argmax gets the numbers of its examples in place of their rows."""
+        if type(leaves) is AllStacked or not any(isinstance(leaf, Reduced) for leaf in leaves):
+            return leaves
+        if self.numbers is not None:
+            with raw_access():
+                rows = Rows(0, rows.count, torch.tensor(self.numbers_of(rows), device="cpu"))
+        return [leaf.renumbered(rows) for leaf in leaves]
+
+    def numbers_of(self, rows: Rows) -> Sequence[int]:
+        numbers, positions = self.numbers, rows.positions()
+        return positions if numbers is None else [numbers[position] for position in positions]
+
+    def is_part_of_stream(self) -> bool:
+        return self.numbers is not None
 
     def _assigned(
         self, members: MemberExamples, level: Level | None, rows: Rows
@@ -280,7 +299,8 @@ class BoundFunction:
             if alike and len(alike) == row - rows.start:
                 collector.add(_stacked(alike, rows.start))
             reader = reader_class(arguments, members, None, self.binding.keeps_rows)
-            collector.add(ChunkOutput(Rows(row, 1), *reader.read(value, dims)))
+            spec, found = reader.read(value, dims)
+            collector.add(ChunkOutput(Rows(row, 1), spec, self._numbered(found, Rows(row, 1))))
         output = _stacked(alike, rows.start) if len(alike) == rows.count else collector.output()
         return ChunkOutput(rows, output.spec, output.leaves, assignments)
 

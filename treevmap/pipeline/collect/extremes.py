@@ -1,6 +1,6 @@
 """The reductions that tell which examples have the largest or the smallest values.
 
-A state holds values and the positions of their examples, which count from the first of its rows.
+A state holds values and the numbers of their examples.
 """
 
 from typing import Any, ClassVar, Self

@@ -94,14 +94,12 @@ class Gather(Sink):
 
 
 class Fold(Sink):
-    __slots__ = ("start", "state")
+    __slots__ = ("state",)
 
-    def __init__(self, start: int) -> None:
-        self.start = start
+    def __init__(self) -> None:
         self.state: Reduced | None = None
 
     def add(self, rows: Rows, leaf: OutputLeaf) -> None:
-        leaf = leaf.renumbered(Rows(rows.start - self.start, rows.count, rows.picked))
         if self.state is None:
             assert isinstance(leaf, Reduced)
             self.state = leaf.settled()
@@ -154,7 +152,7 @@ def sink_for(leaf: OutputLeaf, rows: Rows, frees_chunks: bool) -> Sink:
     if isinstance(leaf, PerRow):
         return RowList(leaf)
     if not isinstance(leaf, Stacked):
-        return Fold(rows.start)
+        return Fold()
     tensor, dim = leaf.tensor, leaf.dim
     is_plain = has_values(tensor) and tensor.layout is torch.strided and not requires_grad(tensor)
     # On a batch of another size, a trace of copies into one buffer would leave memory unset.

@@ -64,7 +64,7 @@ def blame(error: Exception, program: Program, chunk: Chunk) -> None:
     # An outer map first finds its own example, and then runs this one again for that alone.
     if frame.level is not None and frame.level.size > 1:
         return
-    if program.numbers is None and is_unconditional(error):
+    if not program.function.is_part_of_stream() and is_unconditional(error):
         return
     if len(numbers) == 1:
         name_examples(error, numbers)
@@ -132,7 +132,7 @@ class _Search:
     def __init__(self, program: Program, chunk: Chunk) -> None:
         self.program, self.chunk = program, chunk
         # `map_over` promises a number, so it repeats side effects to find that.
-        self.is_careful = program.numbers is None
+        self.is_careful = not program.function.is_part_of_stream()
         self.ops_left = _MOST_OPS if self.is_careful else math.inf
 
     def result(self) -> _Failure | None:
