@@ -45,7 +45,7 @@ class History:
         size = options.chunk_size
         # Backward needs the recomputed chunk and its gradients at once.
         self.sizer = Sizer(size, 2 if options.checkpoint else 1) if type(size) is Budget else None
-        self.compile = CompileHistory(options) if options.compiler else None
+        self.compile = CompileHistory(options.compiler, size) if options.compiler else None
         self.auto = AutoHistory()
         self.ragged = AutoHistory()  # of the groups that examples of different shapes run in
         self.fingerprint: object = None  # of the function's code

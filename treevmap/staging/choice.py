@@ -6,16 +6,15 @@ from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.options import Options
 from treevmap.pipeline.execute.checkpoint import Checkpointed
-from treevmap.pipeline.execute.compiled import Compiled, NotForDynamo, can_run_compiled
+from treevmap.pipeline.execute.compiled import Compiled, Compiler, NotForDynamo, can_run_compiled
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.staging.executor import Staged
 
 
 class CompileHistory:
-    def __init__(self, options: Options) -> None:
-        assert options.compiler is not None
+    def __init__(self, compiler: Compiler, chunk_size: object) -> None:
         # Dynamo compiles again for sizes 0 and 1, which is not worth it for one leftover row.
-        self.compiled = Compiled(options.compiler, 1 if options.chunk_size == 1 else 2)
+        self.compiled = Compiled(compiler, 1 if chunk_size == 1 else 2)
         self.warned: set[str] = set()  # the user's lines
 
 
