@@ -1,5 +1,6 @@
 """One call of `map_over`: read, run, and put the outputs back in the order of the examples."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
