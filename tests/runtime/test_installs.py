@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import subprocess
 import sys
 from inspect import getattr_static
@@ -19,6 +20,7 @@ from treevmap.runtime import installs
 
 pytestmark = host_only
 ONES = torch.ones(2, 2, device="cpu")
+ROWS = {name: row for name, row in vars(installs).items() if type(row) is installs.Install}
 
 
 def rules_are_on():
@@ -32,9 +34,9 @@ def rules_are_on():
 
 def test_the_docs_show_the_table():
     page = (Path(treevmap.__file__).parent.parent / "docs/architecture.md").read_text()
-    rows = [f"| {row.what} | {row.when} | {row.why} |" for row in installs.TABLE]
-    assert [row for row in rows if row not in page] == []
-    assert len(rows) == sum(type(value) is installs.Install for value in vars(installs).values())
+    section = page.partition("## What treevmap installs in torch")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE) == [*ROWS]
+    assert (*ROWS.values(),) == installs.TABLE
 
 
 def test_only_the_table_registers_kernels():
@@ -48,7 +50,7 @@ def test_importing_installs_nothing():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("row", installs.TABLE, ids=lambda row: row.why[:20])
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_installing_and_removing_can_be_repeated(row):
     def state():
         ops = (
