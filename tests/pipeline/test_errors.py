@@ -24,7 +24,7 @@ def step(state, action=None):
     return state
 
 
-def test_size_error_groups_paths_and_gives_dims_that_work():
+def test_size_error_groups_paths_by_size():
     state = State(torch.zeros(8, 3), torch.zeros(3))
     with pytest.raises(ValueError) as error:
         vmap(step)(state, torch.zeros(8))
@@ -32,7 +32,7 @@ def test_size_error_groups_paths_and_gives_dims_that_work():
         "vmap(step): the mapped sizes differ.",
         "  8: state.pos (dim 0), action (dim 0)",
         "  3: state.gravity (dim 0)",
-        "To share the odd ones between examples: in_dims=({'gravity': None, ...: 0}, 0)",
+        "Make them agree, or give None in in_dims to what all examples share.",
     ]
     assert vmap(step, ({"gravity": None, ...: 0}, 0))(state, torch.zeros(8)).gravity.shape == (8, 3)
 

@@ -1,7 +1,5 @@
 import collections
-import contextlib
 import dataclasses
-import functools
 import logging
 import math
 
@@ -15,7 +13,7 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch.func import grad, jacfwd
 from torch.testing import assert_close
 
-from treevmap import LoopDifferenceWarning, map_over, vmap
+from treevmap import map_over, vmap
 
 TORCH = {
     "sum": torch.sum,
@@ -125,7 +123,6 @@ PYTHON = {
 
 @pytest.mark.parametrize("mode", ["auto", "loop"])
 @pytest.mark.parametrize("name", PYTHON)
-@pytest.mark.filterwarnings("ignore:.*half.*for every example")
 def test_python_numbers_are_reduced(name, mode, chunk_size):
     def func(label):
         return {"n": 1, "right": int(label == 0), "half": 0.5, "wrong": bool(label != 0)}
@@ -138,7 +135,6 @@ def test_python_numbers_are_reduced(name, mode, chunk_size):
         assert value == pytest.approx(want) and type(value) is type(want)
 
 
-@pytest.mark.filterwarnings("ignore:.*for every example")
 def test_which_numbers_are_reduced(chunk_size, mode):
     @dataclasses.dataclass
     class Tally:
@@ -179,34 +175,13 @@ def test_the_mean_of_large_ints_and_numpy_bools():
     assert vmap(lambda r: r.cpu().numpy().sum() > 0, reduce="sum", mode="loop")(torch.ones(4)) == 4
 
 
-def test_a_blanket_reduce_warns_once_of_a_constant(mode, chunk_size):
+def test_a_constant_is_reduced_like_any_number(mode, chunk_size):
     def func(r):
-        return {"loss": r, "n": 1, "none": 0, "settings": {"lr": 0.5}}
+        return {"n": 1, "settings": {"lr": 0.5}}
 
-    mapped = vmap(func, reduce="sum", mode=mode, chunk_size=chunk_size)
-    with pytest.warns(LoopDifferenceWarning, match=r"\['lr'\] is 0.5 .* into 2.0") as caught:
-        assert (
-            mapped(torch.ones(4))["settings"]["lr"] == mapped(torch.ones(4))["settings"]["lr"] == 2
-        )
-    assert len(caught) == 1 and caught[0].filename == __file__
-
-
-@pytest.mark.parametrize(
-    ("reduce", "warns"),
-    [
-        ({"a": ("sum", "sum"), "b": "sum"}, False),
-        ({"a": "sum", "b": "sum"}, True),
-        ({"a": ("sum", None), ...: "sum"}, True),
-        ("mean", False),
-        ("max", False),
-        ("logsumexp", True),
-    ],
-)
-def test_naming_a_constant_silences_the_warning(reduce, warns):
-    calls = (vmap(lambda r: {"a": (r, 2), "b": 3}, reduce=reduce),)
-    for call in (*calls, functools.partial(map_over, calls[0].__wrapped__, reduce=reduce)):
-        with pytest.warns(LoopDifferenceWarning) if warns else contextlib.nullcontext():
-            assert call(torch.ones(4))["b"] >= 3
+    options = {"reduce": "sum", "mode": mode, "chunk_size": chunk_size}
+    for got in (vmap(func, **options)(torch.ones(4)), map_over(func, torch.ones(4), **options)):
+        assert got == {"n": 4, "settings": {"lr": 2.0}}
 
 
 @may_loop

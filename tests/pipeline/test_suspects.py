@@ -40,8 +40,6 @@ def test_a_cached_shape():
     x = torch.ones(5, 3)
     with pytest.warns(LoopDifferenceWarning, match=r"f\.memo\['shape'\].*whole batch.*register"):
         vmap(lambda f: f.values)(Field(x, x.shape))
-    with pytest.warns(LoopDifferenceWarning, match=r"output\.memo\['shape'\].*one example"):
-        vmap(lambda r: Field(r, r.shape))(x)
     vmap(lambda f: f.values)(Field(x, x.shape[1:]))
 
 

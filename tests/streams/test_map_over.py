@@ -464,6 +464,14 @@ def test_vmap_points_to_map_over(examples):
     assert len(str(raised.value)) < 500
 
 
+def test_a_dataset_can_be_shared_mapped_by_field_or_be_an_example():
+    x = torch.randn(4, 2)
+    dataset = TensorDataset(x)
+    assert_close(vmap(lambda r, d: r + d[0][0], (0, None))(x, dataset), x + x[0])
+    assert_close(vmap(lambda d: d.tensors[0], ({"tensors": 0},))(dataset), x)
+    assert_close(map_over(lambda d: d[1][0], [dataset, TensorDataset(-x)])[1], -x[1])
+
+
 # ---------------------------------------------------------------- ragged batches in vmap
 
 

@@ -13,12 +13,12 @@ from treevmap.core.names import argument_name
 from treevmap.core.spec import TreeSpec
 from treevmap.members.merging import Merger
 from treevmap.members.slots import Examples, Stack
-from treevmap.pipeline.bind.not_batches import refuse_loader, without_item_access
+from treevmap.pipeline.bind.not_batches import refuse_dataset
 from treevmap.pipeline.bind.reader import Reader
 from treevmap.tree.dims import Dims
 from treevmap.tree.flatten import Plan
 from treevmap.tree.search import captured_by
-from treevmap.tree.spec import Constant, CopiedForEachRun, accessor
+from treevmap.tree.spec import Constant, CopiedForEachRun, Passed, accessor
 
 
 class InputReader(Reader):
@@ -32,7 +32,8 @@ class InputReader(Reader):
 
     def __init__(self, portable: bool, merges: bool, keeps_common: bool = False) -> None:
         self.leaves, self.dims, self.ancestors, self.portable = [], [], [], portable
-        self.merges, self.keeps_common, self.passed, self.is_lazy = merges, keeps_common, [], False
+        self.merges, self.keeps_common, self.is_lazy = merges, keeps_common, False
+        self.passed: list[object] = []  # the values that had a dim, but no tensor to apply it to
         self.merger: Merger | None = None
         self.stacks: list[Stack] = []
         self.shared: list[object] = []
@@ -75,6 +76,10 @@ class InputReader(Reader):
                 path=path,
             )
 
+    def constant(self, value: object, dim: Dims) -> TreeSpec:
+        self.passed.append(value)
+        return Passed(value)
+
     def opaque(self, value: object, dim: Dims) -> TreeSpec:
         owners = [owner for owner in self.ancestors if _is_rebuilt_by_field(owner)]
         if any(held is owner for held in captured_by(value) for owner in owners):
@@ -86,10 +91,9 @@ class InputReader(Reader):
         return super().opaque(value, dim)
 
     def node(self, value: object, container: Container, dim: Dims) -> TreeSpec:
-        if not container.inferred or self.portable:
-            return Reader.node(self, value, container, dim)
-        refuse_loader(value)
-        return without_item_access(Reader.node(self, value, container, dim))
+        if container.inferred and not self.portable:
+            refuse_dataset(value, dim)
+        return Reader.node(self, value, container, dim)
 
     def unmapped(self, value: object) -> TreeSpec:
         container = container_for(type(value))

@@ -1,16 +1,12 @@
 """Arguments that hold examples one by one. They are for `map_over`, and `vmap` says so."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from torch.utils.data import DataLoader, Dataset
 
 from treevmap.core.errors import Problem
-from treevmap.core.spec import TreeSpec
-from treevmap.runtime.frame import is_in_call
+from treevmap.tree.dims import Dims
 from treevmap.tree.search import holds_data
-from treevmap.tree.spec import Node
 
 
 def advice_for(value: object) -> str | None:
@@ -30,38 +26,10 @@ def advise(problem: Problem, arguments: Sequence[object]) -> None:
         problem.text += ("\n" if "\n" in problem.text else " ") + advice
 
 
-def refuse_loader(value: object) -> None:
-    if isinstance(value, DataLoader):
+def refuse_dataset(value: object, dim: Dims) -> None:
+    """Mapped like any other object, `dataset[i]` would silently index within one example.
+
+    A Dataset whose fields `dim` names one by one is meant to be mapped that way.
+    """
+    if isinstance(value, DataLoader) or (isinstance(value, Dataset) and type(dim) is int):
         raise Problem(f"is a {type(value).__name__}, which is no batch. {advice_for(value)}")
-
-
-def without_item_access(spec: TreeSpec) -> TreeSpec:
-    """A Dataset maps field by field. Indexing its example would then index within that example."""
-    if type(spec) is not Node or not issubclass(spec.cls, Dataset):
-        return spec
-    return _GuardedDataset(spec.container, spec.cls, spec.meta, spec.keys, spec.parts, spec.dim)
-
-
-class _GuardedDataset(Node):
-    __slots__ = ()
-
-    def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
-        dataset = super().unflatten(leaves, size)
-        if is_in_call():
-            object.__setattr__(dataset, "__class__", _guarded(self.cls))
-        return dataset
-
-
-@functools.lru_cache(maxsize=64)
-def _guarded(cls: Any) -> type:
-    def guard(method: Callable[..., object]) -> Callable[..., object]:
-        def guarded(self: object, *args: object) -> object:
-            if is_in_call():
-                raise Problem(f"a {cls.__name__} is no batch. {advice_for(self)}")
-            return method(self, *args)
-
-        return guarded
-
-    names = [name for name in ("__getitem__", "__iter__") if hasattr(cls, name)]
-    methods = {name: guard(getattr(cls, name)) for name in names}
-    return type(cls)(cls.__name__, (cls,), {"__slots__": (), **methods})  # type: ignore[no-any-return]

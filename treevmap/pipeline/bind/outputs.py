@@ -20,7 +20,6 @@ from treevmap.members.slots import is_stateful
 from treevmap.members.unsplit import Unsplit, UnsplitReader
 from treevmap.pipeline.bind.arguments import Arguments
 from treevmap.pipeline.bind.reader import Reader
-from treevmap.pipeline.bind.suspects import warn_of_output
 from treevmap.pipeline.collect.names import is_topk, reduced
 from treevmap.pipeline.collect.numbers import ReducedNumber, is_number, reduced_number
 from treevmap.rules.factored.tensor import as_dense
@@ -52,7 +51,6 @@ class OutputReader(Reader):
         portable: bool = False,
     ) -> None:
         self.leaves, self.dims, self.ancestors, self.portable = [], [], [], portable
-        self.passed = []
         self.arguments, self.members, self.level, self.keeps_rows = (
             arguments,
             members,
@@ -63,8 +61,6 @@ class OutputReader(Reader):
     def read(self, value: object, dims: Dims) -> tuple[TreeSpec, Sequence[OutputLeaf]]:
         dims = dims if type(dims) is int else without_lone_tuple(dims, value)
         spec = self.tree(value, dims, self.root)
-        if self.passed and self.arguments and not self.portable:
-            warn_of_output(self.arguments.func, spec, self.leaves, self.passed)
         if self.level is not None and None not in self.dims:
             tensors, places = self.level.unwrap_all(self.leaves)
             if [*places] == self.dims and {*map(type, tensors)} == {Tensor}:  # all is in place

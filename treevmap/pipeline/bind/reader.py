@@ -12,12 +12,10 @@ from treevmap.tree.spec import Passed
 
 
 class Reader(Flattener):
-    passed: list[object]  # the values that had a dim, but no tensor to apply it to
     adds_dim = False  # whether the dims count a dim that the values lack
     remedy = ""  # for a value that cannot be mapped
 
     def constant(self, value: object, dim: Dims) -> TreeSpec:
-        self.passed.append(value)
         return Passed(value)
 
     def opaque(self, value: object, dim: Dims) -> TreeSpec:

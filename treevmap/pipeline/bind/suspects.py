@@ -1,20 +1,15 @@
-"""Warns of non-tensor values that the map probably treats in another way than the user means."""
+"""Warns of non-tensor inputs that seem to belong to the batch, but are not mapped."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
-from treevmap.containers.protocol import by_key
 from treevmap.containers.registry import ATOMS
 from treevmap.core.errors import LoopDifferenceWarning
 from treevmap.core.names import title_of
-from treevmap.core.output import ChunkOutput
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.pipeline.bind.arguments import Arguments
-from treevmap.pipeline.collect.numbers import ReducedNumber
 from treevmap.runtime.lines import warn_user
-from treevmap.tree.dims import open_dims
 from treevmap.tree.search import reachable
 from treevmap.tree.spec import Nest, Node, Passed
 
@@ -45,52 +40,6 @@ def warn_of_inputs(
             if any(shape[dim : dim + 1] == (size,) for dim in used):
                 text = f"holds {shape}, the shape of the whole batch, which is stale in an example."
                 warn_user(LoopDifferenceWarning(f"{title}: {place} {text} {_REGISTER}"))
-
-
-def warn_of_output(
-    func: Callable[..., object], root: TreeSpec, leaves: list[object], passed: list[object]
-) -> None:
-    """Warn of an example's shape that is stored in the output. `leaves` lack the batch dim."""
-    if not any(map(_may_hold_shape, passed)):
-        return
-    title = title_of(func)
-    for path, spec in root.walk("output"):
-        held = [leaves[index] for index in _leaves_of_object(spec)]
-        shapes = {tensor.shape for tensor in held if isinstance(tensor, Tensor) and tensor.dim()}
-        for place, shape in _shapes_in(spec, path) if shapes else ():
-            if shape in shapes:
-                text = f"holds {shape}, the shape of one example, which is stale in the result."
-                warn_user(LoopDifferenceWarning(f"{title}: {place} {text} {_REGISTER}"))
-
-
-def warn_of_reduced_constants(
-    output: ChunkOutput, reduce: object, title: str, warned: set[str]
-) -> None:
-    """A learning rate among the outputs is summed like a loss, unless `reduce` says otherwise."""
-    for index, leaf in enumerate(output.leaves):
-        if type(leaf) is not ReducedNumber or not leaf.kind.grows or leaf.constant in (None, 0, 1):
-            continue
-        path, result = output.spec.path_of(index, "output"), leaf.result(output.rows)
-        is_changed = result != leaf.constant and result == result
-        if is_changed and path not in warned and index not in _named_leaves(output.spec, reduce):
-            warned.add(path)
-            text = (
-                f"is {leaf.constant!r} for every example, and reduce={leaf.kind.name!r} turns it "
-                f"into {result!r}. To pass it through, give it None in reduce. To reduce it "
-                "without this warning, name it there."
-            )
-            warn_user(LoopDifferenceWarning(f"{title}: {path} {text}"))
-
-
-def _named_leaves(spec: TreeSpec, reduce: object) -> Iterator[int]:
-    """The leaves that have an entry of their own in `reduce`."""
-    if type(spec) is Leaf:
-        yield spec.index
-    entries = open_dims(reduce)
-    for position, (key, child) in enumerate(spec.children() if entries else ()):
-        named = {str(k): v for k, v in by_key(entries or ()).items()}
-        entry = named.get(str(key if isinstance(entries, dict) else position))
-        yield from () if entry is None else _named_leaves(child, entry)
 
 
 def _may_hold_shape(value: object) -> bool:
