@@ -352,11 +352,14 @@ def out():
     assert_close(targets["c"], x)
     for target, text in (
         (torch.empty(4, 2 + (dist.get_rank() == 1)), "out has shape"),
-        ([x], "structure of the result"),
-        (x.clone().requires_grad_(), "would lose gradients"),
+        ([x], "must have the structure"),
     ):
         with pytest.raises(ValueError, match=text):
             vmap(identity, out=target)(placed(x, 0))
+    with pytest.raises(RuntimeError, match="out requires grad"):
+        vmap(identity, out=x.clone().requires_grad_())(placed(x, 0))
+    with pytest.raises(RuntimeError, match="would lose gradients"):
+        vmap(identity, out=x.clone())(placed(x, 0).requires_grad_())
     with pytest.raises(ValueError, match=r"out\[1\] overlaps out\[0\]"):
         vmap(lambda r: (r, -r), out=(targets["a"],) * 2)(placed(x, 0))
 

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 import tqdm.auto
@@ -5,7 +7,7 @@ from support import identity
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from treevmap import LoopDifferenceWarning, vmap
+from treevmap import LoopDifferenceWarning, topk, vmap
 
 
 def test_writes_into_the_callers_tensors(chunk_size, mode):
@@ -38,7 +40,7 @@ def test_memmap_to_memmap(tmp_path):
         (torch.zeros(4, 3).double(), "dtype torch.float64"),
         (torch.zeros(3).expand(4, 3), "share memory"),
         (torch.zeros(6).as_strided((4, 3), (1, 1)), "share memory"),
-        (None, r"out\['b'\] holds nothing"),
+        (None, r"out\['b'\] holds None"),
         ([torch.zeros(4, 3)], "structure"),
         ("a", r"overlaps out\['a'\]"),
     ],
@@ -114,3 +116,57 @@ def test_a_number_in_out_is_left_with_a_warning(chunk_size, mode):
     assert out == {"n": 1, "x": 5}
     with pytest.raises(ValueError, match="a tensor for each number"):
         vmap(lambda r: {"n": 2, "x": r}, reduce="sum", out=out, **options)(torch.ones(5))
+
+
+@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("mode", ["strict", "loop"])  # auto mode would loop over the shuffling
+def test_random_outputs_reach_their_keys(seed, mode):
+    rng, x, w = random.Random(seed), torch.randn(5, 2), torch.randn(3)
+    # What an example returns, its out_dims, its reduce, and what a loop gives.
+    kinds = [
+        (lambda r: r * 2, 0, None, x * 2),
+        (lambda r: r, 1, None, x.T),
+        (lambda r: r, 0, "sum", x.sum(0)),
+        (lambda r: r, 0, topk(2), tuple(x.topk(2, 0))),
+        (lambda r: 3, 0, "sum", torch.tensor(15)),
+        (lambda r: [w, "m"], None, None, [w, "m"]),
+        (lambda r: None, 0, None, None),
+    ]
+
+    def draw(depth):
+        if not depth or rng.random() < 0.3:
+            return rng.choice(kinds)
+        return {key: draw(depth - 1) for key in "abc"}
+
+    def shuffled(tree, pick):
+        if type(tree) is tuple:
+            return pick(tree)
+        return {key: shuffled(tree[key], pick) for key in rng.sample([*tree], 3)}
+
+    def emptied(value):
+        if type(value) in (tuple, list):
+            parts = [*map(emptied, value)]
+            return parts if type(value) is list else torch.return_types.topk(parts)
+        return torch.zeros(value.shape, dtype=value.dtype) if torch.is_tensor(value) else value
+
+    tree = {key: draw(2) for key in "abc"}
+    out = shuffled(tree, lambda kind: emptied(kind[3]))
+    vmap(
+        lambda r: shuffled(tree, lambda kind: kind[0](r)),
+        out_dims=shuffled(tree, lambda kind: kind[1]),
+        reduce=shuffled(tree, lambda kind: kind[2]),
+        out=out,
+        chunk_size=rng.choice([None, 2, 3]),
+        mode=mode,
+    )(x)
+
+    def check(got, want):
+        if type(want) is dict:
+            for key in want:
+                check(got[key], want[key])
+        elif type(got) is list:
+            assert got[0].equal(w) and got[1] == "m"
+        else:
+            assert_close(got, want[3])
+
+    check(out, tree)

@@ -115,7 +115,7 @@ def test_in_a_tree_and_into_out():
     reduce = {"a": topk(4), "b": "var"}
     vmap(lambda v: {"a": v, "b": v}, reduce=reduce, chunk_size=2, out=out)(x)
     assert_close(out, {"a": x.topk(4), "b": x.var()})
-    with pytest.raises(ValueError, match="topk of two tensors"):
+    with pytest.raises(ValueError, match="holds a tensor, but the function returns a topk there"):
         vmap(identity, reduce=topk(2), out=torch.empty(2))(x)
 
 

@@ -13,6 +13,12 @@ def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "placements")
 
 
+def local_part(tensor: Any) -> Tensor:
+    """What this rank holds of a DTensor. Any other tensor as it is."""
+    part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return part
+
+
 def is_sharded_along(tensor: Tensor, dim: int) -> bool:
     """If so, a slice along `dim` is a gathered copy, and a write to it is lost."""
     # `is_shard` denies the strided shards that a view or FSDP makes, but they have a dim too.

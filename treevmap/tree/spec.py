@@ -130,7 +130,8 @@ class Node(TreeSpec):
         return specs_of(self.parts)[0] if is_label else self
 
     def describe(self) -> str:
-        return f"a {self.cls.__name__}" + ("" if self.meta is None else f" with {self.meta!r}")
+        has_meta = self.meta is not None and self.meta is not self.cls
+        return f"a {self.cls.__name__}" + (f" with {self.meta!r}" if has_meta else "")
 
 
 class Gappy(Node):
