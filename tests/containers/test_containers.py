@@ -359,6 +359,24 @@ def test_weak_references_follow_the_rebuilt_parent(refer, chunk_size, mode):
     assert_close(got.store.x, x * 2)
 
 
+class Owner(torch.nn.Module):
+    def __init__(self, refer):
+        super().__init__()
+        self.head = torch.nn.Linear(2, 2)
+        vars(self.head)["owner"], self.scale = refer(self), torch.nn.Parameter(torch.randn(2))
+
+    def forward(self, x):
+        owner = self.head.owner
+        return self.head(x) * (owner() if type(owner) is weakref.ref else owner).scale
+
+
+@pytest.mark.parametrize("refer", [weakref.ref, weakref.proxy])
+def test_weak_references_follow_the_example_of_a_member(refer, chunk_size, mode):
+    members, x = torch.nn.ModuleList(Owner(refer) for _ in range(5)), torch.randn(2)
+    got = vmap(lambda member: member(x), chunk_size=chunk_size, mode=mode)(members)
+    assert_close(got, torch.stack([member(x) for member in members]))
+
+
 @needs_torchscript
 def test_torch_geometric_data(chunk_size, mode):
     from torch_geometric.data import Data

@@ -9,12 +9,12 @@ from torch.compiler import is_compiling
 from treevmap.compat.containers import mark_parameters
 from treevmap.compat.tensors import version
 from treevmap.containers.modules import SCRIPT, stands_for
-from treevmap.containers.plain import Attribute, blank, take_over
+from treevmap.containers.plain import Attribute
 from treevmap.containers.protocol import by_key
 from treevmap.containers.standins import StandIn, TensorStandIn, origin_of
 from treevmap.core.errors import PerExampleValueError, Problem
 from treevmap.core.spec import TreeSpec
-from treevmap.members.slots import Blank, Common, Slot, Stack, Stateful, Varying
+from treevmap.members.slots import Common, Slot, Stack, Stateful, Varying
 from treevmap.members.source import WRITE_TO_COMMON
 from treevmap.tree.equality import same
 from treevmap.watch.writes import WriteTracker, countable
@@ -79,8 +79,6 @@ class MemberExamples:
             return (TensorStandIn if slot.is_entry() else StandIn)(slot.members, self.refusals)
         if isinstance(slot, Common):
             return self._guarded(slot)
-        if isinstance(slot, Blank):
-            return blank(type(slot.members[0]))
         if isinstance(slot, Stack) and slot.problem is not None:
             path = self.arguments.path_of(slot) + slot.problem.path
             raise Problem(slot.problem.text, path=path)
@@ -88,8 +86,6 @@ class MemberExamples:
 
     def _watched(self, slot: Stateful) -> object:
         example = slot.example.unflatten(self.leaves)
-        if slot.blank is not None:
-            example = take_over(self.leaves[slot.blank.index], example)
         stands_for(example, slot.members[0])
         if isinstance(example, nn.Module) and not is_compiling():
             mark_parameters(example)

@@ -4,7 +4,6 @@ Stacks are lazy tensordicts, ModuleLists, ensembles that were stacked ahead, and
 """
 
 import operator
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from types import NoneType
 from typing import Any, TypeVar
@@ -24,20 +23,10 @@ from treevmap.containers.standins import ABSENT
 from treevmap.containers.subclasses import SUBCLASS
 from treevmap.core.errors import Problem, shorten
 from treevmap.core.spec import Leaf, TreeSpec
-from treevmap.members.slots import (
-    NOTHING,
-    Blank,
-    Common,
-    Slot,
-    Stack,
-    Stateful,
-    Varying,
-    WeakLink,
-    is_stateful,
-)
+from treevmap.members.slots import NOTHING, Common, Slot, Stack, Stateful, Varying, is_stateful
 from treevmap.members.source import Members
 from treevmap.tree.equality import same
-from treevmap.tree.parents import WEAK, refers_to
+from treevmap.tree.parents import WEAK, BackReference, Blank, Parent, refers_to
 from treevmap.tree.search import holds_data, is_tensor
 from treevmap.tree.spec import Constant, Node, accessor
 
@@ -65,7 +54,8 @@ class Merger:
     def stack(self, container: Container | None, members: Sequence[object], merges: bool) -> Stack:
         self.is_stateful = container is None or is_stateful(members[0])
         example: TreeSpec = NOTHING
-        found, self.ancestors, self.is_listed = None, [], container is None
+        found, self.is_listed = None, container is None
+        self.ancestors, self.blanks = [], {}
         is_column = self.is_listed and isinstance(members[0], (str, bytes, NoneType))
         try:
             example = self._merge(members, may_differ=is_column) if merges else example
@@ -144,13 +134,11 @@ class Merger:
             )
         return self.add_leaf(values[0] if is_stacked else Members(values), 0)
 
-    def _link(self, refs: Sequence[object]) -> WeakLink | None:
+    def _link(self, refs: Sequence[object]) -> BackReference | None:
         for depth, parents in enumerate(self.ancestors if self.is_stateful else ()):
             if all(map(refers_to, refs, parents)):
-                blank = self.blanks.get(depth) or self.add(Blank(parents))
-                return WeakLink(
-                    self.blanks.setdefault(depth, blank), type(refs[0]) is not weakref.ref
-                )
+                blank = self.blanks.setdefault(depth, Blank(type(parents[0]), depth))
+                return BackReference(blank, refs[0])
         return None
 
     def _node(
@@ -173,10 +161,12 @@ class Merger:
             raise problem.inside(accessor(cls, keys[len(parts)])) from None
         self.ancestors.pop()
         node = Node(container, cls, meta, keys if is_keyed else None, parts)
+        if (blank := self.blanks.pop(len(self.ancestors), None)) is not None:
+            node = Parent(node, blank)
         if not self.is_stateful or issubclass(cls, Tensor):
             return node
-        blank, is_common = self.blanks.pop(len(self.ancestors), None), self._is_common(values)
-        stateful = self.add(Stateful(values, node, blank, is_common), is_common)
+        is_common = self._is_common(values)
+        stateful = self.add(Stateful(values, node, is_common), is_common)
         return self.ties.setdefault(tuple(map(id, values)), stateful)
 
 

@@ -4,7 +4,6 @@ A run builds the slots' values before the rest of the example. They follow the r
 reverse, so that slot k is at index -1 - k whatever the number of leaves.
 """
 
-import weakref
 from collections.abc import Iterator, Sequence
 
 from treevmap.containers.protocol import Container, register
@@ -59,34 +58,15 @@ class Common(Slot):
         return self.members[0]
 
 
-class Blank(Slot):
-    """An object that has to exist before its children, which refer to it weakly."""
-
-    __slots__ = ()
-
-
-class WeakLink(TreeSpec):
-    __slots__ = ("blank", "is_proxy")
-
-    def __init__(self, blank: Blank, is_proxy: bool) -> None:
-        self.blank, self.is_proxy = blank, is_proxy
-
-    def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
-        parent = leaves[self.blank.index]
-        return weakref.proxy(parent) if self.is_proxy else weakref.ref(parent)
-
-
 class Stateful(Slot):
     """An object whose example is watched, because assignments to it must reach the members."""
 
-    __slots__ = ("assigned", "blank", "is_common")
+    __slots__ = ("assigned", "is_common")
     example: Node
 
-    def __init__(
-        self, members: Sequence[object], example: Node, blank: Blank | None, is_common: bool
-    ) -> None:
+    def __init__(self, members: Sequence[object], example: Node, is_common: bool) -> None:
         super().__init__(members, example)
-        self.blank, self.is_common = blank, is_common
+        self.is_common = is_common
         self.assigned: dict[object, dict[int, object]] = {}  # if stacked: by key, then by row
 
     def in_row(self, row: int) -> object:

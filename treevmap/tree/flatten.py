@@ -15,7 +15,7 @@ from treevmap.containers.standins import StandIn
 from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF, Leaf, TreeSpec
 from treevmap.tree.dims import LEAF_DIMS, Dims, OutDims, match
-from treevmap.tree.parents import WEAK, BackReference, Parent, refers_to
+from treevmap.tree.parents import WEAK, BackReference, Blank, Parent, refers_to
 from treevmap.tree.search import holds_data, reachable, way_to_data
 from treevmap.tree.spec import Constant, Nest, Node, accessor
 
@@ -50,7 +50,7 @@ class Flattener:
     which one of optree's cannot.
     """
 
-    parents: Collection[int] = ()  # the depths of the ancestors that something within refers to
+    blanks: dict[int, Blank] | None = None  # by depth, of the ancestors that are referred to weakly
     option = "dims"  # what errors call the dims
     is_leaf: Callable[[object], bool] | None = None
     opens_records = False
@@ -108,8 +108,9 @@ class Flattener:
         if issubclass(cls, Tensor):
             return self.leaf(value, dim)
         if cls in WEAK and (depth := self._parent_of(value)) is not None:
-            self.parents = {*self.parents, depth}
-            return BackReference(depth, is_proxy=cls is not weakref.ref)
+            self.blanks = self.blanks or {}
+            blank = self.blanks.setdefault(depth, Blank(type(self.ancestors[depth]), depth))
+            return BackReference(blank, value)
         return self.constant(value, dim) if cls in ATOMS else self.opaque(value, dim)
 
     def _parent_of(self, value: object) -> int | None:
@@ -172,10 +173,8 @@ class Flattener:
             raise problem.inside(accessor(type(value), key)) from None
         self.ancestors.pop()
         node = Node(container, type(value), meta, keys, parts, batch_dim)
-        if (depth := len(self.ancestors)) not in self.parents:
-            return node
-        self.parents = {*self.parents} - {depth}
-        return Parent(node, depth)
+        blank = self.blanks.pop(len(self.ancestors), None) if self.blanks else None
+        return node if blank is None else Parent(node, blank)
 
     # ------------------------------------------------------------ for subclasses
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from treevmap.containers.plain import blank, take_over
 from treevmap.core.spec import TreeSpec
@@ -15,26 +15,37 @@ def refers_to(value: Any, parent: object) -> bool:
     return type(value) in WEAK and any(value is ref for ref in weakref.getweakrefs(parent))
 
 
-class _WithParents(list[object]):
-    """The leaves, and by depth the `Parent`s that are being rebuilt."""
+class Blank:
+    """Holds the empty object that a `Parent` will fill, so that its children can refer to it."""
 
-    parents: dict[int, object]
+    def __init__(self, cls: type, depth: int) -> None:
+        self.cls, self.depth = cls, depth
+        self.made: object = None  # only while the tree is being rebuilt
+
+    def get(self) -> object:
+        if self.made is None:
+            self.made = blank(self.cls)
+        return self.made
+
+    def filled(self, built: object) -> object:
+        parent, self.made = self.get(), None
+        return take_over(parent, built)
 
 
 class BackReference(TreeSpec):
-    """Refers to the `Parent` at `depth`."""
+    """A weak reference or proxy, like `original`, to the `Parent` that has this `blank`."""
 
-    __slots__ = ("depth", "is_proxy")
+    __slots__ = ("blank", "is_proxy")
 
-    def __init__(self, depth: int, is_proxy: bool) -> None:
-        self.depth, self.is_proxy = depth, is_proxy
+    def __init__(self, blank: Blank, original: object) -> None:
+        self.blank, self.is_proxy = blank, type(original) is not weakref.ref
 
     def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
-        parent = cast(_WithParents, leaves).parents[self.depth]
+        parent = self.blank.get()
         return weakref.proxy(parent) if self.is_proxy else weakref.ref(parent)
 
     def matches(self, other: object) -> bool:
-        return type(other) is BackReference and self.depth == other.depth
+        return type(other) is BackReference and self.blank.depth == other.blank.depth
 
     __eq__ = matches
 
@@ -45,14 +56,11 @@ class BackReference(TreeSpec):
 class Parent(Node):
     """A container that has to exist before its children do."""
 
-    __slots__ = ("depth",)
+    __slots__ = ("blank",)
 
-    def __init__(self, node: Node, depth: int) -> None:
+    def __init__(self, node: Node, blank: Blank) -> None:
         super().__init__(node.container, node.cls, node.meta, node.keys, node.parts, node.dim)
-        self.depth = depth
+        self.blank = blank
 
     def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
-        parent = blank(self.cls)
-        within = _WithParents(leaves)
-        within.parents = getattr(leaves, "parents", {}) | {self.depth: parent}
-        return take_over(parent, super().unflatten(within, size))
+        return self.blank.filled(super().unflatten(leaves, size))
