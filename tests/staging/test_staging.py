@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 import weakref
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -104,6 +105,18 @@ def test_a_branch_outside_a_loop_is_part_of_one_kernel():
     got = vmap(lambda v: cond(v[0] > 0, torch.sqrt, torch.neg, v[0]).exp() * v, compile=compiler)(x)
     assert_close(got, torch.where(x[:, :1] > 0, x[:, :1].sqrt(), -x[:, :1]).exp() * x)
     assert (compiler.graphs, compiler.launches) == (1, 1)
+
+
+def test_a_carry_is_matched_by_key():
+    def step(carry, x):
+        return OrderedDict(b=carry["b"] * x, a=carry["a"] + x), None
+
+    def program(xs):
+        return dict(scan(step, OrderedDict(a=xs[0], b=xs[1]), xs)[0])
+
+    xs = torch.rand(3, 6) + 1
+    got = staged(program)(xs)
+    assert_close(got, {"a": xs[:, 0] + xs.sum(1), "b": xs[:, 1] * xs.prod(1)})
 
 
 def test_launches_and_waits():
