@@ -67,18 +67,6 @@ def is_free_to_reuse(tensor: Tensor) -> bool:
     return not (is_watched or tensor.requires_grad) and is_dense(tensor)
 
 
-def copy_all(targets: list[Tensor], rows: Tensor) -> bool:
-    """Copy a row into each target in one step, unless one of them needs more care."""
-    if is_compiling() or is_wrapped(rows) or forward_ad_is_on() or not is_dense(rows):
-        return False
-    if {*map(type, targets)} != {Tensor} or any(map(is_wrapped, targets)):
-        return False
-    if torch.is_grad_enabled() and any(target.requires_grad for target in targets):
-        return False
-    torch._foreach_copy_(targets, rows.unbind())
-    return True
-
-
 def has_values(tensor: Tensor) -> bool:
     return not (is_compiling() or tensor.is_meta)
 

@@ -66,8 +66,6 @@ def _names_of(td: Any) -> tuple[str | None, ...] | None:
 
 
 def _meta_of(td: Any, cls: type, wrapper: Any = None, stack_dim: int | None = None) -> _Meta:
-    if type(td) is TensorDict and not td._td_dim_names:  # each property costs as much as a leaf
-        return (tuple(td._batch_size), None, None, td._device, td._is_locked, cls, wrapper)
     return (tuple(td.batch_size), _names_of(td), stack_dim, td.device, td.is_locked, cls, wrapper)
 
 

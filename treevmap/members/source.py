@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from treevmap.compat.tensors import copy_all, is_differentiated
 from treevmap.core.program import WRITE_TO_ALIAS, Source
 from treevmap.core.rows import Rows
 
@@ -36,10 +35,8 @@ class Members(Source):
             yield torch.stack([*self.members[start : min(stop, start + size)]])
 
     def write_back(self, rows: Rows, value: Tensor) -> None:
-        targets = [self.members[row] for row in rows.positions()]
-        if is_differentiated(value) or not copy_all(targets, value):
-            for position, target in enumerate(targets):
-                target.copy_(value[position])
+        for position, row in enumerate(rows.positions()):
+            self.members[row].copy_(value[position])
 
     def refuse_write_back(self, aliased: set[int]) -> str | None:
         ids = {*map(id, self.members)}
