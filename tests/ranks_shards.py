@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-import pickle
 import random
 import types
 
@@ -58,10 +57,6 @@ def placed_module(module, dim=None):
 def check(got, want, placement=None):
     assert type(got) is DTensor and placement in (None, *got.placements), got
     assert_close(got.full_tensor(), want, equal_nan=True)
-
-
-def runs_again():
-    return pytest.warns(treevmap.LoopFallbackWarning, match="runs again on the DTensors")
 
 
 def summed(tensor):
@@ -157,7 +152,6 @@ def each_rank_runs_its_own_rows_once():
     assert func.calls == 1
     with torch.inference_mode():
         check(vmap(torch.mul, (0, None))(x, placed(torch.tensor(2))), torch.arange(7) * 2)
-    assert b"on_shards" in pickle.dumps(vmap(torch.neg)._treevmap_call)
 
 
 @scenario
@@ -234,20 +228,6 @@ def writes_reach_shards_and_are_never_lost():
         check(ensemble.weight, torch.full((4, 2), 2.0))
         with pytest.raises(RuntimeError, match="b is changed by the function"):
             vmap(lambda a, b: b.add_(a), mode=mode)(x, torch.zeros(4))
-    count = placed(torch.zeros(()))
-    total, plain = placed(torch.zeros(())), torch.zeros(())
-    with runs_again():
-        vmap(lambda a: a + count.add_(1))(x)
-    with runs_again():
-        vmap(lambda a, total: total.add_(a) * 1, (0, None), mode="loop")(x, total)
-    with runs_again():
-        vmap(lambda a: (plain.add_(1), a)[1], mode="loop")(x)
-    with runs_again():
-        assert vmap(lambda a: a.to_local(), mode="loop")(x).tolist() == [1] * 4
-    assert (count.item(), total.item(), plain.item()) == (1, 4, 4)
-    large = placed(torch.zeros(1 << 15))
-    with pytest.raises(RuntimeError, match="cannot be undone"):
-        vmap(lambda a: a + large.add_(1).sum())(x)
     x = placed(torch.ones(5), 0)
     saved = x * placed(torch.ones(5, requires_grad=True), 0)
     vmap(torch.zero_)(x)
@@ -415,24 +395,62 @@ def second_derivatives():
         curvature(vmap(lambda r: (r * spread).sin(), reduce="sum")(placed(x, 0)), spread)
 
 
+def assert_refused(func, batch, text, **options):
+    """All ranks raise, and none runs an example again, except eagerly after a failed recording."""
+    func = counted(func)
+    with pytest.raises(RuntimeError, match=text) as caught:
+        vmap(func, **options)(batch)
+    assert 'mode="auto"' not in str(getattr(caught.value, "__notes__", ""))  # it would not help
+    runs = len(batch.to_local()) if options.get("mode") == "loop" else 1 + ("compile" in options)
+    assert func.calls <= runs, (text, options, func.calls)
+
+
 @scenario
-def captured_weights_that_no_mode_can_replace():
+def what_needs_more_than_a_shard_is_refused():
+    x, w = placed(torch.arange(15.0).view(5, 3), 0), torch.randn(3, requires_grad=True)
+    whole, cut = placed(w), placed(w, 0)
+    cases = [
+        (lambda r: r * cut, r"captured DTensor with placements \(Shard.*Pass it as an argument"),
+        (lambda r: r.to_local(), r"uses DTensor\.to_local.*outside the function"),
+        (lambda r: r * whole.redistribute(placements=[Shard(0)]), "redistributes a DTensor"),
+        (lambda r: r * whole.grad, r"uses a \.grad"),
+        (lambda r: torch.func.grad(lambda w: (r * w).sum())(whole), "to a transform.*Pass it"),
+    ]
+    for func, text in cases:
+        for options in ({}, {"mode": "auto"}, {"mode": "loop"}, {"compile": quick_compiler}):
+            assert_refused(func, x, text, **options)
+    assert_refused(lambda r: r * Doubled.apply(whole), x, r"autograd\.Function", mode="loop")
+    assert_refused(lambda r: (r, whole * 2), x, r"output\[1\] requires grad", out_dims=(0, None))
+    assert_refused(lambda r: r * cut if r[0] == 12 else r, x, "captured DTensor", mode="loop")
+
+
+@scenario
+def captured_weights_work_once_they_are_passed():
     x, w = torch.randn(5, 3), torch.randn(3, requires_grad=True)
     uses = [
-        lambda r, w: r * Doubled.apply(w),
-        lambda r, w: r * DTensor.from_local(w.to_local(), mesh()) * 2,
-        lambda r, w: r * w.redistribute(placements=[Replicate()]) * 2,
+        (None, lambda r, w: r * Doubled.apply(w)),
+        (None, lambda r, w: r * torch.func.grad(lambda w: w.square().sum())(w)),
+        (0, lambda r, w: r * w.redistribute(placements=[Replicate()]) * 2),
     ]
-    for use, dim in zip(uses, (None, None, 0), strict=True):
+    for dim, use in uses:
         spread = placed(w, dim)
-        mapped = vmap(functools.partial(use, w=spread), mode="loop")
-        with runs_again():
-            check(got := mapped(placed(x, 0)), x * w * 2)
+        check(got := vmap(use, (0, None), mode="loop")(placed(x, 0), spread), x * w * 2)
         got.sum().backward()
         check(spread.grad, x.sum(0) * 2)
-    spread = placed(w.detach())
-    with runs_again():
-        check(vmap(lambda r: torch.func.grad(lambda w: (r * w).sum())(spread))(placed(x, 0)), x)
+
+
+@scenario
+def writes_to_what_the_examples_share_are_refused():
+    x, text = placed(torch.ones(4), 0), "is changed by the function.*Return the new value"
+    for mode, make in itertools.product(MODES, (placed, identity)):
+        count = make(torch.zeros(()))
+        with pytest.raises(RuntimeError, match=text):
+            vmap(lambda a: a + count.add_(1), mode=mode)(x)  # noqa: B023
+        with pytest.raises(RuntimeError, match=text):
+            vmap(lambda a, n: a + n.add_(1), (0, None), mode=mode)(x, count)
+    ensemble = placed_module(treevmap.stack([nn.Linear(1, 1) for _ in range(4)]), 0)
+    with pytest.raises(RuntimeError, match=text):
+        vmap(lambda m: setattr(m.bias, "grad", m.bias.detach()) or m.bias)(ensemble)
 
 
 @scenario
@@ -442,14 +460,6 @@ def other_placements_are_left_to_dtensor():
     check(vmap(torch.sin, mode="loop")(placed(x, 1)), x.sin())
     check(vmap(torch.sin, mode="loop")(placed(x)), x.sin())
     check(vmap(torch.matmul, (0, None), mode="loop")(placed(x, 0), columns), x @ w)
-    for options in ({}, {"mode": "auto"}, {"mode": "loop"}, {"compile": quick_compiler}):
-        with runs_again():
-            check(vmap(lambda r: (r[:, None] * columns).sum(0), **options)(placed(x, 0)), x @ w)
-    weight = torch.ones((), requires_grad=True)
-    with pytest.raises(RuntimeError, match="cannot be undone"):
-        vmap(lambda r: (weight.backward(), (r[:, None] * columns).sum(0)), mode="loop")(
-            placed(x, 0)
-        )
     with pytest.raises(RuntimeError, match=r"not run shard by shard, as b has placements"):
         vmap(lambda a, b, c: a + b + c)(placed(x, 0), placed(x, 1), x)
     with pytest.raises(ValueError, match=r"r is a sharded DTensor.*Leave out group="):
@@ -461,11 +471,6 @@ def other_placements_are_left_to_dtensor():
         rows = distribute_tensor(x.clone(), grid, [Shard(0), Replicate()])
         check(vmap(lambda r: r.add_(1).sum(), **options)(rows), (x + 1).sum(1))
         check(rows, x + 1)
-    with runs_again():
-        vmap(lambda r: (r.add_(1)[:, None] * columns).sum(0), mode="loop")(
-            rows := placed(x.clone(), 0)
-        )
-    check(rows, x + 1)
 
 
 OPTIONS = ({}, {"chunk_size": 1}, {"mode": "auto"}, {"mode": "loop"})
@@ -564,6 +569,8 @@ def fsdp_is_refused_with_the_model_intact():
     for call in calls:
         model, plain = fsdp_and_plain_model()
         for _ in ("before its first pass", "after it"):
-            with pytest.raises(RuntimeError, match="sharded by FSDP"):
+            with pytest.raises(
+                RuntimeError, match=r"sharded by FSDP|captured DTensor"
+            ):
                 call(model)
             check_training(model, model, plain, x)

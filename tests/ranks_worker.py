@@ -1,4 +1,7 @@
-"""Runs on each of three ranks. It writes the outcome of every scenario to a file of its own."""
+"""Runs on each of three ranks. It writes the outcome of every scenario to a file of its own.
+
+Its arguments are a folder, the rank, and optionally the names of the scenarios to run.
+"""
 
 import datetime
 import gc
@@ -268,10 +271,10 @@ def main():
         "gloo", f"file://{folder}/store", datetime.timedelta(seconds=60), world_size=3, rank=rank
     )
     outcomes = {}
-    for name, func in SCENARIOS.items():
+    for name in sys.argv[3:] or SCENARIOS:
         torch.manual_seed(0)
         try:
-            func()
+            SCENARIOS[name]()
             outcomes[name] = "passed"
         except BaseException:
             outcomes[name] = traceback.format_exc()

@@ -1,6 +1,7 @@
 """This rank's plain tensors, which the function gets in place of DTensors."""
 
 import dataclasses
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
@@ -17,8 +18,9 @@ from treevmap.compat.dtensors import (
     mixes_dtensors,
     next_node_number,
 )
-from treevmap.compat.tensors import is_dense
 from treevmap.compat.transforms import current_level, outside_transforms
+from treevmap.compat.wording import needs_setup_context
+from treevmap.core.errors import Refused
 from treevmap.core.program import Source
 from treevmap.core.rows import Rows
 from treevmap.pipeline.bind.arguments import Arguments
@@ -27,14 +29,18 @@ from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
 from treevmap.watch.interception import Apply, Caller
-from treevmap.watch.journal import UndoLog
 from treevmap.watch.writes import WriteTracker
 
-_MOST_SAVED = 1 << 14  # entries of a tensor
+_AS_ARGUMENT = "Pass it as an argument, with None in in_dims"
+_CONVERSION = ("converts or redistributes a DTensor", "Do that outside the function")
 
 
-class NotLocal(BaseException):
-    """The function needs more than this rank's tensors. Auto mode would catch an `Exception`."""
+def not_local(action: str, remedy: str) -> Refused:
+    """The error for a function that needs more than this rank's tensors."""
+    return Refused(
+        f"treevmap: the function {action}, which it cannot do while each rank maps its own shard "
+        f"of the batch. {remedy}."
+    )
 
 
 def as_dtensor(local: Tensor, mesh: DeviceMesh, placement: Placement, size: int = 0) -> DTensor:
@@ -84,17 +90,11 @@ class Local:
 class Locals:
     """The local tensor of each DTensor that a call has met."""
 
-    def __init__(self, mesh: DeviceMesh, is_loop: bool) -> None:
-        self.is_loop, self.before = is_loop, UndoLog()
-        self.trackers: list[tuple[WriteTracker, bool]] = []  # and whether `before` has its tensor
+    def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh, self.has_graph = mesh, torch.is_grad_enabled()
         self.met: dict[int, Local] = {}  # by the id of the DTensor
         self.ids: set[int] = set()  # of the local tensors of replicated ones
         self.hides_gradients = False  # whether a mapped leaf has a `.grad` that its rows lack
-        self.has_run_backward = False  # whether the function has added to some `.grad`
-
-    def is_replicated(self, tensor: DTensor) -> bool:
-        return tensor.device_mesh == self.mesh and tensor.placements[0].is_replicate()
 
     def of(self, whole: DTensor) -> Tensor:
         if id(whole) not in self.met:
@@ -105,32 +105,20 @@ class Locals:
                     if whole.requires_grad and self.has_graph:
                         with torch.enable_grad():
                             tensor = _ToLocal.apply(whole)  # type: ignore[no-untyped-call]
-                self.met[id(whole)] = Local(whole, tensor, self.track(tensor))
-            if self.is_replicated(whole):
+                self.met[id(whole)] = Local(whole, tensor, WriteTracker([tensor]))
+            if is_replicated(whole, self.mesh):
                 self.ids.add(id(tensor))
         return self.met[id(whole)].tensor
 
-    def track(self, tensor: Tensor) -> WriteTracker:
-        """Counters and statistics are cheap to save, so that the call can start again."""
-        is_saved = self.is_loop or (tensor.numel() <= _MOST_SAVED and not tensor.requires_grad)
-        # FSDP frees the memory of its gathered parameters between passes.
-        if is_saved and not (is_dense(tensor) and tensor.untyped_storage().nbytes() == 0):
-            self.before.keep(tensor)
-        self.trackers.append((WriteTracker([tensor]), is_saved))
-        return self.trackers[-1][0]
-
-    def can_undo(self) -> bool:
-        is_lost = any(writes.written() for writes, is_saved in self.trackers if not is_saved)
-        return not (is_lost or self.has_run_backward)
-
-    def written(self) -> list[Tensor]:
-        return [tensor for met in self.met.values() for tensor in met.writes.written()]
+    def has_written_replica(self) -> bool:
+        return any(id(met.tensor) in self.ids and met.writes.written() for met in self.met.values())
 
     def replaced(self, value: Any) -> Any:
         """An argument of a torch call, with local tensors for the replicated ones."""
         if type(value) is DTensor:
-            if not self.is_replicated(value):
-                raise NotLocal(f"the function uses a DTensor with {describe(value)}")
+            if not is_replicated(value, self.mesh):
+                action = f"uses a captured DTensor with {describe(value)}"
+                raise not_local(action, f"{_AS_ARGUMENT}, or replicate it on the batch's mesh")
             return self.of(value)
         if type(value) in (list, tuple):
             items = [*map(self.replaced, value)]
@@ -148,7 +136,8 @@ class Locals:
             for node, following in edges_since(results, first_node):
                 is_leaf = type(getattr(following, "variable", None)) is DTensor
                 if node not in ours and (is_leaf or following in theirs or is_to_local(node)):
-                    raise NotLocal("the function hands a captured DTensor to an autograd.Function")
+                    action = "hands a captured DTensor to an autograd.Function"
+                    raise not_local(action, _AS_ARGUMENT)
 
     def within(self, tree: Any, among: Iterable[Tensor]) -> Any:
         """`tree` with local tensors for the DTensors `among` these. Modules stay as they are."""
@@ -159,6 +148,10 @@ class Locals:
         if ids.isdisjoint(map(id, leaves)):
             return tree
         return spec.unflatten([self.replaced(x) if id(x) in ids else x for x in leaves])
+
+
+def is_replicated(tensor: DTensor, mesh: DeviceMesh) -> bool:
+    return tensor.device_mesh == mesh and tensor.placements[0].is_replicate()
 
 
 def describe(tensor: DTensor) -> str:
@@ -174,13 +167,19 @@ class _Localizer(Caller):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if type(func) is Apply and func.apply.__self__.__module__ == DTensor.from_local.__module__:
-            raise NotLocal("the function converts or redistributes a DTensor")
-        self.local.has_run_backward |= func is Tensor.backward or func is torch.autograd.backward
+            raise not_local(*_CONVERSION)
         args = self.local.replaced(args)
         is_gradient = getattr(func, "__self__", None) is Tensor.grad and current_frame().local
         if is_gradient and (self.local.hides_gradients or id(args[0]) in self.local.ids):
-            raise NotLocal("the function uses .grad, which is spread over the ranks")
+            remedy = "Use .grad outside the function, or take gradients with treevmap.grad"
+            raise not_local("uses a .grad that is spread over the ranks", remedy)
         return func(*args, **{key: self.local.replaced(v) for key, v in (kwargs or {}).items()})
+
+
+def _is_from_conversion(error: RuntimeError) -> bool:
+    methods = (DTensor.from_local, DTensor.to_local, DTensor.redistribute)
+    running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return needs_setup_context(error) and any(method.__code__ in running for method in methods)
 
 
 class LocalArguments(Arguments):
@@ -198,12 +197,15 @@ class LocalArguments(Arguments):
             with frame_with(local=self.local), _Localizer(self.local):
                 value = super().call(leaves)
         except RuntimeError as error:
+            if _is_from_conversion(error):  # under vmap, torch refuses one before any mode sees it
+                raise not_local(*_CONVERSION) from error
             if mixes_dtensors(error):
-                raise NotLocal("the function hands a captured DTensor to a transform") from error
+                raise not_local("hands a captured DTensor to a transform", _AS_ARGUMENT) from error
             raise
         except AttributeError as error:
             if isinstance(error.obj, Tensor) and hasattr(DTensor, error.name or ""):
-                raise NotLocal(f"the function uses {error.name} of a DTensor") from error
+                remedy = "It gets plain tensors, so use that outside the function"
+                raise not_local(f"uses DTensor.{error.name}", remedy) from error
             raise
         tensors = tensors_in(value)
         if self.local.has_graph and current_level() is None:

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from treevmap.compat.dtensors import is_sharded_along
 from treevmap.compat.transforms import current_level, forward_ad_is_on, physical, physical_dim
-from treevmap.core.errors import LoopFallbackWarning, Problem
+from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput, OutputLeaf, PerRow, Stacked
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
@@ -26,12 +26,18 @@ from treevmap.ranks.backward import tied, trainable_in, used_anywhere, used_by, 
 from treevmap.ranks.collectives import Ranks
 from treevmap.ranks.exchange import Entry, exchange, summary
 from treevmap.ranks.guard import WRITE, check_leaf, read_only
-from treevmap.ranks.local import LocalArguments, Locals, NotLocal, Shifted, as_dtensor, describe
+from treevmap.ranks.local import (
+    LocalArguments,
+    Locals,
+    Shifted,
+    as_dtensor,
+    describe,
+    is_replicated,
+)
 from treevmap.ranks.seeds import check_generators, seeded, states_to_share
 from treevmap.ranks.targets import filled
 from treevmap.runner import Runner
 from treevmap.runtime.frame import frame_with
-from treevmap.runtime.lines import warn_user
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import is_tensor, tensors_in
 from treevmap.tree.spec import Constant
@@ -44,10 +50,8 @@ def call(
     mapped: Runner, program: Program, args: Sequence[object], kwargs: dict[str, object]
 ) -> object:
     """A call with a DTensor among its mapped leaves. What is not local is left to DTensor's ops."""
-    try:
+    if (reason := _obstacle(program)) is None:
         return _Call(mapped, program, args, kwargs).result()
-    except NotLocal as stop:
-        reason = str(stop)
     try:
         if not _is_sliced(mapped, program):
             return mapped.result(program)
@@ -172,24 +176,40 @@ def _without_gradients(tensors: Sequence[Tensor]) -> Iterator[None]:
         yield
 
 
-def _shards_of(program: Program, ignored: Collection[int]) -> dict[int, DTensor]:
-    """The sharded sources, by index. The other DTensors have to be replicated on their mesh."""
-    if current_level() is not None or forward_ad_is_on():
-        raise NotLocal("it is inside another vmap or a torch.func transform")
-    sources = [*program.sources]
-    found = {i: t for i, s in enumerate(sources) for t in s.tensors() if type(t) is DTensor}
-    found = {index: tensor for index, tensor in found.items() if index not in ignored}
-    shards = {
+def _mapped_dtensors(program: Program) -> dict[int, DTensor]:
+    """By the index of their source. The function never gets the odd gradients."""
+    odd = _odd_gradients(program)
+    return {
         index: tensor
-        for index, tensor in found.items()
-        if not sources[index].gathers and _is_sharded(tensor, program.dims[index])
+        for index, source in enumerate(program.sources)
+        for tensor in source.tensors()
+        if type(tensor) is DTensor and index not in odd
     }
+
+
+def _shards_of(program: Program) -> dict[int, DTensor]:
+    """The DTensors that are sharded along their mapped dim, by the index of their source."""
+    return {
+        index: tensor
+        for index, tensor in _mapped_dtensors(program).items()
+        if not program.sources[index].gathers and _is_sharded(tensor, program.dims[index])
+    }
+
+
+def _obstacle(program: Program) -> str | None:
+    """Why the call cannot run shard by shard. All ranks find the same, before anything has run."""
+    if current_level() is not None or forward_ad_is_on():
+        return "it is inside another vmap or a torch.func transform"
+    shards = _shards_of(program)
     meshes = [tensor.device_mesh for tensor in shards.values()][:1]
-    for index, tensor in found.items():
-        is_whole = tensor.placements[0].is_replicate() and not sources[index].gathers
+    for index, tensor in _mapped_dtensors(program).items():
+        is_whole = tensor.placements[0].is_replicate() and not program.sources[index].gathers
         if tensor.device_mesh not in meshes or not (is_whole or index in shards):
-            raise NotLocal(f"{program.function.path_of(index)} has {describe(tensor)}")
-    return shards
+            return f"{program.function.path_of(index)} has {describe(tensor)}"
+    for shared in program.function.shared_tensors():
+        if type(shared) is DTensor and not is_replicated(shared, meshes[0]):
+            return f"a shared argument has {describe(shared)}"
+    return None
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -213,13 +233,10 @@ class _Call:
         self.mapped, self.program, self.held = mapped, program, (mapped.func, args, kwargs)
         owners = _odd_gradients(program)
         odd = [t for owner in owners.values() for t in program.sources[owner].tensors()]
-        self.shards = _shards_of(program, owners)
+        self.shards = _shards_of(program)
         first = next(iter(self.shards.values()))
         self.mesh: DeviceMesh = first.device_mesh
-        self.ranks, self.local = (
-            _ranks_of(first),
-            Locals(self.mesh, mapped.options.binding.mode == "loop"),
-        )
+        self.ranks, self.local = _ranks_of(first), Locals(self.mesh)
         each = -(-program.size // self.ranks.count)  # as torch.chunk cuts
         starts = [min(program.size, each * rank) for rank in range(self.ranks.count)]
         self.shares = [Rows(start, min(each, program.size - start)) for start in starts]
@@ -236,7 +253,7 @@ class _Call:
             self.local.hides_gradients = bool(odd)
             with _without_gradients(odd):
                 self.program = bind(mapped.func, local_args, local_kwargs, mapped.options.binding)
-            self.shards = _shards_of(self.program, ())
+            self.shards = _shards_of(self.program)
 
     def result(self) -> object:
         ranks, binding = self.ranks, self.mapped.options.binding
@@ -258,12 +275,8 @@ class _Call:
                 live = [t for leaf in part.leaves for t in leaf.tensors() if t.requires_grad]
                 used = used_by(live, self.local)
                 work.send((digests, summary(part), uses_of(used, known)))
-            except NotLocal as stop:
-                work.send(str(stop))
             finally:
                 self._count_writes()
-        if reasons := [sent for sent in work.received if isinstance(sent, str)]:
-            self._give_up(reasons[0])
         all_digests, summaries, uses = zip(*work.received, strict=True)
         check_generators(all_digests)
         inputs = [*map(self.local.of, used_anywhere(uses, known)), *[met.tensor for met in used]]
@@ -271,17 +284,6 @@ class _Call:
         whole = self._placed(whole, summaries, live if self.is_idle else [], inputs)
         result = whole.unflatten()
         return result if (out := self.mapped.options.out) is None else filled(ranks, out, result)
-
-    def _give_up(self, reason: str) -> NoReturn:
-        """The call has to run again on the DTensors, unless that would repeat a write."""
-        text = f"it cannot run shard by shard, as {reason}"
-        with self.ranks.round():
-            if not self.local.can_undo():
-                raise Problem(f"{text}, and its writes cannot be undone. {_REMEDY}", RuntimeError)
-        self.local.before.undo()
-        text = f"{self.mapped.title()}: {text}. It runs again on the DTensors, which is slower."
-        warn_user(LoopFallbackWarning(text))
-        raise NotLocal(reason)
 
     def _check_shards(self) -> None:
         for index, shard in self.shards.items():
@@ -314,25 +316,15 @@ class _Call:
 
         def deliver(output: ChunkOutput) -> None:
             if output.assignments:
-                raise NotLocal("the function assigns to a member of a stack, or to .grad")
+                raise Problem(WRITE, RuntimeError, "a member of a stack, or a .grad,")
             collector.add(output)
 
         captured = [*filter(is_tensor, function.captured())]
-        plain = {id(t): t for t in (*tensors_in(self.held), *captured) if type(t) is not DTensor}
-        trackers = [*map(self.local.track, plain.values())]
-        try:
-            with (
-                read_only(program, self.held, self.shards) as guarded,
-                frame_with(local=self.local),
-            ):
-                self.mapped.run(guarded, rows, deliver)
-        except Problem as problem:
-            if problem.text != WRITE or not any(tracker.written() for tracker in trackers):
-                raise
-        if any(tracker.written() for tracker in trackers) or any(
-            id(tensor) in self.local.ids for tensor in self.local.written()
-        ):
-            raise NotLocal("the function writes to a tensor that the examples share")
+        writes = WriteTracker([tensor for tensor in captured if type(tensor) is not DTensor])
+        with read_only(program, self.held, self.shards) as guarded, frame_with(local=self.local):
+            self.mapped.run(guarded, rows, deliver)
+        if writes.written() or self.local.has_written_replica():
+            raise Problem(WRITE, RuntimeError, "a tensor that the examples share")
         output = collector.output()
         self._check_output(output)
         return output
@@ -345,7 +337,12 @@ class _Call:
             # Each rank would add the whole of its gradient to the sum over the ranks.
             held = tensors_in(spec.value) if isinstance(spec, Constant) and self.local.ids else []
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in held):
-                raise NotLocal(f"{path} requires grad and has None in out_dims")
+                raise Problem(
+                    "requires grad and has None in out_dims, so its gradient would count once for "
+                    "each rank. Compute it outside the function, or detach it.",
+                    RuntimeError,
+                    path,
+                )
 
     def _count_writes(self) -> None:
         """A DTensor has a version of its own, by which autograd notices writes."""

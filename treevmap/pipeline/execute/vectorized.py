@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.compat import wording
+from treevmap.core.errors import Refused
 from treevmap.core.events import emit, listeners, running_examples
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Complete, Program, Watch
@@ -104,6 +105,6 @@ def advice_on(error: Exception, inputs: Sequence[Tensor]) -> str | None:
 
 def advise_on(error: Exception, inputs: Sequence[Tensor]) -> None:
     note = advice_on(error, inputs)
-    is_ours = str(error).startswith("vmap(") or "mode=" in str(error)
+    is_ours = isinstance(error, Refused) or str(error).startswith("vmap(") or "mode=" in str(error)
     if note is not None and not is_ours and note not in getattr(error, "__notes__", ()):
         error.add_note(note)
