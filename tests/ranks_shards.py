@@ -569,8 +569,6 @@ def fsdp_is_refused_with_the_model_intact():
     for call in calls:
         model, plain = fsdp_and_plain_model()
         for _ in ("before its first pass", "after it"):
-            with pytest.raises(
-                RuntimeError, match=r"sharded by FSDP|captured DTensor"
-            ):
+            with pytest.raises(RuntimeError, match=r"sharded by FSDP|captured DTensor"):
                 call(model)
             check_training(model, model, plain, x)

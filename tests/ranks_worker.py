@@ -212,6 +212,10 @@ def an_error_on_one_rank_raises_on_all():
         vmap(lambda r: (r, dist.get_rank()))(torch.ones(6))
     with pytest.raises(ValueError, match=r"output\[1\] differs"):
         vmap(lambda r: (r, torch.tensor(dist.get_rank())), out_dims=(0, None))(torch.ones(6))
+    with pytest.raises(ValueError, match=r"a tuple \(rank 0\).*a list \(rank 1\)"):
+        vmap(lambda r: [r] if dist.get_rank() else (r,))(torch.ones(6))
+    with pytest.raises(ValueError, match=r"output\['b'\] differs.*nothing \(rank 0\)"):
+        vmap(lambda r: dict.fromkeys("ab" if dist.get_rank() else "a", r))(torch.ones(6))
     with pytest.raises(ValueError, match="by 'max'"):
         vmap(identity, reduce="max" if dist.get_rank() else "min")(torch.ones(6))
     with pytest.raises(ValueError, match="out has shape"):

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from treevmap.compat.transforms import outside_transforms
 from treevmap.core.errors import Problem
-from treevmap.core.rows import Rows
 
 _HOST = torch.device("cpu")
 
@@ -51,10 +50,6 @@ class Ranks:
         if device.type in self.carriers:
             return device
         return _HOST if "cpu" in self.carriers else self.device or torch.device(self.carriers[0])
-
-    def shares(self, size: int) -> list[Rows]:
-        each, extra = divmod(size, self.count)
-        return [Rows(r * each + min(r, extra), each + (r < extra)) for r in range(self.count)]
 
     @contextlib.contextmanager
     def round(self) -> Iterator[Round]:

@@ -14,9 +14,10 @@ from treevmap.core.rows import Rows
 from treevmap.tree.search import tensors_in
 from treevmap.watch.writes import WriteTracker
 
-WRITE = (
-    "is changed by the function, which the other ranks would miss. Return the new value instead."
-)
+
+def refused_write(target: str) -> Problem:
+    text = "is changed by the function, which the other ranks would miss."
+    return Problem(f"{text} Return the new value instead.", RuntimeError, target)
 
 
 class _ReadOnly(Source):
@@ -42,11 +43,11 @@ class _ReadOnly(Source):
         return None
 
     def write_back(self, rows: Rows, value: Tensor) -> None:
-        raise Problem(WRITE, RuntimeError, self.function.path_of(self.index))
+        raise refused_write(self.function.path_of(self.index))
 
 
 @contextlib.contextmanager
-def read_only(program: Program, held: object, own: Collection[int] = ()) -> Iterator[Program]:
+def read_only(program: Program, held: object, own: Collection[int]) -> Iterator[Program]:
     """`program` with inputs that cannot be written to. Nor may the other tensors in `held` be.
 
     The sources at the indices `own` are exempt, as no other rank has their rows.
@@ -55,17 +56,10 @@ def read_only(program: Program, held: object, own: Collection[int] = ()) -> Iter
     tracker = WriteTracker(tensors := tensors_in(held))
     yield dataclasses.replace(program, sources=sources, whole=None, checks_values=True)
     if tracker.written() or {*map(id, tensors)} - {*map(id, tensors_in(held))}:
-        raise Problem(WRITE, RuntimeError, "a module or a shared argument")
+        raise refused_write("a module or a shared argument")
 
 
-def check_output(output: ChunkOutput) -> None:
-    if output.assignments:
-        raise Problem(WRITE, RuntimeError, "a member of a stack")
-    for index in range(len(output.leaves)):
-        check_leaf(output, index)
-
-
-def check_leaf(output: ChunkOutput, index: int) -> None:
+def refuse_gradients(output: ChunkOutput, index: int) -> None:
     """For a leaf that is sent to the other ranks."""
     leaf = output.leaves[index]
     tensors = tensors_in(leaf.values) if isinstance(leaf, Listed) else leaf.tensors()

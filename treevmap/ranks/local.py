@@ -21,10 +21,10 @@ from treevmap.compat.dtensors import (
 from treevmap.compat.transforms import current_level, outside_transforms
 from treevmap.compat.wording import needs_setup_context
 from treevmap.core.errors import Refused
-from treevmap.core.program import Source
+from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
 from treevmap.pipeline.bind.arguments import Arguments
-from treevmap.pipeline.chunks.sources import Dense
+from treevmap.pipeline.chunks.sources import Dense, Sources
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in
@@ -93,7 +93,7 @@ class Locals:
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh, self.has_graph = mesh, torch.is_grad_enabled()
         self.met: dict[int, Local] = {}  # by the id of the DTensor
-        self.ids: set[int] = set()  # of the local tensors of replicated ones
+        self.replica_ids: set[int] = set()  # of the local tensors of replicated DTensors
         self.hides_gradients = False  # whether a mapped leaf has a `.grad` that its rows lack
 
     def of(self, whole: DTensor) -> Tensor:
@@ -107,11 +107,18 @@ class Locals:
                             tensor = _ToLocal.apply(whole)  # type: ignore[no-untyped-call]
                 self.met[id(whole)] = Local(whole, tensor, WriteTracker([tensor]))
             if is_replicated(whole, self.mesh):
-                self.ids.add(id(tensor))
+                self.replica_ids.add(id(tensor))
         return self.met[id(whole)].tensor
 
     def has_written_replica(self) -> bool:
-        return any(id(met.tensor) in self.ids and met.writes.written() for met in self.met.values())
+        written = (met.tensor for met in self.met.values() if met.writes.written())
+        return not self.replica_ids.isdisjoint(map(id, written))
+
+    def count_writes(self) -> None:
+        """A DTensor has a version of its own, by which autograd notices writes."""
+        for met in self.met.values():
+            if met.writes.written() and not met.whole.is_inference():
+                torch.autograd.graph.increment_version(met.whole)
 
     def replaced(self, value: Any) -> Any:
         """An argument of a torch call, with local tensors for the replicated ones."""
@@ -154,6 +161,11 @@ def is_replicated(tensor: DTensor, mesh: DeviceMesh) -> bool:
     return tensor.device_mesh == mesh and tensor.placements[0].is_replicate()
 
 
+def with_leaves(program: Program, leaves: Sequence[Tensor | Source]) -> Program:
+    sources = Sources(leaves, program.dims, cast(Sources, program.sources).is_strict)
+    return dataclasses.replace(program, sources=sources, whole=None)
+
+
 def describe(tensor: DTensor) -> str:
     return f"placements {tensor.placements} on ranks {tensor.device_mesh.mesh.tolist()}"
 
@@ -170,7 +182,7 @@ class _Localizer(Caller):
             raise not_local(*_CONVERSION)
         args = self.local.replaced(args)
         is_gradient = getattr(func, "__self__", None) is Tensor.grad and current_frame().local
-        if is_gradient and (self.local.hides_gradients or id(args[0]) in self.local.ids):
+        if is_gradient and (self.local.hides_gradients or id(args[0]) in self.local.replica_ids):
             remedy = "Use .grad outside the function, or take gradients with treevmap.grad"
             raise not_local("uses a .grad that is spread over the ranks", remedy)
         return func(*args, **{key: self.local.replaced(v) for key, v in (kwargs or {}).items()})

@@ -1,46 +1,52 @@
-"""Finds the calls whose batch is sharded. Nothing here imports DTensor before the caller has."""
+"""Picks the way of a call once DTensors can exist. Importing this does not import them."""
 
 import sys
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor
 
 from treevmap.compat.dtensors import is_dtensor
 from treevmap.compat.transforms import current_level, physical
-from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.chunks.sources import Sources
 from treevmap.runner import Runner
 from treevmap.runtime.frame import current_frame
 from treevmap.watch.fsdp import guard_fsdp
 
 DTENSORS = "torch.distributed.tensor"  # until someone imports it, no batch is sharded
+_REMEDY = "Shard the batch along the mapped dim of one 1-D mesh, and replicate the other DTensors."
 
 
-def on_shards(mapped: Runner, args: Sequence[object], kwargs: dict[str, object]) -> object:
-    """A call, once DTensors can exist."""
+def on_shards(runner: Runner, args: Sequence[object], kwargs: dict[str, object]) -> object:
     guard_fsdp()
     if (local := current_frame().local) is not None:
-        return _shards().call_within(local, mapped, args, kwargs)
-    binding, keeps_common = mapped.options.binding, mapped.history.keeps_common
+        from treevmap.ranks.shards import call_within_shard
+
+        return call_within_shard(local, runner, args, kwargs)
     try:
-        program = bind(mapped.func, args, kwargs, binding, False, keeps_common)
+        program = runner.bind(args, kwargs)
     except Exception as error:
-        _shards().tell_other_ranks(error, (args, kwargs))
+        from treevmap.ranks.shards import tell_other_ranks
+
+        tell_other_ranks(error, (args, kwargs))
         raise
-    leaves = cast(Sources, program.sources).leaves
-    if sys.modules[DTENSORS].DTensor in map(type, leaves):
-        return _shards().call(mapped, program, args, kwargs)
-    if current_level() is not None and any(map(_hides_dtensor, leaves)):
-        return _shards().call_under_transform(mapped, program, args, kwargs)
-    return mapped.result(program)
+    if not _has_dtensors(cast(Sources, program.sources).leaves):
+        return runner.result(program)
+
+    from treevmap.ranks.driver import call_on_ranks
+    from treevmap.ranks.fallback import call_on_dtensors
+    from treevmap.ranks.shards import ShardedBatch, obstacle_to_shards
+
+    if (reason := obstacle_to_shards(program)) is None:
+        return call_on_ranks(ShardedBatch(runner, program, args, kwargs))
+    try:
+        return call_on_dtensors(runner, program)
+    except Exception as error:
+        error.add_note(f"treevmap: this did not run shard by shard, as {reason}. {_REMEDY}")
+        raise
 
 
-def _hides_dtensor(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and is_dtensor(physical(leaf))
-
-
-def _shards() -> Any:
-    from treevmap.ranks import shards
-
-    return shards
+def _has_dtensors(leaves: Sequence[object]) -> bool:
+    if current_level() is None:
+        return sys.modules[DTENSORS].DTensor in map(type, leaves)
+    return any(isinstance(leaf, Tensor) and is_dtensor(physical(leaf)) for leaf in leaves)
