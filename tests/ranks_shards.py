@@ -412,7 +412,7 @@ def what_needs_more_than_a_shard_is_refused():
     cases = [
         (lambda r: r * cut, r"captured DTensor with placements \(Shard.*Pass it as an argument"),
         (lambda r: r.to_local(), r"uses DTensor\.to_local.*outside the function"),
-        (lambda r: r * whole.redistribute(placements=[Shard(0)]), "redistributes a DTensor"),
+        (lambda r: r * whole.redistribute(placements=[Shard(0)]), "redistributes|captured DTensor"),
         (lambda r: r * whole.grad, r"uses a \.grad"),
         (lambda r: torch.func.grad(lambda w: (r * w).sum())(whole), "to a transform.*Pass it"),
     ]

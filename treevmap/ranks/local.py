@@ -19,7 +19,6 @@ from treevmap.compat.dtensors import (
     next_node_number,
 )
 from treevmap.compat.transforms import current_level, outside_transforms
-from treevmap.compat.wording import needs_setup_context
 from treevmap.core.errors import Refused
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
@@ -35,7 +34,7 @@ _AS_ARGUMENT = "Pass it as an argument, with None in in_dims"
 _CONVERSION = ("converts or redistributes a DTensor", "Do that outside the function")
 
 
-def not_local(action: str, remedy: str) -> Refused:
+def _not_local(action: str, remedy: str) -> Refused:
     """The error for a function that needs more than this rank's tensors."""
     return Refused(
         f"treevmap: the function {action}, which it cannot do while each rank maps its own shard "
@@ -125,7 +124,7 @@ class Locals:
         if type(value) is DTensor:
             if not is_replicated(value, self.mesh):
                 action = f"uses a captured DTensor with {describe(value)}"
-                raise not_local(action, f"{_AS_ARGUMENT}, or replicate it on the batch's mesh")
+                raise _not_local(action, f"{_AS_ARGUMENT}, or replicate it on the batch's mesh")
             return self.of(value)
         if type(value) in (list, tuple):
             items = [*map(self.replaced, value)]
@@ -144,7 +143,7 @@ class Locals:
                 is_leaf = type(getattr(following, "variable", None)) is DTensor
                 if node not in ours and (is_leaf or following in theirs or is_to_local(node)):
                     action = "hands a captured DTensor to an autograd.Function"
-                    raise not_local(action, _AS_ARGUMENT)
+                    raise _not_local(action, _AS_ARGUMENT)
 
     def within(self, tree: Any, among: Iterable[Tensor]) -> Any:
         """`tree` with local tensors for the DTensors `among` these. Modules stay as they are."""
@@ -179,19 +178,28 @@ class _Localizer(Caller):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if type(func) is Apply and func.apply.__self__.__module__ == DTensor.from_local.__module__:
-            raise not_local(*_CONVERSION)
+            raise _not_local(*_CONVERSION)
         args = self.local.replaced(args)
         is_gradient = getattr(func, "__self__", None) is Tensor.grad and current_frame().local
         if is_gradient and (self.local.hides_gradients or id(args[0]) in self.local.replica_ids):
             remedy = "Use .grad outside the function, or take gradients with treevmap.grad"
-            raise not_local("uses a .grad that is spread over the ranks", remedy)
+            raise _not_local("uses a .grad that is spread over the ranks", remedy)
         return func(*args, **{key: self.local.replaced(v) for key, v in (kwargs or {}).items()})
 
 
-def _is_from_conversion(error: RuntimeError) -> bool:
-    methods = (DTensor.from_local, DTensor.to_local, DTensor.redistribute)
+def _refusal_behind(error: Exception) -> Refused | None:
+    """The cause of an error from a use of DTensors that `_Localizer` does not get to see."""
+    conversions = (DTensor.from_local, DTensor.to_local, DTensor.redistribute)
     running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return needs_setup_context(error) and any(method.__code__ in running for method in methods)
+    is_ours = Locals.of.__code__ in running
+    if not is_ours and any(method.__code__ in running for method in conversions):
+        return _not_local(*_CONVERSION)
+    if mixes_dtensors(error):
+        return _not_local("hands a captured DTensor to a transform", _AS_ARGUMENT)
+    is_of_tensor = isinstance(error, AttributeError) and isinstance(error.obj, Tensor)
+    if is_of_tensor and hasattr(DTensor, name := cast(AttributeError, error).name or ""):
+        return _not_local(f"uses DTensor.{name}", "Do that outside the function")
+    return None
 
 
 class LocalArguments(Arguments):
@@ -208,16 +216,9 @@ class LocalArguments(Arguments):
         try:
             with frame_with(local=self.local), _Localizer(self.local):
                 value = super().call(leaves)
-        except RuntimeError as error:
-            if _is_from_conversion(error):  # under vmap, torch refuses one before any mode sees it
-                raise not_local(*_CONVERSION) from error
-            if mixes_dtensors(error):
-                raise not_local("hands a captured DTensor to a transform", _AS_ARGUMENT) from error
-            raise
-        except AttributeError as error:
-            if isinstance(error.obj, Tensor) and hasattr(DTensor, error.name or ""):
-                remedy = "It gets plain tensors, so use that outside the function"
-                raise not_local(f"uses DTensor.{error.name}", remedy) from error
+        except (RuntimeError, AttributeError) as error:
+            if (refusal := _refusal_behind(error)) is not None:
+                raise refusal from error
             raise
         tensors = tensors_in(value)
         if self.local.has_graph and current_level() is None:
@@ -225,32 +226,18 @@ class LocalArguments(Arguments):
         return self.local.within(value, tensors)
 
 
-class Shifted(Source):
+class Shifted(Dense):
     """A rank's shard, whose first row is row `offset` of the whole batch."""
 
     def __init__(self, shard: Tensor, dim: int, offset: int) -> None:
-        self.shard, self.dim, self.offset = Dense(shard, dim), dim, offset
+        super().__init__(shard, dim)
+        self.offset = offset
 
     def _local(self, rows: Rows) -> Rows:
         return Rows(rows.start - self.offset, rows.count, rows.picked)
 
-    def tensors(self) -> Sequence[Tensor]:
-        return self.shard.tensors()
-
-    def must_copy(self, rows: Rows, size: int) -> bool:
-        return self.shard.must_copy(self._local(rows), size)
-
     def views(self, rows: Rows, size: int) -> Iterator[Tensor]:
-        return self.shard.views(self._local(rows), size)
-
-    def copies(self, rows: Rows, size: int) -> Iterator[Tensor]:
-        return self.shard.copies(self._local(rows), size)
+        return super().views(self._local(rows), size)
 
     def write_back(self, rows: Rows, value: Tensor) -> None:
-        self.shard.write_back(self._local(rows), value)
-
-    def refuse_write_back(self, aliased: set[int]) -> str | None:
-        return self.shard.refuse_write_back(aliased)
-
-    def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
-        return self.shard.examples(chunk, rows)
+        super().write_back(self._local(rows), value)
