@@ -262,40 +262,17 @@ def _mixed_batch_norm(level: Level, op: Op, x: Tensor, *args: Any) -> Any:
     return y.to(x.dtype), *statistics
 
 
-@rewrite("_prelu_kernel_backward", replaces=True)
-def _prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """torch's rule mixes up the examples of nested maps, as in a map of `jacrev`."""
-    return torch.where(x > 0, grad, grad * weight), torch.where(x > 0, 0, grad * x)
-
-
 @rewrite("masked_select_backward", replaces=True)
 def _masked_select_backward(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
     """torch's rule is wrong if the mask is larger than `x`."""
     return grad.new_zeros(torch.broadcast_shapes(x.shape, mask.shape)).masked_scatter(mask, grad)
 
 
-# Backward picks the next two kernels only if it is not recorded. torch has no rules for them.
-
-
 @rewrite("_weight_norm_interface_backward")
 def _weight_norm_backward(
     grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
+    """Backward picks this kernel only if it is not recorded. torch has no rule for it."""
     unit = v / norms
     along = (grad * unit).movedim(dim, 0).reshape(v.shape[dim], -1).sum(1).reshape(g.shape)
     return (g / norms * (grad - unit * along)).to(v.dtype), along.to(g.dtype)
-
-
-@rewrite("_fused_rms_norm_backward")
-def _rms_norm_backward(
-    grad: Tensor, x: Tensor, shape: Sequence[int], scale: Tensor, weight: Any, wanted: list[bool]
-) -> tuple[Tensor | None, Tensor | None]:
-    dims = [*range(-len(shape), 0)]
-    scale = scale.reshape((*x.shape[: dims[0]], *[1] * len(dims)))
-    unit, by_x, by_weight = x * scale, None, None
-    if wanted[0]:
-        pulled = _affine(_wide(grad), weight, None)
-        by_x = (scale * (pulled - unit * (pulled * unit).mean(dims, keepdim=True))).to(x.dtype)
-    if wanted[1] and weight is not None:
-        by_weight = (grad * unit).sum_to_size(shape).to(weight.dtype)
-    return by_x, by_weight

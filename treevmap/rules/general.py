@@ -34,7 +34,8 @@ from treevmap.runtime.installs import RULES
 from treevmap.runtime.level import Level
 from treevmap.watch.storages import tensors_among
 
-# torch can write these in simpler ops, but does not do so under vmap.
+# torch can write these in simpler ops, but does not do so under vmap. Its decompositions of other
+# ops would be wrong here: that of `max_unpool2d` checks no index, and that of `isin` trips on NaN.
 _DECOMPOSED = """
     _chunk_cat _native_batch_norm_legit_no_training _weight_norm _weight_norm_interface
     _upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec
@@ -44,10 +45,16 @@ _DECOMPOSED = """
     linalg_pinv.rcond_tensor linalg_tensorsolve lu_solve margin_ranking_loss matrix_exp_backward
     moveaxis.int multilabel_margin_loss norm_except_dim pad_sequence
     stft stft.center subtract.Scalar trace_backward triplet_margin_loss vander
-    ctc_loss.IntList ctc_loss.Tensor
+    ctc_loss.IntList ctc_loss.Tensor _fused_rms_norm_backward
 """
+# The same, though torch has a rule: it mixes up the examples of nested maps, as in one of `jacrev`.
+_DECOMPOSED_INSTEAD = "_prelu_kernel_backward"
 # Pointwise, though not tagged so.
 _POINTWISE = "mish_backward infinitely_differentiable_gelu_backward _standard_gamma_grad"
+
+
+def _decomposed(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
+    return decomposed(op, *args, **kwargs)
 
 
 def _pointwise(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +123,8 @@ _TWINS = {
     "aten::float_power_.Tensor": "float_power.Tensor_Tensor",
 }
 
-rule(*_DECOMPOSED.split())(lambda level, op, *args, **kwargs: decomposed(op, *args, **kwargs))
+rule(*_DECOMPOSED.split())(_decomposed)
+rule(*_DECOMPOSED_INSTEAD.split(), replaces=True)(_decomposed)
 rule(*_POINTWISE.split())(_pointwise)
 
 
