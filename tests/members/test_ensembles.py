@@ -2,12 +2,13 @@ import collections
 import copy
 import functools
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from support import chunk_length, counted, identity, may_loop, needs_torchscript
+from support import chunk_length, counted, host_only, identity, may_loop, needs_torchscript
 from torch import nn
 from torch.func import functional_call, stack_module_state
 from torch.nn.utils import parametrizations
@@ -456,6 +457,22 @@ def test_members_whose_iterators_differ_are_refused():
         treevmap.stack(members)
 
 
-def test_a_saved_ensemble_names_its_class_as_it_always_has():
-    saved = pickle.dumps(treevmap.stack([nn.Linear(2, 2), nn.Linear(2, 2)]))
-    assert b"treevmap.containers.ensembles" in saved and saved.count(b"treevmap") == 1
+@host_only
+@pytest.mark.parametrize("way", ["torch.save", "pickle", "state_dict"])
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_an_ensemble_that_an_earlier_release_saved(release, way):
+    folder = Path(__file__).parent / "saved" / release  # see make.py there
+    if way == "torch.save":
+        ensemble = torch.load(folder / "whole.pt", weights_only=False)
+    elif way == "pickle":
+        ensemble = pickle.loads((folder / "whole.pickle").read_bytes())
+    else:
+        backbone = nn.Linear(3, 3)
+        members = [nn.Sequential(backbone, nn.BatchNorm1d(3), nn.Linear(3, 2)) for _ in range(4)]
+        ensemble = stack(members).eval()
+        ensemble.load_state_dict(torch.load(folder / "state_dict.pt"))
+    x, want = torch.load(folder / "by_loop.pt")
+    assert_close(vmap(run, (0, None))(ensemble, x), want)
+    first, *_, last = unstack(ensemble)
+    assert_close(last(x), want[-1])
+    assert first[0] is last[0] and first[2] is not last[2]
