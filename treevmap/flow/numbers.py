@@ -140,12 +140,10 @@ def _among_numbers(name: str, operands: Sequence[Any]) -> Any:
         return as_number(_by_torch(name, *operands), exact)
     with no_function_modes():
         dtypes = {x.dtype for x in operands if type(x) is NumberTensor}
-    if not dtypes <= {torch.int64, torch.bool}:
+    if not dtypes <= {torch.int64, torch.bool} or name in ("__and__", "__or__", "__xor__"):
         return as_number(_by_torch(name, *operands))
     if name == "__truediv__" or not {float, complex}.isdisjoint(map(type, operands)):
         return as_number(_by_torch(name, *map_tensors(lambda t: t.to(_precision(())), operands)))
-    if name in ("__and__", "__or__", "__xor__"):
-        return as_number(_by_torch(name, *operands))
     if torch.bool in dtypes:  # True + True is 2
         operands = map_tensors(Tensor.long, operands)
     result = _by_torch(name, *operands)

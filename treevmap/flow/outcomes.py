@@ -12,8 +12,8 @@ from treevmap.core.errors import mismatch
 from treevmap.core.output import describe_tensor
 from treevmap.core.spec import TreeSpec
 from treevmap.flow.narrowing import Narrowing
-from treevmap.flow.numbers import as_number, cast, fits
-from treevmap.flow.promotion import LeafType, promoted
+from treevmap.flow.numbers import as_number
+from treevmap.flow.promotion import LeafType, converted, promoted
 from treevmap.flow.subset import Subset, union
 
 
@@ -89,12 +89,12 @@ def _can_select(mask: Tensor, a: Tensor, b: Tensor) -> bool:
 
 def _made_alike(parts: list[Tensor], sources: list[tuple[Outcome, int]], path: str) -> list[Tensor]:
     types = [LeafType(one.leaves[i].dtype, one.are_numbers[i]) for one, i in sources]
-    dtype = (wanted := promoted(types)).dtype
+    wanted = promoted(types)
     device = parts[types.index(wanted) if wanted in types else 0].device
     for place, ((one, i), part) in enumerate(zip(sources, parts, strict=True)):
-        if types[place].is_number and fits(part, dtype):
+        if types[place].is_number:
             number = one.leaves[i] if level_of(one.leaves[i]) < 0 else part  # it may be exact
-            parts[place] = cast(number, dtype).to(device).expand_as(part)
+            parts[place] = converted(number, types[place], wanted).to(device).expand_as(part)
     kinds = [describe_tensor(part.shape[1:], part.dtype, part.device) for part in parts]
     if other := next((kind for kind in kinds if kind != kinds[0]), None):
         raise mismatch(kinds[0], other, path)

@@ -64,8 +64,11 @@ def _has_numbers(tree_type: TreeType) -> bool:
     return any(leaf.is_number for leaf in tree_type.leaves)
 
 
-def _converted(leaf: Tensor, own: LeafType, other: LeafType) -> Tensor:
-    """A number that does not fit stays as it is."""
+def converted(leaf: Tensor, own: LeafType, other: LeafType) -> Tensor:
+    """`leaf` in the type that it shares with `other`, which another path has in its place.
+
+    Only a number changes. One that does not fit stays as it is, and the join then refuses it.
+    """
     wanted = promoted([own, other])
     if wanted == own or not fits(leaf, wanted.dtype):
         return leaf
@@ -75,7 +78,7 @@ def _converted(leaf: Tensor, own: LeafType, other: LeafType) -> Tensor:
 
 
 def _meeting(tree: Any, other: TreeType | None) -> Any:
-    """`tree`, whose numbers have met the leaves that `other` has in their places."""
+    """`tree`, with each number `converted` for the leaf that `other` has in its place."""
     leaves, own = _typed(tree)
     if other is None or other == own or not _has_numbers(own):
         return tree
@@ -83,7 +86,7 @@ def _meeting(tree: Any, other: TreeType | None) -> Any:
         places = own.spec.positions_in(other.spec, "")
     except Problem:
         return tree
-    new = [_converted(t, own.leaves[i], other.leaves[places[i]]) for i, t in enumerate(leaves)]
+    new = [converted(t, own.leaves[i], other.leaves[places[i]]) for i, t in enumerate(leaves)]
     if all(a is b for a, b in zip(new, leaves, strict=True)):
         return tree
     with without_function_modes():
@@ -214,7 +217,7 @@ def _signature(values: Iterable[Any], depth: int = 5) -> Hashable:
 
 def _inferred(function: Callable[..., Any], args: Sequence[Any]) -> TreeType | None:
     """The type of `function(*args)`. Each call of a map infers it once."""
-    if any(type(mode) is _DryRun for mode in function_modes()):
+    if any(type(mode) is _DryRun for mode in function_modes()):  # a branch within a dry run
         return _result_type(function, args)
     frame = current_frame()
     if not frame.is_call or torch.is_autocast_enabled():  # on a GPU, so not on made-up tensors
