@@ -68,9 +68,9 @@ def _get_state(original: Method, generator: Generator) -> Tensor:
 def _set_state(original: Method, generator: Generator, *args: Any) -> Any:
     state, bookmark = split_off_bookmark(args[0]) if len(args) == 1 else (None, None)
     if bookmark is None:
-        return _set(original, generator, args)
+        return _set(original, generator, *args)
     if _is_ours() or not is_default(generator):
-        return _set(original, generator, (state,))
+        return _set(original, generator, state)
     stream, before = current_stream(), bytes_of(state_of(generator))
     if stream is None and not is_in_backward():
         raise RuntimeError(_RESTORED_OUTSIDE)
@@ -83,6 +83,7 @@ def _set_state(original: Method, generator: Generator, *args: Any) -> Any:
 
 
 def _observed(original: Method, generator: Generator, args: Sequence[Any], is_seed: bool) -> Any:
+    """Call `original`, and tell the running levels which state it has set."""
     followers = _reseedings()
     for reseeding in followers:
         reseeding.look_at(generator)
@@ -94,7 +95,7 @@ def _observed(original: Method, generator: Generator, args: Sequence[Any], is_se
     return result
 
 
-def _set(original: Method, generator: Generator, args: Sequence[Any], is_seed: bool = False) -> Any:
+def _set(original: Method, generator: Generator, *args: Any, is_seed: bool = False) -> Any:
     """Call `original`, which gives `generator` a state that has no bookmark."""
     if not (current_frame().is_call or _ignored_seeds) or _is_ours():
         return original(generator, *args)
@@ -120,14 +121,6 @@ def _check_seed(seed: int, stream: Stream | None) -> None:
         _ignored_seeds.remove(seed)
 
 
-def _manual_seed(original: Method, generator: Generator, *args: Any) -> Any:
-    return _set(original, generator, args, is_seed=True)
-
-
-def _unpickle(original: Method, generator: Generator, *args: Any) -> Any:
-    return _set(original, generator, args)
-
-
 def _seed(original: Method, generator: Generator) -> int:
     """It picks a seed at random."""
     followers = [] if _is_ours() else _reseedings()
@@ -141,8 +134,9 @@ def _seed(original: Method, generator: Generator) -> int:
 
 
 def _clone_state(original: Method, generator: Generator) -> Generator:
+    """A clone counts as a new generator that is given a saved state."""
     clone: Generator = original(generator)
-    _set(lambda _: None, clone, ())
+    _set(lambda _: None, clone)
     return clone
 
 
@@ -160,10 +154,10 @@ def _replace_methods() -> None:
     handlers: dict[str, Method] = {
         "get_state": _get_state,
         "set_state": _set_state,
-        "manual_seed": _manual_seed,
+        "manual_seed": functools.partial(_set, is_seed=True),
         "seed": _seed,
         "clone_state": _clone_state,
-        "__setstate__": _unpickle,
+        "__setstate__": _set,
     }
     for name, handler in handlers.items():
         GENERATORS.replace((GENERATOR_METHODS, name), functools.partial(_around, handler))
