@@ -13,8 +13,8 @@ from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.core.errors import Problem, listing
 from treevmap.core.events import as_one_call, listeners
 from treevmap.core.names import title_of
+from treevmap.core.output import TopK
 from treevmap.options import check_count, check_flag, check_options
-from treevmap.pipeline.collect.names import name_of_topk
 from treevmap.ranks.shares import OnRanks
 from treevmap.seeds.binding import as_inner_map
 from treevmap.streams.map_over import map_over_items
@@ -161,7 +161,7 @@ def topk(k: int, largest: bool = True) -> object:
     """
     try:
         check_flag("largest", largest)
-        return name_of_topk(check_count("k", k, 0), largest)
+        return TopK(check_count("k", k, 0), largest)
     except Problem as problem:
         raise problem.public("topk") from None
 

@@ -8,10 +8,11 @@ from typing import Any, Final, cast
 import torch
 
 from treevmap.core.errors import Problem, listing
+from treevmap.core.output import TopK
 from treevmap.pipeline.bind.arguments import ByName, InDims
 from treevmap.pipeline.bind.function import Binding
 from treevmap.pipeline.chunks.sizing import Budget, parse_budget
-from treevmap.pipeline.collect.names import REDUCTIONS, is_topk
+from treevmap.pipeline.collect.names import REDUCTIONS
 from treevmap.pipeline.execute.compiled import Compiler
 from treevmap.seeds.binding import check_seed
 from treevmap.tree.dims import leaves_of, with_reduce
@@ -108,7 +109,7 @@ def _chunk_size(value: object) -> int | Budget | None:
 
 def _reductions(reduce: object) -> object:
     for name in leaves_of(reduce):
-        if name is not None and not is_topk(name):
+        if name is not None and type(name) is not TopK:
             _choice("reduce", name, tuple(REDUCTIONS), ValueError, " or treevmap.topk(k)")
     return reduce
 

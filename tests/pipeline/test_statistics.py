@@ -65,7 +65,7 @@ def test_ties_and_nans_in_any_order_of_runs(kind, values, chunk_size, way):
 def test_dtypes_and_short_batches_follow_torch(reduce, by_torch, dtype, size):
     x, mapped = (torch.rand(size, 3) * 4).to(dtype), vmap(identity, reduce=reduce, chunk_size=2)
     try:
-        x.topk(3, 0) if "topk" in reduce else None
+        x.topk(3, 0) if "topk" in repr(reduce) else None
         want = by_torch(x)
     except (RuntimeError, IndexError, TypeError) as error:
         with pytest.raises(
@@ -128,6 +128,14 @@ def test_python_numbers_and_settings():
     assert vmap(identity, reduce="var")(Row(x, 0.5)).rate == 0.5
 
 
+def test_topk_in_a_dataclass_and_a_trace():
+    Row, x = dataclasses.make_dataclass("Row", ["a", "b"]), torch.randn(5)
+    got = vmap(lambda v: Row(v, v), reduce=Row(topk(2), topk(1, False)))(x)
+    assert_close((got.a, got.b), (x.topk(2), x.topk(1, largest=False)))
+    mapped = vmap(identity, reduce=topk(2))
+    same(torch.compile(mapped, backend="eager", fullgraph=True)(x), best(x, 2, True))
+
+
 def test_refusals():
     batch = TensorDict(x=torch.randn(4), batch_size=4)
     with pytest.raises(ValueError, match="Return its tensors in a dict"):
@@ -136,6 +144,8 @@ def test_refusals():
         topk(-1)
     with pytest.raises(ValueError, match=r"or treevmap\.topk\(k\), not 'topk'"):
         vmap(identity, reduce="topk")
+    with pytest.raises(ValueError, match=r"out_dims .* holds topk\(2, largest=True\)"):
+        vmap(identity, out_dims=topk(2))
 
 
 def test_many_ties_go_to_the_earliest_examples():

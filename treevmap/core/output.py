@@ -87,6 +87,17 @@ class AllStacked(Sequence[Stacked]):
         return map(Stacked, self.tensors, self.dims)
 
 
+@dataclass(frozen=True, slots=True)
+class TopK:
+    """What `treevmap.topk` returns. The other reductions need no arguments, and go by name."""
+
+    k: int
+    largest: bool
+
+    def __repr__(self) -> str:
+        return f"topk({self.k}, largest={self.largest})"
+
+
 class Reduced(OutputLeaf):
     """The state of a reduction over the rows."""
 

@@ -7,11 +7,13 @@ from treevmap.containers.plain import Attribute
 from treevmap.containers.protocol import Children, by_key, in_order
 from treevmap.containers.registry import container_for
 from treevmap.core.errors import Problem, listing
+from treevmap.core.output import TopK
 from treevmap.tree.search import holds_data
 
 Dims = Any  # a prefix tree, in the user's own containers
-# A leaf of a dims tree is an int, None, or in an output the name of a reduction.
-LEAF_DIMS = frozenset({int, type(None), str})
+# A leaf of a dims tree is an int, None, or in an output a reduction.
+REDUCING = frozenset({str, TopK})
+LEAF_DIMS = REDUCING | {int, type(None)}
 
 
 class OutDims:
@@ -24,7 +26,7 @@ class OutDims:
 def with_reduce(dims: Any, reduce: Any) -> Any:
     if reduce is None or dims is None:
         return dims
-    if type(dims) is int and type(reduce) is str:
+    if type(dims) is int and type(reduce) in REDUCING:
         return reduce
     return OutDims(dims, reduce)
 

@@ -12,7 +12,7 @@ from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import container_for
 from treevmap.containers.standins import StandIn
 from treevmap.core.errors import OutputMismatchError, Problem
-from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked
+from treevmap.core.output import AllStacked, Listed, OutputLeaf, Repeated, Stacked, TopK
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.members.examples import MemberExamples
 from treevmap.members.lineage import stack_behind
@@ -20,11 +20,11 @@ from treevmap.members.slots import is_stateful
 from treevmap.members.unsplit import Unsplit, UnsplitReader
 from treevmap.pipeline.bind.arguments import Arguments
 from treevmap.pipeline.bind.reader import Reader
-from treevmap.pipeline.collect.names import is_topk, reduced
+from treevmap.pipeline.collect.names import reduced
 from treevmap.pipeline.collect.numbers import ReducedNumber, is_number, reduced_number
 from treevmap.rules.factored.tensor import as_dense
 from treevmap.runtime.level import Level
-from treevmap.tree.dims import Dims, OutDims, leaves_of, without_lone_tuple
+from treevmap.tree.dims import REDUCING, Dims, OutDims, leaves_of, without_lone_tuple
 from treevmap.tree.equality import same_values
 from treevmap.tree.flatten import Plan, flatten
 from treevmap.tree.search import captured_by, tensors_in
@@ -73,22 +73,22 @@ class OutputReader(Reader):
             raise problem.inside(spec.path_of(len(found), self.root)) from None
         return spec, found
 
-    def tensor(self, tensor: Tensor, dim: int | str) -> OutputLeaf:
+    def tensor(self, tensor: Tensor, dim: int | str | TopK) -> OutputLeaf:
         """Put the rows on `dim`, or reduce them."""
         level, found = self.level, None
         if level is not None:
             tensor, found = level.unwrap(tensor)
-        tensor = _without_unbatched_class(tensor if isinstance(dim, str) else as_dense(tensor))
-        place = 0 if isinstance(dim, str) else self._place(dim, tensor.dim() + (found is None))
+        tensor = _without_unbatched_class(as_dense(tensor) if isinstance(dim, int) else tensor)
+        place = self._place(dim, tensor.dim() + (found is None)) if isinstance(dim, int) else 0
         if found is not None:
             tensor = tensor if found == place else tensor.movedim(found, place)
         elif level is None:  # a copy, as the next example may overwrite it
             tensor = torch.stack([tensor], place)
         else:  # the output does not depend on the mapped inputs
-            is_view = isinstance(dim, str) or self._is_shared(tensor)
+            is_view = not isinstance(dim, int) or self._is_shared(tensor)
             tensor = tensor.expand(level.size, *tensor.shape).movedim(0, place)
             tensor = tensor if is_view else tensor.clone(memory_format=torch.contiguous_format)
-        return reduced(dim, tensor) if isinstance(dim, str) else Stacked(tensor, place)
+        return Stacked(tensor, place) if isinstance(dim, int) else reduced(dim, tensor)
 
     def _place(self, dim: int, ndim: int) -> int:
         if not -ndim <= dim < ndim:
@@ -119,7 +119,7 @@ class OutputReader(Reader):
         )
 
     def constant(self, value: object, dim: Dims) -> TreeSpec:
-        if type(dim) is not str or not is_number(value) or self._is_in_batch():
+        if type(dim) not in REDUCING or not is_number(value) or self._is_in_batch():
             return Reader.constant(self, value, dim)
         count = 1 if self.level is None else self.level.size
         return self.leaf(reduced_number(dim, value, count), None)
@@ -137,7 +137,7 @@ class OutputReader(Reader):
         return any(c is not None and c.batch_shape is not None for c in containers)
 
     def must_open(self, value: object, dim: Dims) -> bool:
-        return (type(dim) is str and is_record(value)) or Reader.must_open(self, value, dim)
+        return (type(dim) in REDUCING and is_record(value)) or Reader.must_open(self, value, dim)
 
     def unmapped(self, value: object) -> TreeSpec:
         if self._is_batched(value):
@@ -168,7 +168,7 @@ class OutputReader(Reader):
             if container.stack is not None and container.stack_dim is None:
                 return self._per_row(value, container, dim, None)
         node = Reader.node(self, value, container, dim)
-        if container.inferred and type(dim) is str and isinstance(node, Node):
+        if container.inferred and type(dim) in REDUCING and isinstance(node, Node):
             self._mark_settings(node)
         return node
 
@@ -187,11 +187,11 @@ class OutputReader(Reader):
         if container.batch_shape is None or dim is None:
             if container.inferred:
                 self.refuse_lone_module(value)
-            if container.inferred and type(dim) is str:
+            if container.inferred and type(dim) in REDUCING:
                 pairs = by_key(children).items()
                 return meta, [0 if _is_private(k) and is_number(v) else dim for k, v in pairs], None
             return Reader.plan(self, value, container, children, meta, dim)
-        if any(map(is_topk, leaves_of(dim.reduce if type(dim) is OutDims else dim))):
+        if TopK in map(type, leaves_of(dim.reduce if type(dim) is OutDims else dim)):
             raise Problem(
                 f"is a {type(value).__name__}, which cannot hold the pairs of values and indices "
                 "that topk gives. Return its tensors in a dict."

@@ -9,7 +9,7 @@ from torch import Tensor
 from treevmap.compat.tensors import is_dense
 from treevmap.containers.standins import StandIn
 from treevmap.core.errors import mismatch
-from treevmap.core.output import Listed, OutputLeaf, describe_tensor
+from treevmap.core.output import Listed, OutputLeaf, TopK, describe_tensor
 from treevmap.core.spec import FIRST_LEAF, TreeSpec
 from treevmap.members.unsplit import Unsplit
 from treevmap.pipeline.bind.outputs import OutputReader
@@ -23,7 +23,7 @@ class IrregularReader(OutputReader):
 
     stacks_tensors = False
 
-    def tensor(self, tensor: Tensor, dim: int | str) -> OutputLeaf:
+    def tensor(self, tensor: Tensor, dim: int | str | TopK) -> OutputLeaf:
         if dim == 0 and self.keeps_rows:
             return Listed(_stack_or_nest, [tensor.clone()])
         return super().tensor(tensor if tensor.is_sparse else tensor.to_dense(), dim)

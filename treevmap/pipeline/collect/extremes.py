@@ -16,8 +16,6 @@ _NOBODY = -1  # the position of a place that no example has taken yet
 
 
 class _Ranking(Reduction):
-    grows, merges_numbers = True, False
-
     def renumbered(self, rows: Rows) -> Self:
         values, positions = self.state
         offsets = positions if rows.picked is None else rows.picked.to(values.device)[positions]

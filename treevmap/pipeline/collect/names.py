@@ -1,7 +1,8 @@
-"""The reductions by the names that `reduce` gives them. They are strings, like "sum"."""
+"""Finds the reduction that an entry of `reduce` asks for."""
 
 from torch import Tensor
 
+from treevmap.core.output import TopK
 from treevmap.pipeline.collect.extremes import ArgMax, ArgMin, Largest, Smallest
 from treevmap.pipeline.collect.reductions import LogSumExp, Max, Mean, Min, Reduction, Sum, Variance
 
@@ -10,20 +11,8 @@ REDUCTIONS: dict[str, type[Reduction]] = {
 }
 
 
-def name_of_topk(k: int, largest: bool) -> str:
-    return f"topk({k}, largest={largest})"
-
-
-def is_topk(name: object) -> bool:
-    return type(name) is str and name.startswith("topk(") and name.endswith(("True)", "False)"))
-
-
-def kind_named(name: str) -> type[Reduction]:
-    return REDUCTIONS.get(name) or (Largest if name.endswith("True)") else Smallest)
-
-
-def reduced(name: str, rows: Tensor) -> Reduction:
+def reduced(how: str | TopK, rows: Tensor) -> Reduction:
     """The state for rows that lie along dim 0."""
-    if issubclass(kind := kind_named(name), Largest):
-        return kind.of_best(rows, int(name.removeprefix("topk(").partition(",")[0]))
-    return kind.of_rows(rows)
+    if isinstance(how, TopK):
+        return (Largest if how.largest else Smallest).of_best(rows, how.k)
+    return REDUCTIONS[how].of_rows(rows)

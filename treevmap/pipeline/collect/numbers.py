@@ -1,17 +1,44 @@
-"""Reduces Python numbers, exactly as Python would."""
+"""Reduces Python numbers. They are folded as float64 tensors, unless Python can do it itself."""
 
 import enum
+import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Number
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 
 from treevmap.core.errors import Problem
-from treevmap.core.output import Reduced
+from treevmap.core.output import Reduced, TopK
 from treevmap.core.rows import Rows
-from treevmap.pipeline.collect.names import kind_named, reduced
-from treevmap.pipeline.collect.reductions import Mean, Reduction
+from treevmap.pipeline.collect.names import reduced
+
+
+class _InPython(NamedTuple):
+    """A reduction that keeps the type of its numbers, and all digits of a large int."""
+
+    merge: Callable[[Any, Any], Any]
+    repeat: Callable[[Any, int], Any] = lambda value, count: value  # for rows that are all equal
+    of_no_rows: float | None = None
+
+
+def _larger(a: Any, b: Any) -> Any:
+    return a if a > b or a != a else b  # NaN spreads
+
+
+def _log_add_exp(a: Any, b: Any) -> Any:
+    return _larger(a, b) + (math.log1p(math.exp(-abs(a - b))) if math.isfinite(a + b) else 0)
+
+
+_IN_PYTHON: dict[str | TopK, _InPython] = {
+    "sum": _InPython(operator.add, operator.mul, 0),
+    "mean": _InPython(operator.add, operator.mul, math.nan),
+    "max": _InPython(_larger),
+    "min": _InPython(lambda a, b: a if a < b or a != a else b),
+    "logsumexp": _InPython(_log_add_exp, lambda value, count: value + math.log(count), -math.inf),
+}
 
 
 def is_number(value: object) -> bool:
@@ -21,17 +48,17 @@ def is_number(value: object) -> bool:
 
 @dataclass(slots=True, eq=False)
 class ReducedNumber(Reduced):
-    kind: Final[type[Reduction]]
-    value: Final[Any]  # a `Reduction` of float64, for a kind that does not merge numbers
+    how: Final[str | TopK]
+    state: Final[Any]  # a number if `how` is in `_IN_PYTHON`, and else a `Reduction`
     constant: Final[Any]  # what every row returned, or None if they differ
     is_setting: bool  # every row returned what an argument holds in the same field
 
     def merged(self, other: "ReducedNumber") -> "ReducedNumber":
         is_constant = self.constant is not None and _are_equal(self.constant, other.constant)
-        merge = self.kind.merge_numbers if self.kind.merges_numbers else self.kind.merged
+        rule = _IN_PYTHON.get(self.how)
         return ReducedNumber(
-            self.kind,
-            merge(self.value, other.value),
+            self.how,
+            rule.merge(self.state, other.state) if rule else self.state.merged(other.state),
             constant=self.constant if is_constant else None,
             is_setting=is_constant and self.is_setting and other.is_setting,
         )
@@ -39,37 +66,30 @@ class ReducedNumber(Reduced):
     def result(self, rows: Rows) -> object:
         if self.is_setting:
             return self.constant
-        if not self.kind.merges_numbers:
-            result = self.value.result(rows)
-            return result.item() if isinstance(result, torch.Tensor) else result
-        return self.value / rows.count if self.kind is Mean and rows.count else self.value
+        if self.how in _IN_PYTHON:
+            return self.state / rows.count if self.how == "mean" and rows.count else self.state
+        result = self.state.result(rows)
+        return result.item() if isinstance(result, torch.Tensor) else result
 
     def emptied(self) -> "ReducedNumber":
-        if self.is_setting:
-            return self
-        if not self.kind.merges_numbers:
-            return replace(self, value=self.value.emptied(), constant=None)
-        return reduced_number(self.kind.name, self.value, 0)
+        return self if self.is_setting else reduced_number(self.how, 0, count=0)
 
     def renumbered(self, rows: Rows) -> "ReducedNumber":
-        is_plain = self.kind.merges_numbers
-        return self if is_plain else replace(self, value=self.value.renumbered(rows))
+        return self if self.how in _IN_PYTHON else replace(self, state=self.state.renumbered(rows))
 
     def describe(self) -> str:
-        return f"a Python number, by {self.kind.name!r}"
+        return f"a Python number, by {self.how!r}"
 
 
 def _are_equal(a: Any, b: Any) -> bool:
     return bool(a == b or (a != a and b != b))
 
 
-def reduced_number(name: str, value: Any, count: int) -> ReducedNumber:
+def reduced_number(how: str | TopK, value: Any, count: int) -> ReducedNumber:
     """For `count` rows that all returned `value`."""
-    if not (kind := kind_named(name)).merges_numbers:
+    if (rule := _IN_PYTHON.get(how)) is None:
         rows = torch.tensor(value + 0.0, dtype=torch.float64, device="cpu").expand(count)
-        return ReducedNumber(kind, reduced(name, rows), value, is_setting=False)
-    if count:
-        return ReducedNumber(kind, kind.repeat_number(value, count), value, is_setting=False)
-    if kind.of_no_numbers is None:
-        raise Problem(f"cannot be reduced by {kind.name!r}, as the batch is empty.", IndexError)
-    return ReducedNumber(kind, kind.of_no_numbers, constant=None, is_setting=False)
+        state: Any = reduced(how, rows)
+    elif (state := rule.repeat(value, count) if count else rule.of_no_rows) is None:
+        raise Problem(f"cannot be reduced by {how!r}, as the batch is empty.", IndexError)
+    return ReducedNumber(how, state, value if count else None, is_setting=False)

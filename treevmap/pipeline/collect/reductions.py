@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Final, Self, cast
+from typing import Any, ClassVar, Final, Self
 
 import torch
 from torch import Tensor
@@ -50,9 +50,6 @@ class Reduction(Reduced):
 
     name: ClassVar[str]
     adds: ClassVar[bool] = False  # whether merging is a plain sum, which ranks can all-reduce
-    grows: ClassVar[bool] = False  # whether equal rows give something other than their value
-    of_no_numbers: ClassVar[float | None] = None  # the result for an empty batch, if there is one
-    merges_numbers: ClassVar[bool] = True  # else Python numbers are reduced as tensors
 
     @classmethod
     def start(cls, rows: Tensor) -> State:
@@ -68,15 +65,6 @@ class Reduction(Reduced):
     @staticmethod
     def by_torch(rows: Tensor) -> Tensor:
         """torch's own reduction. It decides the dtype, and the result of an empty batch."""
-        raise NotImplementedError
-
-    @staticmethod
-    def repeat_number(value: Any, count: int) -> Any:
-        """The state of `count` rows that returned the same Python number."""
-        return value
-
-    @staticmethod
-    def merge_numbers(a: Any, b: Any) -> Any:
         raise NotImplementedError
 
     # ------------------------------------------------------------ the same for all reductions
@@ -128,10 +116,8 @@ class Reduction(Reduced):
 
 
 class Sum(Reduction):
-    name, adds, grows, of_no_numbers = "sum", True, True, cast(float, 0)
+    name, adds = "sum", True
     by_torch = staticmethod(lambda rows: rows.sum(0))
-    repeat_number = staticmethod(lambda value, count: value * count)
-    merge_numbers = staticmethod(lambda a, b: a + b)
 
     @classmethod
     def start(cls, rows: Tensor) -> State:
@@ -152,7 +138,7 @@ class Sum(Reduction):
 
 
 class Mean(Sum):
-    name, grows, of_no_numbers = "mean", False, math.nan
+    name = "mean"
     by_torch = staticmethod(lambda rows: _inexact(rows).mean(0))
 
     @classmethod
@@ -171,7 +157,6 @@ class Max(Reduction):
     name = "max"
     by_torch = staticmethod(lambda rows: rows.amax(0))
     of_two = staticmethod(torch.maximum)
-    merge_numbers = staticmethod(lambda a, b: a if a > b or a != a else b)  # NaN spreads
 
     @classmethod
     def start(cls, rows: Tensor) -> State:
@@ -194,15 +179,13 @@ class Min(Max):
     name = "min"
     by_torch = staticmethod(lambda rows: rows.amin(0))
     of_two = staticmethod(torch.minimum)
-    merge_numbers = staticmethod(lambda a, b: a if a < b or a != a else b)
 
 
 class LogSumExp(Reduction):
     """A sum of exponentials and its shift. Unlike logaddexp, this survives a chunk of -inf."""
 
-    name, grows, of_no_numbers = "logsumexp", True, -math.inf
+    name = "logsumexp"
     by_torch = staticmethod(lambda rows: rows.logsumexp(0))
-    repeat_number = staticmethod(lambda value, count: value + math.log(count))
 
     @classmethod
     def start(cls, rows: Tensor) -> State:
@@ -219,12 +202,6 @@ class LogSumExp(Reduction):
     def finish(self, count: int) -> Tensor:
         return self.state[0].log() + _finite(self.state[1])
 
-    @staticmethod
-    def merge_numbers(a: Any, b: Any) -> Any:
-        if not math.isfinite(a + b):
-            return Max.merge_numbers(a, b)
-        return max(a, b) + math.log1p(math.exp(-abs(a - b)))
-
 
 class Variance(Reduction):
     """The sum of squared deviations, the mean and the count. Chan's formula merges them.
@@ -233,7 +210,7 @@ class Variance(Reduction):
     float64 already are multiplied by `_SHRINK` instead.
     """
 
-    name, grows, merges_numbers = "var", True, False
+    name = "var"
 
     @staticmethod
     def by_torch(rows: Tensor) -> Tensor:
