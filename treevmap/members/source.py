@@ -35,8 +35,8 @@ class Members(Source):
             yield torch.stack([*self.members[start : min(stop, start + size)]])
 
     def write_back(self, rows: Rows, value: Tensor) -> None:
-        for position, row in enumerate(rows.positions()):
-            self.members[row].copy_(value[position])
+        for position, row in zip(rows.positions(), value.unbind(), strict=True):
+            self.members[position].copy_(row)
 
     def refuse_write_back(self, aliased: set[int]) -> str | None:
         ids = {*map(id, self.members)}
