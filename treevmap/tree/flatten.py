@@ -14,7 +14,7 @@ from treevmap.containers.registry import ATOMS, PLAIN_TENSORS, container_for
 from treevmap.containers.standins import StandIn
 from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF, Leaf, TreeSpec
-from treevmap.tree.dims import LEAF_DIMS, Dims, OutDims, match
+from treevmap.tree.dims import LEAF_DIMS, REDUCING, Dims, OutDims, match
 from treevmap.tree.parents import WEAK, BackReference, Blank, Parent, refers_to
 from treevmap.tree.search import holds_data, reachable, way_to_data
 from treevmap.tree.spec import Constant, Nest, Node, accessor
@@ -119,7 +119,7 @@ class Flattener:
     def all_leaves(self, values: Collection[object], dim: Dims) -> range | None:
         """Take children in one step, if all are plain tensors with one dim."""
         if (
-            (type(dim) is not int and type(dim) is not str)
+            (type(dim) is not int and type(dim) not in REDUCING)
             or not PLAIN_TENSORS.issuperset(map(type, values))
             or not values
         ):
