@@ -5,14 +5,13 @@ import functools
 import weakref
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import layers, peeled
 from treevmap.core.program import Chunk, Program
-from treevmap.watch.journal import UndoLog
+from treevmap.watch.logs import UndoLog
 from treevmap.watch.overlap import overlaps_itself
 from treevmap.watch.writes import count_write
 
@@ -52,15 +51,15 @@ class ChunkAliases:
 
 
 class RunAliases:
-    """What one run knows about storages, each by its key. `is_copy`: the inputs are copies."""
+    """What one run knows about its inputs and their aliases. `is_copy`: the inputs are copies."""
 
     def __init__(self, chunk: ChunkAliases, inputs: Sequence[Tensor], is_copy: bool) -> None:
         self.chunk, self.inputs, self.is_copy = chunk, inputs, is_copy
         self.index_of = {storage_key(tensor): index for index, tensor in enumerate(inputs)}
-        self.fresh: dict[int | None, int] = {}  # unmapped and new, with the call that made each
         self.frozen: dict[int | None, list[int]] = {}  # see `freeze`
-        self.before: dict[int, Tensor] = {}  # the inputs that were written to, as they were
-        self.shared_writes = UndoLog()  # writes that other examples can see
+        # The writes to inputs. When the run goes on alone, only those to the first row stay.
+        self.first_row_writes, self.later_row_writes = UndoLog(), UndoLog()
+        self.written: set[int] = set()
 
     def may_write(self, index: int) -> bool:
         # A group's copy is dense, so it would alias where a strided input does not.
@@ -68,24 +67,25 @@ class RunAliases:
         return is_alike and index in self.chunk.writable and index not in self.chunk.peeked
 
     def keep_input(self, index: int) -> None:
-        if index not in self.before:
-            self.chunk.written.add(index)
-            count_write(self.inputs[index])  # torch does not count a write through .data
+        """Before a write to an input, so that it can be taken back."""
+        if index in self.written:
+            return
+        self.written.add(index)
+        self.chunk.written.add(index)
+        tensor, dim = self.inputs[index], self.chunk.program.dims[index]
+        count_write(tensor)  # torch does not count a write through .data
+        *wrappers, rows = layers(tensor)
+        for wrapper in wrappers:  # outer maps add their dims
+            dim += (added := peeled(wrapper)[1]) is not None and added <= dim
+        if is_dense(rows):
             with raw_access():
-                self.before[index] = layers(self.inputs[index])[-1].clone()
+                rows, later_rows = rows.tensor_split([1], dim)
+            self.later_row_writes.keep(later_rows)
+        self.first_row_writes.keep(rows)
 
-    def restore_inputs(self, first_row: int = 0) -> None:
-        """Take back the writes to the rows from `first_row` on."""
-        for index, before in self.before.items():
-            tensor, dim = self.inputs[index], self.chunk.program.dims[index]
-            for layer in layers(tensor)[:-1]:  # outer maps add their dims
-                dim += (added := peeled(layer)[1]) is not None and added <= dim
-            tensor, count = layers(tensor)[-1], before.shape[dim] - first_row
-            with torch.inference_mode(tensor.is_inference()), raw_access():
-                log = UndoLog()
-                log.keep(tensor.narrow(dim, first_row, count))
-                for view, _ in log.tensors.values():  # the log drops the repeats of expanded dims
-                    view.copy_(before.narrow(dim, first_row, count)[tuple(map(slice, view.shape))])
+    def restore_inputs(self) -> None:
+        self.first_row_writes.undo()
+        self.later_row_writes.undo()
 
     def freeze(self, tensors: Sequence[Tensor], position: int) -> None:
         """The torch call at `position` made a copy where a loop has a view, so writes must wait."""

@@ -38,11 +38,11 @@ from treevmap.runtime.installs import VALUE_READS
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import is_user_file, user_line
 from treevmap.seeds.stream import drawing_from
-from treevmap.watch.journal import OpaqueWrites
+from treevmap.watch.journal import TensorJournal
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.watch.random_ops import observing_draws
 from treevmap.watch.reseeding import Reseeding
-from treevmap.watch.storages import map_tensors, tensors_among
+from treevmap.watch.storages import map_tensors, storages_among, tensors_among
 from treevmap.watch.watcher import Supervisor, Watcher
 
 _caller = sys._getframe
@@ -91,7 +91,7 @@ class Attempt(Watcher):
             context.end()
 
     def allow_writes(self, key: int | None) -> Collection[int]:
-        self.context.memory.fresh.setdefault(key, self.context.position)
+        self.context.log.made.setdefault(key, self.context.position)
         return ()
 
     def begin_flow(self) -> Supervisor:
@@ -105,7 +105,7 @@ class Attempt(Watcher):
         if not any(module is member for member in context.members) and not _is_being_made(module):
             reason = f"it assigns to {name}, a buffer that examples share"
             context.go_alone(Stop(user_line(), reason, may_pass=True))
-            context.memory.shared_writes.keep_buffer(module, name)
+            context.log.writes.keep_buffer(module, name)
 
     def on_seed(self, generator: Generator) -> None:
         if self.level.randomness == "different":  # a lazy set-up often has a generator of its own
@@ -207,12 +207,12 @@ class Attempt(Watcher):
         mapped = {
             storage_key(t) for t in tensors_among((*args, *kwargs.values())) if self.level.maps(t)
         }
-        watcher = OpaqueWrites(lambda tensor: context.before_physical_write(tensor, mapped))
+        watcher = TensorJournal(lambda tensor: context.before_physical_write(tensor, mapped))
         try:
             with watcher:
                 return func(*args, **kwargs)
         except Exception:
-            watcher.log.undo()  # `func` will be called again, and must not write twice
+            watcher.log.writes.undo()  # `func` will be called again, and must not write twice
             raise
 
     def _recover(
@@ -221,15 +221,11 @@ class Attempt(Watcher):
         """Find another way to make a call that vmap refused. The function must not see that."""
         if self.level.is_alone:
             return _FAILED
-        context, targets = (
-            self.context,
-            [] if kind is Kind.OPAQUE else targets_of(kind, args, kwargs),
-        )
+        context = self.context
+        targets = [] if kind is Kind.OPAQUE else targets_of(kind, args, kwargs)
         try:
             if unmapped := [target for target in targets if not self.level.maps(target)]:
-                for (
-                    target
-                ) in unmapped:  # a random fill, which differs by row without a mapped input
+                for target in unmapped:  # a random fill differs by row without a mapped input
                     context.widen(target)
                 return self.__torch_function__(func, (), args, kwargs)
             if kind is not Kind.OPAQUE and (
@@ -258,7 +254,7 @@ class Attempt(Watcher):
                 context.escapes.add(tensor)
                 continue
             if given is None:
-                given = {*map(storage_key, tensors_among((*args, *kwargs.values())))}
+                given = storages_among((*args, *kwargs.values()))
             if context.note_new(tensor, given) and context.is_careful() and tensor is result:
                 result = context.widened(tensor)
                 context.escapes.add(result)
@@ -273,10 +269,7 @@ class Attempt(Watcher):
                 return result
         if saved_tensor_hooks(True) != self.hooks:  # checkpointing has kept its mapped arguments
             context.findings.differs_from_loop = True
-        row_args, keywords = (
-            map_tensors(level.first_row, args),
-            map_tensors(level.first_row, kwargs),
-        )
+        row_args, keywords = map_tensors(level.first_row, (args, kwargs))
         if kind is Kind.METADATA:
             return func(*row_args, **keywords)
         if func in VIEWS_OR_COPIES and args and context.memory.chunk.has_strided_rows:
@@ -286,7 +279,7 @@ class Attempt(Watcher):
             )
         given = tensors_among((*row_args, *keywords.values()))
         watcher: contextlib.AbstractContextManager[object] = (
-            OpaqueWrites(context.before_write_alone)
+            TensorJournal(context.before_write_alone)
             if kind is Kind.OPAQUE
             else contextlib.nullcontext()
         )

@@ -65,10 +65,7 @@ def _set_requires_grad(
     if not _is_classic(context, [tensor]):
         return func(tensor, requires_grad)
     if not context.level.maps(tensor):
-        if (
-            tensor.requires_grad != requires_grad
-            and storage_key(tensor) not in context.memory.fresh
-        ):
+        if tensor.requires_grad != requires_grad and not context.log.has_made(tensor):
             context.cannot("it sets requires_grad on a tensor that examples share", may_pass=True)
         with context.level.lifted():
             return func(tensor, requires_grad)
@@ -134,7 +131,7 @@ def _graph_attribute(context: Context, func: Any, tensor: Tensor, *value: Any) -
 
 def _needs_rows(context: Context, tensor: Tensor, reason: str) -> None:
     """Go on alone. If this run made the unmapped `tensor`, the next run makes it mapped."""
-    position = context.memory.fresh.get(storage_key(tensor))
+    position = context.log.made.get(storage_key(tensor))
     context.stop(Stop(user_line(), reason, redo=() if position is None else (position,)))
 
 
@@ -286,11 +283,10 @@ def _attribute_alone(context: Context, func: Any, tensor: Tensor, *value: Any) -
 
 def _settle_gradients(context: Context, leaves: Sequence[Tensor]) -> None:
     """Apply the deferred gradients, undoably, before the function uses a shared leaf's `.grad`."""
-    memory = context.memory
     shared = [leaf for leaf in leaves if leaf.is_leaf and not _is_of_example(context, leaf)]
     owed = [leaf for gradients in context.gradients for leaf, _ in gradients.sums]
     for leaf in [*shared, *owed] if shared else ():
-        memory.shared_writes.keep_gradient(leaf)
+        context.log.writes.keep_gradient(leaf)
     with context.level.lifted():
         while shared and context.gradients:
             context.gradients.pop(0).apply()
@@ -334,7 +330,7 @@ def _backward_alone(
     is_special = is_special or (
         context.findings.stop is not None and context.findings.stop.labels is None
     )
-    if is_special or context.memory.shared_writes or not leaves or any(map(has_hooks, leaves)):
+    if is_special or context.log.writes or not leaves or any(map(has_hooks, leaves)):
         _settle_gradients(context, leaves)
         return NotImplemented
     _backward_for_later(context, outputs, seeds, leaves, options.get("retain_graph"))

@@ -12,7 +12,7 @@ from treevmap.auto.level import FirstRowLevel
 from treevmap.auto.seeding import RunDraws, foreign_states
 from treevmap.auto.stops import FLOW, Stop, Stopped
 from treevmap.auto.verdict import Findings
-from treevmap.compat.dispatch import no_function_modes, raw_access
+from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.graph import has_hooks
 from treevmap.compat.tensors import (
     is_dense,
@@ -32,6 +32,8 @@ from treevmap.compat.transforms import (
 from treevmap.core.program import Chunk, Program
 from treevmap.runtime.lines import user_line
 from treevmap.watch.escapes import Escapes
+from treevmap.watch.filling import mapped_scalar, widened
+from treevmap.watch.logs import RunLog
 from treevmap.watch.lookups import replace_tensor, with_aliases
 from treevmap.watch.overlap import overlaps_in_part
 from treevmap.watch.storages import tensors_among
@@ -63,7 +65,7 @@ class Context:
         findings: Findings,
     ) -> None:
         self.program, self.chunk, self.memory, self.careful = program, chunk, memory, careful
-        self.findings = findings
+        self.findings, self.log = findings, RunLog()
         self.level = FirstRowLevel(program, chunk.rows)
         self.escapes = Escapes(self.level)
         self.made_alone: list[weakref.ref[Tensor]] = []  # the tensors made since the run went alone
@@ -110,7 +112,7 @@ class Context:
         if self.findings.stop is None:
             self.findings.stop = stop
             self.level.go_alone()
-            self.memory.restore_inputs(first_row=1)
+            self.memory.later_row_writes.undo()
             with self.level.lifted(), no_function_modes():
                 self.findings.differs_from_loop |= not all(
                     gradients.keep_first_row() for gradients in self.gradients
@@ -173,23 +175,16 @@ class Context:
         self.go_alone(Stop(user_line(), "it writes to an input that it also reads in another way"))
 
     def note_new(self, tensor: Tensor, given: Collection[int | None]) -> bool:
-        key = storage_key(tensor)
-        # from_numpy borrows memory that others may share.
-        is_new = key is not None and key not in given and key not in self.memory.index_of
-        if is_new := is_new and layers(tensor)[-1].untyped_storage().resizable():
-            self.memory.fresh[key] = self.position
-        return is_new
+        is_input = storage_key(tensor) in self.memory.index_of
+        return not is_input and self.log.note_result(tensor, given, self.position)
 
     def widened(self, tensor: Tensor) -> Tensor:
         """A copy with a row for each example."""
-        with raw_access():
-            rows = torch.ones(self.level.size, dtype=torch.bool, device=tensor.device)
+        with no_function_modes():
             is_leaf = tensor.requires_grad and tensor.is_leaf and not is_wrapped(tensor)
         with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
-            result = torch.where(self.level.wrap(rows, 0), tensor, tensor)
-        if is_leaf and self.level.is_innermost():
-            result = self.as_made_leaf(result)
-        return result
+            copy = widened(tensor, [mapped_scalar(self.level.number, self.level.size)])
+        return self.as_made_leaf(copy) if is_leaf and self.level.is_innermost() else copy
 
     def as_made_leaf(self, tensor: Tensor) -> Tensor:
         rows, dim = peeled(tensor)
@@ -199,7 +194,7 @@ class Context:
 
     def widen(self, tensor: Tensor) -> None:
         """Give a tensor that this run made a row for each example, in place."""
-        position = self.memory.fresh.get(storage_key(tensor))
+        position = self.log.made.get(storage_key(tensor))
         if position is None:
             self.cannot(_SHARED_WRITE, may_pass=True)
         if not is_held_only_by_python(tensor):
@@ -219,9 +214,7 @@ class Context:
                 key, is_recorded and (target.is_floating_point() or target.is_complex())
             )
             return
-        self._check_frozen(key)
-        if key not in self.memory.fresh:
-            self.cannot(_SHARED_WRITE, may_pass=True)
+        self._before_write_to_unmapped(key)
         if any(map(maps, given)):
             self.widen(target)
 
@@ -240,9 +233,12 @@ class Context:
         """A write that the dispatcher saw, in a call whose mapped arguments have these storages."""
         if (key := storage_key(tensor)) in mapped:
             self._before_write_to_rows(key, is_recorded=False)
-            return
+        else:
+            self._before_write_to_unmapped(key)
+
+    def _before_write_to_unmapped(self, key: int | None) -> None:
         self._check_frozen(key)
-        if key not in self.memory.fresh:
+        if key not in self.log.made:
             self.cannot(_SHARED_WRITE, may_pass=True)
 
     def _check_frozen(self, key: int | None) -> None:
@@ -278,12 +274,12 @@ class Context:
             return False
         if key in memory.chunk.originals:
             self._conflict()
-        memory.shared_writes.keep(tensor)
+        self.log.writes.keep(tensor)
         return True
 
     def is_made_here(self, tensor: Tensor) -> bool:
         """Once alone: whether this run made the memory of `tensor`."""
         key = storage_key(tensor)
-        return key in self.memory.fresh or (
+        return key in self.log.made or (
             key in self.level.first_row_storages and key not in self.memory.index_of
         )

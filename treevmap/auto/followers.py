@@ -70,7 +70,7 @@ def follow(context: Context, stop: Stop) -> bool:
     assert labels is not None
     if context.followers is not None or level.number != 1:
         return False
-    if context.is_under_grad or not inside_reverse_mode_transform() or context.memory.before:
+    if context.is_under_grad or not inside_reverse_mode_transform() or context.memory.written:
         return False
     with raw_access():
         if int((labels != labels[0]).sum()) > _MOST_FOLLOWERS * level.size:

@@ -33,7 +33,7 @@ from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.runtime.lines import line_of
 from treevmap.seeds.stream import unasked_keys
 from treevmap.watch.draws import DrawPolicy
-from treevmap.watch.journal import UndoLog
+from treevmap.watch.logs import UndoLog
 from treevmap.watch.watcher import watchers
 
 # A watched run costs about as much as a dozen looped examples. These keep the waste below half a
@@ -114,12 +114,12 @@ class Groups:
             with raw_access():
                 context.keys = self.keys[0][group.positions], self.keys[1]
         output = self._attempt(context)
-        found.raised, found.wrote_shared = output is None, bool(memory.shared_writes)
+        found.raised, found.wrote_shared = output is None, bool(context.log.writes)
         followers = context.followers
         if output is not None and (found.stop or followers):
             found.has_graph = _has_graph(context, output)
         if followers is not None:
-            has_effects = output is None or output.assignments or memory.before or context.has_kept
+            has_effects = output is None or output.assignments or memory.written or context.has_kept
             if found.stop or found.has_graph or has_effects:  # again, with the rows split
                 found.stop, found.raised, found.differs_from_loop = followers.stop, False, True
         decision = verdict(found)
@@ -139,7 +139,7 @@ class Groups:
             self._regroup(group, _cause(found), done=1)
         elif decision is Verdict.TRY_AGAIN:
             memory.restore_inputs()
-            self._run(group, first_writes=memory.shared_writes)
+            self._run(group, first_writes=context.log.writes)
         else:
             self._undo(context, first_writes)
             if decision is Verdict.REGROUP:
@@ -209,9 +209,9 @@ class Groups:
     def _undo(self, context: Context, first_writes: UndoLog | None) -> None:
         """Undo a run's writes. `first_writes` that did not recur were a lazy set-up, and stay."""
         context.memory.restore_inputs()
-        context.memory.shared_writes.undo()
+        context.log.writes.undo()
         if first_writes is not None:
-            first_writes.undo(context.memory.shared_writes.storages().__contains__)
+            first_writes.undo(context.log.writes.storages().__contains__)
 
     def _regroup(self, group: _Group, stop: Stop, done: int) -> None:
         """Plan for the rows of a group whose run stopped, after the first `done`."""

@@ -16,8 +16,8 @@ from treevmap.core.events import Cause, timed
 from treevmap.rules.shared_functions import has_linear_backward
 from treevmap.runtime.frame import refuse_recording
 from treevmap.watch.draws import DrawPolicy
-from treevmap.watch.journal import OpaqueWrites
-from treevmap.watch.storages import map_tensors, tensors_among
+from treevmap.watch.journal import TensorJournal
+from treevmap.watch.storages import map_tensors, storages_among, tensors_among
 
 _IN_TORCH_OPS = "Write it in torch's ops, or use treevmap.kernel with fold."
 
@@ -50,7 +50,7 @@ def call_per_row(
     if not mapped and not drew and len(results) == 1:
         return results[0]
     result = _joined(context, results)
-    given = {*map(storage_key, tensors_among((*args, *kwargs.values())))}
+    given = storages_among((*args, *kwargs.values()))
     for tensor, first in zip(tensors_among([result]), tensors_among(results[:1]), strict=True):
         if storage_key(first) in given:  # the loop has a view here
             level.set_first_row(tensor, first)  # should the run go on alone
@@ -82,10 +82,10 @@ def _results(
     first_node = next_node_number()
     # A call that writes to anything but its own results has to keep its place in the loop's order.
     with DrawPolicy(randomness, must_repeat=not columns) as draws:
-        with OpaqueWrites(lambda tensor: None) as writes:
+        with TensorJournal() as journal:
             results.append(call(0))
-        if writes.log:
-            writes.log.undo()
+        if journal.log.writes:
+            journal.log.writes.undo()
             draws.rewind()
             context.cannot(reason)
         drew = bool(draws.moved())

@@ -15,7 +15,7 @@ from treevmap.compat.dispatch import (
     no_function_modes,
     without_function_modes,
 )
-from treevmap.compat.tensors import storage_key
+from treevmap.compat.tensors import has_no_views, is_dense, storage_key
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import (
     layers,
@@ -33,12 +33,13 @@ from treevmap.runtime.level import Level
 from treevmap.runtime.lines import user_line
 from treevmap.tree.flatten import flatten
 from treevmap.watch.escapes import Escapes
-from treevmap.watch.filling import give_rows_first, is_new, write_or_give_rows
-from treevmap.watch.journal import OpaqueWrites
+from treevmap.watch.filling import widen_first, write_or_widen
+from treevmap.watch.journal import TensorJournal
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
+from treevmap.watch.logs import RunLog
 from treevmap.watch.lookups import with_aliases
 from treevmap.watch.overlap import overlapping
-from treevmap.watch.storages import map_tensors, tensors_among
+from treevmap.watch.storages import map_tensors, storages_among, tensors_among
 from treevmap.watch.watcher import Watcher, watchers
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ class Narrowing(Watcher):
         super().__init__(Escapes(Level(subset.count, randomness, subset.examples)))
         self.subset, self.outer = subset, outer
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}  # each captured tensor, and its rows
-        self.fresh: set[int | None] = set()  # storages made here, of tensors without rows
+        self.log = RunLog()
         self.written: dict[int, bool] = {}  # of the copies: whether autograd saw a write
 
     def run(self, function: Callable[["Narrowing"], T]) -> T:
@@ -178,8 +179,11 @@ class Narrowing(Watcher):
         for tensor in () if type(result) in _NO_TENSORS else tensors_among((result,)):
             if level_of(tensor) == self.level.number:
                 self.escapes.add_without_place(tensor)
-            elif is_new(tensor, narrowed_args):
-                self.fresh.add(storage_key(tensor))
+            elif kind is not Kind.OPAQUE or (is_dense(tensor) and has_no_views(tensor)):
+                # An opaque call can also return a view of a tensor that it was not given.
+                self.log.note_result(
+                    tensor, storages_among((narrowed_args, *(kwargs or {}).values()))
+                )
         return result
 
     def _with_writes(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -187,15 +191,15 @@ class Narrowing(Watcher):
             raise Problem(
                 f'{user_line()} assigns to .grad in a branch. Use mode="auto".', RuntimeError
             )
-        if self.fresh and kind is Kind.IN_PLACE and self.level.frame.auto_runs:
-            give_rows_first(func, args, kwargs, self.fresh)
+        if self.log.made and kind is Kind.IN_PLACE and self.level.frame.auto_runs:
+            widen_first(func, args, kwargs, self.log)
         if kind is not Kind.OPAQUE:
             for target in targets_of(kind, args, kwargs):
                 self._before_write(target, self.level.number in vmap_levels(target))
-            return write_or_give_rows(func, args, kwargs, self.fresh)
+            return write_or_widen(func, args, kwargs, self.log)
         given = tensors_among((*args, *kwargs.values()))
         with_rows = {storage_key(t) for t in given if self.level.number in vmap_levels(t)}
-        with OpaqueWrites(lambda t: self._before_write(t, storage_key(t) in with_rows)):
+        with TensorJournal(lambda t: self._before_write(t, storage_key(t) in with_rows)):
             return func(*args, **kwargs)
 
     def _before_write(self, target: Tensor, has_rows: bool) -> None:
@@ -203,7 +207,7 @@ class Narrowing(Watcher):
         if captured is not None and {*self.subset.levels} <= {*vmap_levels(captured)}:
             is_recorded = torch.is_grad_enabled() or self.written.get(id(captured), False)
             self.written[id(captured)] = is_recorded
-        elif captured is not None or not (has_rows or storage_key(target) in self.fresh):
+        elif captured is not None or not (has_rows or self.log.has_made(target)):
             raise Problem(
                 f"{user_line()} writes in place to a tensor of shape {list(target.shape)} that "
                 "examples share, though only some of them get there. Write to a clone and return "
@@ -217,7 +221,7 @@ class Narrowing(Watcher):
                 levels.update(watcher.allow_writes(storage_key(target)))
 
     def allow_writes(self, key: int | None) -> Collection[int]:
-        self.fresh.add(key)
+        self.log.made.setdefault(key, 0)
         return self.subset.levels
 
     # ------------------------------------------------------------ afterwards

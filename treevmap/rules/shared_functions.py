@@ -14,17 +14,10 @@ from treevmap.compat.dispatch import is_in_backward, only_function_modes, writte
 from treevmap.compat.graph import functions_behind, next_node_number, trial_backward
 from treevmap.compat.replaceable import RULES_OF_FUNCTIONS
 from treevmap.compat.tensors import requires_grad, storage_key
-from treevmap.compat.transforms import (
-    VMAP,
-    batched_at,
-    layers,
-    not_recording,
-    physical,
-    running_maps,
-    wrap_at,
-)
+from treevmap.compat.transforms import VMAP, batched_at, layers, not_recording, running_maps
 from treevmap.runtime.frame import is_in_call
 from treevmap.runtime.installs import RULES
+from treevmap.watch.filling import mapped_scalar, widened
 from treevmap.watch.storages import StorageWatcher, map_tensors, tensors_among
 
 _OF_ONE = """
@@ -72,7 +65,7 @@ class _OnlyLinear(StorageWatcher):
         written = tensors_among(written_by(func, args, options))
         if (
             (count and (not is_linear or options.get("rounding_mode")))
-            or not self.fresh.issuperset(map(storage_key, written))
+            or not all(map(self.log.has_made, written))
             or torch.Tag.nondeterministic_seeded in func.tags
             or is_in_backward() != self.was_in_backward
         ):
@@ -97,16 +90,8 @@ def has_linear_backward(outputs: list[Tensor], first_node: int) -> bool:
     return True
 
 
-def _sharing(tensor: Tensor) -> list[tuple[int, int]]:
-    """The level and the size of each running map whose examples share `tensor`."""
-    return [(level, size) for level, size, _ in running_maps() if not batched_at(tensor, level)]
-
-
-def _with_rows(tensor: Tensor) -> Tensor:
-    for level, size in _sharing(tensor):
-        rows = torch.ones(size, dtype=torch.bool, device=tensor.device)
-        tensor = torch.where(wrap_at(physical(rows), 0, level), tensor, tensor)
-    return tensor
+def _is_shared(tensor: Tensor) -> bool:
+    return not all(batched_at(tensor, level) for level, _, _ in running_maps())
 
 
 @RULES.part
@@ -118,7 +103,7 @@ def _mend_rule() -> None:
             is_users = not function.__module__.startswith(("treevmap.", "torch."))
             if not (is_in_call() if is_users else hasattr(function, "calls_users_backward")):
                 return value
-            shared = [y for y in tensors_among([value]) if requires_grad(y) and _sharing(y)]
+            shared = [y for y in tensors_among([value]) if requires_grad(y) and _is_shared(y)]
             if not shared or has_linear_backward(shared, first_node):
                 return value
             if any(y is arg for y in shared for arg in args):
@@ -127,8 +112,9 @@ def _mend_rule() -> None:
                     "each example needs a backward of its own. Return a new tensor instead."
                 )
             # The user's code may read the value of a constant, so those stay shared.
+            maps = [mapped_scalar(level, size) for level, size, _ in running_maps()]
             args = map_tensors(
-                lambda t: t if is_users and not requires_grad(t) else _with_rows(t), args
+                lambda t: t if is_users and not requires_grad(t) else widened(t, maps), args
             )
             return table[VMAP](interpreter, function, *args, **kwargs)
 

@@ -95,8 +95,8 @@ class _Run:
         self.context: Context | None = None
         if owner.is_auto:
             memory = RunAliases(ChunkAliases(program, self.sample), samples, is_copy=True)
-            memory.shared_writes = recorder.shared_writes
             self.context = Context(program, self.sample, memory, (), Findings())
+            self.context.log.writes = recorder.shared_writes
             recorder.level = self.context.level
 
     def output(self) -> ChunkOutput | None:

@@ -27,7 +27,7 @@ from treevmap.staging.ops import (
 from treevmap.staging.scopes import Memory, NotRecordable, Value, form_of, layout_of
 from treevmap.staging.tracking import Tracker, is_plain_tensor
 from treevmap.watch.interception import Listener
-from treevmap.watch.journal import UndoLog
+from treevmap.watch.logs import UndoLog
 from treevmap.watch.storages import is_new_constant, tensors_among
 
 aten = torch.ops.aten

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import DispatchMode, WrapperTensor, no_function_modes, written_by
 from treevmap.compat.tensors import storage_key, version
+from treevmap.watch.logs import RunLog
 
 
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
@@ -20,12 +21,16 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def storages_among(values: Iterable[Any]) -> set[int | None]:
+    return {*map(storage_key, tensors_among(values))}
+
+
 class StorageWatcher(DispatchMode):
     """Sees every op on real tensors, below vmap and autograd."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.fresh: set[int | None] = set()  # storages made while watching
+        self.log = RunLog()
         self.marked: set[int | None] = set()  # storages that derive from a marked one
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
@@ -68,7 +73,7 @@ class StorageWatcher(DispatchMode):
                 key = storage_key(tensor)
                 if key not in keys or is_new_constant(func, tensor):
                     keys.add(key)
-                    self.fresh.add(key)
+                    self.log.made[key] = 0
                     (self.marked.add if is_marked else self.marked.discard)(key)
                     self.allocated(tensor, is_marked)
                 else:

@@ -60,10 +60,10 @@ class Meter(StorageWatcher):
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         self.ops += 1
-        self.writes = self.writes or any(storage_key(t) not in self.fresh for t in written)
+        self.writes = self.writes or not all(map(self.log.has_made, written))
         for tensor in inputs:
             key = storage_key(tensor)
-            if key is not None and key not in self.fresh and not self._is_mapped(tensor, key):
+            if key is not None and key not in self.log.made and not self._is_mapped(tensor, key):
                 size = min(
                     tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes()
                 )

@@ -58,7 +58,7 @@ class _Recorder(Journal):
         for tensor in inputs:
             if op is torch.ops.aten.lift_fresh.default:
                 self.announced.add(storage_key(tensor))
-            elif (key := storage_key(tensor)) not in self.fresh and key not in self.announced:
+            elif (key := storage_key(tensor)) not in self.log.made and key not in self.announced:
                 self.reads.setdefault(key, tensor)
                 if tensor.requires_grad and tensor not in self.made:
                     self.trainable[id(tensor)] = tensor
@@ -66,7 +66,7 @@ class _Recorder(Journal):
                     self.views.add((key, tensor.storage_offset(), tensor.shape, tensor.dtype))
 
     def aliased(self, tensor: Tensor) -> None:
-        if storage_key(tensor) not in self.fresh:
+        if not self.log.has_made(tensor):
             self.made[tensor] = True
 
     def allocated(self, tensor: Tensor, is_marked: bool) -> None:
@@ -122,11 +122,11 @@ class _Trial:
                 execute(program, example)
         finally:
             draws.rewind()
-            self.journal.log.undo()
+            self.journal.log.writes.undo()
         for tensor in example.tensors:
             self.journal.trainable.pop(id(tensor), None)
         custom_generators = [g for g, _ in draws.states.values() if not is_default(g)]
-        self.has_side_effects = bool(self.journal.log or custom_generators)
+        self.has_side_effects = bool(self.journal.log.writes or custom_generators)
 
 
 class _Replay:
@@ -151,7 +151,7 @@ class _Replay:
         output, recorder = self._run(self.chunk, self.journal), (self.trial or self).journal
         inputs = {id(tensor): tensor for tensor in self.chunk.tensors if tensor.requires_grad}
         self.inputs = [*(inputs | recorder.trainable).values()]
-        self.owner.written |= (written := self.journal.log.storages())
+        self.owner.written |= (written := self.journal.log.writes.storages())
         tensors = _tensors_of(output)
         # A write may have changed an input's history, and then only the graph has the earlier one.
         is_rewritten = any(storage_key(tensor) in written for tensor in self.inputs)
@@ -161,7 +161,7 @@ class _Replay:
         self.is_first, self.owner.has_replays = not self.owner.has_replays, True
         self.kinds = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors]
         self.reads = WriteTracker([*recorder.reads.values()])
-        self.journal.fresh.clear()
+        self.journal.log.made.clear()
         attached = iter(_Recomputed.apply(self, [tensors], *self.inputs))  # type: ignore[no-untyped-call]
         leaves = [
             leaf.with_tensors([next(attached) for _ in leaf.tensors()]) for leaf in output.leaves
@@ -227,10 +227,10 @@ class _Replay:
         journal = _Recorder()
         with contextlib.ExitStack() as stack:
             stack.callback(self.draws.now().rewind)
-            stack.callback(self.journal.log.now().undo)
-            stack.callback(journal.log.undo)
+            stack.callback(self.journal.log.writes.now().undo)
+            stack.callback(journal.log.writes.undo)
             self.draws.rewind(everything=True)
-            self.journal.log.undo()
+            self.journal.log.writes.undo()
             yield journal
 
 
