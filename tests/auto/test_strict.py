@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from treevmap import cond, map_over, vmap
+from treevmap.watch.traits import traits_of
 
 pytestmark = may_loop
 M = torch.tensor([4.0, -1, 9]).view(3, 1, 1)
@@ -317,3 +318,10 @@ def test_requires_grad_that_is_read_by_getattr():
     weight, xs = torch.ones(2, requires_grad=True), torch.ones(3, 2)
     mapped = vmap(lambda x: x * 2 if getattr(x * weight, "requires_grad", False) else x)
     assert_close(mapped(xs), xs * 2)
+
+
+def test_nested_maps_of_different_functions_are_told_apart():
+    m = torch.stack([M, M.flip(0).abs(), M.roll(1)])
+    traits_of.cache_clear()
+    for func in (torch.sum, with_except):
+        assert_close(vmap(vmap(func))(m), loop(lambda m, func=func: loop(func, m), m))

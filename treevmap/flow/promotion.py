@@ -25,7 +25,7 @@ from treevmap.core.spec import TreeSpec
 from treevmap.flow.numbers import NumberTensor, as_number, cast, fits, with_tensors_for_numbers
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.tree.flatten import flatten
-from treevmap.tree.search import captured_by
+from treevmap.tree.search import captured_by, held_by
 from treevmap.watch.effects import GiveUp, refusing_side_effects
 from treevmap.watch.journal import undone
 from treevmap.watch.kinds import KINDS, Kind
@@ -206,10 +206,8 @@ def _signature(values: Iterable[Any], depth: int = 5) -> Hashable:
         if isinstance(value, (bool, str, torch.dtype)):
             return value
         code = value.__code__ if type(value) is types.FunctionType else type(value)
-        if isinstance(value, (tuple, list, dict)):
-            held = [*(value.values() if isinstance(value, dict) else value)]
-        else:
-            held = [getattr(value, "func", None)] * (code is functools.partial) + captured_by(value)
+        has_items = isinstance(value, (tuple, list, dict, functools.partial))
+        held = [*held_by(value)] if has_items else captured_by(value)
         return code, _signature(held, depth - 1) if held and depth else None
 
     return tuple(map(of, values))

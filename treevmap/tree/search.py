@@ -15,9 +15,12 @@ from torch.compiler import is_compiling
 from treevmap.containers.protocol import in_order, registered
 from treevmap.containers.registry import ATOMS, OPAQUE, container_for
 from treevmap.containers.standins import StandIn
+from treevmap.runtime.lines import is_framework_file
 
 _MOST_NEARBY = 32  # keeps the search cheap beside a large model
 _DEAD_ENDS = (*OPAQUE, Tensor, types.FrameType, types.CodeType)
+_CALLEES = (types.FunctionType, types.MethodType, functools.partial)
+_WITH_ITEMS = (tuple, list, dict, set, frozenset, functools.partial)
 
 
 def is_array(value: Any) -> bool:
@@ -35,8 +38,50 @@ def captured_by(value: Any) -> list[Any]:
     if type(value) is functools.partial:
         return [*captured_by(value.func), *value.args, *value.keywords.values()]
     if type(value) is types.FunctionType and not is_compiling():
-        return [*gc.get_referents(*value.__closure__ or ()), *(value.__defaults__ or ())]
+        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        return [*gc.get_referents(*value.__closure__ or ()), *defaults]
     return []
+
+
+def globals_of(function: types.FunctionType) -> list[Any]:
+    """The globals that it names. Those of Python, torch and treevmap are none of the user's."""
+    code, scope = function.__code__, function.__globals__
+    return [scope[name] for name in _names_in(code, code.co_filename) if name in scope]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType, filename: str) -> tuple[str, ...]:
+    """Code objects from different files can be equal, so `filename` is part of the key."""
+    if is_framework_file(filename):
+        return ()
+    inner = [_names_in(c, filename) for c in code.co_consts if type(c) is types.CodeType]
+    return tuple(dict.fromkeys(itertools.chain(code.co_names, *inner)))
+
+
+def held_by(value: Any, names: Iterable[str] | None = None) -> Iterable[Any]:
+    """What code can reach from `value` in one step.
+
+    That is its items, its attributes, and a function's variables and globals, but not its class,
+    its slots, or state that is kept in C. With `names`, it is only what code with those names
+    reaches without a call: items, and the attributes that it names.
+    """
+    cls = type(value)
+    if cls is types.FunctionType and names is None:
+        return [*captured_by(value), *globals_of(value)]
+    if cls is types.MethodType:
+        return value.__func__, value.__self__
+    attributes = vars(value) if cls.__dictoffset__ else {}
+    held = (
+        attributes.values() if names is None else [attributes[n] for n in names if n in attributes]
+    )
+    if not issubclass(cls, _WITH_ITEMS):
+        return held
+    if issubclass(cls, functools.partial):
+        return value.func, *value.args, *value.keywords.values(), *held
+    if issubclass(cls, dict):
+        return itertools.chain(dict.values(value), dict.keys(value), held)
+    base: Any = next(base for base in _WITH_ITEMS if issubclass(cls, base))
+    return itertools.chain(base.__iter__(value), held)
 
 
 def reachable(value: Any, parents: dict[int, int] | None = None) -> Iterator[Any]:
@@ -104,22 +149,17 @@ def way_to_data(value: Any) -> set[int]:
 
 
 def nearby(values: list[Any], depth: int = 3) -> list[Any]:
-    """`values`, and what they hold within a few steps: in closures, globals and attributes."""
+    """`values`, and what they hold within a few steps: in variables, items and attributes."""
     found = list(values)
     for _ in range(depth):
-        values = [held for value in values[:_MOST_NEARBY] for held in _held_by(value)]
+        holders = [value for value in values if not _is_dead_end(type(value))][:_MOST_NEARBY]
+        # The items of a long list must not crowd out the attributes of an object.
+        holders.sort(key=lambda holder: issubclass(type(holder), (tuple, list, set, frozenset)))
+        steps = [itertools.islice(held_by(holder), _MOST_NEARBY) for holder in holders]
+        values = [held for step in steps for held in step if type(held) not in ATOMS]
         found += values
     return found
 
 
-def _held_by(value: Any) -> list[Any]:
-    cls = type(value)
-    if cls is types.FunctionType:
-        names = [name for name in value.__code__.co_names if name in value.__globals__]
-        return [*captured_by(value), *[value.__globals__[name] for name in names]]
-    if cls in (types.MethodType, functools.partial):
-        return [getattr(value, "__func__", None) or value.func, *captured_by(value)]
-    if cls in ATOMS or issubclass(cls, _DEAD_ENDS):
-        return []
-    held = value if cls is dict else getattr(value, "__dict__", {})
-    return [item for item in itertools.islice(held.values(), _MOST_NEARBY) if item is not None]
+def _is_dead_end(cls: type) -> bool:
+    return cls in ATOMS or (issubclass(cls, _DEAD_ENDS) and cls not in _CALLEES)

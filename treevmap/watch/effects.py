@@ -18,6 +18,8 @@ from types import CodeType, FrameType
 
 from torch import Tensor, nn
 
+from treevmap.tree.search import held_by
+
 # The effects of these packages are ops, which the caller watches, but for the parts listed next.
 _TRUSTED = ("builtins", "math", "optree", "tensordict", "torch", "treevmap")
 _UNTRUSTED = (
@@ -34,10 +36,11 @@ _CHANGING = {*dir(list), *dir(set), *dir(collections.deque), *dir(collections.Or
 _CHANGING -= {*dir(tuple), *dir(frozenset), *dir(types.MappingProxyType)}
 _CHANGING |= {"DELETE_SUBSCR", "STORE_SLICE", "STORE_SUBSCR"}
 # Classes that are written in C, but hide no state.
-_HOLDERS = (tuple, list, set, frozenset, dict, functools.partial, types.MethodType)
-_PLAIN = {*_HOLDERS, object, type, type(None), type(...), bool, int, float, complex, str, bytes}
+_PLAIN = {tuple, list, set, frozenset, dict, functools.partial, types.MethodType}
+_PLAIN |= {object, type, type(None), type(...), bool, int, float, complex, str, bytes}
 _PLAIN |= {range, slice, property, staticmethod, classmethod, collections.OrderedDict}
 _PLAIN |= {types.FunctionType, types.ModuleType, types.SimpleNamespace}
+_MUTABLE = (set, functools.partial)  # without __setitem__. A partial has a dict of keywords
 _MOST_OBJECTS = 10_000
 
 
@@ -77,7 +80,7 @@ def _changes_containers(code: CodeType) -> bool:
     return is_in_place or bool(words & _CHANGING)
 
 
-def _held_by(value: object, names: set[str]) -> Iterator[object]:
+def _reached_through(value: object, names: set[str]) -> Iterator[object]:
     """Raises `GiveUp` for what hides its state: iterators, files, arrays, NumPy's generators."""
     if isinstance(value, types.BuiltinFunctionType):
         if not _is_trusted(value.__module__) or value.__name__ in _REFUSED:
@@ -92,12 +95,10 @@ def _held_by(value: object, names: set[str]) -> Iterator[object]:
             if has_cleanup or (is_in_c and not issubclass(cls, BaseException)):
                 raise GiveUp
             yield from map(vars(cls).get, names & vars(cls).keys())
-    if isinstance(value, _HOLDERS):
-        yield from gc.get_referents(value)
     if isinstance(value, nn.Module):
         yield from nn.Module.children(value)
-    if type(value).__dictoffset__ and not isinstance(value, type):
-        yield from map(vars(value).get, names & vars(value).keys())
+    if not isinstance(value, type):
+        yield from held_by(value, names)
 
 
 class _Reach:
@@ -125,14 +126,15 @@ class _Reach:
         pending += map(frame.f_globals.get, names)
         if not self.names.issuperset(names):
             self.names.update(names)
-            pending += [held for old in self.objects.values() for held in _held_by(old, self.names)]
+            for old in self.objects.values():
+                pending += _reached_through(old, self.names)
         while pending and len(self.objects) < _MOST_OBJECTS:
             value = pending.pop()
             if id(value) not in self.objects and (type(value) is not Tensor or vars(value)):
                 self.objects[id(value)] = value
-                is_container = hasattr(type(value), "__setitem__") or isinstance(value, set)
+                is_container = hasattr(type(value), "__setitem__") or isinstance(value, _MUTABLE)
                 self.has_container |= is_container and not isinstance(value, Tensor)
-                pending += _held_by(value, self.names)
+                pending += _reached_through(value, self.names)
         if pending or (self.has_container and self.changes_containers):
             raise GiveUp
 

@@ -7,7 +7,7 @@ import enum
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from treevmap.runtime.lines import is_framework_file, is_library_file
+from treevmap.tree.search import captured_by, globals_of, held_by
 
 _TORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 GRAPH_NAMES = frozenset({"requires_grad", "grad_fn", "is_leaf", "register_hook"})
@@ -23,7 +24,7 @@ _CASTS = {
     *[name for name in vars(torch) if name.endswith("Tensor")],
     *("byte", "char", "type", "load", "from_numpy", "getattr", "autocast", "set_default_dtype"),
 } - {"Tensor", "bool", "long", "int64"}
-_MOST_ITEMS = 16  # a longer container is taken for data
+_MOST_PARTS = 32  # a container with more items and keys is taken for data
 _SUPPRESS = contextlib.suppress.__exit__.__code__
 
 
@@ -67,40 +68,30 @@ def fingerprint(callee: Any, depth: int = 4) -> object:
     """Equal for callables that run the same code. It keeps none of the user's objects alive."""
     cls = type(callee)
     if cls is FunctionType:
-        code = callee.__code__
-        inner = [fingerprint(held, depth - 1) for held in _closure(callee)] if depth else []
-        if depth and not is_framework_file(code.co_filename):
-            named = filter(callable, map(callee.__globals__.get, code.co_names))
-            inner += [fingerprint(value, 0) for value in named]
-        return code, *inner
+        if not depth:
+            return callee.__code__
+        inner = [fingerprint(held, depth - 1) for held in _captured_callables(callee)]
+        named = [fingerprint(held, 0) for held in globals_of(callee) if callable(held)]
+        return callee.__code__, *inner, *named
     if cls is MethodType:
         return fingerprint(callee.__func__, depth), fingerprint(callee.__self__, depth)
     if cls is functools.partial:
-        parts = filter(callable, (callee.func, *callee.args, *callee.keywords.values()))
-        return tuple(fingerprint(part, depth) for part in parts)
+        return tuple(fingerprint(part, depth) for part in held_by(callee) if callable(part))
     # Two modules of one class can hold different layers.
     by_identity: object = object.__hash__
     return weakref.ref(callee) if cls.__hash__ is by_identity and cls.__weakrefoffset__ else cls
 
 
-def _closure(function: FunctionType) -> Iterator[object]:
-    """The callables that its variables hold, also as an item or as an attribute that it names."""
-    for cell in function.__closure__ or ():
-        try:
-            value = cell.cell_contents
-        except ValueError:  # it is still empty
-            continue
+def _captured_callables(function: FunctionType) -> Iterator[object]:
+    """Those that its variables hold, also as an item or as an attribute that it names."""
+    code = function.__code__
+    # All mapped functions have the same code and variables. Only what they wrap tells them apart.
+    for value in (*captured_by(function), getattr(function, "__wrapped__", None)):
         if callable(value):
             yield value
-        elif not is_framework_file(function.__code__.co_filename):
-            yield from filter(callable, _parts(value, function.__code__))
-
-
-def _parts(value: Any, code: CodeType) -> Iterable[object]:
-    if type(value) in (list, tuple, dict):
-        items = value.values() if type(value) is dict else value
-        return items if len(value) <= _MOST_ITEMS else ()
-    return map(vars(value).get, code.co_names) if type(value).__dictoffset__ else ()
+        elif value is not None and not is_framework_file(code.co_filename):
+            parts = [*itertools.islice(held_by(value, code.co_names), _MOST_PARTS + 1)]
+            yield from filter(callable, parts if len(parts) <= _MOST_PARTS else ())
 
 
 def traits_near(code: CodeType, names: dict[str, Any], cls: type = object) -> Trait:

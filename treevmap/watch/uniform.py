@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.runtime.lines import is_framework_file
+from treevmap.tree.search import held_by
 from treevmap.watch.traits import Trait, Traits, traits_in
 
 _ATOMS = frozenset({int, float, bool, str, slice, type(None), BuiltinFunctionType, torch.Size})
 _CONTAINERS = frozenset({tuple, list, set, dict, OrderedDict})
+_TRANSPARENT = _CONTAINERS | {FunctionType, MethodType, functools.partial}
 _KNOWN = ("torch", "treevmap", "math", "builtins")
 # A rule costs about as much for each op as a look at this many objects.
 _OBJECTS_PER_OP, _FEWEST_OPS = 4, 8
@@ -34,34 +35,30 @@ def has_default_dtypes(traits: Traits, roots: Iterable[object]) -> bool:
                 return False
         elif type(value) not in _ATOMS and id(value) not in seen:
             seen.add(id(value))
-            if (held := _held_by(value)) is None:
+            if (held := _reached_through(value)) is None:
                 return False
             pending += held
     return False
 
 
-def _held_by(value: Any) -> Iterable[object] | None:
-    """What code can reach through `value`. None if that is unknown, or a cast."""
+def _reached_through(value: Any) -> Iterable[object] | None:
+    """What code can reach through `value`, classes included. None if that is unknown, or a cast."""
     cls = type(value)
-    if cls is FunctionType:
-        return _reached_by(value)
+    if cls is FunctionType and _casts(value.__code__, value.__code__.co_filename):
+        return None
+    if cls in _TRANSPARENT:
+        return [held for held in held_by(value) if type(held) is not str]
     if cls is ModuleType:
         return () if value.__name__.partition(".")[0] in _KNOWN else None
-    if cls is MethodType:
-        return value.__func__, value.__self__
-    if cls is functools.partial:
-        return value.func, value.args, value.keywords
-    if cls in _CONTAINERS:
-        return [*(value.values() if isinstance(value, dict) else value)]
     if isinstance(value, type):
         if value.__module__.partition(".")[0] in _KNOWN:
             return ()
         own = [v for name, v in vars(value).items() if name[:2] != "__" or name == "__call__"]
         return *own, *value.__bases__
-    if cls.__basicsize__ != _Plain.__basicsize__ or not hasattr(value, "__dict__"):
+    if cls.__basicsize__ != _Plain.__basicsize__ or not cls.__dictoffset__:
         return None
     # Most attributes of a module are flags and empty tables of hooks.
-    held = [v for v in vars(value).values() if type(v) not in _ATOMS]
+    held = [v for v in held_by(value) if type(v) not in _ATOMS]
     return cls, *[v for v in held if type(v) not in _CONTAINERS or v]
 
 
@@ -69,23 +66,8 @@ class _Plain:
     """Objects of this size have no state but their attributes."""
 
 
-def _reached_by(function: FunctionType) -> list[object] | None:
-    try:
-        held = [cell.cell_contents for cell in function.__closure__ or ()]
-    except ValueError:  # a variable that is yet to be assigned
-        return None
-    if (names := _global_names(function.__code__, function.__code__.co_filename)) is None:
-        return None
-    held += [function.__globals__[name] for name in names if name in function.__globals__]
-    return [*held, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-
-
 @functools.lru_cache(maxsize=4096)
-def _global_names(code: CodeType, filename: str) -> frozenset[str] | None:
-    """The names that `code` and the functions within it may look up. None if any of them casts."""
-    if is_framework_file(filename):
-        return frozenset()
-    inner = [_global_names(c, filename) for c in code.co_consts if type(c) is CodeType]
-    if None in inner or Trait.CASTS in traits_in(code, filename):
-        return None
-    return frozenset(code.co_names).union(*filter(None, inner))
+def _casts(code: CodeType, filename: str) -> bool:
+    """Whether `code` or a function within it may do so."""
+    inner = [_casts(c, filename) for c in code.co_consts if type(c) is CodeType]
+    return any(inner) or Trait.CASTS in traits_in(code, filename)
