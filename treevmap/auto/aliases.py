@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_dense, storage_key
-from treevmap.compat.transforms import layers, peeled
+from treevmap.compat.transforms import layers, peeled, physical
 from treevmap.core.program import Chunk, Program
 from treevmap.watch.logs import UndoLog
 from treevmap.watch.overlap import overlaps_itself
@@ -57,9 +57,8 @@ class RunAliases:
         self.chunk, self.inputs, self.is_copy = chunk, inputs, is_copy
         self.index_of = {storage_key(tensor): index for index, tensor in enumerate(inputs)}
         self.frozen: dict[int | None, list[int]] = {}  # see `freeze`
-        # The writes to inputs. When the run goes on alone, only those to the first row stay.
-        self.first_row_writes, self.later_row_writes = UndoLog(), UndoLog()
-        self.written: set[int] = set()
+        self.written: set[int] = set()  # the indices of the inputs that it wrote to
+        self.input_writes = UndoLog()
 
     def may_write(self, index: int) -> bool:
         # A group's copy is dense, so it would alias where a strided input does not.
@@ -68,24 +67,24 @@ class RunAliases:
 
     def keep_input(self, index: int) -> None:
         """Before a write to an input, so that it can be taken back."""
-        if index in self.written:
-            return
-        self.written.add(index)
-        self.chunk.written.add(index)
-        tensor, dim = self.inputs[index], self.chunk.program.dims[index]
-        count_write(tensor)  # torch does not count a write through .data
-        *wrappers, rows = layers(tensor)
-        for wrapper in wrappers:  # outer maps add their dims
-            dim += (added := peeled(wrapper)[1]) is not None and added <= dim
-        if is_dense(rows):
-            with raw_access():
-                rows, later_rows = rows.tensor_split([1], dim)
-            self.later_row_writes.keep(later_rows)
-        self.first_row_writes.keep(rows)
+        if index not in self.written:
+            self.written.add(index)
+            self.chunk.written.add(index)
+            count_write(self.inputs[index])  # torch does not count a write through .data
+            self.input_writes.keep(physical(self.inputs[index]))
 
-    def restore_inputs(self) -> None:
-        self.first_row_writes.undo()
-        self.later_row_writes.undo()
+    def restore_later_rows(self) -> None:
+        """Take back the writes to the inputs, except those to the first row."""
+        first_rows = UndoLog()
+        for index in self.written:
+            *wrappers, rows = layers(self.inputs[index])
+            dim = self.chunk.program.dims[index]
+            for wrapper in wrappers:  # outer maps add their dims
+                dim += (added := peeled(wrapper)[1]) is not None and added <= dim
+            with raw_access():
+                first_rows.keep(rows.narrow(dim, 0, 1))
+        self.input_writes.undo()
+        first_rows.undo()
 
     def freeze(self, tensors: Sequence[Tensor], position: int) -> None:
         """The torch call at `position` made a copy where a loop has a view, so writes must wait."""

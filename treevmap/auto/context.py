@@ -32,7 +32,7 @@ from treevmap.compat.transforms import (
 from treevmap.core.program import Chunk, Program
 from treevmap.runtime.lines import user_line
 from treevmap.watch.escapes import Escapes
-from treevmap.watch.filling import mapped_scalar, widened
+from treevmap.watch.filling import mapped_flag, widened
 from treevmap.watch.logs import RunLog
 from treevmap.watch.lookups import replace_tensor, with_aliases
 from treevmap.watch.overlap import overlaps_in_part
@@ -112,7 +112,7 @@ class Context:
         if self.findings.stop is None:
             self.findings.stop = stop
             self.level.go_alone()
-            self.memory.later_row_writes.undo()
+            self.memory.restore_later_rows()
             with self.level.lifted(), no_function_modes():
                 self.findings.differs_from_loop |= not all(
                     gradients.keep_first_row() for gradients in self.gradients
@@ -182,8 +182,9 @@ class Context:
         """A copy with a row for each example."""
         with no_function_modes():
             is_leaf = tensor.requires_grad and tensor.is_leaf and not is_wrapped(tensor)
+        flag = mapped_flag(self.level.number, self.level.size, tensor.device)
         with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
-            copy = widened(tensor, [mapped_scalar(self.level.number, self.level.size)])
+            copy = widened(tensor, [flag])
         return self.as_made_leaf(copy) if is_leaf and self.level.is_innermost() else copy
 
     def as_made_leaf(self, tensor: Tensor) -> Tensor:

@@ -138,7 +138,7 @@ class Groups:
                 self._commit()
             self._regroup(group, _cause(found), done=1)
         elif decision is Verdict.TRY_AGAIN:
-            memory.restore_inputs()
+            memory.input_writes.undo()
             self._run(group, first_writes=context.log.writes)
         else:
             self._undo(context, first_writes)
@@ -208,7 +208,7 @@ class Groups:
 
     def _undo(self, context: Context, first_writes: UndoLog | None) -> None:
         """Undo a run's writes. `first_writes` that did not recur were a lazy set-up, and stay."""
-        context.memory.restore_inputs()
+        context.memory.input_writes.undo()
         context.log.writes.undo()
         if first_writes is not None:
             first_writes.undo(context.log.writes.storages().__contains__)

@@ -17,7 +17,7 @@ from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.transforms import VMAP, batched_at, layers, not_recording, running_maps
 from treevmap.runtime.frame import is_in_call
 from treevmap.runtime.installs import RULES
-from treevmap.watch.filling import mapped_scalar, widened
+from treevmap.watch.filling import mapped_flag, widened
 from treevmap.watch.storages import StorageWatcher, map_tensors, tensors_among
 
 _OF_ONE = """
@@ -90,8 +90,13 @@ def has_linear_backward(outputs: list[Tensor], first_node: int) -> bool:
     return True
 
 
-def _is_shared(tensor: Tensor) -> bool:
-    return not all(batched_at(tensor, level) for level, _, _ in running_maps())
+def _sharing(tensor: Tensor) -> list[tuple[int, int]]:
+    """The level and the size of each running map whose examples share `tensor`."""
+    return [(level, size) for level, size, _ in running_maps() if not batched_at(tensor, level)]
+
+
+def _with_rows(tensor: Tensor) -> Tensor:
+    return widened(tensor, [mapped_flag(*shared, tensor.device) for shared in _sharing(tensor)])
 
 
 @RULES.part
@@ -103,7 +108,7 @@ def _mend_rule() -> None:
             is_users = not function.__module__.startswith(("treevmap.", "torch."))
             if not (is_in_call() if is_users else hasattr(function, "calls_users_backward")):
                 return value
-            shared = [y for y in tensors_among([value]) if requires_grad(y) and _is_shared(y)]
+            shared = [y for y in tensors_among([value]) if requires_grad(y) and _sharing(y)]
             if not shared or has_linear_backward(shared, first_node):
                 return value
             if any(y is arg for y in shared for arg in args):
@@ -112,9 +117,8 @@ def _mend_rule() -> None:
                     "each example needs a backward of its own. Return a new tensor instead."
                 )
             # The user's code may read the value of a constant, so those stay shared.
-            maps = [mapped_scalar(level, size) for level, size, _ in running_maps()]
             args = map_tensors(
-                lambda t: t if is_users and not requires_grad(t) else widened(t, maps), args
+                lambda t: t if is_users and not requires_grad(t) else _with_rows(t), args
             )
             return table[VMAP](interpreter, function, *args, **kwargs)
 

@@ -35,20 +35,23 @@ _FAMILIES = "uniform normal log_normal exponential cauchy geometric bernoulli ra
 _RANDOM_FILLS = frozenset(getattr(Tensor, f"{name}_") for name in _FAMILIES.split())
 
 
-def mapped_scalar(level: int, size: int) -> Tensor:
-    """A tensor that only the map at `level` batches. Its values mean nothing."""
+def mapped_flag(level: int, size: int, device: torch.device) -> Tensor:
+    """A bool scalar that only the map at `level` batches."""
     with raw_access():
-        rows = torch.empty(size, device="cpu")
+        rows = torch.ones(size, dtype=torch.bool, device=device)
     return wrap_at(rows, 0, level)
 
 
-def widened(tensor: Tensor, likes: Iterable[Tensor]) -> Tensor:
-    """`tensor` with a row of its own for each example of the maps that batch one of `likes`."""
-    for like in likes:
-        if _adds_rows(like, tensor):
-            condition = like.new_ones((), dtype=torch.bool, device=tensor.device)
-            tensor = torch.where(condition, tensor, tensor)
+def widened(tensor: Tensor, flags: Iterable[Tensor]) -> Tensor:
+    """A copy with a row for each example of the maps that batch `flags`, which are bool scalars."""
+    for flag in flags:
+        tensor = torch.where(flag, tensor, tensor)
     return tensor
+
+
+def _widened_like(tensor: Tensor, others: Iterable[Tensor]) -> Tensor:
+    wider = [other for other in others if _adds_rows(other, tensor)]
+    return widened(tensor, [t.new_ones((), dtype=torch.bool, device=tensor.device) for t in wider])
 
 
 def _adds_rows(like: Tensor, tensor: Tensor) -> bool:
@@ -84,14 +87,14 @@ def _can_take_rows(target: object, log: RunLog) -> bool:
 def _sources(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The operands. A random fill counts as having one for each map whose examples draw apart."""
     maps = running_maps() if func in _RANDOM_FILLS else ()
-    draws = [mapped_scalar(level, size) for level, size, kind in maps if kind == "different"]
+    draws = [mapped_flag(n, size, args[0].device) for n, size, kind in maps if kind == "different"]
     return tensors_among((*args[1:], *kwargs.values(), *draws))
 
 
 def _widen_in_place(tensor: Tensor, sources: Sequence[Tensor]) -> None:
     keys = [] if (stream := current_frame().stream) is None else [stream.key]
     with torch.enable_grad():  # the tensor keeps its history, even if written under no_grad
-        if (copy := widened(tensor, [*sources, *keys])) is not tensor:
+        if (copy := _widened_like(tensor, [*sources, *keys])) is not tensor:
             replace_tensor(tensor, copy)
 
 
@@ -105,7 +108,7 @@ def _drawing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if stream is None or str(error) != FILLS_SHARED or not isinstance(args[0], Tensor):
             raise
     stream.offset = offset
-    return func(widened(args[0], [stream.key]), *args[1:], **kwargs)
+    return func(_widened_like(args[0], [stream.key]), *args[1:], **kwargs)
 
 
 class Filling(FunctionMode):
