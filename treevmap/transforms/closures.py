@@ -163,21 +163,20 @@ class _Pushed:
 class Closure(InnerPasses):
     """Puts a variable in the place of each tensor from outside, however the code has come by it.
 
-    The variables belong to the gradient `level`, or to plain autograd if that is 0. `on_capture`
-    is asked what stands for a tensor that has no variable yet. `apply` runs a nested Function.
+    The variables belong to the gradient `level`, or to plain autograd if that is 0. `apply` runs a
+    nested Function.
     """
 
-    def __init__(
-        self,
-        level: int,
-        on_capture: Callable[[Tensor], Tensor],
-        apply: Callable[[Any, Sequence[Any], "Closure"], Any],
-    ) -> None:
+    def __init__(self, level: int, apply: Callable[[Any, Sequence[Any], "Closure"], Any]) -> None:
         super().__init__()
-        self.level, self.on_capture, self.apply = level, on_capture, apply
+        self.level, self.apply = level, apply
         self.replacements: dict[int, Tensor] = {}  # by the id of the original
         self.originals: dict[int, Tensor] = {}  # holding them keeps their ids apart
         self.recorded: list[weakref.ref[Tensor]] = []  # the results that got a graph
+
+    def on_capture(self, tensor: Tensor) -> Tensor:
+        """What stands for a tensor that has no variable yet."""
+        raise NotImplementedError
 
     def variable(self, tensor: Tensor, needs_grad: bool) -> Tensor:
         """A new tensor with the value of `tensor`. Outer derivatives see through it."""
@@ -185,11 +184,8 @@ class Closure(InnerPasses):
             variable = wrap_for_grad(tensor, self.level)
             if needs_grad:
                 variable.requires_grad_()
-        elif needs_grad and tensor.requires_grad:
-            with torch.enable_grad():
-                variable = tensor.view_as(tensor) if is_dense(tensor) else tensor.clone()
         else:
-            variable = tensor.detach().requires_grad_() if needs_grad else tensor
+            variable = as_variable(tensor, keeps_graph=True) if needs_grad else tensor
         vars(variable).update(vars(tensor))
         return variable
 
@@ -239,6 +235,14 @@ class Closure(InnerPasses):
                 "vmap: an autograd.Function that runs for each example in turn hands a "
                 f"captured weight to another Function. {USE_A_LOOP}"
             )
+
+
+def as_variable(tensor: Tensor, keeps_graph: bool) -> Tensor:
+    """A new tensor to differentiate by, so that a tensor given twice gets two gradients."""
+    if not (keeps_graph and tensor.requires_grad):
+        return tensor.detach().requires_grad_()
+    with torch.enable_grad():
+        return tensor.view_as(tensor) if is_dense(tensor) else tensor.clone()
 
 
 def is_constant(tensor: Tensor) -> bool:

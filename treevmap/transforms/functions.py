@@ -8,13 +8,13 @@ If vmap refuses the code, it runs for each example in turn.
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
+from torch.utils.weak import WeakIdKeyDictionary
 
 from treevmap.compat.graph import (
     BackwardHookFunction,
@@ -118,31 +118,12 @@ def _vectorized_or_looped(
     return looped()
 
 
-class _Names:
-    """Tells which place a tensor has, by its identity. It keeps no tensor alive."""
-
-    def __init__(self) -> None:
-        self.entries: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-
-    def add(self, tensor: Tensor, place: int) -> None:
-        if self.place_of(tensor) is None:
-            self.entries[id(tensor)] = weakref.ref(tensor), place
-
-    def place_of(self, tensor: Tensor) -> int | None:
-        entry = self.entries.get(id(tensor))
-        return entry[1] if entry is not None and entry[0]() is tensor else None
-
-    def items(self) -> list[tuple[Tensor, int]]:
-        pairs = [(reference(), place) for reference, place in self.entries.values()]
-        return [(tensor, place) for tensor, place in pairs if tensor is not None]
-
-
 class _Inputs:
     """The tensor arguments of one call, and after them the tensors that it captures."""
 
     def __init__(self, arguments: list[Tensor], outer: Closure | None) -> None:
         self.tensors, self.count, self.outer = arguments, len(arguments), outer
-        self.names = _Names()  # of the captured ones
+        self.names = WeakIdKeyDictionary()  # the place of each captured tensor
         for tensor in arguments[:]:  # backward may also reach a weight through its module
             if is_weight(tensor) or _parameters_behind(tensor):
                 self.capture(tensor)
@@ -150,12 +131,12 @@ class _Inputs:
     def capture(self, tensor: Tensor) -> int:
         """The place of a tensor that the Function reaches on its own."""
         own = tensor if self.outer is None else self.outer.replaced(tensor)
-        if (place := self.names.place_of(own)) is None:
+        if (place := self.names.get(own)) is None:
             place = len(self.tensors)
             self.tensors.append(own)
         for name in (tensor, own, *_parameters_behind(tensor)):
-            self.names.add(name, place)
-        return place
+            self.names.setdefault(name, place)
+        return int(place)
 
 
 def _parameters_behind(tensor: Tensor) -> list[Tensor]:
@@ -257,29 +238,58 @@ def _own_level() -> Iterator[int]:
         yield level
 
 
-def _later_closure(call: _Call, level: int, maps: Sequence[object]) -> tuple[Closure, list[Tensor]]:
-    """The closure for backward or jvp, and a list of the variables that it makes on the way.
+class _InForward(Closure):
+    """Makes each tensor that forward captures one more of the `inputs`."""
 
-    Those stand for tensors that forward did not use. `maps` were running in forward.
-    """
+    def __init__(self, level: int, inputs: _Inputs) -> None:
+        super().__init__(level, adapt)
+        self.inputs = inputs
+        self.by_input: dict[int, Tensor] = {}  # the variables, by the id of their input
 
-    def on_capture(tensor: Tensor) -> Tensor:
-        is_outer = is_wrapped(tensor) and current_level() is None  # else it is torch.func's own
-        if not (level or is_outer or is_weight(tensor)):
-            return tensor
-        if is_batched(tensor) and running_maps()[: len(maps)] != maps:
-            raise call.refuse_unknown("uses a mapped tensor")
+    def variable_of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self.by_input:
+            self.by_input[id(tensor)] = self.variable(tensor, requires_grad(tensor))
+        return self.by_input[id(tensor)]
+
+    def on_capture(self, tensor: Tensor) -> Tensor:
         if is_constant(tensor):
-            return _writable(tensor, level)
-        value = without_dead_wrappers(tensor) if level else physical(tensor)
-        variable = closure().variable(value, requires_grad(tensor))  # type: ignore[union-attr]
-        closure().variables[id(variable)] = variable  # type: ignore[union-attr]
-        unknown.append(variable)
+            return _writable(tensor, self.level)
+        return self.variable_of(self.inputs.tensors[self.inputs.capture(tensor)])
+
+
+class _AfterForward(Closure):
+    """For backward or jvp, when no input can be added. `maps` were running in forward."""
+
+    def __init__(self, level: int, call: _Call, maps: Sequence[object]) -> None:
+        super().__init__(level, adapt)
+        self.call, self.maps = call, maps
+        self.unknown: list[Tensor] = []  # the variables of tensors that forward did not use
+
+    def on_capture(self, tensor: Tensor) -> Tensor:
+        is_outer = is_wrapped(tensor) and current_level() is None  # else it is torch.func's own
+        if not (self.level or is_outer or is_weight(tensor)):
+            return tensor
+        if is_batched(tensor) and running_maps()[: len(self.maps)] != self.maps:
+            raise self.call.refuse_unknown("uses a mapped tensor")
+        if is_constant(tensor):
+            return _writable(tensor, self.level)
+        value = without_dead_wrappers(tensor) if self.level else physical(tensor)
+        variable = self.variable(value, requires_grad(tensor))
+        self.variables[id(variable)] = variable
+        self.unknown.append(variable)
         return variable
 
-    unknown: list[Tensor] = []
-    closure = weakref.ref(result := Closure(level, on_capture, adapt))
-    return result, unknown
+    def backward(self, ctx: Any, grads: Sequence[Any], captured: Sequence[Tensor]) -> list[Any]:
+        """The gradient of each tensor argument, and then of each of the `captured` variables."""
+        self.variables.update({id(variable): variable for variable in captured})
+        self.note_seeds(grads)
+        with self:
+            found = self.call.backward(ctx, grads)
+        if any(self.gradients.get(id(variable)) is not None for variable in self.unknown):
+            raise self.call.refuse_unknown("trains a weight")
+        trained = [self.gradients.get(id(variable)) for variable in captured]
+        self.call.check_trained(trained)
+        return [*map_tensors(self.released, [*found, *trained])]
 
 
 def _writable(constant: Tensor, level: int) -> Tensor:
@@ -311,7 +321,8 @@ class _Vectorized:
     def apply(self, inputs: _Inputs) -> Any:
         call = self.call
         with not_recording(), gradient_level() as level:
-            closure, arguments = self._closure(inputs, level)
+            closure, given = _InForward(level, inputs), inputs.tensors[: inputs.count]
+            arguments = [t if is_constant(t) else closure.variable_of(t) for t in given]
             ctx = new_context(call.function, call.needs)
             with closure:
                 value = call.forward(ctx, call.arguments(arguments))
@@ -325,26 +336,6 @@ class _Vectorized:
         for index, place in self.dirty.items():  # this gives the argument its new history
             results[index] = inputs.tensors[place].copy_(results[index])
         return tuple(results) if isinstance(value, tuple) else results[0]
-
-    @staticmethod
-    def _closure(inputs: _Inputs, level: int) -> tuple[Closure, list[Tensor]]:
-        def variable_of(tensor: Tensor) -> Tensor:
-            if id(tensor) not in variables:
-                variable = variables[id(tensor)] = wrap_for_grad(tensor, level)
-                vars(variable).update(vars(tensor))
-                if requires_grad(tensor):
-                    variable.requires_grad_()
-            return variables[id(tensor)]
-
-        def on_capture(tensor: Tensor) -> Tensor:
-            if is_constant(tensor):
-                return _writable(tensor, level)
-            return variable_of(inputs.tensors[inputs.capture(tensor)])
-
-        variables: dict[int, Tensor] = {}
-        arguments = inputs.tensors[: inputs.count]
-        given = [t if is_constant(t) else variable_of(t) for t in arguments]
-        return Closure(level, on_capture, adapt), given
 
     def _take_down(
         self,
@@ -395,12 +386,12 @@ class _Vectorized:
             return None if tensor is None else places[id(own(tensor))]
 
         self.saved, self.for_jvp = [*map(place_of, saved)], [*map(place_of, for_jvp)]
-        self.names = _Names()
+        self.names = WeakIdKeyDictionary()
         for tensor in held:
-            self.names.add(tensor, place_of(tensor))
+            self.names.setdefault(tensor, place_of(tensor))
         for tensor, place in inputs.names.items():
-            self.names.add(tensor, self.captured[place - inputs.count])
-        named = [place for _, place in self.names.items()]
+            self.names.setdefault(tensor, self.captured[place - inputs.count])
+        named = self.names.values()
         self.kept = sorted({*self.saved, *self.for_jvp, *self.captured, *named} - {None})
         self.flags = [flags[place] for place in self.kept]
         self.count = len(tensors)
@@ -409,24 +400,20 @@ class _Vectorized:
     @contextlib.contextmanager
     def _restored(
         self, kept: Sequence[Tensor], saved: Sequence[int | None]
-    ) -> Iterator[tuple[Any, Closure, list[Tensor]]]:
+    ) -> Iterator[tuple[Any, _AfterForward, list[Tensor]]]:
         """`ctx` as forward left it, the closure to run in, and the captured tensors' variables."""
         with _own_level() as level:
-            closure, unknown = _later_closure(self.call, level, self.maps)
+            closure = _AfterForward(level, self.call, self.maps)
             variables: dict[Any, Any] = {None: None}
             variables.update(zip(self.kept, map(closure.variable, kept, self.flags), strict=True))
             for tensor, place in self.names.items():
                 closure.replace(tensor, variables[place])
-            captured = [variables[place] for place in self.captured]
-            closure.variables.update({id(variable): variable for variable in captured})
             ctx = new_context(self.call.function, self.call.needs)
             for name, value in self.attributes.items():  # a foreign kernel would pass the mode by
                 is_direct = isinstance(value, Tensor) or type(value) is tuple
                 vars(ctx)[name] = map_tensors(closure.replaced, value) if is_direct else value
             ctx.saved_tensors = tuple(variables[place] for place in saved)
-            yield ctx, closure, captured
-            if any(closure.gradients.get(id(variable)) is not None for variable in unknown):
-                raise self.call.refuse_unknown("trains a weight")
+            yield ctx, closure, [variables[place] for place in self.captured]
 
     def _filled(self, values: Sequence[Any], kinds: Sequence[Any], closure: Closure) -> list[Any]:
         if self.attributes["materialize_grads"]:
@@ -438,13 +425,7 @@ class _Vectorized:
         given = dict(zip(self.differentiable, grads, strict=True))
         with self._restored(kept, self.saved) as (ctx, closure, captured):
             grads = self._filled([*map(given.get, range(len(self.kinds)))], self.kinds, closure)
-            closure.note_seeds(grads)
-            with closure:
-                found = self.call.backward(ctx, grads)
-            accumulated = [closure.gradients.get(id(variable)) for variable in captured]
-            self.call.check_trained(accumulated)
-            result: list[Any] = map_tensors(closure.released, [*found, *accumulated])
-            return result
+            return closure.backward(ctx, grads, captured)
 
     def backward_of_one(self, kept: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
         is_recorded = any(tensor.requires_grad for tensor in tensors_among([kept, grads]))
@@ -559,7 +540,11 @@ def _looped(call: _Call, inputs: _Inputs) -> Any:
 
 
 def _for_one_example(
-    call: _Call, names: _Names, order: Sequence[int], flags: Sequence[bool], *tensors: Tensor
+    call: _Call,
+    names: WeakIdKeyDictionary,
+    order: Sequence[int],
+    flags: Sequence[bool],
+    *tensors: Tensor,
 ) -> Any:
     """`kernel` runs this without a graph, and again with one for backward. `flags` hold in both."""
     is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -571,21 +556,25 @@ def _for_one_example(
     return value if is_tracked else map_tensors(Tensor.detach, value)
 
 
+class _InOneForward(Closure):
+    """Stops forward at a captured tensor that has to be an input, so that it can start again."""
+
+    def on_capture(self, tensor: Tensor) -> Tensor:
+        is_outer = level_of(tensor) > 0 and current_level() is None
+        if is_outer or _parameters_behind(tensor):
+            raise _Captures(tensor)
+        return tensor
+
+
 class _OneExample(torch.autograd.Function):
     """The Function on real tensors, with this node as its `ctx`."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, names: _Names, *tensors: Tensor) -> Any:
-        def on_capture(tensor: Tensor) -> Tensor:
-            is_outer = level_of(tensor) > 0 and current_level() is None
-            if is_outer or _parameters_behind(tensor):
-                raise _Captures(tensor)
-            return tensor
-
-        closure = Closure(0, on_capture, adapt)
+    def forward(ctx: Any, call: _Call, names: WeakIdKeyDictionary, *tensors: Tensor) -> Any:
+        closure = _InOneForward(0, adapt)
         for tensor, place in names.items():
             closure.replace(tensor, tensors[place])
-        ctx.treevmap_state = call, [*closure.originals.values()], closure.replacements, tensors
+        ctx.treevmap_state = call, closure.originals, closure.replacements, tensors
         ctx.needs_input_grad = call.needs
         with closure:
             value = call.forward(ctx, call.arguments(tensors))
@@ -600,16 +589,6 @@ class _OneExample(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         call, originals, replacements, tensors = ctx.treevmap_state
-        closure, unknown = _later_closure(call, 0, [None])
-        for tensor in originals:
-            closure.replace(tensor, replacements[id(tensor)])
-        captured = tensors[len(call.positions) :]
-        closure.variables.update({id(tensor): tensor for tensor in captured})
-        closure.note_seeds(grads)
-        with closure:
-            found = call.backward(ctx, grads)
-        if any(closure.gradients.get(id(variable)) is not None for variable in unknown):
-            raise call.refuse_unknown("trains a weight")
-        found = map_tensors(closure.replaced, found)
-        call.check_trained(trained := [closure.gradients.get(id(tensor)) for tensor in captured])
-        return None, None, *found, *trained
+        closure = _AfterForward(0, call, [None])
+        closure.originals, closure.replacements = {**originals}, {**replacements}
+        return None, None, *closure.backward(ctx, grads, tensors[len(call.positions) :])

@@ -22,6 +22,7 @@ from treevmap.core.spec import TreeSpec
 from treevmap.rules.factored.tensor import as_dense
 from treevmap.rules.shared_functions import has_linear_backward
 from treevmap.runtime.frame import in_new_frame, refuse_recording
+from treevmap.transforms.closures import as_variable
 from treevmap.tree.flatten import flatten
 from treevmap.watch.draws import DrawPolicy, RngSnapshot
 from treevmap.watch.overlap import shares_memory
@@ -92,7 +93,7 @@ class _Flat:
             keeps_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             with torch.enable_grad():
                 inputs = [
-                    _differentiable(tensor, keeps_graph) if need else tensor
+                    as_variable(tensor, keeps_graph) if need else tensor
                     for tensor, need in zip(tensors, needs, strict=False)
                 ]
                 results = self.launch(inputs)
@@ -112,12 +113,6 @@ class _Flat:
         # A folded launch would sum a weight's gradient over the examples.
         can_fold = all(fold for fold, need in zip(self.folds, needs, strict=True) if need)
         return _Flat(run, [fold and can_fold for fold in self.folds])
-
-
-def _differentiable(tensor: Tensor, keeps_graph: bool) -> Tensor:
-    if keeps_graph and tensor.requires_grad:
-        return tensor.view_as(tensor)  # one tensor given twice needs two gradients
-    return tensor.detach().requires_grad_()
 
 
 class _Transformed(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from treevmap.compat.graph import functions_behind, leads_to_other_leaves, next_node_number
 from treevmap.compat.replaceable import CHECKPOINTS_UNDER_TRANSFORMS
-from treevmap.compat.tensors import is_dense, requires_grad
+from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import (
     current_level,
     forward_ad_is_on,
@@ -31,7 +31,7 @@ from treevmap.core.errors import Problem
 from treevmap.runtime.frame import current_frame, frame_with, in_new_frame, is_in_call
 from treevmap.runtime.installs import HIDDEN_CALLS, RULES
 from treevmap.transforms import checkpoints  # noqa: F401 - it adds to HIDDEN_CALLS
-from treevmap.transforms.closures import InnerPasses, ThroughSeed
+from treevmap.transforms.closures import InnerPasses, ThroughSeed, as_variable
 from treevmap.transforms.functions import adapt, through_hooks
 from treevmap.transforms.lifting import Tree
 from treevmap.watch.fsdp import guard_fsdp
@@ -96,10 +96,9 @@ class Derivative:
             yield
 
     def _variable(self, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and self.keeps_graph:
-            return tensor.view_as(tensor) if is_dense(tensor) else tensor.clone()
-        variable = tensor.detach().requires_grad_()
-        self.own_nodes.add(torch.autograd.graph.get_gradient_edge(variable).node)
+        variable = as_variable(tensor, self.keeps_graph)
+        if variable.is_leaf:
+            self.own_nodes.add(torch.autograd.graph.get_gradient_edge(variable).node)
         return variable
 
     def adopted(self, value: T) -> T:
