@@ -53,6 +53,8 @@ def test_every_pair_of_dtypes(name):
     ("func", "x"),
     [
         (lambda s: s * 1e5, torch.full((2,), 1e-3).half()),
+        (lambda s: s.clone().bitwise_and_(6), torch.tensor([3, 5])),
+        (lambda s: s.copysign(-1) + torch.xlogy(2, s), torch.tensor([3.0, 5])),
         (lambda s: s / 256, torch.tensor([128, 64], dtype=torch.uint8)),
     ],
 )

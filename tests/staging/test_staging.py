@@ -528,6 +528,7 @@ def hooks_a_product_of_weights(w, flow, v):
     return flow.scan(step, v, length=3)[0]
 
 
+@pytest.mark.filterwarnings("ignore:.*runs as a Python loop")
 @pytest.mark.parametrize(
     "program", [equal_weights_for_each_step, writes_through_detach, hooks_a_product_of_weights]
 )

@@ -84,6 +84,14 @@ def twin_for_numbers(op: Op) -> Op | None:
     return None if twin is op else twin
 
 
+def places_without_numbers(op: Op) -> list[int]:
+    """The positions of the tensor arguments for which Python may not pass a number."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return []
+    arguments = enumerate(op._schema.arguments)
+    return [place for place, a in arguments if str(a.type) == "Tensor" and not a.kwarg_only]
+
+
 def named_arguments(op: Op, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call by name, with the defaults."""
     arguments = op._schema.arguments

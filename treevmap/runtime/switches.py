@@ -18,6 +18,7 @@ from treevmap.compat.operators import (
     excluding_keys,
     is_key_included,
     key_named,
+    places_without_numbers,
     set_key_included,
 )
 from treevmap.compat.replaceable import BACKWARD_OF_FUNCTION, KEYS_OF_HIGHER_ORDER_OP, RUN_BACKWARD
@@ -83,10 +84,13 @@ def switched_off() -> Any:
 
 def add_switched_kernel(row: Install, op: Op, key: str, handler: Callable[..., Any]) -> None:
     """`handler(op, *args)` runs with `key` off, so that it can call `op` itself."""
-    keys = DispatchKeySet(key_named(key))
+    keys, places = DispatchKeySet(key_named(key)), places_without_numbers(op)
 
     def kernel(_: Any, *args: Any, **kwargs: Any) -> Any:
         with excluding_keys(keys), no_function_modes():
+            for place in places:  # torch's own code has passed a number in place of a tensor
+                if not isinstance(args[place], torch.Tensor):
+                    return op.overloadpacket(*args, **kwargs)
             return handler(op, *args, **kwargs)
 
     row.add_kernel(op, key, kernel)
