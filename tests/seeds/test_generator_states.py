@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import loop
-from support import auto, counted, host_only, may_loop, new_generator, quick_compiler
+from support import auto, counted, host_only, may_loop, new_generator, stepwise
 from torch import nn
 from torch.autograd import Function
 from torch.distributed._composable import checkpoint as composable_checkpoint
@@ -97,7 +97,7 @@ def test_any_program_draws_as_if_the_undone_steps_were_left_out(steps, chunk_siz
         else:
             kept.append(step)
     x = torch.tensor([1.0, -1, 2])
-    options = {"compile": quick_compiler} if way == "compiled" else {"mode": way}
+    options = {"compile": stepwise} if way == "compiled" else {"mode": way}
     got = vmap(lambda x: run(steps, x), seed=1, chunk_size=chunk_size, **options)(x)
     assert got.equal(vmap(lambda x: run(kept, x), seed=1, mode="loop")(x))
 
@@ -316,7 +316,7 @@ def test_a_compiled_branch_obeys_a_fork():
     def func(x):
         return cond(x > 0, lambda: torch.sub(*forked(lambda: torch.rand(()))), lambda: x * 0)
 
-    assert not vmap(func, compile=quick_compiler, **DIFFERENT)(torch.tensor([1.0, -1, 2])).any()
+    assert not vmap(func, compile=stepwise, **DIFFERENT)(torch.tensor([1.0, -1, 2])).any()
 
 
 def test_a_lazy_set_up_with_a_seed_stays_vectorized():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import auto, counted, host_only, may_loop, new_generator, quick_compiler
+from support import auto, counted, host_only, may_loop, new_generator, stepwise
 from tensordict import TensorDict, lazy_stack
 from torch import distributions as D
 from torch import nn
@@ -110,9 +110,7 @@ FAMILIES = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_has_torchs_distribution_in_every_mode(name):
     func, count, state = FAMILIES[name], 1500, torch.get_rng_state()
-    got = draws(
-        func, count, mode={"Beta": "auto", "rrelu": "loop"}.get(name, "strict")
-    )  # as torch refuses them
+    got = draws(func, count, mode={"rrelu": "loop"}.get(name, "strict"))  # as torch refuses them
     for mode in ("auto", "loop"):
         assert_close(draws(func, 5, mode=mode, chunk_size=3), got[:5])
     assert torch.get_rng_state().equal(state)
@@ -181,7 +179,7 @@ def test_any_program_draws_as_each_example_alone(func, chunk_size, way):
         vmap(func, seed=seed, mode="loop")(v)
         for v, seed in zip(x[:, None], seeds[:, None], strict=True)
     ]
-    options = {"compile": quick_compiler} if way == "compiled" else {"mode": way}
+    options = {"compile": stepwise} if way == "compiled" else {"mode": way}
     got = vmap(func, seed=seeds, chunk_size=chunk_size, **options)(x)
     assert_close(got, torch.cat(want), rtol=1e-4, atol=1e-4)
 
@@ -190,7 +188,7 @@ def test_a_compiled_loop_draws_inside_and_is_not_compiled_again():
     kernels = []
 
     def compiler(function):
-        kernels.extend([function] * (function.__name__ == "forward"))
+        kernels.append(function)
         return function
 
     def chain(x):

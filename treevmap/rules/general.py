@@ -50,7 +50,9 @@ _DECOMPOSED = """
 # The same, though torch has a rule: it mixes up the examples of nested maps, as in one of `jacrev`.
 _DECOMPOSED_INSTEAD = "_prelu_kernel_backward"
 # Pointwise, though not tagged so.
-_POINTWISE = "mish_backward infinitely_differentiable_gelu_backward _standard_gamma_grad"
+_POINTWISE = (
+    "mish_backward infinitely_differentiable_gelu_backward _standard_gamma_grad _dirichlet_grad"
+)
 
 
 def _decomposed(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 from treevmap.core.errors import Problem
 from treevmap.runtime.frame import frame_with
 from treevmap.seeds import states as _  # noqa: F401 - it adds its part to the table of installs
-from treevmap.seeds.splitmix import GAMMA, TILE, counters, mixed, wrapped
+from treevmap.seeds.splitmix import GAMMA, TILE, mixed, wrapped
 from treevmap.seeds.stream import current_stream, drawing_from
 from treevmap.watch.filling import filling
 
@@ -67,7 +67,7 @@ def keys_for(
     tensors = [leaf if isinstance(leaf, Tensor) else leaf.tensors()[0] for leaf in leaves]
     device = next((t.device for t in tensors if not t.is_cpu), torch.get_default_device())
     if numbers is None:
-        positions = counters(0, size, device)
+        positions = torch.arange(0, size, device=device)
     else:
         positions = torch.tensor(numbers[:size], dtype=torch.int64, device=device)
     if isinstance(seed, Tensor):

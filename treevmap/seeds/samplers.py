@@ -4,22 +4,33 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from treevmap.compat.devices import widest_float
-from treevmap.compat.dispatch import no_autocast, no_dispatch_modes, no_transforms, raw_access
-from treevmap.compat.operators import SLOPE_OF_GAMMA, Op, aten_op, decomposed_attention
+from treevmap.compat.dispatch import no_autocast, no_dispatch_modes, raw_access
+from treevmap.compat.operators import (
+    SAMPLE_DIRICHLET,
+    SLOPE_OF_DIRICHLET,
+    SLOPE_OF_GAMMA,
+    Op,
+    aten_op,
+    decomposed_attention,
+)
+from treevmap.compat.replaceable import DRAW_OF_DIRICHLET
 from treevmap.compat.tensors import is_true_for_all, requires_grad
-from treevmap.compat.transforms import all_rows, is_wrapped, vmap_levels, wrap_at
+from treevmap.compat.transforms import vmap_levels
 from treevmap.core.errors import FILLS_SHARED, Problem
-from treevmap.core.events import Cause, timed
-from treevmap.runtime.frame import current_frame, refuse_recording
+from treevmap.runtime.frame import current_frame
+from treevmap.runtime.installs import RULES
+from treevmap.seeds import rejection
 from treevmap.seeds.splitmix import scaled, top_bits, wrapped
+from treevmap.watch.interception import applying_in_calls
 from treevmap.watch.random_ops import while_observing_draws
 
+T = TypeVar("T")
 Given = dict[str, Any]  # the arguments of an op, by name
 
 
@@ -315,33 +326,54 @@ def _leaky_relu(stream: Words, given: Given) -> Tensor:
     return (x * slopes).contiguous()
 
 
-_DRAW_BEFORE = "Draw it before the map, and pass it in."
+def _by_rejection(stream: Words, method: Callable[..., T], *parameters: Tensor) -> T:
+    """Each entry has a stream of its own, since their numbers of draws differ."""
+    shape, dtype, device = _like(parameters[0])
+    if not dtype.is_floating_point or any(tensor.dtype is not dtype for tensor in parameters):
+        raise RuntimeError("This draw needs parameters of one floating dtype.")
+    wide = [tensor.detach().to(_like(tensor).working().dtype) for tensor in parameters]
+    return method(stream.values(shape, device, lambda words: words), *wide)
 
 
-def _by_rejection(name: str, stream: Words, given: Given) -> Tensor:
-    """Each example runs torch's op on a generator of its own, seeded from its stream."""
-    refuse_recording(f"it draws by {name}, which runs for each example in turn")
-    tensors = [value for key, value in given.items() if isinstance(value, Tensor) and key != "out"]
-    device = tensors[0].device
-    seeds = stream.values((), device, lambda words: top_bits(words, 63))
-    # Each gets a row for every example that any of them has.
-    zero = sum(torch.zeros_like(t, dtype=torch.int64).sum() for t in (seeds, *tensors))
-    seeds, *parameters = [t.detach() + zero for t in (seeds, *tensors)]
-    with no_transforms():
-        sizes, seeds = all_rows(seeds) if is_wrapped(seeds) else ({}, seeds)
-        columns = [(all_rows(t)[1] if is_wrapped(t) else t) for t in parameters]
-        columns = [t.reshape(seeds.numel(), *t.shape[len(sizes) :]) for t in columns]
-        op, generator = getattr(torch.ops.aten, name), torch.Generator(device)
-        pairs = zip(seeds.reshape(-1).tolist(), *columns, strict=True)
-        with timed(
-            "hidden loop", Cause("", f"with seed=, {name} draws by rejection", _DRAW_BEFORE)
-        ):
-            rows = torch.stack([op(*row, generator.manual_seed(seed)) for seed, *row in pairs])
-        rows = rows.view((*sizes.values(), *rows.shape[1:]))
-    values = functools.reduce(lambda rows, level: wrap_at(rows, 0, level), sizes, rows)
-    if name == "_standard_gamma" and requires_grad(shape := tensors[0]):
-        return values.addcmul(shape - shape.detach(), SLOPE_OF_GAMMA(shape.detach(), values))
-    return values
+def _poisson(stream: Words, given: Given) -> Tensor:
+    _require((rate := given["self"]) >= 0, "a rate of at least 0")
+    return _with_zero_gradient(_by_rejection(stream, rejection.poisson, rate).to(rate.dtype), rate)
+
+
+def _binomial(stream: Words, given: Given) -> Tensor:
+    count, chance = torch.broadcast_tensors(given["count"], given["prob"])
+    values = _by_rejection(stream, rejection.binomial, count, chance)
+    return _with_zero_gradient(values.to(count.dtype), count, chance)
+
+
+def _gamma(stream: Words, given: Given) -> Tensor:
+    values = _by_rejection(stream, rejection.gamma, shape := given["self"])
+    values = values.to(shape.dtype).clamp(min=torch.finfo(shape.dtype).tiny)
+    if not (requires_grad(shape) and torch.is_grad_enabled()):
+        return values
+    return values.addcmul(shape - shape.detach(), SLOPE_OF_GAMMA(shape.detach(), values))
+
+
+def _dirichlet(stream: Words, given: Given) -> Tensor:
+    factor, exponent = _by_rejection(stream, rejection.gamma_in_parts, shape := given["self"])
+    gammas, limits = factor * (exponent - exponent.amax(-1, True)).exp(), torch.finfo(shape.dtype)
+    shares = (gammas / gammas.sum(-1, True)).to(shape.dtype)
+    return shares.clamp(limits.tiny, 1 - limits.eps / 2)
+
+
+@RULES.part
+def _vectorize_dirichlet() -> None:
+    """`Dirichlet` and `Beta` draw through an autograd.Function that no transform admits."""
+
+    def draw(shape: Tensor) -> Tensor:
+        shares: Tensor = SAMPLE_DIRICHLET(fixed := shape.detach())
+        if not (requires_grad(shape) and torch.is_grad_enabled()):
+            return shares
+        total = fixed.sum(-1, True).expand_as(fixed)
+        moved: Tensor = SLOPE_OF_DIRICHLET(shares, fixed, total) * (shape - fixed)
+        return shares + moved - shares * moved.sum(-1, True)
+
+    RULES.replace(DRAW_OF_DIRICHLET, lambda original: applying_in_calls(original, draw))
 
 
 _SAMPLERS: dict[str, Callable[[Words, Given], Any]] = {
@@ -351,10 +383,10 @@ _SAMPLERS: dict[str, Callable[[Words, Given], Any]] = {
     "randperm": _permutation,
     "native_dropout": _dropout,
     "rrelu_with_noise": _leaky_relu,
-    **{
-        name: functools.partial(_by_rejection, name)
-        for name in ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
-    },
+    "poisson": _poisson,
+    "binomial": _binomial,
+    "_standard_gamma": _gamma,
+    "_sample_dirichlet": _dirichlet,
 }
 _DENSE = (None, torch.strided)
 

@@ -4,13 +4,9 @@ Word number `i` of the stream `key` is `mixed(key + i * GAMMA)`, so any word can
 torch has no arithmetic for uint64, so the words are int64 with the same bits.
 """
 
-import contextlib
 from typing import TypeVar
 
-import torch
 from torch import Tensor
-
-from treevmap.runtime.frame import current_frame
 
 Word = TypeVar("Word", int, Tensor)
 TILE = 1 << 16  # words to hash at once on a CPU, so that the steps stay in the cache
@@ -39,17 +35,6 @@ def mixed(word: Word) -> Word:
     word = wrapped((word ^ top_bits(word, 34)) * _FIRST)
     word = wrapped((word ^ top_bits(word, 37)) * _SECOND)
     return word ^ top_bits(word, 33)
-
-
-def counters(start: int, stop: int, device: torch.device) -> Tensor:
-    """An `arange` that a record takes as an input.
-
-    Their products overflow, which C++ leaves undefined. A compiler that knows the values beforehand
-    makes use of that, and gives wrong numbers.
-    """
-    recorder = current_frame().recorder
-    with contextlib.nullcontext() if recorder is None else recorder.paused():
-        return torch.arange(start, stop, device=device)
 
 
 def stride_from(word: int) -> int:

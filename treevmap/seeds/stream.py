@@ -35,7 +35,7 @@ from treevmap.runtime.installs import GENERATORS, HIDDEN_CALLS, STREAMS
 from treevmap.runtime.level import level_numbered
 from treevmap.seeds.bookmarks import Bookmark
 from treevmap.seeds.samplers import sample
-from treevmap.seeds.splitmix import GAMMA, TILE, counters, mixed, stride_from, wrapped
+from treevmap.seeds.splitmix import GAMMA, TILE, mixed, stride_from, wrapped
 from treevmap.watch.draws import is_in_state, state_of
 from treevmap.watch.random_ops import observing_draws
 
@@ -145,7 +145,7 @@ class Stream:
             )
         for number, size, kind in self._foreign_maps():
             if kind == "different":
-                rows = counters(1, size + 1, keys.device) * GAMMA
+                rows = torch.arange(1, size + 1, device=keys.device) * GAMMA
                 sizes[number], keys = size, mixed(mixed(keys + self.offset)[..., None] + rows)
         return sizes, keys
 
@@ -179,8 +179,10 @@ def _numbers(
 ) -> Tensor:
     """What `convert` makes of each key's `count` words after `offset`, in order."""
     if len(keys) * count <= TILE or not keys.is_cpu or current_frame().recorder is not None:
-        return convert(mixed(keys + (counters(1, count + 1, keys.device) * GAMMA + offset)))
-    steps = counters(1, min(count, TILE) + 1, keys.device) * GAMMA
+        return convert(
+            mixed(keys + (torch.arange(1, count + 1, device=keys.device) * GAMMA + offset))
+        )
+    steps = torch.arange(1, min(count, TILE) + 1, device=keys.device) * GAMMA
     tiles = (
         convert(mixed(part + (steps[: count - start] + wrapped(start * GAMMA + offset)))).flatten()
         for part in keys.split(TILE // len(steps))
