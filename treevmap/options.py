@@ -7,13 +7,13 @@ from typing import Any, Final, cast
 
 import torch
 
+from treevmap.compile.batched import Compiler
 from treevmap.core.errors import Problem, listing
 from treevmap.core.output import TopK
 from treevmap.pipeline.bind.arguments import ByName, InDims
 from treevmap.pipeline.bind.function import Binding
 from treevmap.pipeline.chunks.sizing import Budget, parse_budget
 from treevmap.pipeline.collect.names import REDUCTIONS
-from treevmap.pipeline.execute.compiled import Compiler
 from treevmap.seeds.binding import check_seed
 from treevmap.tree.dims import leaves_of, with_reduce
 
@@ -65,7 +65,6 @@ def check_options(
         randomness=randomness if seed is None else "different",
         seed=check_seed(seed),
         mode=_choice("mode", mode, ("strict", "auto", "loop"), ValueError),
-        compiles=compile is not False and mode == "strict",
         keeps_rows=out is None,
     )
     check_flag("checkpoint", checkpoint)

@@ -8,6 +8,7 @@ import torch
 from treevmap.auto.executor import Auto, AutoHistory
 from treevmap.auto.strict import Strict
 from treevmap.compat.wording import is_refusal_of_vmap
+from treevmap.compile.executor import Compiled, CompileHistory, can_compile
 from treevmap.core.events import emit, listeners
 from treevmap.core.names import title_of
 from treevmap.core.program import Chunk, Executor, Program
@@ -28,7 +29,6 @@ from treevmap.pipeline.out import Target
 from treevmap.rules import general as _  # noqa: F401 - it adds the rules to their row of the table
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import is_raised_by_user
-from treevmap.staging.choice import CompileHistory, can_compile, compiling
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.fsdp import guard_fsdp
 from treevmap.watch.traits import Traits, fingerprint, traits_of
@@ -45,7 +45,7 @@ class History:
         size = options.chunk_size
         # Backward needs the recomputed chunk and its gradients at once.
         self.sizer = Sizer(size, 2 if options.checkpoint else 1) if type(size) is Budget else None
-        self.compile = CompileHistory(options.compiler, size) if options.compiler else None
+        self.compile = CompileHistory()
         self.auto = AutoHistory()
         self.ragged = AutoHistory()  # of the groups that examples of different shapes run in
         self.fingerprint: object = None  # of the function's code
@@ -66,7 +66,8 @@ class Runner:
         self.func, self.options, self.history = func, options, history or History(options)
         self.groups_ragged, mode = groups_ragged, options.binding.mode
         has_extras = options.checkpoint or options.out is not None or options.progress is not False
-        self.is_plain = mode == "strict" and options.compiler is None and not has_extras
+        self.is_direct = mode == "strict" and not has_extras  # one chunk then needs no collector
+        self.is_plain = self.is_direct and options.compiler is None
         saves_memory = options.reduce is not None or type(options.chunk_size) is Budget
         self.keeps_factors = saves_memory and mode != "loop"
 
@@ -93,10 +94,11 @@ class Runner:
 
     def _result(self, program: Program) -> object:
         rows = Rows(0, program.size)
-        if self.is_plain and program.whole is not None and self._is_one_chunk(program):
+        if self.is_direct and program.whole is not None and self._is_one_chunk(program):
             if listeners:
                 emit("chunk", rows.positions())
-            output = blaming(self._for_mode(program), program, Chunk(rows, program.whole))
+            execute = self._compiled(program, self._for_mode(program), reuses=False)
+            output = blaming(execute, program, Chunk(rows, program.whole))
             for assignment in output.assignments:
                 assignment()
             return output.unflatten()
@@ -146,15 +148,20 @@ class Runner:
 
     def _executors(self, program: Program) -> tuple[Executor, Executor]:
         """The executor of a call, and the same without compilation, for measuring memory."""
-        options, history = self.options, self.history.compile
+        options, eager = self.options, self._for_mode(program)
         checkpoints = options.checkpoint and torch.is_grad_enabled()
-        plain = self._for_mode(program)
-        execute = eager = Checkpointed(plain) if checkpoints else plain
-        if history is not None and can_compile(history, program):
-            execute = compiling(history, options, plain, checkpoints)
+        execute = self._compiled(program, eager, reuses=not checkpoints)
+        if checkpoints:
+            execute, eager = Checkpointed(execute), Checkpointed(eager)
         if options.binding.mode == "strict":  # the others end in a loop, which names the example
             return partial(blaming, execute), partial(blaming, eager)
         return execute, eager
+
+    def _compiled(self, program: Program, eager: Executor, reuses: bool) -> Executor:
+        options, history = self.options, self.history.compile
+        if options.compiler is None or not can_compile(history, program):
+            return eager
+        return Compiled(history, options.compiler, eager, options.binding.mode == "auto", reuses)
 
     def _for_mode(self, program: Program) -> Executor:
         mode = self.options.binding.mode

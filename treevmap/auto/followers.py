@@ -79,7 +79,7 @@ def follow(context: Context, stop: Stop) -> bool:
     derivative = frame.derivative
     variables = derivative.inputs if derivative is not None and derivative.keeps_graph else ()
     # In an outer backward pass, a follower's zero gradient could turn into NaN.
-    if frame.recorder is not None or any(physical(t).requires_grad for t in (*alive, *variables)):
+    if any(physical(t).requires_grad for t in (*alive, *variables)):
         return False
     if not all(
         type(physical(t)) is Tensor and is_dense(t) and vmap_levels(t) == [1] for t in alive

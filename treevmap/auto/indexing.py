@@ -13,7 +13,6 @@ from treevmap.auto.values import answer
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import storage_key
 from treevmap.compat.transforms import is_wrapped, physical
-from treevmap.runtime.frame import current_frame
 from treevmap.watch.lookups import with_aliases
 from treevmap.watch.storages import map_tensors, tensors_among
 
@@ -47,7 +46,7 @@ def _index(context: Context, func: Any, tensor: Tensor, index: Any) -> Any:
 def _check_bounds(context: Context, tensor: Tensor, index: Any) -> None:
     """The loop checks an integer on the host. In a GPU's kernel, a bad one ends the process."""
     integers = [item for item in tensors_among([index]) if _is_mapped_int(context, item)]
-    if tensor.is_cpu or not integers or tensor.is_meta or current_frame().recorder:
+    if tensor.is_cpu or not integers or tensor.is_meta:
         return
     with raw_access():
         ends = torch.stack([torch.stack(physical(i).long().aminmax()).cpu() for i in integers])

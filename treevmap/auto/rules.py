@@ -25,9 +25,10 @@ from treevmap.compat.transforms import is_batchedtensor, is_wrapped, level_of, p
 from treevmap.core.errors import Refused
 from treevmap.rules.function_rules import (
     FORMATTING,
+    filled_with,
+    from_scalars,
     in_format,
 )
-from treevmap.runtime.frame import current_frame
 from treevmap.tree.equality import same_memory
 from treevmap.watch.storages import map_tensors, tensors_among
 
@@ -66,7 +67,7 @@ def _all_close(compare: Callable[..., Tensor]) -> Callable[..., Any]:
 
 def _check_of_all_rows(context: Context, func: Any, flags: Tensor) -> Any:
     """A distribution checks its parameters so. If that fails, only some rows may be at fault."""
-    if not context.level.maps(flags) or current_frame().recorder is not None:
+    if not context.level.maps(flags):
         return NotImplemented
     if bool(found := func(flags)) is (passes := CHECKS_OF_ALL_ROWS[func]):
         return found
@@ -77,31 +78,8 @@ def _contains(context: Context, func: Any, tensor: Tensor, item: Any) -> Any:
     return _truth(context, func, torch.eq(tensor, item).any())
 
 
-def _from_scalars(context: Context, func: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """`torch.tensor([c, -s])`. As outside vmap, the result is detached."""
-    if func is torch.tensor and context.level.maps(data) and set(kwargs) <= {"dtype", "device"}:
-        return data.detach().to(**kwargs, copy=True)
-    if not isinstance(data, (list, tuple)) or not any(map(context.level.maps, tensors_among(data))):
-        return NotImplemented
-
-    def convert(value: Any, leaf: Callable[[Any], Any], join: Callable[[Any], Any]) -> Any:
-        is_nested = isinstance(value, (list, tuple))
-        return join([convert(item, leaf, join) for item in value]) if is_nested else leaf(value)
-
-    def blank(value: Any) -> Any:
-        is_tensor = isinstance(value, Tensor)
-        return (
-            torch.zeros(value.shape, dtype=value.dtype, device=value.device) if is_tensor else value
-        )
-
-    if kwargs.get("requires_grad"):
-        context.cannot("it makes a tensor that requires grad")
-    model = func(convert(data, blank, list), *args, **kwargs)  # torch infers dtype and device
-
-    def scalar(value: Any) -> Tensor:
-        return torch.as_tensor(value, dtype=model.dtype, device=model.device).detach().reshape(())
-
-    return convert(data, scalar, torch.stack)
+def _from_scalars(context: Context, *args: Any, **kwargs: Any) -> Any:
+    return from_scalars(context.level.maps, *args, **kwargs)
 
 
 def _new_from_scalars(context: Context, func: Any, like: Tensor, data: Any, **kwargs: Any) -> Any:
@@ -152,11 +130,8 @@ def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any
     return result
 
 
-def _full(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) < 2 or not context.level.maps(value := args[-1]) or value.dim():
-        return NotImplemented
-    model = func(*args[:-1], torch.zeros((), dtype=value.dtype), **kwargs)
-    return torch.where(torch.ones_like(model, dtype=torch.bool), value.detach().to(model), model)
+def _full(context: Context, *args: Any, **kwargs: Any) -> Any:
+    return filled_with(context.level.maps, *args, **kwargs)
 
 
 def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1) -> Any:

@@ -48,8 +48,6 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
 
 
 def _on_host(rows: Tensor) -> Tensor:
-    if (recorder := current_frame().recorder) is not None:
-        recorder.before_read(physical(rows))
     return physical(rows).cpu()
 
 

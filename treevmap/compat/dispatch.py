@@ -11,15 +11,18 @@ from torch._C import DisableTorchFunctionSubclass as no_subclass_overrides
 from torch._C import _DisableAutocast as no_autocast
 from torch._C import _DisableFuncTorch as no_transforms
 from torch._C import _DisableTorchDispatch as no_dispatch_modes
+from torch._C import _len_torch_dispatch_stack as count_of_dispatch_modes
+from torch._C import _len_torch_function_stack as count_of_function_modes
 from torch.overrides import TorchFunctionMode
 from torch.overrides import _get_current_function_mode_stack as function_modes
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 
 from treevmap.compat.tracing import never_compiled
 
 __all__ = [
+    "count_of_dispatch_modes",
+    "count_of_function_modes",
     "dispatch_modes",
     "function_modes",
     "no_autocast",
@@ -27,7 +30,6 @@ __all__ = [
     "no_function_modes",
     "no_subclass_overrides",
     "no_transforms",
-    "without_dispatch_modes",
 ]
 
 
@@ -53,6 +55,11 @@ def is_raw_access() -> bool:
     """Whether transforms are switched off, as they are in `raw_access`."""
     key = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
     return torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[None]:
+    """Takes all dispatch modes off the stack. Tensor subclasses keep their handlers."""
+    return _disable_current_modes() if count_of_dispatch_modes() else contextlib.nullcontext()
 
 
 class without_function_modes:

@@ -57,6 +57,7 @@ def past_this_level(op: Op, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
+@functools.cache
 def is_composite(op: Op) -> bool:
     return bool(has_kernel(op.name(), "CompositeImplicitAutograd"))
 
@@ -123,23 +124,45 @@ CHECKS: dict[Op, int] = {
     _aten._linalg_check_errors.default: 0,
 }
 READS = frozenset({_aten._local_scalar_dense.default, _aten.item.default, _aten.is_nonzero.default})
+OF_SHAPES = frozenset({_aten.is_same_size.default, _aten._has_same_storage_numel.default})
+SPECIAL_ZEROS = _aten._efficientzerotensor.default
 RESHAPES = frozenset({_aten.view.default, _aten._unsafe_view.default, _aten._reshape_alias.default})
 CAST = _aten._to_copy.default
 
 
-def makes_one_new_tensor(op: Op) -> bool:
-    """Whether its schema and its kind of kernel say so, and all its tensors are positional."""
-    schema = op._schema
-    returns = [str(value.type) for value in schema.returns if value.alias_info is None]
-    keywords = [a for a in schema.arguments if a.kwarg_only and "Tensor" in str(a.type)]
-    hides_view = op in RESHAPES or is_composite(op)
-    return (
-        returns == ["Tensor"]
-        and len(schema.returns) == 1
-        and not (schema.is_mutable or keywords or hides_view)
-    )
+@functools.cache
+def functional_twin(op: Op) -> Op | None:
+    """The op that returns what `op` writes to its arguments. That is `op`, if it writes nothing."""
+    if not op._schema.is_mutable:
+        return op
+    name = op.overloadpacket.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    for twin in [getattr(packet, overload) for overload in packet.overloads()] if packet else ():
+        if not twin._schema.is_mutable and _input_types(twin) == _input_types(op):
+            return twin if torch._C._dispatch_has_kernel(twin.name()) else None
+    return None
 
 
+def _input_types(op: Op) -> list[str]:
+    return [str(argument.type) for argument in op._schema.arguments if not argument.is_out]
+
+
+def torchs_decomposition(op: Op) -> Any:
+    """A function that gives the same in simpler ops, or None."""
+    from torch._decomp import decomposition_table
+
+    if is_composite(op) and op not in decomposition_table:
+        return functools.partial(decomposed, op)
+    return decomposition_table.get(op) or getattr(op, "impl_aten", None)
+
+
+def has_one_result(op: Op) -> bool:
+    return [str(value.type) for value in op._schema.returns] == ["Tensor"]
+
+
+SAMPLE_DIRICHLET = _aten._sample_dirichlet.default
+SLOPE_OF_DIRICHLET = _aten._dirichlet_grad.default
 SLOPE_OF_GAMMA = _aten._standard_gamma_grad.default  # of a gamma sample, by its concentration
 
 

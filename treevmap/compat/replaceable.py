@@ -40,6 +40,7 @@ FUNCTION_CALL = function, "custom_function_call"  # Function.apply calls it unde
 BIND_ARGUMENTS = function, "_bind_default_args"
 BUFFER_HOOKS = module, "_global_buffer_registration_hooks"
 SCRIPT_CALLS = (torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")
+DRAW_OF_DIRICHLET = torch.distributions.dirichlet, "_Dirichlet"
 REENTRANT_CHECKPOINT = checkpoint, "CheckpointFunction"
 _STEPS = "_checkpoint_without_reentrant_generator"  # the newest torch has moved its body
 OTHER_CHECKPOINT = checkpoint, f"{_STEPS}_impl" if hasattr(checkpoint, f"{_STEPS}_impl") else _STEPS

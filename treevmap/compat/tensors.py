@@ -20,6 +20,8 @@ from treevmap.compat.transforms import (
     physical,
 )
 
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+
 
 def requires_grad(tensor: Tensor) -> bool:
     """Unlike the attribute, this looks through batching."""
@@ -91,10 +93,17 @@ def write_counter(rows: Tensor) -> Tensor:
     return counter
 
 
+def clone_with_history(tensor: Tensor) -> Tensor:
+    """Autograd follows it, even within a dispatch mode or under `no_grad`."""
+    autograd = torch.DispatchKey.AutogradFunctionality
+    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+        return tensor.clone()
+
+
 def storage_key(tensor: Tensor) -> int | None:
     """Equal for tensors that share memory. None if there is no plain storage."""
     try:
-        key: int = (physical(tensor) if is_wrapped(tensor) else tensor).untyped_storage()._cdata
+        key: int = storage_address(physical(tensor) if is_wrapped(tensor) else tensor)
     except (RuntimeError, NotImplementedError):
         return None
     return key

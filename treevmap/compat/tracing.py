@@ -67,34 +67,6 @@ def trace_as_one_call(function: Any, *call: Any) -> Any:
         allowed.remove(id(function.fn_cls))
 
 
-def trace_functional(
-    function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], decomposes: bool
-) -> torch.fx.GraphModule:
-    """Trace `function` on tensors of these shapes, dtypes and devices, with no op left in place.
-
-    If it `decomposes`, only core ops are left. Some of those have other gradients at their kinks.
-    """
-    from torch._decomp import core_aten_decompositions, get_decompositions
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    aten = torch.ops.aten
-    table: dict[Any, Any] = get_decompositions([aten.dot, aten.mv, aten.addmm, aten.stack])
-    if decomposes:
-        more = [aten.linalg_vector_norm, aten._softmax, aten._log_softmax]
-        table |= {**core_aten_decompositions(), **get_decompositions(more)}
-        # Fused kernels for attention are faster than their parts.
-        table = {op: rule for op, rule in table.items() if "attention" not in op.name()}
-    table.pop(aten.detach.default, None)
-    # This one has neither a derivative nor a batching rule.
-    table[aten.copy.default] = lambda old, new, _=False: new.to(old).expand(old.shape).contiguous()
-    with FakeTensorMode():
-        fakes = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in inputs]
-    graph: torch.fx.GraphModule = make_fx(torch.func.functionalize(function), table, "fake")(*fakes)
-    graph.graph.eliminate_dead_code()
-    return graph
-
-
 def for_any_size(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
     """A new tensor object with standard strides. Dynamo compiles it for any size of `dim`."""
     alias = tensor.contiguous().view(-1).view(tensor.shape)
@@ -104,31 +76,5 @@ def for_any_size(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
     return alias
 
 
-def compiled_as_one_loop(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Inductor's code for a graph from Dynamo. It trusts its caller to have checked the sizes."""
-    from torch._inductor.compile_fx import compile_fx
-
-    # Inductor would stop fusing at 64 ops, and pass the values between the parts through memory.
-    # It walks an inlined value anew for each use, which in a chain of steps can take hours.
-    options = {
-        "max_fusion_size": 10_000,
-        "size_asserts": False,
-        "realize_opcount_threshold": 16,
-    }
-    return compile_fx(graph, inputs, config_patches=options)
-
-
-def keeping_saved_tensors() -> Any:
-    """In this context, compiled code gets a backward pass that can run more than once."""
-    import torch._functorch.config
-
-    return torch._functorch.config.patch(donated_buffer=False)
-
-
-def is_failure_of_compiler(error: Exception) -> bool:
+def is_failure_of_compiler(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
-
-
-def traced_stack(error: Exception) -> list[Any]:
-    """The frames that Dynamo was tracing when it raised `error`, outermost first."""
-    return [*(getattr(error, "real_stack", None) or ())]

@@ -178,6 +178,21 @@ class without_top_level:
         push_dynamic_layer_stack(self.layer)
 
 
+@contextlib.contextmanager
+def transforms_hidden() -> Iterator[None]:
+    """Idle vmap levels stand in for the running transforms, so that new ones get new numbers."""
+    hidden = [pop_dynamic_layer_stack() for _ in get_interpreter_stack()]
+    try:
+        for _ in hidden:
+            open_level(1, "same")
+        yield
+    finally:
+        while current_level() is not None:
+            close_level()
+        for layer in reversed(hidden):
+            push_dynamic_layer_stack(layer)
+
+
 def is_gradient_wrapper(tensor: Tensor) -> bool:
     return is_wrapped(tensor) and not is_batchedtensor(tensor)
 

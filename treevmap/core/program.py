@@ -59,8 +59,8 @@ class Source:
 Watch = Callable[[Level, Sequence[Tensor], Sequence[object]], AbstractContextManager[Any]]
 
 
-# Gives the output of a run. It gets a function that reads the output through a level.
-Complete = Callable[[Callable[[Level], ChunkOutput]], ChunkOutput]
+# Gives the output of some rows, with the tensors that the level unwraps.
+ReadOutput = Callable[[Level, Rows], ChunkOutput]
 
 
 class InGroups(Protocol):
@@ -82,9 +82,14 @@ class FlatFunction(Protocol):
         rows: Rows,
         level: Level,
         watch: Watch | None,
-        complete: Complete | None = None,
     ) -> ChunkOutput:
         """Call it once for all `rows`. `level` batches the leaves."""
+
+    def on_sample(self, leaves: list[Tensor]) -> tuple[list[Tensor], ReadOutput]:
+        """Call it for one example that stands for all. Gives what may hold its results too."""
+
+    def has_seed(self) -> bool:
+        """Whether its examples draw from streams of their own."""
 
     def on_examples(
         self, examples: Iterable[Sequence[Tensor]], rows: Rows, in_groups: InGroups | None = None

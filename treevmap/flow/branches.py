@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import without_function_modes
+from treevmap.compat.dispatch import no_function_modes, without_function_modes
 from treevmap.compat.tensors import is_true_for_all
 from treevmap.compat.transforms import (
     is_batched,
@@ -29,7 +29,7 @@ from treevmap.flow.paths import (
     unchanged,
 )
 from treevmap.flow.promotion import meeting_untaken
-from treevmap.flow.recorded import Flow
+from treevmap.flow.recorded import FlowRecorder
 from treevmap.flow.subset import Split
 from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
 from treevmap.runtime.frame import current_frame, is_in_call
@@ -136,15 +136,18 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
         on_copy = None if record.is_wanted else refuse_lost_writes  # auto mode mends them
         return joined([first, second], outer, "the result", split.predicate, on_copy), values
 
-    check(pred, "pred", true_fn=true_fn, false_fn=false_fn)
+    with no_function_modes():
+        check(pred, "pred", true_fn=true_fn, false_fn=false_fn)
     functions = true_fn, false_fn
     if (stream := current_frame().stream) is not None:
         true_fn, false_fn = streams.branches(stream, true_fn, false_fn)
     if not is_in_call() and not is_batched(pred):
         return true_fn(*operands) if pred else false_fn(*operands)
     beside = [*[operand for operand in operands if isinstance(operand, Tensor)], pred]
-    if (recorder := current_frame().recorder) is not None and recorder.is_mapped(pred):
-        return Flow(recorder).cond(pred, (true_fn, false_fn), operands, beside)
+    if (recorder := current_frame().recorder) is not None and recorder.has(pred):
+        return FlowRecorder(recorder, *functions, operands).cond(
+            pred, (true_fn, false_fn), operands, beside
+        )
     supervisors, outer = Supervisors(), innermost_narrowing()
     places: dict[str, Place] = {}  # within the operands, that a branch assigned to
     while isinstance(taken := decide(pred, supervisors, outer), Split):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.compat.dispatch import no_function_modes, without_function_modes
-from treevmap.compat.tracing import constant_while_tracing, dynamo_is_waiting
+from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.compat.transforms import is_batched, is_wrapped, level_of, randomness_at
 from treevmap.core.errors import Problem
 from treevmap.core.events import Cause, emit, listeners
@@ -30,16 +30,8 @@ _SPLIT = Cause(
 )
 
 
-@constant_while_tracing
-def _tell_of_flow(is_traced: bool) -> bool:
-    if (on_flow := current_frame().on_flow) is not None:
-        on_flow(is_traced)
-    return True
-
-
 def enter_flow(name: str, work: Callable[..., T], *args: object) -> T:
     """The edge between the caller and `cond`, `while_loop` or `scan`."""
-    _tell_of_flow(is_compiling())
     if is_compiling() or dynamo_is_waiting():
         return torch.compiler.disable(_entered)(name, work, *args)  # type: ignore[no-any-return]
     return _entered(name, work, *args, stays_weak=name in ("cond", "switch"))

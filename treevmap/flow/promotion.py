@@ -186,7 +186,7 @@ def _run_dry(function: Callable[..., Any], args: Sequence[Any]) -> TreeType | No
     with (
         without_function_modes(),
         without_dispatch_modes(),
-        frame_with(recorder=None, on_flow=None, auto_runs=(), is_made_up=True),
+        frame_with(recorder=None, auto_runs=(), is_made_up=True),
         frame_with(stream=None, draw_observers=(), uneven_draws=None),
         undone(),
     ):

@@ -1,21 +1,23 @@
-"""Control flow while a run is recorded: each branch and each loop body becomes a block.
+"""Records `cond`, `scan` and `while_loop`. Each branch and each loop body runs once, as a block."""
 
-Python state can change a body from one step to the next. So steps are recorded until two in a row
-agree. The ones before, such as a first step that sets something up, each count for one step.
-"""
-
+import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import no_function_modes, without_function_modes
+from treevmap.compat.dispatch import function_modes, no_function_modes, without_function_modes
 from treevmap.compat.tensors import storage_key
-from treevmap.compat.transforms import current_level
-from treevmap.core.errors import Problem
+from treevmap.compat.transforms import current_level, layers, peeled, transforms_hidden
+from treevmap.compile.calls import Calls, Closure
+from treevmap.compile.derivatives import apply
+from treevmap.compile.ir import Block, Cond, Expect, Instruction, Loop, Type, Var, type_of
+from treevmap.compile.recorder import Recorder, Scope
+from treevmap.compile.state import Snapshot
+from treevmap.core.errors import Problem, first_sentence, is_final
+from treevmap.core.events import Cause
 from treevmap.core.spec import FIRST_LEAF, TreeSpec
 from treevmap.flow.numbers import (
     NumberTensor,
@@ -23,108 +25,181 @@ from treevmap.flow.numbers import (
     with_numbers_beside,
     with_tensors_for_numbers,
 )
-from treevmap.flow.operands import OperandCopies, refuse_lost_writes
+from treevmap.flow.operands import OperandCopies
 from treevmap.flow.paths import check
-from treevmap.flow.promotion import LeafType, promoted
+from treevmap.flow.promotion import LeafType, converted, promoted
 from treevmap.pipeline.bind.outputs import OutputReader
 from treevmap.pipeline.bind.unstacked import Unstacked
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.lines import user_line
-from treevmap.staging.blocks import Branches, Scan, Variable, While
-from treevmap.staging.recorder import Recorder
-from treevmap.staging.scopes import Memory, NotRecordable, Value, layout_of
-from treevmap.staging.tracking import Record
-from treevmap.tree.equality import same_values
+from treevmap.runtime.frame import current_frame, frame_with
+from treevmap.runtime.lines import line_of
 from treevmap.tree.flatten import flatten
-from treevmap.watch.filling import filling
-from treevmap.watch.watcher import watchers
 
-_MOST_RECORDS = 5
-_PYTHON_STATE = "its body changes from step to step, as when it depends on Python state"
+aten = torch.ops.aten
+_MOST_TRIES = 4  # to find the types that a carry keeps
+_INTO_THE_CARRY = "Keep what changes in the carry, and return what you want to keep."
 
 
 class _Tree(NamedTuple):
-    """A tree whose leaves are real tensors, with the one example along dim 0."""
-
     spec: TreeSpec
-    rows: list[Tensor]
-    are_numbers: list[bool]
+    leaves: list[Tensor]
+
+    @staticmethod
+    def of(value: Any, beside: Sequence[Tensor] = ()) -> "_Tree":
+        if type(value) is Tensor:
+            return _Tree(FIRST_LEAF, [value])
+        with without_function_modes():
+            leaves, spec = flatten(with_tensors_for_numbers(value, beside))
+        return _Tree(spec, leaves)
 
     def like(self, other: "_Tree") -> "_Tree":
         """With its leaves in the order of `other`, if it has the same keys."""
-        try:
-            order = None if self.spec == other.spec else other.spec.positions_in(self.spec, "state")
-        except Problem:
-            return self
-        if order is None:
-            return self
-        return _Tree(
-            other.spec, [self.rows[i] for i in order], [self.are_numbers[i] for i in order]
-        )
+        if self.spec is not other.spec and self.spec != other.spec:
+            with contextlib.suppress(Problem):
+                order = other.spec.positions_in(self.spec, "")
+                return _Tree(other.spec, [self.leaves[index] for index in order])
+        return self
 
-    def has_structure_of(self, other: "_Tree") -> bool:
-        return self.spec == other.spec and self.are_numbers == other.are_numbers
-
-
-class _Step(NamedTuple):
-    record: Record
-    trees: list[_Tree]  # of its results
-
-
-class Flow:
-    """Records one `cond`, `scan` or `while_loop`."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.level = recorder, recorder.level
-        recorder.first_flow = recorder.first_flow or user_line()
-        if current_level() != self.level.number:
-            raise self._refusal("it has control flow inside a derivative or an inner vmap")
-        self._check()
-
-    def _refusal(self, reason: str) -> Exception:
-        self.recorder.refuse(reason)
-        return NotRecordable(reason)
-
-    def _check(self) -> None:
-        """Real control flow might not end for values that only stand in."""
-        if self.recorder.refusal is not None:
-            raise NotRecordable
-
-    def _flat(self, tree: Any, beside: Sequence[Tensor] = ()) -> _Tree:
-        with without_function_modes():
-            leaves, spec = flatten(with_tensors_for_numbers(tree, beside))
-            rows = [self.level.rows(leaf) for leaf in leaves]
-        return _Tree(spec, rows, [type(leaf) is NumberTensor for leaf in leaves])
-
-    def _wrapped(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        leaves = [self.level.wrap(tensor) for tensor in tensors]
-        for watcher, leaf in itertools.product(watchers(), leaves):
-            watcher.escapes.add(leaf)
-        return leaves
-
-    def _built(self, tree: _Tree, rows: Sequence[Tensor]) -> Any:
-        pairs = zip(self._wrapped(rows), tree.are_numbers, strict=True)
-        return tree.spec.unflatten([as_number(leaf) if number else leaf for leaf, number in pairs])
-
-    def _variables(self, tensors: Sequence[Tensor]) -> list[Variable]:
+    def kinds(self) -> list[tuple[Type, bool]]:
+        """The type of each leaf, and whether it stands for a number."""
         with no_function_modes():
-            return [*map(self.recorder.variable_of, tensors)]
+            return [(type_of(leaf), type(leaf) is NumberTensor) for leaf in self.leaves]
 
-    def _captured(self, record: Record) -> list[Variable]:
-        return [*map(self.recorder.scope.variable_of, record.captured)]
+    def around(self, tensors: Sequence[Tensor]) -> Any:
+        """The same tree of other tensors."""
+        pairs = zip(tensors, self.leaves, strict=True)
+        leaves = [as_number(new) if type(old) is NumberTensor else new for new, old in pairs]
+        with without_function_modes():
+            return self.spec.unflatten(leaves)
+
+
+class _Body(NamedTuple):
+    """A recorded branch or step."""
+
+    scope: Scope
+    block: Block
+    trees: list[_Tree]  # of its results
+    parameters: list[Tensor]
+    captured: list[Tensor]  # the rest of its inputs
+    has_gradients: list[bool]  # for each result
+
+    def results(self) -> list[Tensor]:
+        return [leaf for tree in self.trees for leaf in tree.leaves]
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """The values of one row, without the wrappers of transforms."""
+    *wrappers, sample = layers(tensor)
+    for wrapper in reversed(wrappers):
+        sample = sample if (dim := peeled(wrapper)[1]) is None else sample.select(dim, 0)
+    return sample
+
+
+class FlowRecorder:
+    """Records one `cond`, `scan` or `while_loop`. `functions` are the user's."""
+
+    def __init__(self, recorder: Recorder, *functions: object) -> None:
+        self.recorder, self.functions = recorder, functions
+        self.calls = [mode for mode in function_modes() if type(mode) is Calls][-1]
+        self.is_transformed = current_level() is not None
+        recorder.has_flow = True
 
     def _record(
-        self, run: Callable[[list[Tensor]], list[_Tree]], samples: Sequence[Tensor], is_branch: bool
-    ) -> _Step:
-        trees: list[_Tree] = []
+        self,
+        run: Callable[[list[Tensor]], list[_Tree]],
+        like: Sequence[Tensor] = (),
+        requires_grad: bool = False,
+    ) -> _Body:
+        """`run` gets new tensors that are `like` these."""
+        recorder, frame, level = self.recorder, current_frame(), current_frame().level
+        assert level is not None
+        samples = like and recorder.unrecorded(lambda: [*map(_sample, like)])
+        requires_grad = torch.is_grad_enabled() and (requires_grad or self.is_transformed)
+        snapshot = Snapshot(self.functions) if frame.checks_state else None
+        scope, closure = recorder.open_scope(), Closure(current_level() or 0, self._stand_in)
+        lookups, level.lookups = level.lookups, None  # a body cannot write to what is outside it
+        try:
+            with self._untransformed(closure) if self.is_transformed else contextlib.nullcontext():
+                parameters = [recorder.parameter(sample, requires_grad) for sample in samples]
+                trees = run(parameters)
+                if self.calls.closures:
+                    trees = [
+                        t._replace(leaves=[*map(self.calls.stand_in, t.leaves)]) for t in trees
+                    ]
+                with no_function_modes():
+                    values = [recorder.value_of(leaf) for tree in trees for leaf in tree.leaves]
+        finally:
+            level.lookups = lookups
+            recorder.close_scope()
+            self._refuse_effects(snapshot)
+        wrapped = [tensor for tensor, _ in closure.stand_ins.values()]
+        block = scope.block([value.var for value in values])
+        captured = [*map(self.calls.stand_in, wrapped), *scope.captured.values()]
+        return _Body(
+            scope, block, trees, parameters, captured, [value.has_grad for value in values]
+        )
 
-        def flat(parameters: list[Tensor]) -> list[Tensor]:
-            with filling():
-                trees.extend(run(parameters))
-            self._check()
-            return [tensor for tree in trees for tensor in tree.rows]
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        sample = self.recorder.unrecorded(_sample, tensor)
+        made = self.recorder.parameter(sample, self.recorder.scope.may_differentiate)
+        return as_number(made) if type(tensor) is NumberTensor else made
 
-        return _Step(self.recorder.record(flat, samples, is_branch), trees)
+    @contextlib.contextmanager
+    def _untransformed(self, closure: Closure) -> Iterator[None]:
+        """The transforms around a body get to see it only as a whole, through `apply`."""
+        self.calls.closures.append(closure)
+        try:
+            with transforms_hidden(), frame_with(derivative=None):
+                yield
+        finally:
+            self.calls.closures.pop()
+
+    def _refuse_effects(self, snapshot: Snapshot | None) -> None:
+        if snapshot is not None and snapshot.restore():
+            self.recorder.refuse("a branch or a step changes Python state", _INTO_THE_CARRY)
+
+    def _note_failure(self, error: Exception) -> None:
+        """The example may never get there, so the function must not see the error."""
+        if is_final(error):
+            raise error
+        reason = f"a branch or a step raises {first_sentence(error)}"
+        self.recorder.refusal = self.recorder.refusal or Cause(line_of(error), reason)
+
+    def _apply(
+        self,
+        op: Cond | Loop,
+        operands: list[Tensor],
+        bodies: Sequence[_Body],
+        samples: list[Tensor],
+    ) -> list[Tensor]:
+        operands = [*map(self.calls.stand_in, operands)] if self.calls.closures else operands
+        with without_function_modes():
+            results = [*apply(op, operands, samples)]
+            for body in bodies:
+                given = dict(zip(map(storage_key, body.parameters), operands, strict=False))
+                given.update(zip(map(storage_key, body.captured), body.captured, strict=True))
+                self._note_aliases(results, body, given)
+        return results
+
+    def _note_aliases(self, results: list[Tensor], body: _Body, given: dict[Any, Tensor]) -> None:
+        """Where a body hands back what it was given, a loop has one tensor, and a record two."""
+        memories = self.recorder.memories
+        for result, inner in zip(results, body.results(), strict=True):
+            outer = given.get(storage_key(inner))
+            if (
+                outer is not None
+                and type(inner) is not NumberTensor
+                and result.shape == inner.shape
+            ):
+                memories[storage_key(result)].twins += (outer,)
+                if (memory := memories.get(storage_key(outer))) is not None:
+                    memory.twins += (result,)
+
+    def _predicate(self, value: object, name: str) -> Tensor:
+        with no_function_modes():
+            if type(value) is Tensor and value.dtype is torch.bool and not value.dim():
+                return value
+        check(value, name)
+        return torch.as_tensor(value).reshape(()).bool()
 
     # ------------------------------------------------------------ branches
 
@@ -134,186 +209,114 @@ class Flow:
         def branch(function: Any, _: object) -> list[_Tree]:
             with without_function_modes():
                 copies = OperandCopies(operands)
-            tree = self._flat(function(*copies.values), beside)
+            tree = _Tree.of(function(*copies.values), beside)
             if any(copies.assignments()):
-                raise self._refusal("a branch assigns to an entry of an operand")
-            return [tree.like(steps[0].trees[0]) if steps else tree]
+                self.recorder.refuse("a branch assigns to an entry of an operand")
+            return [tree.like(sides[0].trees[0]) if sides else tree]
 
-        predicate = self._predicate(pred)
-        steps: list[_Step] = []
+        predicate = self._predicate(pred, "pred")
+        sides: list[_Body] = []
         for function in functions:
-            steps.append(self._record(functools.partial(branch, function), (), is_branch=True))
-        tree = self._joined(predicate.rows[0], steps[0], steps[1], ())
-        inputs = {*map(storage_key, current_frame().inputs)}  # a record keeps temporaries alive
-        for step in steps:
-            for given, copy in zip(step.trees[0].rows, tree.rows, strict=True):
-                if storage_key(given) in inputs:
-                    refuse_lost_writes(given, copy)
-        return self._built(tree, tree.rows)
+            try:
+                sides.append(self._record(functools.partial(branch, function)))
+            except Exception as error:
+                if function is functions[-1] and not sides:
+                    raise
+                self._note_failure(error)
+        kinds = _joined([side.trees[0] for side in sides]) if len(sides) == 2 else None
+        if kinds is None:
+            self.recorder.refuse("its branches give different structures, shapes or dtypes")
+            return sides[0].trees[0].spec.unflatten(sides[0].results())
+        captured = [*{id(t): t for side in sides for t in side.captured}.values()]
+        true, false = (_for_cond(side, captured, kinds) for side in sides)
 
-    def _predicate(self, value: object) -> _Tree:
-        if not isinstance(value, Tensor):
-            raise self._refusal("its predicate is not a tensor")
-        check(value, "the result of cond_fn")
-        with without_function_modes():
-            return self._flat(value.reshape(()).bool())._replace(are_numbers=[False])
+        def of_the_taken_side() -> list[Tensor]:
+            taken = sides[not _sample(predicate)].results()
+            pairs = zip(taken, kinds, strict=True)
+            return [t if t.dtype is kind.dtype else t.to(kind.dtype) for t, (kind, _) in pairs]
 
-    def _joined(
-        self, predicate: Tensor, true: _Step, false: _Step, inputs: Sequence[Tensor]
-    ) -> _Tree:
-        """The last tree has the spec of the result."""
-        first, second = true.trees[-1], false.trees[-1]
-        if first.spec != second.spec:
-            raise self._refusal("its paths give different structures")
-        numbers = [[n for tree in step.trees for n in tree.are_numbers] for step in (true, false)]
-        samples, forms = [], []
-        for a, b, *rest in zip(
-            true.record.samples,
-            false.record.samples,
-            *numbers,
-            true.record.forms(),
-            false.record.forms(),
-            strict=True,
-        ):
-            a_is_number, b_is_number, a_form, b_form = rest
-            dtype = promoted([LeafType(a.dtype, a_is_number), LeafType(b.dtype, b_is_number)]).dtype
-            fit = all(
-                t.dtype is dtype or (is_number and _holds(dtype, t.dtype))
-                for t, is_number in ((a, a_is_number), (b, b_is_number))
-            )
-            if not fit or a.shape != b.shape or a.device != b.device:
-                raise self._refusal("its paths give tensors of different shapes or dtypes")
-            with self.recorder.paused():
-                samples.append(a.to(dtype).where(predicate.reshape(()), b.to(dtype)))
-            forms.append(a_form if a_form.requires_grad else b_form)
-        given = self._variables(inputs)
-        args = [
-            *self._variables([predicate]),
-            *[given + self._captured(step.record) for step in (true, false)],
-        ]
-        rows = self.recorder.add_flow(
-            Branches(true.record.block, false.record.block, tuple(t.dtype for t in samples)),
-            args,
-            samples,
-            forms,
-        )
-        both = [a and b for a, b in zip(first.are_numbers, second.are_numbers, strict=True)]
-        return _Tree(first.spec, rows, both)
+        samples = self.recorder.unrecorded(of_the_taken_side)
+        results = self._apply(Cond(true, false), [predicate, *captured], sides, samples)
+        pairs = zip(results, kinds, strict=True)
+        leaves = [as_number(result) if is_number else result for result, (_, is_number) in pairs]
+        return sides[0].trees[0].spec.unflatten(leaves)
 
     # ------------------------------------------------------------ loops
 
-    def _loop_step(
-        self,
-        run: Callable[[list[Tensor]], list[_Tree]],
-        carry: Sequence[Tensor],
-        xs: Sequence[Tensor],
-    ) -> tuple[_Step, list[bool]]:
-        """A step, and which tensors of the carry it changes in place."""
-        given: list[Memory] = []
+    def _steady(
+        self, run: Callable[[_Tree, list[Tensor]], list[_Tree]], carry: _Tree, xs: Sequence[Tensor]
+    ) -> tuple[_Tree, _Body | None]:
+        """The first carry with the types that a step keeps, and that step, if there is one."""
+        requires_grad = any(tensor.requires_grad for tensor in (*carry.leaves, *xs))
+        for _ in range(_MOST_TRIES):
+            body = self._record(functools.partial(run, carry), [*carry.leaves, *xs], requires_grad)
+            new = body.trees[0]
+            if new.spec == carry.spec and new.kinds() == carry.kinds():
+                if requires_grad or not any(body.has_gradients[: len(new.leaves)]):
+                    return carry, body
+                requires_grad = True
+                continue
+            if (kinds := _joined([carry, new])) is None or kinds != new.kinds():
+                break
+            pairs = zip(carry.leaves, carry.kinds(), kinds, strict=True)
+            leaves = [converted(t, _leaf_type(old), _leaf_type(kind)) for t, old, kind in pairs]
+            carry = carry._replace(leaves=leaves)
+        return carry, None
 
-        def noting(parameters: list[Tensor]) -> list[_Tree]:
-            given.extend(self.recorder.memories[storage_key(tensor)] for tensor in parameters)
-            return run(parameters)
-
-        self.recorder.has_loops = True
-        step = self._record(noting, [*carry, *xs], is_branch=False)
-        written = [memory.was_written or memory.is_stale for memory in given]
-        keys = [*map(storage_key, step.record.samples)]
-        if any(written[len(carry) :]) or (any(written) and len({*keys}) < len(keys)):
-            raise self._refusal(
-                "a step writes in place to its x, or to a tensor that it gives twice"
-            )
-        return step, written[: len(carry)]
-
-    def _carry_variables(
-        self, carry: Sequence[Tensor], written: Sequence[bool], steps: Sequence[_Step]
-    ) -> list[Variable]:
-        """The compiled loop writes to copies, so nothing else may read these tensors."""
-        variables, memories = self._variables(carry), [*map(self.recorder.memory_of, carry)]
-        captured = [value for step in steps for value in step.record.captured]
-        for memory in itertools.compress(memories, written):
-            values = () if memory is None else (memory.whole, *memory.views.values())
-            is_captured = not {*map(id, values)}.isdisjoint(map(id, captured))
-            if (
-                memory is None
-                or memory.scope is not self.recorder.scope
-                or memories.count(memory) > 1
-                or is_captured
-            ):
-                raise self._refusal("a step writes in place to a tensor that others can see")
-            memory.is_stale = True
-            self.recorder.recent.clear()
-        return variables
-
-    def _agree(self, a: _Step, b: _Step) -> bool:
-        pairs = zip(a.record.captured, b.record.captured, strict=False)
-        with self.recorder.paused():
-            return (
-                a.record.block == b.record.block
-                and all(map(_Tree.has_structure_of, a.trees, b.trees))
-                and all(itertools.starmap(_is_same, pairs))
-            )
+    def _loop(self, op: Loop, operands: list[Tensor], body: _Body) -> list[Tensor]:
+        recorder, results = self.recorder, body.results()
+        ys = results[op.carried :]
+        ys = recorder.unrecorded(lambda: [y.expand(op.steps or 0, *y.shape) for y in ys])
+        outputs = self._apply(op, operands, [body], [*results[: op.carried], *ys])
+        keys = [*map(storage_key, [*operands, *results])]
+        for index, parameter in enumerate(body.parameters):
+            if not recorder.memories[storage_key(parameter)].writes:
+                continue
+            is_aliased = keys.count(keys[index]) > 1 or keys.count(storage_key(parameter)) > 1
+            if index >= op.carried or is_aliased:
+                recorder.refuse("a step writes in place to its x, or to a tensor that it has twice")
+            with no_function_modes():
+                recorder.make_stale(layers(operands[index])[-1])
+            recorder.memories[storage_key(outputs[min(index, op.carried - 1)])].twins = ()
+        return outputs
 
     def scan(
         self, step: Callable[[Any, Any], Any], init: Any, xs: Unstacked, reverse: bool
     ) -> tuple[Any, Any]:
-        def record(carry: _Tree, position: int) -> tuple[_Step, list[bool]]:
-            def run(parameters: list[Tensor]) -> list[_Tree]:
-                x = xs.arguments.positional[0].unflatten(
-                    self._wrapped(parameters[len(carry.rows) :])
-                )
-                new, y = step(self._built(carry, parameters[: len(carry.rows)]), x)
-                return [self._flat(new).like(carry), self._flat(y)]
+        def run(carry: _Tree, parameters: list[Tensor]) -> list[_Tree]:
+            count = len(carry.leaves)
+            new, y = step(carry.around(parameters[:count]), xs.example(parameters[count:]))
+            return [_Tree.of(new).like(carry), _Tree.of(y)]
 
-            with self.recorder.paused():
-                x_rows = [tensor.select(1, position) for tensor in columns]
-            return self._loop_step(run, carry.rows, x_rows)
+        carry, columns, steps = _Tree.of(init), xs.tensors, xs.size
+        parts: list[_Tree] = []  # of `ys`
+        for _ in range(min(steps, _MOST_TRIES)):
+            firsts = [column[-1 if reverse else 0] for column in columns]
+            start, body = self._steady(run, carry, firsts)
+            if body is not None:
+                op = Loop(body.block, len(start.leaves), len(columns), steps, reverse)
+                results = self._loop(op, [*start.leaves, *columns, *body.captured], body)
+                parts.append(body.trees[1]._replace(leaves=results[op.carried :]))
+                return start.around(results[: op.carried]), self._ys(parts, xs.size, reverse)
+            # The first step changes the carry's shape, dtype or structure, so it runs on its own.
+            new, y = step(carry.spec.unflatten(carry.leaves), xs.example(firsts))
+            carry, tree, steps = _Tree.of(new), _Tree.of(y), steps - 1
+            parts.append(tree._replace(leaves=[leaf[None] for leaf in tree.leaves]))
+            columns = [column[:-1] if reverse else column[1:] for column in columns]
+        if steps:
+            self.recorder.refuse("the shape or the dtype of its carry changes at each step")
+            last = parts[-1]
+            parts.append(last._replace(leaves=[t.expand(steps, *t.shape[1:]) for t in last.leaves]))
+        return carry.spec.unflatten(carry.leaves), self._ys(parts, xs.size, reverse)
 
-        if xs.arguments.slots:
-            raise self._refusal("its xs are a lazy stack")
-        columns = self._flat([*xs.tensors]).rows
-        remaining, carry = range(xs.size)[:: -1 if reverse else 1], self._flat(init)
-        parts: list[_Tree] = []
-        current, written = record(carry, remaining[0])
-        while remaining:
-            if len(parts) + 2 > _MOST_RECORDS:
-                raise self._refusal(_PYTHON_STATE)
-            following, later_writes = (
-                record(current.trees[0], remaining[1]) if len(remaining) > 1 else (current, written)
-            )
-            is_steady = self._agree(current, following) and written == later_writes
-            steps, remaining = (
-                (remaining, range(0)) if is_steady else (remaining[:1], remaining[1:])
-            )
-            new, y = current.trees
-            with self.recorder.paused():
-                ys = [
-                    tensor.unsqueeze(1).expand(1, len(steps), *tensor.shape[1:])
-                    for tensor in y.rows
-                ]
-            variables = self._variables(columns)
-            args = [
-                self._carry_variables(carry.rows, written, [current]),
-                variables,
-                self._captured(current.record),
-            ]
-            op = Scan(current.record.block, steps, len(ys))
-            rows = self.recorder.add_flow(op, args, [*new.rows, *ys], current.record.forms())
-            carry = new._replace(rows=rows[: len(new.rows)])
-            parts.append(y._replace(rows=rows[len(new.rows) :]))
-            current, written = following, later_writes
-        return self._built(carry, carry.rows), self._concatenated(
-            parts[:: -1 if reverse else 1], xs.size
-        )
-
-    def _concatenated(self, parts: list[_Tree], count: int) -> Any:
-        parts = [part.like(parts[0]) for part in parts]
-        kinds = [[(t.shape[2:], t.dtype) for t in part.rows] for part in parts]
+    def _ys(self, parts: list[_Tree], count: int, reverse: bool) -> Any:
+        parts = [part.like(parts[-1]) for part in parts][:: -1 if reverse else 1]
+        kinds = [[(kind.shape[1:], kind.dtype) for kind, _ in part.kinds()] for part in parts]
         if any(part.spec != parts[0].spec for part in parts) or kinds.count(kinds[0]) < len(kinds):
-            raise self._refusal("its y changes from step to step")
+            raise Problem("its y changes from step to step.")
+        columns = zip(*[part.leaves for part in parts], strict=True)
+        leaves = [column[0] if len(column) == 1 else torch.cat(column) for column in columns]
         with without_function_modes():
-            columns = zip(*[self._wrapped(part.rows) for part in parts], strict=True)
-            leaves = [column[0] if len(column) == 1 else torch.cat(column) for column in columns]
             firsts = [leaf[0] for leaf in leaves]
             stacked = dict(zip(map(id, firsts), leaves, strict=True))
             # This spec puts the number of steps into a container's batch shape.
@@ -322,56 +325,68 @@ class Flow:
             return spec.unflatten([stacked[id(first)] for first in reader.leaves], count)
 
     def while_loop(self, cond_fn: Any, body_fn: Any, init: Any) -> Any:
-        def record(state: _Tree, rows: list[Tensor]) -> tuple[_Step, list[bool]]:
-            def run(parameters: list[Tensor]) -> list[_Tree]:
-                new = with_tensors_for_numbers(body_fn(self._built(state, parameters[1:])))
-                return [self._predicate(cond_fn(new)), self._flat(new).like(state)]
+        def run(carry: _Tree, parameters: list[Tensor]) -> list[_Tree]:
+            new = with_tensors_for_numbers(body_fn(carry.around(parameters)[1]))
+            return [_Tree.of((self._predicate(cond_fn(new), name), new)).like(carry)]
 
-            return self._loop_step(run, rows, ())
-
+        name = "the result of cond_fn"
+        snapshot = Snapshot(self.functions) if current_frame().checks_state else None
         predicate = cond_fn(init)
-        state = self._flat(with_numbers_beside(init, predicate))
-        rows = [*self._predicate(predicate).rows, *state.rows]
-        current, written = record(state, rows)
-        for _ in range(_MOST_RECORDS - 1):
-            following, later_writes = record(current.trees[1], current.record.samples)
-            if (
-                self._agree(current, following)
-                and written == later_writes
-                and state.has_structure_of(current.trees[1])
-            ):
-                args = [
-                    self._carry_variables(rows, written, [current]),
-                    self._captured(current.record),
-                ]
-                steady = current.record
-                rows = self.recorder.add_flow(
-                    While(steady.block), args, steady.samples, steady.forms()
-                )
-                return self._built(state, rows[1:])
-            stay = self._record(functools.partial(_unchanged, state), rows, is_branch=False)
-            joined = self._joined(rows[0], current, stay, rows)
-            self._carry_variables(rows, written, [current])
-            rows, state = joined.rows, current.trees[1]
-            current, written = following, later_writes
-        raise self._refusal(_PYTHON_STATE)
+        self._refuse_effects(snapshot)
+        first = _Tree.of((self._predicate(predicate, name), with_numbers_beside(init, predicate)))
+        try:
+            carry, body = self._steady(run, first, ())
+        except Exception as error:
+            self._note_failure(error)
+            return init
+        if body is None:
+            self.recorder.refuse("a step changes the shape or the dtype of its state")
+            return init
+        op = Loop(body.block, len(carry.leaves))
+        return carry.around(self._loop(op, [*carry.leaves, *body.captured], body))[1]
 
 
-def _unchanged(state: _Tree, rows: list[Tensor]) -> list[_Tree]:
-    return [_Tree(FIRST_LEAF, rows[:1], [False]), state._replace(rows=rows[1:])]
+def _leaf_type(kind: tuple[Type, bool]) -> LeafType:
+    return LeafType(kind[0].dtype, kind[1])
 
 
-def _holds(dtype: torch.dtype, number: torch.dtype) -> bool:
-    """Whether any Python number of that kind can become a `dtype`."""
-    return torch.can_cast(number, dtype) and (
-        dtype.is_floating_point or dtype.is_complex or dtype is torch.int64
-    )
+def _joined(trees: Sequence[_Tree]) -> list[tuple[Type, bool]] | None:
+    """The types that the leaves of two trees have in common. Only numbers can change theirs."""
+    if trees[0].spec is not trees[1].spec and trees[0].spec != trees[1].spec:
+        return None
+    first, second = (tree.kinds() for tree in trees)
+    if first == second:
+        return first
+    kinds = []
+    for pair in zip(first, second, strict=True):
+        dtype, is_number = promoted([*map(_leaf_type, pair)])
+        kind = pair[0][0]._replace(dtype=dtype)
+        for own, may_change in pair:
+            is_cast = may_change and torch.can_cast(own.dtype, dtype)
+            if own._replace(dtype=dtype if is_cast else own.dtype) != kind:
+                return None
+        kinds.append((kind, is_number))
+    return kinds
 
 
-def _is_same(a: Value | Tensor, b: Value | Tensor) -> bool:
-    if a is b or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        return a is b
-    is_alias = (storage_key(a), layout_of(a)) == (storage_key(b), layout_of(b))
-    if a.requires_grad:  # equal values can still have different histories
-        return is_alias and not a.is_leaf
-    return is_alias or same_values(a, b)
+def _for_cond(side: _Body, captured: list[Tensor], kinds: list[tuple[Type, bool]]) -> Block:
+    """The block of a branch, with the inputs and the types of results that both branches have."""
+    block, scope = side.block, side.scope
+    own = dict(zip(map(id, side.captured), block.inputs, strict=True))
+    with no_function_modes():
+        inputs = [own.get(id(tensor)) or scope.new(type_of(tensor)) for tensor in captured]
+    pairs = zip(block.results, kinds, strict=True)
+    results = [_cast(scope, var, kind) for var, (kind, _) in pairs]
+    return Block(inputs, scope.instructions, results, scope.types)
+
+
+def _cast(scope: Scope, number: Var, kind: Type) -> Var:
+    """An int that does not fit fails a check, and the eager run then raises for it."""
+    if (own := scope.types[number]) == kind:
+        return number
+    var = scope.add(aten.to.dtype, [number, kind.dtype], kind, False).var
+    if not kind.is_inexact():
+        back = scope.add(aten.to.dtype, [var, own.dtype], own, False).var
+        flag = scope.add(aten.eq.Tensor, [back, number], own._replace(dtype=torch.bool), False)
+        scope.instructions.append(Instruction(Expect(True), [flag.var], {}, []))
+    return var

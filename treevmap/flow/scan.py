@@ -8,13 +8,13 @@ from torch import Tensor
 
 from treevmap.api import vmap
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.transforms import current_level, is_batched
+from treevmap.compat.transforms import is_batched
 from treevmap.core.errors import Problem, shorten
 from treevmap.flow import streams
 from treevmap.flow.numbers import NumberTensor, with_tensors_for_numbers
 from treevmap.flow.paths import check, enter_flow
 from treevmap.flow.promotion import Body, meeting_each_other
-from treevmap.flow.recorded import Flow
+from treevmap.flow.recorded import FlowRecorder
 from treevmap.options import check_count, check_flag
 from treevmap.pipeline.bind.restack import stack_trees
 from treevmap.pipeline.bind.unstacked import Unstacked
@@ -25,7 +25,6 @@ from treevmap.watch.filling import filling
 Carry = TypeVar("Carry")
 X = TypeVar("X")
 Y = TypeVar("Y")
-_MOST_UNROLLED = 16  # steps, where another transform keeps a scan from being recorded as a loop
 
 
 def scan(
@@ -81,22 +80,23 @@ def _scan(f: Any, init: Any, xs: Any, length: int | None, reverse: bool) -> tupl
 
     body = Body(step, has_output=True)
     if (stream := current_frame().stream) is None:
-        return _run(body, carry, xs, steps, reverse)
-    (carry, _), ys = _run(streams.scan_step(stream, body), (carry, stream.key), xs, steps, reverse)
+        return _run(f, body, carry, xs, steps, reverse)
+    (carry, _), ys = _run(
+        f, streams.scan_step(stream, body), (carry, stream.key), xs, steps, reverse
+    )
     return carry, ys
 
 
-def _run(step: Any, carry: Any, xs: Any, steps: Unstacked, reverse: bool) -> tuple[Any, Any]:
+def _run(
+    f: Any, step: Any, carry: Any, xs: Any, steps: Unstacked, reverse: bool
+) -> tuple[Any, Any]:
     with frame_with(is_in_loop=True):
         if not steps.size:  # as for an empty batch, a made-up step shows what `y` is like
             ys_of = vmap(lambda x: step(carry, x)[1], randomness="different", batch_size=0)
             return carry, ys_of(xs)
         recorder = current_frame().recorder
-        is_short = steps.size <= (
-            1 if recorder and recorder.level.number == current_level() else _MOST_UNROLLED
-        )
-        if recorder is not None and not is_short:
-            return Flow(recorder).scan(step, carry, steps, reverse)
+        if recorder is not None and steps.size > 1 and steps.has_only_tensors():
+            return FlowRecorder(recorder, f).scan(step, carry, steps, reverse)
         order = -1 if reverse else 1
         ys: list[Any] = []
         # Only a tensor of the carry that has no rows yet can need help with a write.

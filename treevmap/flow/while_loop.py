@@ -15,7 +15,7 @@ from treevmap.flow.numbers import as_number, with_numbers_beside, with_tensors_f
 from treevmap.flow.outcomes import Outcome, joined
 from treevmap.flow.paths import check, decide, enter_flow, run_narrowed, shared_draws, unchanged
 from treevmap.flow.promotion import Body
-from treevmap.flow.recorded import Flow
+from treevmap.flow.recorded import FlowRecorder
 from treevmap.flow.subset import Split
 from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
 from treevmap.runtime.frame import current_frame, frame_with
@@ -43,18 +43,19 @@ def while_loop(cond_fn: Callable[[T], Tensor | bool], body_fn: Callable[[T], T],
 
 def _while_loop(cond_fn: Any, body_fn: Any, state: Any) -> Any:
     check(None, "", cond_fn=cond_fn, body_fn=body_fn)
-    body = Body(body_fn)
+    body, recorder = Body(body_fn), current_frame().recorder
+    flow = None if recorder is None else FlowRecorder(recorder, cond_fn, body_fn)
     with frame_with(is_in_loop=True):
         if (stream := current_frame().stream) is None:
-            return body.finished(_run(cond_fn, body, state))
+            return body.finished(_run(flow, cond_fn, body, state))
         cond_fn, body_fn = streams.while_functions(stream, cond_fn, body)
-        return body.finished(_run(cond_fn, body_fn, (state, stream.key))[0])
+        return body.finished(_run(flow, cond_fn, body_fn, (state, stream.key))[0])
 
 
-def _run(cond_fn: Any, body_fn: Any, state: Any) -> Any:
+def _run(flow: FlowRecorder | None, cond_fn: Any, body_fn: Any, state: Any) -> Any:
     state = with_tensors_for_numbers(state)
-    if (recorder := current_frame().recorder) is not None:
-        return Flow(recorder).while_loop(cond_fn, body_fn, state)
+    if flow is not None:
+        return flow.while_loop(cond_fn, body_fn, state)
     return _Loop(cond_fn, body_fn).run(state)
 
 

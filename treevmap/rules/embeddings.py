@@ -8,7 +8,6 @@ from torch import Tensor
 from treevmap.compat.operators import Op
 from treevmap.compat.transforms import is_any_map_running, is_gradient_wrapper
 from treevmap.rules.registry import before_transforms, decomposition, rule
-from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
 
 _SUM, _MEAN, _MAX = range(3)
@@ -18,9 +17,6 @@ _SUM, _MEAN, _MAX = range(3)
 def _one_hot(level: Level, op: Op, indices: Tensor, classes: int = -1) -> Any:
     if classes == -1:
         return NotImplemented
-    if current_frame().recorder is not None and indices.dtype is torch.int64:
-        # torch's kernel checks the bounds by reading values, which cannot be compiled.
-        return indices.new_zeros(*indices.shape, classes).scatter(-1, indices[..., None], 1)
     return level.wrap(op(level.rows(indices), classes))
 
 

@@ -68,10 +68,15 @@ def _are_all_scalars(indices: Indices) -> bool:
 
 @before_transforms("index.Tensor")
 def _look_up(op: Op, x: Tensor, indices: Indices) -> Any:
-    if not _has_mapped_scalar(indices) or (found := _gathered(x.dim(), indices)) is None:
-        return NotImplemented
+    return look_up(x, indices) if _has_mapped_scalar(indices) else NotImplemented
+
+
+def look_up(x: Tensor, indices: Indices) -> Tensor:
+    """`x[indices]`, with each scalar taken as an int."""
+    if (found := _gathered(x.dim(), indices)) is None:
+        raise IndexError(f"too many indices for a tensor with {x.dim()} dims.")
     order, moved = found
-    copy = op(_permuted(x, order), moved)
+    copy: Tensor = torch.ops.aten.index(_permuted(x, order), moved)
     if not _are_all_scalars(indices):
         return copy
     view = copy.squeeze(0)

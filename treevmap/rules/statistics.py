@@ -126,3 +126,9 @@ def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Any:
 def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Any:
     exponents = _linspace(start, end, steps, **options)
     return exponents if exponents is NotImplemented else base**exponents
+
+
+@rule("any.dims", "all.dims", replaces=True)
+def _over_no_dims(level: Level, op: Op, x: Tensor, dim: Any = None, *_: Any, **__: Any) -> Any:
+    """torch's rule takes an empty list for all dims, as `sum` does, but these two do not."""
+    return NotImplemented if dim is None or len(dim) else op(x[None], [0])

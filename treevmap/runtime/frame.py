@@ -22,12 +22,12 @@ from treevmap.runtime.lines import is_raised_by_user
 
 if TYPE_CHECKING:
     from treevmap.auto.context import Context
+    from treevmap.compile.recorder import Recorder
     from treevmap.core.events import Call
     from treevmap.flow.promotion import TreeType
     from treevmap.ranks.local import Locals
     from treevmap.runtime.level import Level
     from treevmap.seeds.stream import Stream
-    from treevmap.staging.recorder import Recorder
     from treevmap.transforms.reverse import Derivative
     from treevmap.watch.draws import RngSnapshot
     from treevmap.watch.random_ops import DrawObserver
@@ -64,8 +64,7 @@ class Frame:
 
     # compile=
     recorder: "Recorder | None" = None
-    on_flow: Callable[[bool], None] | None = None  # told of control flow, and if Dynamo traces it
-    on_large_gradient: Callable[[bool], None] | None = None  # the same, for weights to factor
+    checks_state = False  # whether to look for changes to Python objects while recording
 
     # Gradients
     derivative: "Derivative | None" = None  # the innermost that treevmap is taking

@@ -135,6 +135,23 @@ class Level:
         return self.wrap(folded.unflatten(dim, (self.size, folded.shape[dim] // self.size)), dim)
 
 
+class PlainLevel(Level):
+    """For a run on one example's plain tensors, for which torch opens no level."""
+
+    def __enter__(self) -> int:
+        self.frame = frame = current_frame()
+        self.outer, frame.level, self.outer_inputs = frame.level, self, frame.inputs
+        self.switched = []
+        return self.number
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.frame.level, self.lookups = self.outer, None
+        for key in self.switched:
+            set_key_included(key, False)
+        for action in self.at_exit if kind is None else ():
+            action()
+
+
 class TracedLevel(Level):
     """Dynamo and export trace only these twins of the primitives, which cost three times as much.
 

@@ -28,9 +28,7 @@ class Grouping:
         self.func, self.mode = func, options.binding.mode
         self.as_one = Runner(func, options, history, groups_ragged=False)
         size = 1 if options.checkpoint else _PLAIN_CHUNK
-        plain = changed(
-            options, {"mode": "loop", "compiles": False}, compiler=None, chunk_size=size
-        )
+        plain = changed(options, {"mode": "loop"}, compiler=None, chunk_size=size)
         self.one_by_one = Runner(func, plain)
         self.draws = DrawPolicy(options.binding.randomness)
         self.loops, self.has_grouped = self.mode == "loop", False

@@ -1,6 +1,5 @@
 """One call of `map_over`: read, run, and put the outputs back in the order of the examples."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +12,9 @@ from treevmap.options import Options, changed
 from treevmap.pipeline.bind.row_outputs import ListReader
 from treevmap.pipeline.collect.collector import Collector, in_order
 from treevmap.pipeline.collect.progress import progress_bar
-from treevmap.pipeline.execute.compiled import Compiler
 from treevmap.runner import History
 from treevmap.runtime.frame import in_new_frame
 from treevmap.runtime.installs import RULES
-from treevmap.staging.choice import CompileHistory
 from treevmap.streams.batches import Batches, refuse_uncollated
 from treevmap.streams.grouping import Grouping, listed
 from treevmap.streams.windows import length_of, windows, zipped
@@ -70,8 +67,6 @@ def map_over_items(
     """The iterables are read outside any frame, since their code is not part of the map."""
     RULES.install()
     history = History(options)
-    if options.compiler is not None:
-        history.compile = _compiled_for(_code_of(func), options.compiler)
     is_list, label = not batched and options.reduce is None, options.progress
     result = _List() if is_list else _Joined()
     binding = {"name": "map_over", "reader": ListReader if is_list else None}
@@ -97,15 +92,3 @@ def map_over_items(
     if isinstance(result, _List):
         return result.result()
     return result.output().unflatten()
-
-
-def _code_of(func: Callable[..., object]) -> object:
-    while isinstance(func, functools.partial):
-        func = func.func
-    return getattr(func, "__code__", type(func))
-
-
-@functools.lru_cache(maxsize=32)
-def _compiled_for(code: object, compiler: Compiler) -> CompileHistory:
-    """`map_over` returns no function that could keep its compiled code for the next call."""
-    return CompileHistory(compiler, None)

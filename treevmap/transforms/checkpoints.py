@@ -1,8 +1,7 @@
-"""`torch.utils.checkpoint` under our derivatives, and with `seed=`."""
+"""`torch.utils.checkpoint` in a map, under our derivatives, and with `seed=`."""
 
 import contextlib
 import traceback
-import types
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -13,10 +12,13 @@ from torch.utils import checkpoint
 from treevmap.compat.dispatch import function_modes, only_function_modes
 from treevmap.compat.replaceable import OTHER_CHECKPOINT, REENTRANT_CHECKPOINT
 from treevmap.compat.tensors import requires_grad
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import HIDDEN_CALLS
+from treevmap.compat.transforms import current_level, outside_transforms, running_maps
+from treevmap.runtime.frame import current_frame, in_new_frame, is_in_call
+from treevmap.runtime.installs import RULES
+from treevmap.runtime.level import Level
 from treevmap.runtime.switches import with_dtype_rules
 from treevmap.seeds.stream import with_the_same_draws
+from treevmap.watch.interception import applying_in_calls
 from treevmap.watch.storages import tensors_among
 
 
@@ -24,11 +26,34 @@ def _derivative() -> Any:
     return None if is_compiling() else current_frame().derivative
 
 
+def _is_recording() -> bool:
+    """A compiled loop recomputes each step anyway."""
+    return current_frame().recorder is not None
+
+
+def _is_in_plain_maps() -> bool:
+    """Whether backward could return to the running maps. Branches and auto mode rely on modes."""
+    return len(running_maps()) == current_level() and not function_modes()
+
+
+def _in_these_maps(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A batched tensor holds only the number of its level, so it works in a new one like it."""
+    maps = running_maps()
+
+    def in_levels(args: Any, kwargs: Any) -> None:
+        with outside_transforms(), contextlib.ExitStack() as stack:
+            for _, size, randomness in maps:
+                stack.enter_context(Level(size, randomness))
+            function(*args, **kwargs)
+
+    return lambda *args, **kwargs: in_new_frame(True, in_levels, args, kwargs)
+
+
 def _reentrant(original: Any) -> Any:
     """Its backward calls `backward()`, which no transform allows. The other kind does the same."""
 
     def apply(function: Callable[..., Any], keeps_draws: bool, *args: Any) -> Any:
-        if _derivative() is None:
+        if _derivative() is None and current_level() is None and not _is_recording():
             return original.apply(with_the_same_draws(function, skips=1), keeps_draws, *args)
         if any(map(requires_grad, tensors_among(args))):
             return checkpoint.checkpoint(
@@ -38,17 +63,22 @@ def _reentrant(original: Any) -> Any:
         with torch.no_grad():
             return function(*args)
 
-    return types.SimpleNamespace(apply=apply)
+    return applying_in_calls(original, apply)
 
 
 def _where_it_can_recompute(original: Callable[..., Any]) -> Callable[..., Any]:
     """torch calls the function between the one step of `original` and its end."""
 
     def around_function(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (derivative := _derivative()) is None:
+        if is_compiling() or not ((derivative := _derivative()) or is_in_call()):
+            return original(function, *args, **kwargs)
+        if derivative is None and current_level() is None and not _is_recording():
             return original(with_the_same_draws(function), *args, **kwargs)
-        if not derivative.can_recompute() or _is_in_functional_call():
+        can_recompute = _is_in_plain_maps() if derivative is None else derivative.can_recompute()
+        if not can_recompute or _is_recording() or _is_in_functional_call():
             return (_ for _ in range(1))
+        if derivative is None:
+            return original(_in_these_maps(with_the_same_draws(function)), *args, **kwargs)
         modes = function_modes() if derivative.level else []
 
         def recompute(*args: Any, **kwargs: Any) -> None:
@@ -79,7 +109,7 @@ def _is_in_functional_call() -> bool:
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
-@HIDDEN_CALLS.part
+@RULES.part
 def _replace_names() -> None:
-    HIDDEN_CALLS.replace(REENTRANT_CHECKPOINT, _reentrant)
-    HIDDEN_CALLS.replace(OTHER_CHECKPOINT, _where_it_can_recompute)
+    RULES.replace(REENTRANT_CHECKPOINT, _reentrant)
+    RULES.replace(OTHER_CHECKPOINT, _where_it_can_recompute)

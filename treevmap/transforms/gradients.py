@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from treevmap.api import Randomness, vmap
 from treevmap.compat.graph import gradient_hooks
 from treevmap.compat.tracing import break_graph, constant_while_tracing
-from treevmap.compat.transforms import is_batchedtensor, outside_inference_mode
+from treevmap.compat.transforms import outside_inference_mode
 from treevmap.compat.wording import forbids_draws, is_refusal_of_vmap, needs_storage
 from treevmap.core.errors import Problem, forget_examples
 from treevmap.core.names import title_of
@@ -42,13 +42,6 @@ def _transform(
 
 
 @constant_while_tracing
-def _tell_of_large_gradient(is_traced: bool) -> bool:
-    if (listener := current_frame().on_large_gradient) is not None:
-        listener(is_traced)
-    return True
-
-
-@constant_while_tracing
 def _has_hooks(parameter: Tensor) -> bool:
     return bool(gradient_hooks(parameter))
 
@@ -62,8 +55,13 @@ def _is_traced(inputs: Tree) -> bool:
 
 def _gradient(lifted: Lifted) -> tuple[Any, Any, Any]:
     tensors = lifted.inputs.tensors
-    if any(t.dim() > 1 and t.numel() >= _LARGE and not is_batchedtensor(t) for t in tensors):
-        _tell_of_large_gradient(is_compiling())
+    recorder = None if is_compiling() else current_frame().recorder
+    is_large = recorder and any(
+        t.dim() > 1 and t.numel() >= _LARGE and not recorder.has(t) for t in tensors
+    )
+    if recorder and is_large and not recorder.has_flow:  # compiling a loop gains more
+        recorder.has_factors = True
+        recorder.refuse("its per-example gradients are faster as factors")
     if _is_traced(lifted.inputs):
         by_torch = torch.func.grad_and_value(lambda inputs: lifted(*inputs), has_aux=True)
         slopes, (value, aux) = by_torch(tensors)

@@ -60,14 +60,14 @@ class RngSnapshot:
     def __enter__(self) -> Self:
         for generator in self.always():
             self.note(generator)
-        self.entered.append(observing_draws(self._before_draw))
+        self.entered.append(observing_draws(self.before_draw))
         self.entered[-1].__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.entered.pop().__exit__(*exception)
 
-    def _before_draw(self, source: Generator | torch.device) -> None:
+    def before_draw(self, source: Generator | torch.device) -> None:
         generator = source if isinstance(source, Generator) else default_generator(source)
         if generator is not None:
             self.note(generator)

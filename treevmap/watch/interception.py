@@ -79,6 +79,19 @@ class Apply:
         return self.apply(*args, **kwargs)
 
 
+def applying_in_calls(function: Any, replacement: Callable[..., Any]) -> type:
+    """A subclass of one of torch's autograd Functions. In our calls, `replacement` runs instead."""
+
+    def apply(cls: Any, *args: Any) -> Any:
+        frame = None if torch.compiler.is_compiling() else current_frame()
+        if cls is subclass and frame is not None and (frame.is_call or frame.derivative):
+            return replacement(*args)
+        return function.apply(*args) if cls is subclass else _APPLY.__get__(None, cls)(*args)
+
+    subclass = type(function.__name__, (function,), {"apply": classmethod(apply)})
+    return subclass
+
+
 class _NoThenYes:
     """Function.apply asks twice whether a Function has setup_context.
 

@@ -106,7 +106,7 @@ def follow(lookup: Lookup) -> None:
         return
     LOOKUPS.install()
     switch_on(ON_DEMAND, level.switched)
-    if current_level() != level.number:
+    if (current_level() or 0) != level.number:
         lookup.is_running = watch_top_level()
     level.lookups = level.lookups or Lookups()
     level.lookups.add(lookup)

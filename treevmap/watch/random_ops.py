@@ -30,7 +30,7 @@ _RANDOM_WORDS = (
 DrawObserver = Callable[[torch.Generator | torch.device], None]
 
 
-def _source_of_draws(op: Op, args: Any, kwargs: Any) -> torch.Generator | torch.device | None:
+def source_of_draws(op: Op, args: Any, kwargs: Any) -> torch.Generator | torch.device | None:
     """The op's generator, or the device whose default one it uses. None if it draws nothing."""
     given = named_arguments(op, args, kwargs)
     if any(given.get(name, 1) == 0 for name in ("dropout_p", "dropout", "train", "training")):
@@ -48,7 +48,7 @@ def _observe(op: Op, is_known_to_torch: bool) -> None:
         if found is not None and not observers:
             return found.call_boxed(keys, *args, **kwargs)
         with no_function_modes(), excluding_keys(below):
-            if (source := _source_of_draws(op, args, kwargs)) is not None:
+            if (source := source_of_draws(op, args, kwargs)) is not None:
                 if stream and (drawn := stream.draw(op, args, kwargs)) is not NotImplemented:
                     return drawn
                 for observer in observers:
@@ -76,7 +76,7 @@ def _add_kernels() -> None:
 
 def _from_stream(op: Op, args: Any, kwargs: Any) -> Any:
     """`_observe` sees an op only below vmap, where the examples have become a dim like others."""
-    if (stream := current_frame().stream) is None or _source_of_draws(op, args, kwargs) is None:
+    if (stream := current_frame().stream) is None or source_of_draws(op, args, kwargs) is None:
         return NotImplemented
     ours = DispatchKeySet(key_named(AT_RANDOM_OPS)).add(key_named(AT_EACH_VMAP))
     with excluding_keys(ours), snapshots_allowed():

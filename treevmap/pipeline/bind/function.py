@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from treevmap.compat.tracing import DYNAMO_READS_GRAD
 from treevmap.core.errors import Problem, name_examples
 from treevmap.core.names import name_of, title_of
 from treevmap.core.output import AllStacked, Assignment, ChunkOutput, OutputLeaf, Reduced, Stacked
-from treevmap.core.program import Complete, InGroups, Program, Watch
+from treevmap.core.program import InGroups, Program, ReadOutput, Watch
 from treevmap.core.rows import Rows
 from treevmap.core.spec import FIRST_LEAF, Leaf
 from treevmap.members.examples import MemberExamples
@@ -37,7 +37,7 @@ from treevmap.runtime.level import Level
 from treevmap.runtime.lines import is_unconditional
 from treevmap.seeds.binding import Seed, keys_for
 from treevmap.tree.dims import Dims
-from treevmap.tree.search import nearby
+from treevmap.tree.search import nearby, tensors_in
 from treevmap.tree.spec import Constant
 
 
@@ -50,7 +50,6 @@ class Binding:
     batch_size: Final[int | None]
     randomness: Final[str]
     mode: Final[str]
-    compiles: Final[bool]
     keeps_rows: Final[bool]  # whether the result may hold examples one by one
     name: Final[str] = "vmap"  # in messages
     reader: Final[type[OutputReader] | None] = None  # in place of the usual one
@@ -70,7 +69,7 @@ def bind(
 
     `numbers` are those of the examples, if they are part of a larger batch.
     """
-    portable = is_traced or binding.compiles  # a trace would miss a write to what they share
+    portable = is_traced  # a trace would miss a write to what they share
     reader = InputReader(portable, binding.mode != "loop", keeps_common and not portable)
     if binding.name != "vmap":
         reader.remedy = ""  # it has no in_dims
@@ -152,7 +151,6 @@ class BoundFunction:
         rows: Rows,
         level: Level,
         watch: Watch | None,
-        complete: Complete | None = None,
     ) -> ChunkOutput:
         arguments, gradients = self.arguments, self._gradients_at(level)
         members = MemberExamples(arguments, leaves, None) if arguments.slots else None
@@ -170,13 +168,21 @@ class BoundFunction:
             if members is not None:
                 members.refusals.go_alone = None
             rows = rows if self.portable else level.finished(rows)
-        if complete is None:
-            return self._output(value, members, leaves, rows, level)
-        return complete(
-            lambda all_rows: self._output(
-                value, members, leaves, Rows(rows.start, all_rows.size), all_rows
-            )
-        )
+        return self._output(value, members, leaves, rows, level)
+
+    def on_sample(self, leaves: list[Tensor]) -> tuple[list[Any], ReadOutput]:
+        arguments = self.arguments
+        members = MemberExamples(arguments, leaves, None) if arguments.slots else None
+        if self.gradients is not None:
+            self.gradients.give(leaves)
+        value = arguments.call(leaves if members is None else members.leaves)
+        is_lone = type(value) is Tensor and members is None
+        roots = [value, () if members is None else members.examples()]
+        held = [value] if is_lone and self.gradients is None else tensors_in([*roots, leaves])
+        return held, lambda level, rows: self._output(value, members, leaves, rows, level)
+
+    def has_seed(self) -> bool:
+        return self.arguments.keys is not None
 
     def _gradients_at(self, level: Level) -> InputGradients | None:
         """Where Dynamo cannot trace `.grad`, a function that uses it runs eagerly anyway."""

@@ -39,3 +39,13 @@ class Unstacked:
             return [*map(arguments.positional[0].unflatten, map(list, rows))]
         members = (MemberExamples(arguments, leaves, row) for row, leaves in enumerate(rows))
         return [arguments.call(example.leaves) for example in members]
+
+    def has_only_tensors(self) -> bool:
+        """False if the batch holds its examples one by one, as a lazy stack does."""
+        return all(slot.is_stacked for slot in self.arguments.slots)
+
+    def example(self, leaves: Sequence[Tensor]) -> Any:
+        """For a batch that has only tensors, the example around `leaves`."""
+        if self.arguments.slots:
+            return self.arguments.call(MemberExamples(self.arguments, leaves, 0).leaves)
+        return self.arguments.positional[0].unflatten([*leaves])

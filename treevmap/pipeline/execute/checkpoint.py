@@ -5,7 +5,6 @@ rewind the user's own generators. It also needs saved tensor hooks, which torch.
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,17 +13,14 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from treevmap.compat.devices import back_on, device_types
-from treevmap.compat.generators import is_default
 from treevmap.compat.graph import after_backward, hooks_paused
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
-from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.machine import release_freed_memory
-from treevmap.pipeline.execute.compiled import Compiled, NotForDynamo
-from treevmap.runtime.frame import frame_with, in_new_frame
+from treevmap.runtime.frame import in_new_frame
 from treevmap.watch.draws import RngSnapshot
 from treevmap.watch.journal import Journal
 from treevmap.watch.writes import WriteTracker
@@ -111,44 +107,19 @@ class _Comparisons:
                 raise RuntimeError(_RAN_DIFFERENTLY)
 
 
-class _Trial:
-    """Shows what compiled code reads and writes, by running one example eagerly and undoing it."""
-
-    def __init__(self, execute: Executor, program: Program, example: Chunk) -> None:
-        self.again = functools.cache(lambda: _Trial(execute, program, example))
-        draws, self.journal = RngSnapshot(), _Recorder()
-        try:
-            with draws, self.journal, torch.no_grad():
-                execute(program, example)
-        finally:
-            draws.rewind()
-            self.journal.log.writes.undo()
-        for tensor in example.tensors:
-            self.journal.trainable.pop(id(tensor), None)
-        custom_generators = [g for g, _ in draws.states.values() if not is_default(g)]
-        self.has_side_effects = bool(self.journal.log.writes or custom_generators)
-
-
 class _Replay:
     """One chunk, with all that it takes to run it again as it first ran."""
 
-    def __init__(
-        self,
-        owner: "Checkpointed",
-        execute: Executor,
-        program: Program,
-        chunk: Chunk,
-        trial: _Trial | None,
-    ) -> None:
-        self.owner, self.execute, self.program, self.chunk = owner, execute, program, chunk
-        self.draws, self.journal, self.trial = RngSnapshot(), _Recorder(), trial
+    def __init__(self, owner: "Checkpointed", program: Program, chunk: Chunk) -> None:
+        self.owner, self.program, self.chunk = owner, program, chunk
+        self.draws, self.journal = RngSnapshot(), _Recorder()
         self.autocasts = [
             (d, torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in device_types()
         ]
         self.device = torch.get_default_device()
 
     def forward(self) -> ChunkOutput:
-        output, recorder = self._run(self.chunk, self.journal), (self.trial or self).journal
+        output, recorder = self._run(self.chunk, self.journal), self.journal
         inputs = {id(tensor): tensor for tensor in self.chunk.tensors if tensor.requires_grad}
         self.inputs = [*(inputs | recorder.trainable).values()]
         self.owner.written |= (written := self.journal.log.writes.storages())
@@ -171,12 +142,10 @@ class _Replay:
         )
 
     def _run(self, chunk: Chunk, journal: _Recorder) -> ChunkOutput:
-        self.owner.release(
-            (self.trial or self).journal.bytes * (chunk.rows.count if self.trial else 1)
-        )
+        self.owner.release(self.journal.bytes)
         torch.clear_autocast_cache()  # a cast from an earlier run would hide the weight behind it
-        with self.draws, journal if self.trial is None else contextlib.nullcontext():
-            output = self.execute(self.program, chunk)
+        with self.draws, journal:
+            output = self.owner.execute(self.program, chunk)
         self.owner.allocated += journal.bytes if journal is self.journal else 0
         return output
 
@@ -211,10 +180,9 @@ class _Replay:
                 stack.enter_context(torch.autocast(device, dtype, enabled))
             with back_on(self.device), torch.enable_grad():
                 output = self._run(chunk, journal)
-        trial, tensors = self.trial, _tensors_of(output)
-        first, second = (trial.journal, trial.again().journal) if trial else (self.journal, journal)
+        tensors = _tensors_of(output)
         kinds = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors]
-        if first.was_swapped(second) or kinds != self.kinds:
+        if self.journal.was_swapped(journal) or kinds != self.kinds:
             raise RuntimeError(_RAN_DIFFERENTLY)
         self.owner.comparisons.add(self.norms, _norms(output))
         if self.is_first:  # backward reaches it last, and has yet to touch any shared `.grad`
@@ -265,13 +233,12 @@ class _Recomputed(torch.autograd.Function):
 
 
 class Checkpointed:
-    """Wraps an executor for one call. `compiled` replaces it if a trial finds that safe."""
+    """Wraps an executor for one call."""
 
-    def __init__(self, execute: Executor, compiled: Compiled | None = None) -> None:
+    def __init__(self, execute: Executor) -> None:
         if current_level() is not None:
             raise Problem(_UNSUPPORTED, RuntimeError)
-        self.execute, self.compiled = execute, compiled
-        self.trial: _Trial | None = None
+        self.execute = execute
         self.written: set[object] = set()
         self.comparisons, self.has_replays = _Comparisons(), False
         self.allocated = 0  # bytes, since the heap was last trimmed
@@ -283,16 +250,4 @@ class Checkpointed:
             release_freed_memory()
 
     def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
-        execute, trial = self.execute, None
-        if self.compiled is not None and self.compiled.accepts(chunk):
-            # A checkpoint cannot see, and so cannot undo, the side effects of compiled code.
-            pairs = zip(chunk.tensors, program.dims, strict=True)
-            example = Chunk(Rows(chunk.rows.start, 1), [t.narrow(dim, 0, 1) for t, dim in pairs])
-            if self.trial is None:
-                with frame_with(on_flow=self.compiled.on_flow):
-                    self.trial = _Trial(execute, program, example)
-                if self.compiled.has_flow:  # other examples may read what this one does not
-                    raise NotForDynamo
-            if not self.trial.has_side_effects:
-                execute, trial = self.compiled, self.trial
-        return _Replay(self, execute, program, chunk, trial).forward()
+        return _Replay(self, program, chunk).forward()

@@ -10,7 +10,7 @@ from treevmap.compat import wording
 from treevmap.core.errors import Refused
 from treevmap.core.events import emit, listeners, running_examples
 from treevmap.core.output import ChunkOutput
-from treevmap.core.program import Chunk, Complete, Program, Watch
+from treevmap.core.program import Chunk, Program, Watch
 from treevmap.runtime.kernels import mark_trace
 from treevmap.runtime.level import Level, TracedLevel
 from treevmap.runtime.lines import is_raised_by_user
@@ -64,7 +64,6 @@ def vectorized(
     chunk: Chunk,
     watch: Watch | None = None,
     level: Level | None = None,
-    complete: Complete | None = None,
 ) -> ChunkOutput:
     if level is None and is_compiling():
         level = TracedLevel(chunk.rows.count, program.randomness)
@@ -83,10 +82,10 @@ def vectorized(
                     emit("run", running_examples())
             leaves = level.wrap_all(chunk.tensors, program.dims)
             if program.randomness != "same" or is_traced:
-                output = program.function.on_chunk(leaves, chunk.rows, level, watch, complete)
+                output = program.function.on_chunk(leaves, chunk.rows, level, watch)
             else:
                 with one_stream_of_draws():
-                    output = program.function.on_chunk(leaves, chunk.rows, level, watch, complete)
+                    output = program.function.on_chunk(leaves, chunk.rows, level, watch)
     except RuntimeError as error:
         advise_on(error, chunk.tensors)
         raise

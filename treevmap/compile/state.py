@@ -1,0 +1,142 @@
+"""Notices changes to Python objects. A record would repeat none of them."""
+
+import collections
+import gc
+import itertools
+import operator
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from treevmap.auto.seeding import foreign_states
+from treevmap.containers.registry import ATOMS
+from treevmap.runtime.lines import is_framework_file
+from treevmap.tree.search import held_by
+
+_MOST_OBJECTS = 50_000
+_MOST_BYTES = 1 << 20  # of an array whose values are compared
+_SEQUENCES = (list, collections.deque, set)
+_DEAD_ENDS = (Tensor, types.ModuleType, types.FrameType, types.CodeType)
+_MISSING: Any = object()
+
+
+class _Variables:
+    """The variables of a function's closure, and the globals that it names, as a mapping."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        self.cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        self.globals = function.__globals__
+        self.names = () if is_framework_file(code.co_filename) else code.co_names
+
+    def items(self) -> Iterator[tuple[str, object]]:
+        for name, cell in self.cells.items():
+            yield name, next(iter(gc.get_referents(cell)), _MISSING)
+        yield from ((name, self.globals[name]) for name in self.names if name in self.globals)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if name in self.cells:
+            self.cells[name].cell_contents = value
+        else:
+            self.globals[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.globals[name]
+
+
+def _position(value: Any) -> object:
+    """Of an iterator or an array, whose state is kept in C."""
+    if isinstance(value, types.GeneratorType):
+        frame = value.gi_frame
+        return frame and (frame.f_lasti, [*map(id, frame.f_locals.values())])
+    if isinstance(value, Iterator):
+        is_wrapper = type(value) in (map, zip, filter, enumerate)  # of iterators that we also see
+        has_position = hasattr(value, "__length_hint__") or type(value) is itertools.count
+        return (
+            (operator.length_hint(value), repr(value)) if has_position or is_wrapper else object()
+        )
+    return value.tobytes() if value.nbytes <= _MOST_BYTES else None
+
+
+def _is_own(cls: type) -> bool:
+    return not cls.__module__.startswith(("treevmap.", "logging", "threading", "_pytest"))
+
+
+class Snapshot:
+    """The contents of all that `roots` lead to."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.tables: list[tuple[Any, dict[Any, object], bool]] = []
+        self.sequences: list[tuple[Any, list[object]]] = []
+        self.positions: list[tuple[object, object]] = []
+        seen: dict[int, object] = {}
+        pending = [*roots]
+        while pending and len(seen) < _MOST_OBJECTS:
+            value = pending.pop()
+            cls = type(value)
+            if cls not in ATOMS and id(value) not in seen and not issubclass(cls, _DEAD_ENDS):
+                seen[id(value)] = value
+                pending += self._note(value)
+        self.read_generators = foreign_states(seen.values())
+        self.generators = self.read_generators()
+
+    def _note(self, value: Any) -> Iterable[object]:
+        """Gives what `value` holds."""
+        cls = type(value)
+        if cls is types.FunctionType:
+            self.tables.append((table := _Variables(value), dict(table.items()), False))
+        elif isinstance(value, type):
+            is_users = value.__module__.partition(".")[0] not in ("builtins", "torch", "treevmap")
+            return [*vars(value).values(), *value.__bases__] if is_users else ()
+        elif isinstance(value, dict):
+            self.tables.append((value, dict(value), False))
+        elif isinstance(value, _SEQUENCES):
+            self.sequences.append((value, [*value]))
+        elif cls.__module__ == "numpy" and hasattr(value, "tobytes"):
+            self.positions.append((value, _position(value)))
+        elif isinstance(value, Iterator) and not cls.__dictoffset__:
+            self.positions.append((value, _position(value)))
+            return gc.get_referents(value)
+        elif not _is_own(cls):
+            return [getattr(value, "function", None)]
+        if cls.__dictoffset__ and cls is not types.FunctionType:
+            # A distribution keeps what it computes on demand, and can compute that again.
+            caches = cls.__module__.startswith("torch.distributions")
+            self.tables.append((vars(value), dict(vars(value)), caches))
+        return [cls, *held_by(value)]
+
+    def new_values(self) -> list[object]:
+        """What has been put somewhere since."""
+        found = [value for table, before, _ in self.tables for _, value in _changes(table, before)]
+        for sequence, items in self.sequences:
+            known = {*map(id, items)}
+            found += [item for item in sequence if id(item) not in known]
+        return found
+
+    def restore(self) -> bool:
+        """Undo what can be undone. True if anything had changed."""
+        has_changed = self.generators != self.read_generators()
+        has_changed |= any(_position(value) != before for value, before in self.positions)
+        for table, before, is_cache in self.tables:
+            for key, _ in _changes(table, before):
+                has_changed |= not is_cache or key in before
+                if key not in before:
+                    del table[key]
+                elif before[key] is not _MISSING:
+                    table[key] = before[key]
+        for sequence, items in self.sequences:
+            if len(sequence) != len(items) or any(map(operator.is_not, sequence, items)):
+                has_changed = True
+                sequence.clear()
+                sequence.update(items) if isinstance(sequence, set) else sequence.extend(items)
+        return has_changed
+
+
+def _changes(table: Any, before: dict[Any, object]) -> list[tuple[Any, object]]:
+    now = dict(table.items())
+    keys = [
+        key for key in {**before, **now} if now.get(key, _MISSING) is not before.get(key, _MISSING)
+    ]
+    return [(key, now.get(key)) for key in keys]
