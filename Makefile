@@ -23,10 +23,11 @@ test-gpu: .venv/test.ready .venv/bench.ready
 	$(BIN)/python -m benchmarks --device $(GPU)
 
 # Runs all of PyTorch's op samples against a loop, and rewrites the list in docs/operators.md.
-# Then compares their higher derivatives with autograd's.
+# Then compares their higher derivatives with autograd's, and their native kernels with eager torch.
 sweep: .venv/test.ready
 	$(BIN)/python tests/sweep.py
 	$(BIN)/python tests/derivative_sweep.py
+	$(BIN)/python tests/lowering_sweep.py
 
 # Compares auto mode and strict mode with a loop on 20,000 generated programs.
 programs: .venv/test.ready

@@ -30,12 +30,28 @@ def python_scan(f, carry, xs=None, *, length=None, reverse=False):
     return carry, stack(ys)
 
 
+def by_autograd(f):
+    """The Jacobian, which can itself be differentiated."""
+
+    def jacobian(v):
+        with torch.enable_grad():
+            v = v.view_as(v) if v.requires_grad else v.detach().requires_grad_()
+            y = f(v) + 0 * v.sum()
+            rows = [torch.autograd.grad(entry, v, create_graph=True)[0] for entry in y.reshape(-1)]
+        return torch.stack(rows).reshape(*y.shape, *v.shape)
+
+    return jacobian
+
+
 OURS = SimpleNamespace(
     cond=treevmap.cond,
     while_loop=treevmap.while_loop,
     scan=treevmap.scan,
     switch=treevmap.switch,
-    map=treevmap.vmap,
+    map=partial(treevmap.vmap, randomness="different"),
+    grad=treevmap.grad,
+    jacrev=treevmap.jacrev,
+    jacfwd=partial(treevmap.jacfwd, randomness="same"),
 )
 PYTHON = SimpleNamespace(
     cond=python_cond,
@@ -43,6 +59,9 @@ PYTHON = SimpleNamespace(
     scan=python_scan,
     switch=lambda index, branches, *operands: branches[index](*operands),
     map=lambda f, **options: partial(loop, f),
+    grad=by_autograd,
+    jacrev=by_autograd,
+    jacfwd=by_autograd,
 )
 
 
@@ -66,6 +85,12 @@ def _looked_up(env, v):
     return env.flow.cond((index >= 0) & (index < 20), lambda: env.table[index] + v, lambda: v)
 
 
+def _without_grad(env, v):
+    with torch.no_grad():
+        scale = env.x.sin()
+    return v * scale
+
+
 def _drawn(env, v):
     """It draws, but the result does not depend on what."""
     coins = torch.rand(3, dtype=v.dtype) + torch.bernoulli(v.detach().sigmoid())
@@ -81,14 +106,15 @@ STEPS = [
     lambda env, v: torch.stack([v[1], v[0] * v[2], env.x[0]]).clamp(-2, 2),
     lambda env, v: (env.table @ v).tanh() @ env.table / 8,
     lambda env, v: v.softmax(0) + v.detach() / 3,
-    lambda env, v: torch.func.grad(lambda u: (u.cos() * env.x).sum() * u[0])(v).tanh(),
-    lambda env, v: env.flow.map(lambda entry: (entry * v).sum().cos())(v),
+    lambda env, v: torch.func.grad(lambda u: (u.cos() * env.x).sum() * u[0])(v * 1).tanh(),
+    lambda env, v: env.flow.map(lambda entry: (entry * v).sum().cos())(v * 1),
     lambda env, v: env.flow.cond(v[0] > 0, lambda: (v[0] * env.w[1].abs()).sqrt() + 1, lambda: v),
     lambda env, v: torch.linalg.solve(torch.outer(v, v) + torch.eye(3), env.x),
     _filled,
     _cloned,
     _looked_up,
     _drawn,
+    _without_grad,
 ]
 
 
@@ -155,8 +181,23 @@ def _sequence(rng, depth):
     return run
 
 
-def random_program(seed):
+# Each transforms a function from a vector of 3 to another.
+TRANSFORMS = [
+    lambda flow, f, v: flow.grad(lambda u: f(u).sin().sum())(v),
+    lambda flow, f, v: flow.jacrev(f)(v) @ v,
+    lambda flow, f, v: flow.jacfwd(f)(v) @ v,
+    lambda flow, f, v: flow.map(f)(torch.stack([v, -v, v / 3])).sum(0),
+    lambda flow, f, v: flow.grad(lambda u: flow.map(f)(torch.stack([u, -u])).sin().sum())(v),
+]
+
+
+def _transformed(transform, part):
+    return lambda env, v: transform(env.flow, partial(part, env), v)
+
+
+def random_program(seed, is_transformed=False):
     """A function of the flow to use, an example, a matrix of 3x3 and a table of 20x3."""
     rng = random.Random(seed)
     outer = rng.choice([_branch, _switch, _while, _scan, _while, _scan])(rng, 1)
+    outer = _transformed(rng.choice(TRANSFORMS), outer) if is_transformed else outer
     return lambda flow, x, w, table: outer(SimpleNamespace(flow=flow, x=x, w=w, table=table), x)

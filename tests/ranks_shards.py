@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import loop
-from support import DEVICE, counted, identity, quick_compiler
+from support import DEVICE, counted, identity, stepwise
 from tensordict import NonTensorStack, TensorDict
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -281,7 +281,7 @@ def captured_weights_in_flow_inner_maps_and_compiled_code():
     x, w = torch.randn(8, 2), torch.randn(2, requires_grad=True)
     for use in uses:
         want = torch.stack([use(row, w) for row in x])
-        for options in ({}, {"mode": "auto"}, {"compile": quick_compiler}):
+        for options in ({}, {"mode": "auto"}, {"compile": stepwise}):
             spread = placed(w)
             got = vmap(functools.partial(use, w=spread), **options)(placed(x, 0))
             check(got, want, Shard(0))
@@ -417,7 +417,7 @@ def what_needs_more_than_a_shard_is_refused():
         (lambda r: torch.func.grad(lambda w: (r * w).sum())(whole), "to a transform.*Pass it"),
     ]
     for func, text in cases:
-        for options in ({}, {"mode": "auto"}, {"mode": "loop"}, {"compile": quick_compiler}):
+        for options in ({}, {"mode": "auto"}, {"mode": "loop"}, {"compile": stepwise}):
             assert_refused(func, x, text, **options)
     assert_refused(lambda r: r * Doubled.apply(whole), x, r"autograd\.Function", mode="loop")
     assert_refused(lambda r: (r, whole * 2), x, r"output\[1\] requires grad", out_dims=(0, None))
@@ -540,7 +540,7 @@ def check_training(call, model, plain, x):
 @scenario
 def fsdp_runs_on_plain_batches():
     x, (model, plain) = torch.randn(6, 3), fsdp_and_plain_model()
-    for options in (*OPTIONS, {"mode": "auto", "compile": quick_compiler}):
+    for options in (*OPTIONS, {"mode": "auto", "compile": stepwise}):
         check_training(vmap(model, **options), model, plain, x)
     with torch.no_grad():  # auto mode would undo a run, and with it the gathering of parameters
         got = vmap(lambda r: y if (y := model(r))[0] > r[0] else -y, mode="auto")(x)

@@ -69,7 +69,6 @@ def new_generator():
     return torch.Generator(DEVICE)
 
 
-def quick_compiler(function):
-    """Leaves the kernels of a staged run as they are. Dynamo still finds the control flow."""
-    is_kernel = function.__name__ == "forward"
-    return function if is_kernel else torch.compile(function, backend="eager")
+def stepwise(function):
+    """A compiler that changes nothing. With it, a record runs op by op and not as a kernel."""
+    return function

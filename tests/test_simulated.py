@@ -16,9 +16,9 @@ NAMES = (
     "ensembles",
     "factored",
     "ranks",
+    "recording",
     "reduce",
     "sizing",
-    "staging",
 )
 
 

@@ -11,7 +11,6 @@ from support import auto, counted, may_loop
 from torch import nn
 from torch.func import grad
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 from treevmap import LoopFallbackWarning, OutputMismatchError, vmap
 
@@ -110,7 +109,6 @@ LOOPS = {
     "numpy": lambda x: x * torch.as_tensor(np.sort(x.detach().cpu().numpy())),
     "tensor hook": tensor_hook,
     "module hook": hooked_module,
-    "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
     "resize": lambda x: x.detach().clone().resize_(4)[:2] * x[0],
 }
 

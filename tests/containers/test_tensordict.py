@@ -480,6 +480,7 @@ def test_a_loop_copies_the_rows_of_a_lazy_result():
     assert got["b"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:.*which writes to a buffer")
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
 def test_statistics_under_any_name_reach_the_members(compiler):
     def func(t):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from flow_programs import OURS, PYTHON, random_program
 from oracle import loop
-from support import quick_compiler
+from support import stepwise
 from torch.testing import assert_close
 
 from treevmap import vmap
@@ -16,8 +16,8 @@ from treevmap import vmap
 SEEDS = range(int(os.environ.get("FLOW_PROGRAMS", 30)))
 
 
-def check(seed, **options):
-    rng, program = random.Random(seed), random_program(seed)
+def check(seed, is_transformed=False, **options):
+    rng, program = random.Random(seed), random_program(seed, is_transformed)
     has_gradients = rng.random() < 0.5
     torch.manual_seed(seed)
     x, w, table = (
@@ -35,7 +35,8 @@ def check(seed, **options):
     func = partial(program, OURS, w=w, table=table)
     got = vmap(func, randomness="different", **options)(x)
     assert_close(got, want)
-    if want.requires_grad:
+    assert is_transformed or got.requires_grad >= want.requires_grad
+    if has_gradients and want.requires_grad and got.requires_grad:
         inputs = [tensor for tensor in (x, w, table) if tensor.requires_grad]
         gradients = partial(torch.autograd.grad, inputs=inputs, materialize_grads=True)
         assert_close(gradients(got.sin().sum()), gradients(want.sin().sum()))
@@ -47,5 +48,11 @@ def test_eager(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_compiled(seed):
-    check(seed, compile=quick_compiler)
+@pytest.mark.parametrize("compiler", [True, stepwise], ids=["native", "stepwise"])
+def test_compiled(seed, compiler):
+    check(seed, compile=compiler)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_compiled_under_transforms(seed):
+    check(seed, is_transformed=True, compile=stepwise if seed % 3 == 0 else True)

@@ -75,7 +75,6 @@ def test_a_loop_names_its_cause_in_later_chunks_and_calls():
         (double, "explained::double"),
         (lambda x: torch.histogram(x, 2).hist, "aten::histogram"),
         (kernel(torch.sin), "kernel"),
-        (lambda x: torch.poisson(x), "poisson"),
     ],
 )
 def test_hidden_loops(op, word):
@@ -118,8 +117,7 @@ def test_a_dense_gradient(product):
 @may_loop
 def test_what_is_compiled():
     def breaks(x):
-        print(end="")
-        return x
+        return x + x.item()
 
     def writes(x):
         return scan(lambda c, _: (c + total.add_(1), None), x, length=3)[0]
@@ -127,7 +125,7 @@ def test_what_is_compiled():
     x, total = torch.ones(4), torch.zeros(())
     assert "2 chunks compiled" in report_of(vmap(torch.sin, chunk_size=2, compile=COMPILER), x)
     for func in (breaks, writes):
-        text = report_of(vmap(func, compile=COMPILER), x)
+        text = report_of(vmap(func, compile=COMPILER, mode="auto"), x)
         assert figures(text, func, "not compiled") == (1, 4) and "chunk compiled" not in text
 
 

@@ -168,6 +168,7 @@ def test_outputs_are_copied_before_the_next_chunk(reduce):
     assert_close(first, x.sin().sum(0) if reduce else x.sin())
 
 
+@pytest.mark.filterwarnings("ignore:.*a tensor that examples or steps share")
 @pytest.mark.parametrize("has_buffer", [False, True])
 def test_with_checkpoint(has_buffer):
     net, count, graphs = nn.Linear(3, 3), torch.zeros(()), []
@@ -177,20 +178,12 @@ def test_with_checkpoint(has_buffer):
             count.add_(1)
         return nn.functional.dropout(net(r)).sin()
 
-    def backend(graph, example_inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
-
-    x, grads = torch.randn(6, 3), []
-    for checkpoint in (False, True):
-        torch.manual_seed(0)
-        compiler = functools.partial(traced, backend=backend) if checkpoint else False
-        mapped = vmap(
-            func, randomness="different", chunk_size=2, checkpoint=checkpoint, compile=compiler
-        )
+    x, grads, compiler = torch.randn(6, 3), [], functools.partial(traced, backend=counting(graphs))
+    for options in ({}, {"checkpoint": True, "compile": compiler}):
+        mapped = vmap(func, seed=0, chunk_size=2, **options)
         grads.append(torch.autograd.grad(mapped(x).sum(), net.weight))
     assert_close(*grads)
-    assert count == 6 * has_buffer and len(graphs) == (not has_buffer)
+    assert count == 6 * has_buffer and bool(graphs) != has_buffer
 
 
 def test_stacks_of_members():
