@@ -85,8 +85,8 @@ def compiled_loops(device):
     for name in loops.JOBS:
         rows.append(loops.row(name, device))
         print(*rows[-1], sep=" | ", flush=True)
-    header = ["Job", "compile=True", "JAX", "Ratio", "Eager", "By hand"]
-    return table([*header, "First call", "First call in a later process"], rows)
+    header = ["Job", "compile=True", "Of JAX's speed", "On two threads", "Of JAX's speed"]
+    return table([*header, "Eager", "By hand", "First call"], rows)
 
 
 def against_loop(device):
