@@ -22,7 +22,7 @@ def sample(x):
 
 
 starts, seeds = torch.zeros(CHAINS, 2), torch.arange(CHAINS)
-samples = treevmap.vmap(sample, seed=seeds)(starts)  # for long chains, add compile=True
+samples = treevmap.vmap(sample, seed=seeds, compile=True)(starts)
 print(f"mean {samples.mean():.2f}, standard deviation {samples.std():.2f}")
 assert abs(samples.mean() - 1) < 0.2 and abs(samples.std() - 1) < 0.2
 
