@@ -30,7 +30,7 @@ seen = simulate(truth, starts).log() + 0.05 * torch.randn(64, STEPS, 2)
 
 log_rates = torch.tensor([0.8, 0.3, 0.2, 0.6]).log().requires_grad_()
 optimizer = torch.optim.Adam([log_rates], lr=0.05)
-for _ in range(150):
+for _ in range(400):
     optimizer.zero_grad()
     (simulate(log_rates.exp(), starts).log() - seen).square().mean().backward()
     optimizer.step()
