@@ -173,7 +173,8 @@ class Runner:
     def _strict(self, program: Program) -> Executor:
         traits = self._traits(program)
         is_default = has_default_dtypes(traits, program.function.roots(program.whole))
-        current_frame().has_default_dtypes = is_default
+        frame = current_frame()
+        frame.has_default_dtypes, frame.is_undemanding = is_default, traits.is_undemanding
         if traits.is_plain and not (program.is_uneven or program.has_uneven_gradients):
             return vectorized
         return Strict(vectorized, self._auto(), traits)

@@ -63,8 +63,10 @@ class TensorsPlan:
 
     def run(self, args: Sequence[Tensor], size: int) -> object:
         level = Level(size, self.program.randomness)
-        if self.traits.promotions:
-            current_frame().has_default_dtypes = has_default_dtypes(self.traits, (self.func, *args))
+        frame, traits = current_frame(), self.traits
+        frame.is_undemanding = traits.is_undemanding
+        if traits.promotions:
+            frame.has_default_dtypes = has_default_dtypes(traits, (self.func, *args))
         try:
             with level as number:
                 level.frame.inputs = args

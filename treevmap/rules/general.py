@@ -22,6 +22,7 @@ from treevmap.rules import (  # noqa: F401 - they come first
     losses,
     mapped_indices,
     module_hooks,
+    products,
     recurrent,
     rnn_caches,
     shared_functions,

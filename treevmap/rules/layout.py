@@ -5,12 +5,13 @@ On the tensor of all rows, they would change the caller's own tensor or reach ot
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from treevmap.compat.dispatch import is_in_backward
 from treevmap.compat.operators import Op
@@ -19,10 +20,14 @@ from treevmap.compat.transforms import forward_ad_is_on, is_batched, physical
 from treevmap.rules.factored.tensor import Factored
 from treevmap.rules.registry import before_transforms
 from treevmap.runtime.frame import current_frame
+from treevmap.runtime.installs import FACTORS, RULES
+from treevmap.runtime.kernels import override
 from treevmap.runtime.lines import is_user_file
+from treevmap.runtime.switches import ON_DEMAND, switch_on
 from treevmap.watch.lookups import change_view
 
-_IN_PLACE_VIEWS = "t_ transpose_ unsqueeze_ squeeze_ squeeze_.dim squeeze_.dims swapaxes_ swapdims_"
+_SQUEEZE = torch.ops.aten.squeeze_.dim
+_IN_PLACE_VIEWS = "t_ transpose_ unsqueeze_ squeeze_ squeeze_.dims swapaxes_ swapdims_"
 
 
 def _refuse(op: Op, what: str, remedy: str) -> None:
@@ -56,6 +61,7 @@ def _become(op: Op, tensor: Tensor, view: Tensor) -> Tensor:
 
 
 @before_transforms(*_IN_PLACE_VIEWS.split(), "as_strided_")
+@before_transforms("squeeze_.dim", row=FACTORS)
 def _change_of_view(op: Op, tensor: Tensor, *args: Any) -> Any:
     """It also serves a `Factored`: autograd replays its views, and would miss one made in place."""
     is_factored = type(physical(tensor)) is Factored
@@ -63,6 +69,22 @@ def _change_of_view(op: Op, tensor: Tensor, *args: Any) -> Any:
         return NotImplemented
     view = getattr(torch.ops.aten, op.overloadpacket.__name__.rstrip("_"))(tensor, *args)
     return _become(op, tensor, view)
+
+
+@RULES.part
+def _see_squeeze() -> None:
+    """`matmul` calls `squeeze_.dim` itself, so that kernel is off until Python calls the method."""
+
+    def switching(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def squeeze_(*args: Any, **kwargs: Any) -> Tensor:
+            if not is_compiling() and (level := current_frame().level) is not None:
+                switch_on(ON_DEMAND, level.switched)
+            return original(*args, **kwargs)
+
+        return squeeze_
+
+    override(RULES, _SQUEEZE, ON_DEMAND, lambda op, args, _: _change_of_view(op, *args))
+    RULES.replace((Tensor, "squeeze_"), switching)
 
 
 @before_transforms("resize_", "resize_as_")

@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import is_in_backward
 from treevmap.compat.operators import Op
-from treevmap.compat.transforms import is_batched, level_of
-from treevmap.rules import products
+from treevmap.compat.transforms import level_of
 from treevmap.rules.dtypes import promoted
-from treevmap.rules.factored.catching import is_factoring
-from treevmap.rules.registry import decomposition, raise_as_one_example, rewrite, rule
+from treevmap.rules.registry import (
+    decomposition,
+    raise_as_one_example,
+    rewrite,
+    rule,
+    rule_on_demand,
+)
 from treevmap.runtime.level import Level
-
-
-def _is_factored() -> bool:
-    return is_in_backward() and is_factoring()
 
 
 def _is_thin(left: Tensor, right: Tensor) -> bool:
@@ -30,18 +29,15 @@ def _is_thin(left: Tensor, right: Tensor) -> bool:
 def _may_gain(args: Sequence[Tensor], _: object) -> bool:
     left, right = args
     are_matrices = level_of(left) < level_of(right) and left.dim() == right.dim() == 2
-    return (are_matrices and _is_thin(left, right)) or _is_factored()
+    return are_matrices and _is_thin(left, right)
 
 
-@rule("mm", replaces=True, when=_may_gain)
-@rule("bmm", replaces=True, when=lambda args, _: level_of(args[0]) != level_of(args[1]))
+@rule_on_demand("mm", when=_may_gain)
+@rule_on_demand("bmm", when=lambda args, _: level_of(args[0]) != level_of(args[1]))
 def _product(level: Level, op: Op, left: Tensor, right: Tensor) -> Any:
     ndim = 2 if op is torch.ops.aten.mm.default else 3
     if left.dim() != ndim or right.dim() != ndim:
         return NotImplemented
-    are_batched = ndim == 2 and is_batched(left) and is_batched(right)
-    if are_batched and (product := products.of_matrices(left, right)) is not NotImplemented:
-        return product
     if not level.maps(left):
         if _is_thin(left, right):
             return level.unfold(op(level.fold(right.mT, -2), left.mT), -2).mT.contiguous()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.operators import Op
-from treevmap.rules.registry import decomposition, rewrite, rule
+from treevmap.rules.registry import decomposition, rewrite, rule, rule_on_demand
 from treevmap.runtime.level import Level
 
 _NONE, MEAN, _SUM = range(3)
@@ -25,7 +25,7 @@ def _broadcast_first(level: Level, op: Op, x: Tensor, target: Tensor, *settings:
     return op(*torch.broadcast_tensors(x, target), *settings)
 
 
-@rule("squeeze.dim", replaces=True, when=lambda args, _: not args[0].dim())
+@rule_on_demand("squeeze.dim", when=lambda args, _: not args[0].dim())
 def _squeeze_of_scalar(level: Level, op: Op, x: Tensor, dim: int) -> Any:
     """torch's rule refuses dim -1, with which TorchRL squeezes its reduced losses."""
     return x.view(()) if dim == -1 else NotImplemented

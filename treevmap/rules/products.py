@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import no_autocast
+from treevmap.compat.dispatch import is_in_backward, no_autocast
 from treevmap.compat.operators import Op
 from treevmap.compat.transforms import is_batched, is_gradient_wrapper, physical
 from treevmap.rules.factored.catching import Examples, can_factor, caught, is_factoring
 from treevmap.rules.factored.terms import SMALLEST, Block, Lookup, Outer, are_cheaper, full, widened
-from treevmap.rules.registry import before_transforms, rule
+from treevmap.rules.registry import before_transforms, factoring_rule
+from treevmap.runtime.installs import FACTORS
 from treevmap.runtime.level import Level
 
 aten = torch.ops.aten
@@ -55,12 +56,17 @@ def of_matrices(left: Tensor, right: Tensor) -> Any:
     return examples.wrap(_product(examples.rows(left), examples.rows(right)), shape)
 
 
-@rule("outer", "ger", replaces=True, when=lambda *_: is_factoring())
+@factoring_rule("mm", when=lambda args, _: is_in_backward() and all(map(is_batched, args)))
+def _weight_gradient(level: Level, op: Op, left: Tensor, right: Tensor) -> Any:
+    return of_matrices(left, right) if left.dim() == right.dim() == 2 else NotImplemented
+
+
+@factoring_rule("outer", "ger")
 def _outer(level: Level, op: Op, a: Tensor, b: Tensor) -> Any:
     return of_matrices(a[:, None], b[None]) if a.dim() == b.dim() == 1 else NotImplemented
 
 
-@before_transforms("outer", "ger")
+@before_transforms("outer", "ger", row=FACTORS)
 def _outer_as_product(op: Op, a: Tensor, b: Tensor) -> Any:
     """The backward of `w @ x` calls this, and autograd would take it apart before vmap sees it."""
     is_plain = a.dim() == b.dim() == 1 and a.dtype == b.dtype and a.is_floating_point()
@@ -71,7 +77,7 @@ def _outer_as_product(op: Op, a: Tensor, b: Tensor) -> Any:
         return a[:, None].mm(b[None])
 
 
-@rule("embedding_dense_backward", replaces=True, when=lambda *_: is_factoring())
+@factoring_rule("embedding_dense_backward")
 def _table_gradient(
     level: Level, op: Op, grad: Tensor, indices: Tensor, count: int, padding: int, scales: bool
 ) -> Any:
@@ -101,7 +107,7 @@ def _patches(x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilati
     return x.reshape(len(x), x.shape[1] * math.prod(kernel), -1)
 
 
-@rule("convolution_backward", replaces=True, when=lambda *_: is_factoring())
+@factoring_rule("convolution_backward")
 def _filter_gradient(
     level: Level, op: Op, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any
 ) -> Any:

@@ -28,15 +28,19 @@ from treevmap.compat.transforms import (
     forward_ad_is_on,
     innermost_vmap,
     is_batched,
+    is_in_batching_rule,
     load_decompositions,
     physical,
 )
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
 from treevmap.core.errors import Refused
-from treevmap.runtime.installs import RULES
+from treevmap.runtime.frame import current_frame
+from treevmap.runtime.installs import FACTORS, RULES, TRACED_RULES, Install
 from treevmap.runtime.kernels import Test, override
 from treevmap.runtime.level import Level
+from treevmap.runtime.switches import ON_DEMAND
 from treevmap.watch.storages import tensors_among
+from treevmap.watch.traits import Trait
 
 F = TypeVar("F", bound=Callable[..., Any])
 RULES.part(load_decompositions)  # torch adds rules of its own here, so it comes first
@@ -63,8 +67,8 @@ def _zeros_like(tensor: Tensor) -> Tensor:
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def _for_each(names: Iterable[str], add: Callable[[Op], None]) -> None:
-    RULES.part(lambda: [*map(add, filter(None, map(aten_op, names)))])
+def _for_each(names: Iterable[str], add: Callable[[Op], None], row: Install = RULES) -> None:
+    row.part(lambda: [*map(add, filter(None, map(aten_op, names)))])
 
 
 def add_rule(
@@ -91,6 +95,44 @@ def rule(*names: str, replaces: bool = False, when: Test | None = None) -> Calla
     return register
 
 
+def rule_on_demand(*names: str, when: Test) -> Callable[[F], F]:
+    """A `rule` on an op so common that its kernel is off for a function that has not needed it.
+
+    Without it, the result must be the same or an error.
+    """
+
+    def register(function: F) -> F:
+        def handler(op: Op, args: Any, kwargs: Any) -> Any:
+            if is_in_batching_rule():
+                return NotImplemented
+            for tracer in current_frame().tracers:
+                tracer.traits.found |= Trait.ON_DEMAND
+            return _apply(function, op, args, kwargs, is_early=True)
+
+        in_traces = functools.partial(_apply, function)
+        _for_each(names, lambda op: override(RULES, op, ON_DEMAND, handler, when))
+        _for_each(
+            names, lambda op: override(TRACED_RULES, op, BATCHED, in_traces, when), TRACED_RULES
+        )
+        return function
+
+    return register
+
+
+def factoring_rule(*names: str, when: Test = lambda *_: True) -> Callable[[F], F]:
+    """A `rule` that acts only in a call that may keep gradients as factors."""
+
+    def applies(args: Any, kwargs: Any) -> bool:
+        return current_frame().is_factoring and when(args, kwargs)
+
+    def register(function: F) -> F:
+        handler = functools.partial(_apply, function)
+        _for_each(names, lambda op: override(FACTORS, op, BATCHED, handler, applies), FACTORS)
+        return function
+
+    return register
+
+
 def early_rule(name: str) -> Callable[[F], F]:
     """A `rule` for an op that torch takes apart before any batching rule is reached."""
 
@@ -112,14 +154,14 @@ def rewrite(*names: str, replaces: bool = False) -> Callable[[F], F]:
     return register
 
 
-def before_transforms(*names: str) -> Callable[[F], F]:
+def before_transforms(*names: str, row: Install = RULES) -> Callable[[F], F]:
     """Registers `function(op, *args)` to run before vmap, grad or jvp see the op."""
 
     def register(function: F) -> F:
         def handler(op: Op, args: Any, kwargs: Any) -> Any:
             return function(op, *args, **kwargs)
 
-        _for_each(names, lambda op: override(RULES, op, ABOVE_TRANSFORMS, handler))
+        _for_each(names, lambda op: override(row, op, ABOVE_TRANSFORMS, handler), row)
         return function
 
     return register

@@ -49,6 +49,7 @@ class Frame:
     # Modes
     tracers: "tuple[Tracer, ...]" = ()  # of the strict runs that have one
     has_default_dtypes = False  # whether the call is known to meet no others
+    is_undemanding = False  # whether the kernels on demand can stay off
     auto_runs: "tuple[Context, ...]" = ()
     mapped_rnns: "list[nn.RNNBase] | None" = None  # those that have cached mapped weights
 

@@ -93,6 +93,7 @@ class Install:
 
 RULES = Install()
 TRACED_RULES = Install()
+FACTORS = Install()
 RANDOM_OPS = Install()
 STREAMS = Install()
 GENERATORS = Install()
@@ -109,6 +110,7 @@ EXPLAIN = Install(stays=False)
 TABLE = (
     RULES,
     TRACED_RULES,
+    FACTORS,
     RANDOM_OPS,
     STREAMS,
     GENERATORS,

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from treevmap.compat.ambient import TORCH_LEAVE, TORCH_LEAVE_WORKS, leave_transforms
 from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.operators import ABOVE_TRANSFORMS, Op, key_named, twin_for_numbers
+from treevmap.compat.operators import ABOVE_TRANSFORMS, SPARE_KEYS, Op, key_named, twin_for_numbers
 from treevmap.compat.threads import has_thread_value, set_thread_value, thread_value
 from treevmap.compat.tracing import (
     constant_while_tracing,
@@ -40,7 +40,8 @@ def override(row: Install, op: Op, key: str, handler: Handler, when: Test | None
         row.handlers[op, key].insert(0, (handler, when))
         return
     handlers = row.handlers[op, key] = [(handler, when)]
-    found = torch.library.get_kernel(op, key_named(key))
+    is_switched, own = key in SPARE_KEYS, torch.DispatchKeySet(key_named(key))
+    found = None if is_switched else torch.library.get_kernel(op, key_named(key))
     # A Python kernel may get a number in place of a tensor, which only the Scalar overload takes.
     for_numbers = twin_for_numbers(op)
 
@@ -53,6 +54,8 @@ def override(row: Install, op: Op, key: str, handler: Handler, when: Test | None
                     return result
         if for_numbers is not None and not isinstance(args[1], Tensor):
             return for_numbers(*args, **kwargs)
+        if found is None:
+            return op.redispatch(keys - own, *args, **kwargs)
         return found.call_boxed(keys, *args, **kwargs)
 
     row.add_kernel(op, key, kernel)

@@ -26,7 +26,7 @@ from treevmap.compat.transforms import (
 from treevmap.runtime.autocast import cast_before_vmap
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import GENERATORS
-from treevmap.runtime.switches import DTYPES, switch_on
+from treevmap.runtime.switches import DTYPES, ON_DEMAND, switch_on
 
 # The number that each row of a level has in the whole batch. There is a column for each map that
 # the rows run along: one, unless a branch has picked its examples from nested maps.
@@ -77,6 +77,8 @@ class Level:
         self.switched: list[str] = []  # see `runtime.switches`
         if not frame.has_default_dtypes:
             switch_on(DTYPES, self.switched)
+        if not frame.is_undemanding:
+            switch_on(ON_DEMAND, self.switched)
         if autocast_is_on():
             cast_before_vmap(self.switched)
         if self.randomness == "different":

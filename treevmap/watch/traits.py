@@ -33,6 +33,7 @@ class Trait(enum.IntFlag):
     READS_GRAPH = enum.auto()  # it may use one of `GRAPH_NAMES`
     READS_GRAD = enum.auto()
     CASTS = enum.auto()  # it may make a tensor of another dtype than the default ones
+    ON_DEMAND = enum.auto()  # it has needed a rule that is off for others
 
 
 @dataclass(slots=True)
@@ -43,10 +44,12 @@ class Traits:
     promotions: int = 0  # how many ops of its first run had a rule for dtypes
     is_complete: bool = False  # whether a whole run was traced
     is_plain: bool = False  # whether its runs need no watching
+    is_undemanding: bool = False  # whether the rules on demand can stay off
 
     def complete(self, promotions: int) -> None:
         self.is_complete, self.promotions = True, max(promotions, self.promotions)
         self.is_plain = not self.found & (Trait.CATCHES | Trait.READS_GRAPH)
+        self.is_undemanding = Trait.ON_DEMAND not in self.found
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from treevmap.compat.transforms import forward_ad_is_on, is_last_derivative, onl
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.runtime.frame import current_frame, frame_with, is_in_call
-from treevmap.runtime.installs import GRAD_WITHOUT_GRAPH
+from treevmap.runtime.installs import FACTORS, GRAD_WITHOUT_GRAPH
 
 
 @GRAD_WITHOUT_GRAPH.part
@@ -37,6 +37,7 @@ class Factoring:
     def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
         if forward_ad_is_on() or not only_maps_are_running():
             return self.execute(program, chunk)
+        FACTORS.install()
         with frame_with(is_factoring=True):
             if torch.is_grad_enabled():
                 return self.execute(program, chunk)
