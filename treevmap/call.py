@@ -6,6 +6,7 @@ from functools import partial
 from typing import cast
 
 import torch
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from treevmap.compat.tracing import dynamo_is_waiting
@@ -45,7 +46,8 @@ class MappedFunction:
                 return call_traced(runner.func, runner.options, args, kwargs)
             if dynamo_is_waiting():
                 return torch.compiler.disable(MappedFunction.enter)(self, args, kwargs)
-            RULES.install()
+            if not RULES.is_installed:
+                RULES.install()
             if listeners:
                 call = partial(in_new_frame, True, self._call, args, kwargs)
                 return as_one_call(runner.func, runner.title(), call)
@@ -61,7 +63,7 @@ class MappedFunction:
         if current_frame().stream is not None:
             with as_inner_map(self.runner.options.binding.randomness):
                 return self._on_this_rank(args, kwargs)
-        if self.may_plan and self.plan is None and not kwargs:
+        if self.may_plan and self.plan is None and not kwargs and {*map(type, args)} == {Tensor}:
             self.plan = self._plan_for(args)
         return self._on_this_rank(args, kwargs)
 

@@ -172,7 +172,9 @@ class Runner:
 
     def _strict(self, program: Program) -> Executor:
         traits = self._traits(program)
-        is_default = has_default_dtypes(traits, program.function.roots(program.whole))
+        size = self.options.chunk_size
+        runs = -(-program.size // size) if type(size) is int else 1
+        is_default = has_default_dtypes(traits, program.function.roots(program.whole), runs)
         frame = current_frame()
         frame.has_default_dtypes, frame.is_undemanding = is_default, traits.is_undemanding
         if traits.is_plain and not (program.is_uneven or program.has_uneven_gradients):

@@ -1,6 +1,7 @@
 """The tensordict plugin. Private tensordict names stay in this file."""
 
 import abc
+import operator
 import weakref
 from typing import Any
 
@@ -49,7 +50,15 @@ def _remove_dim(meta: _Meta, dim: int) -> _Meta:
         names = names if any(names) else None
     if stack_dim is not None and dim < stack_dim:
         stack_dim -= 1
-    return (without(batch_size, dim), names, stack_dim, device, locked, cls, wrapper)
+    return (
+        without(batch_size, dim) if dim else batch_size[1:],
+        names,
+        stack_dim,
+        device,
+        locked,
+        cls,
+        wrapper,
+    )
 
 
 def _insert_dim(meta: _Meta, dim: int, size: int) -> _Meta:
@@ -110,8 +119,18 @@ def _wrap(td: Any, wrapper: Any, non_tensors: dict[str, Any]) -> Any:
 
 
 def _flatten(value: Any) -> tuple[Children, _Meta]:
-    if type(value) is TensorDict:
-        return value._tensordict, _meta_of(value, TensorDict)
+    if type(value) is TensorDict:  # its properties take longer than all the rest
+        names = value._td_dim_names and _names_of(value)
+        shape, locked = tuple(value._batch_size), value._is_locked
+        return value._tensordict, (
+            shape,
+            names or None,
+            None,
+            value._device,
+            locked,
+            TensorDict,
+            None,
+        )
     td, wrapper = _unwrap(value)
     cls = type(td)
     if cls is TensorDict:
@@ -167,14 +186,13 @@ def _unflatten(children: Any, meta: _Meta) -> Any:
 
 def _lock(td: Any) -> None:
     """`lock_()` would lock each nested tensordict again, though that was rebuilt locked."""
-    entries: Any = td._tensordict.values() if type(td) is TensorDict else [None]
-    nested = [entry for entry in entries if type(entry) is not torch.Tensor]
-    if any(type(entry) is not TensorDict or not entry._is_locked for entry in nested):
-        td.lock_()
-        return
+    for entry in td._tensordict.values() if type(td) is TensorDict else [None]:
+        if type(entry) is TensorDict and entry._is_locked:  # it must refuse to be unlocked alone
+            entry._lock_parents_weakrefs.append(weakref.ref(td))
+        elif type(entry) is not torch.Tensor:
+            td.lock_()
+            return
     td._is_locked = True
-    for entry in nested:  # so that it refuses to be unlocked alone
-        entry._lock_parents_weakrefs.append(weakref.ref(td))
 
 
 def _stack(members: list[Any], dim: int) -> Any:
@@ -195,7 +213,7 @@ class _AnyTensorclass(abc.ABC):  # noqa: B024 - membership is by the hook
 
 
 _BATCH_HOOKS: dict[str, Any] = {
-    "batch_shape": lambda meta: meta[0],
+    "batch_shape": operator.itemgetter(0),
     "remove_dim": _remove_dim,
     "insert_dim": _insert_dim,
 }
@@ -210,7 +228,7 @@ _TENSORDICT = Container(
     _flatten,
     _unflatten,
     share=lambda value: value.clone(False),
-    stack_dim=lambda meta: meta[2],
+    stack_dim=operator.itemgetter(2),
     stack=_stack,
     update=_update,
     is_copied=True,

@@ -180,6 +180,8 @@ def _gradient_of(leaf: Any) -> Tensor | Members | None:
     tensors = leaf.members if type(leaf) is Members else [leaf]
     # Auto mode loops when it sees `.grad` read. That is needed only if it holds gradients back.
     runs = () if is_compiling() else current_frame().auto_runs
+    if not runs and type(leaf) is not Members and _read_gradient(leaf) is None:
+        return None
     are_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
     hides = runs and are_plain and not any(run.gradients for run in runs)
     with no_function_modes() if hides else contextlib.nullcontext():

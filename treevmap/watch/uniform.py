@@ -16,17 +16,20 @@ _ATOMS = frozenset({int, float, bool, str, slice, type(None), BuiltinFunctionTyp
 _CONTAINERS = frozenset({tuple, list, set, dict, OrderedDict})
 _TRANSPARENT = _CONTAINERS | {FunctionType, MethodType, functools.partial}
 _KNOWN = ("torch", "treevmap", "math", "builtins")
-# A rule costs about as much for each op as a look at this many objects.
+# A rule costs about as much for each op as a look at this many objects, or switching it on
+# for this many runs.
+_RUNS_PER_OP = 4
 _OBJECTS_PER_OP, _FEWEST_OPS = 4, 8
 
 
-def has_default_dtypes(traits: Traits, roots: Iterable[object]) -> bool:
+def has_default_dtypes(traits: Traits, roots: Iterable[object], runs: int = 1) -> bool:
     """Whether no tensor or cast that `roots` lead to has another dtype. False at any doubt."""
-    if traits.promotions < _FEWEST_OPS or Trait.CASTS in traits.found:
+    saved = traits.promotions * runs + runs // _RUNS_PER_OP if traits.is_complete else 0
+    if saved < _FEWEST_OPS or Trait.CASTS in traits.found:
         return False
     usual = (torch.get_default_dtype(), torch.int64, torch.bool)
     pending, seen = [*roots], set()
-    for _ in range(len(pending) + traits.promotions * _OBJECTS_PER_OP):
+    for _ in range(len(pending) + saved * _OBJECTS_PER_OP):
         if not pending:
             return True
         value = pending.pop()

@@ -152,7 +152,7 @@ class BoundFunction:
         level: Level,
         watch: Watch | None,
     ) -> ChunkOutput:
-        arguments, gradients = self.arguments, self._gradients_at(level)
+        arguments, gradients = self.arguments, self.gradients and self._gradients_at(level)
         members = MemberExamples(arguments, leaves, None) if arguments.slots else None
         if watch is None:
             if gradients is not None:
@@ -196,7 +196,7 @@ class BoundFunction:
         rows: Rows,
         level: Level,
     ) -> ChunkOutput:
-        gradients, binding = self._gradients_at(level), self.binding
+        gradients, binding = self.gradients and self._gradients_at(level), self.binding
         assignments: Sequence[Assignment] = (
             () if gradients is None else gradients.assigned(leaves, level, rows)
         )

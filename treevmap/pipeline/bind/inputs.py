@@ -45,6 +45,9 @@ class InputReader(Reader):
         """The argument of `func` at `key`. `is_named`: in_dims singled it out."""
         if type(value) is Tensor and type(dim) is int:
             return self.leaf(value, dim)
+        if type(value) is Tensor and dim is None:
+            self.shared.append(value)
+            return Constant(value)
         found = len(self.leaves) + len(self.batched)
         try:
             spec = self.tree(value, dim)
@@ -90,11 +93,6 @@ class InputReader(Reader):
             )
         return super().opaque(value, dim)
 
-    def node(self, value: object, container: Container, dim: Dims) -> TreeSpec:
-        if container.inferred and not self.portable:
-            refuse_dataset(value, dim)
-        return Reader.node(self, value, container, dim)
-
     def unmapped(self, value: object) -> TreeSpec:
         container = container_for(type(value))
         if container is not None and container.share is None and not container.inferred:
@@ -110,6 +108,8 @@ class InputReader(Reader):
         if container.batch_shape is None or dim is None:
             if container.inferred:
                 self.refuse_lone_module(value)
+                if not self.portable:
+                    refuse_dataset(value, dim)
             if type(dim) is dict and type(children) is dict:
                 for key in [key for key in children if type(dim.get(key)) is int]:
                     self._refuse_numbers(children[key], accessor(type(value), key))
