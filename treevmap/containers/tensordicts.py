@@ -186,7 +186,8 @@ def _unflatten(children: Any, meta: _Meta) -> Any:
 
 def _lock(td: Any) -> None:
     """`lock_()` would lock each nested tensordict again, though that was rebuilt locked."""
-    for entry in td._tensordict.values() if type(td) is TensorDict else [None]:
+    entries: Any = td._tensordict.values() if type(td) is TensorDict else [None]
+    for entry in entries:
         if type(entry) is TensorDict and entry._is_locked:  # it must refuse to be unlocked alone
             entry._lock_parents_weakrefs.append(weakref.ref(td))
         elif type(entry) is not torch.Tensor:
