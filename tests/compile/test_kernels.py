@@ -87,6 +87,7 @@ PARTS_OF_SOLVERS = {
     "write": written,
     "argmax": lambda x, i: x.argmax(1),
     "sort": lambda x, i: x[0].sort(descending=True),
+    "long sort": lambda x, i: (x.repeat(3, 7) * i).flatten().sort(stable=True),
     "softmax": lambda x, i: x.softmax(0).cumsum(1),
     "solve": lambda x, i: torch.linalg.solve(x + 3 * torch.eye(len(x)), x[0]),
     "inv": lambda x, i: torch.linalg.inv(definite(x)),

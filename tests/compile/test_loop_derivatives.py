@@ -173,3 +173,84 @@ def test_a_tangent_passes_no_grad_but_not_detach(has_grad):
             torch.ones(2)
         )
     assert slopes.tolist() == [8, 8]
+
+
+def root_of_a_clock(flow, k):
+    return flow.scan(
+        lambda c, _: ((c[0] + k * c[1].sqrt(), c[1] + 0.1), None), (k, torch.zeros(())), length=4
+    )[0][0]
+
+
+def drag_from_rest(flow, k):
+    return flow.scan(
+        lambda v, _: (v + k - v * (v * v).sum().sqrt(), None), torch.zeros(2), length=4
+    )[0]
+
+
+def unused_last_carry(flow, k):
+    return flow.scan(lambda c, x: ((c * x).sqrt(), c * k), k[0], torch.tensor([1.0, 2, 0]))[1]
+
+
+def root_of_a_constant(flow, k):
+    a, b = flow.cond(k[0] > 1, lambda: (k * 2, torch.zeros(())), lambda: (k * 3, torch.ones(())))
+    return a + b.sqrt()
+
+
+def carry_and_ys_with_one_cotangent(flow, k):
+    last, ys = flow.scan(lambda c, _: ((c * k[0]).sin(), c.sum()), k, length=2)
+    return last + ys
+
+
+def reads_data(flow, k):
+    return flow.scan(lambda c, _: (c * c.data, None), k, length=2)[0]
+
+
+@both_compilers
+@pytest.mark.parametrize("name", ["jacrev", "jacfwd"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        root_of_a_clock,
+        drag_from_rest,
+        unused_last_carry,
+        root_of_a_constant,
+        carry_and_ys_with_one_cotangent,
+        reads_data,
+    ],
+)
+def test_a_carry_without_a_derivative_makes_no_nan(program, name, compiler):
+    x = torch.rand(5, 2) + 0.5
+    got = vmap(getattr(treevmap, name)(partial(program, OURS)), compile=compiler)(x)
+    assert_close(got, loop(by_autograd(partial(program, PYTHON)), x).detach())
+
+
+def test_a_gradient_of_zero_is_not_none():
+    w = torch.ones((), requires_grad=True)
+    rate = w.exp()
+    y = vmap(
+        lambda xs: scan(lambda c, x: ((c - rate * x).relu(), None), xs[0], xs)[0], compile=True
+    )
+    assert torch.autograd.grad(y(torch.ones(3, 4)).sum(), w)[0] == 0
+
+
+def test_a_batched_backward():
+    def f(flow, xs):
+        return flow.scan(lambda c, x: ((c * x).sin(), None), xs[0], xs)[0]
+
+    jacobian, x = torch.autograd.functional.jacobian, torch.rand(3, 4)
+    got = jacobian(vmap(partial(f, OURS), compile=True), x, vectorize=True)
+    assert_close(got, jacobian(partial(loop, partial(f, PYTHON)), x))
+
+
+def test_a_functions_own_jvp_is_not_skipped():
+    class StraightThrough(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.round())
+        setup_context = staticmethod(lambda *_: None)
+        jvp = staticmethod(lambda ctx, tangent: tangent * 1)
+
+    slope = treevmap.jacfwd(
+        lambda x: scan(lambda c, _: (StraightThrough.apply(c), None), x, length=2)[0]
+    )
+    with torch.no_grad(), pytest.warns(LoopFallbackWarning, match="StraightThrough"):
+        assert vmap(slope, compile=True)(torch.rand(2)).tolist() == [1, 1]

@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import itertools
 import random
+import types
 import weakref
 from collections import OrderedDict
 from functools import partial
@@ -258,6 +259,18 @@ def reads_what_a_loop_wrote(flow, v):
     return flow.scan(lambda c, _: (c.add_(1), None), init, length=9)[0] + init
 
 
+def writes_to_one_of_two_equal_results(flow, v):
+    a, b = flow.scan(lambda c, _: ((c[0] + 1,) * 2, None), (v, v * 2), length=3)[0]
+    a += 1
+    return b
+
+
+def swaps_carries_that_it_writes_to(flow, v):
+    second = v * 2
+    flow.scan(lambda c, _: ((c[1], c[0].add_(1)), None), (v * 1, second), length=4)
+    return second
+
+
 def calls_numpy(flow, v):
     double = treevmap.kernel(lambda t: torch.tensor(t.numpy(force=True) * 2))
     return flow.scan(lambda c, _: (double(c), None), v, length=9)[0]
@@ -271,6 +284,8 @@ def calls_numpy(flow, v):
         keeps_a_tensor,
         writes_to_a_capture,
         reads_what_a_loop_wrote,
+        writes_to_one_of_two_equal_results,
+        swaps_carries_that_it_writes_to,
         calls_numpy,
     ],
 )
@@ -508,6 +523,21 @@ def caps_its_steps(flow, x):
     return flow.while_loop(lambda s: (s.sum() > 0) & (next(count) < 5), lambda s: s + 1, x)
 
 
+def counts_on(make, flow, x):
+    holder = make()
+    holder.count = 0
+
+    def step(c, x):
+        holder.count += 1
+        return c + x * holder.count, None
+
+    return flow.scan(step, x[0], x)[0]
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+
 def treats_the_first_step_apart(flow, x):
     seen = []
     return flow.scan(lambda c, x: (seen.append(0) or c + x * (len(seen) > 1), None), x[0], x)[0]
@@ -522,6 +552,9 @@ def treats_the_first_step_apart(flow, x):
         follows_a_schedule,
         caps_its_steps,
         treats_the_first_step_apart,
+        partial(counts_on, Slotted),
+        partial(counts_on, lambda: type("Settings", (), {})),
+        partial(counts_on, lambda: types.ModuleType("settings")),
     ],
 )
 def test_python_state_in_a_body_is_noticed(program):
@@ -672,3 +705,17 @@ def test_a_failing_compiler_is_tried_once():
     with pytest.warns(LoopFallbackWarning, match="not compiled") as caught:
         assert_close([mapped(X), mapped(X)], [X.cos().cos().cos().cos().cos()] * 2)
     assert len(caught) == backend.calls == 1
+
+
+def test_python_state_that_only_a_later_call_changes():
+    def step(c, x):
+        if settings["decays"]:
+            settings["gain"] /= 2
+        return c + x * gains["gain"], None
+
+    settings = gains = {"gain": 1.0, "decays": False}
+    mapped = vmap(lambda xs: scan(step, xs[0] * 0, xs)[0], compile=True)
+    assert mapped(torch.ones(1, 3)) == 3
+    settings.update(gain=2.0, decays=True)  # the first step is then the same as before
+    with pytest.warns(LoopFallbackWarning, match="Python state"):
+        assert mapped(torch.ones(1, 3)) == 1.75

@@ -612,3 +612,12 @@ def test_torchs_cond_in_two_maps_of_one_size():
         lambda a: loop(partial(f, lambda p, t, u, args: python_cond(p, t, u, *args), a), y), x
     )
     assert_close(got, want)
+
+
+def test_a_tensor_that_both_branches_return_twice_stays_one():
+    def f(x):
+        a, b = cond(x > 0, lambda: (x * 2,) * 2, lambda: (x * 3,) * 2)
+        a += 1
+        return b
+
+    assert vmap(f)(torch.tensor([1.0, -1])).tolist() == [3, -2]

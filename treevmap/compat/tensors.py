@@ -100,6 +100,10 @@ def clone_with_history(tensor: Tensor) -> Tensor:
         return tensor.clone()
 
 
+def has_storage(tensor: Tensor) -> bool:
+    return not is_wrapped(tensor) and torch._C._has_storage(tensor)
+
+
 def storage_key(tensor: Tensor) -> int | None:
     """Equal for tensors that share memory. None if there is no plain storage."""
     try:

@@ -19,8 +19,10 @@ from treevmap.compile.recorder import Recorder
 from treevmap.rules.function_rules import filled_with, from_scalars
 from treevmap.rules.mapped_indices import look_up
 from treevmap.runtime.frame import current_frame
+from treevmap.runtime.lines import is_framework_file
 from treevmap.watch.interception import Caller
 from treevmap.watch.storages import map_tensors, tensors_among
+from treevmap.watch.traits import Trait, traits_near
 
 aten = torch.ops.aten
 _PASS_A_CLONE = "Pass a clone of it to the inner grad or vmap."
@@ -67,6 +69,8 @@ class Calls(Caller):
 
     def on_function(self, cls: Any) -> None:
         """Such a rule gets the real tensors, and may reach their memory without an op."""
+        if self.closures and not cls.__module__.startswith("treevmap."):
+            self.recorder.refuse(f"a transform passes {cls.__name__} in a branch or a step")
         if not cls.vmap.__module__.startswith(("torch.", "treevmap.")):
             self.recorder.refuse(f"{cls.__name__} has a vmap rule of its own")
 
@@ -221,6 +225,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
         lambda calls, *args, **kwargs: filled_with(calls.has, *args, **kwargs),
     ),
     **dict.fromkeys((torch.detach, Tensor.detach), _detach),
+    Tensor.data.__get__: _detach,  # type: ignore[attr-defined]
     Tensor.__bool__: _truth,
     **{getattr(Tensor, name): _export for name in (*_SHARING, *_READS)},
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _refusing("it hooks a tensor")),
@@ -232,17 +237,25 @@ _KNOWN_EXTENSIONS = ("torch", "optree", "tensordict", "torchrl")
 
 
 @contextlib.contextmanager
-def refusing_extensions(recorder: Recorder) -> Iterator[None]:
-    """A C++ extension can read a tensor's memory without any call that a mode sees."""
+def watching_callees(recorder: Recorder) -> Iterator[None]:
+    """Refuses C++ extensions, which can read memory unseen. Notes code that may change state."""
 
     def on_event(frame: FrameType, event: str, callee: Any) -> None:
-        if event == "c_call" and (owner := type(callee.__self__).__name__) != "module":
+        if event == "call" and recorder.scope.outer and (code := frame.f_code) not in seen:
+            seen.add(code)
+            if not is_framework_file(code.co_filename):
+                owner_class = type(frame.f_locals.get("self"))
+                found = traits_near(code, frame.f_globals, owner_class)
+                recorder.may_change_state |= Trait.CHANGES_STATE in found
+        elif event == "c_call" and (owner := type(callee.__self__).__name__) != "module":
             is_pybind = owner == "PyCapsule" or owner.startswith("pybind11")
             package = (callee.__module__ or "torch").partition(".")[0]  # a property has none
             if is_pybind and package not in _KNOWN_EXTENSIONS:
                 recorder.refuse(f"it calls {callee.__name__}, which is written in C++")
 
+    seen: set[object] = set()
     if sys.getprofile() is not None:  # a profiler could not be put back
+        recorder.may_change_state = True
         yield
         return
     try:

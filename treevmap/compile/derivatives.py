@@ -5,22 +5,26 @@ formulas of single ops are torch's, and only control flow needs rules here.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from treevmap.compat.graph import apply_by_torch
+from treevmap.compat.operators import SPECIAL_ZEROS
 from treevmap.compat.transforms import current_level, forward_ad_is_on
-from treevmap.compile.ir import Block, Cond, Loop, Reverse, Type, pruned, result_types, type_of
+from treevmap.compile.ir import Block, Cond, Loop, Reverse, Type, Var, pruned, result_types, type_of
 from treevmap.compile.recorder import writable_copy
 from treevmap.compile.replay import recorded, replay
 from treevmap.runtime.frame import current_frame
 
 Flow = Cond | Loop | Reverse
 Positions = tuple[int, ...]
+_MOST_PHASES = 2  # each is another copy of a loop's body
+_COUNT = Var("%count")
 
 
 class _Call:
@@ -96,6 +100,30 @@ def _like(block: Block, *more: Type) -> list[Type]:
     return [*block.types_of(block.inputs), *more]
 
 
+def _growing(first: Positions, reach: Callable[[Positions], Iterable[int]]) -> list[Positions]:
+    """The carries that have a derivative at each of a loop's first steps, and then at all others.
+
+    The rest must not get zeros instead, as zero times an infinite slope is NaN.
+    """
+    phases = [first]
+    while (grown := tuple(sorted({*phases[-1], *reach(phases[-1])}))) != phases[-1]:
+        phases.append(grown)
+    return [*phases[:-1][:_MOST_PHASES], phases[-1]]
+
+
+def _in_phases(blocks: Sequence[Block], first: int = 0) -> Block:
+    """Its last input counts the steps, and picks one of `blocks`, which lack that input."""
+
+    def counted(block: Block) -> Block:
+        return replace(block, inputs=[*block.inputs, _COUNT], types=block.types | {_COUNT: kind})
+
+    kind = Type((), torch.int64, blocks[0].types[blocks[0].inputs[0]].device)
+    if len(blocks) == 1:
+        return counted(blocks[0])
+    choice = Cond(counted(blocks[0]), _in_phases(blocks[1:], first + 1))
+    return recorded(lambda *xs: apply(choice, [xs[-1] == first, *xs]), _like(choice.true))
+
+
 # ---------------------------------------------------------------- reverse mode
 
 
@@ -105,42 +133,49 @@ class Pullback(NamedTuple):
 
 
 @functools.lru_cache(256)
-def pullback_of(block: Block, seeded: Positions, wanted: Positions) -> Pullback:
-    """From the inputs and cotangents of the `seeded` results, to those of the `wanted` inputs."""
+def pullback_of(
+    block: Block, seeded: Positions, wanted: Positions, used: Positions | None = None
+) -> Pullback:
+    """From the inputs and cotangents of the `seeded` results, to those of the `wanted` inputs.
+
+    If `used` is given, the other cotangents are ignored.
+    """
     count = len(block.inputs)
     reached: list[int] = []
 
     def pull(*tensors: Tensor) -> list[Tensor]:
         results = replay(pruned(block), tensors[:count], apply)
-        pairs = zip([results[index] for index in seeded], tensors[count:], strict=True)
+        seeds = dict(zip(seeded, tensors[count:], strict=True))
+        pairs = [(results[index], seeds[index]) for index in (seeded if used is None else used)]
         live = [(result, seed) for result, seed in pairs if result.requires_grad]
         inputs = [tensors[index] for index in wanted]
         found: Sequence[Tensor | None] = [None] * len(inputs)
         if live and inputs:
-            outputs, seeds = zip(*live, strict=True)
+            outputs, cotangents = zip(*live, strict=True)
             # With a graph, torch picks formulas that have derivatives of their own.
-            found = torch.autograd.grad(outputs, inputs, seeds, None, True, allow_unused=True)
+            found = torch.autograd.grad(outputs, inputs, cotangents, None, True, allow_unused=True)
         reached.extend(i for i, slope in zip(wanted, found, strict=True) if slope is not None)
         slopes = zip(inputs, found, strict=True)
         return [torch.zeros_like(x) if slope is None else slope for x, slope in slopes]
 
     seeds = block.types_of(block.results[index] for index in seeded)
-    return Pullback(recorded(pull, _like(block, *seeds), wanted), tuple(reached))
+    derivative = recorded(pull, _like(block, *seeds), wanted)
+    return Pullback(pruned(derivative, keeps_checks=False), tuple(reached))  # forward has made them
 
 
 @functools.lru_cache(256)
 def _reverse_of(loop: Loop, seeded: Positions, wanted: Positions) -> Reverse:
-    """A carry that no result depends on gets no cotangent, as zero times infinity is NaN."""
     inexact = _inexact(loop.body.types_of(loop.body.inputs[: loop.carried]))
     others = tuple(index for index in wanted if index >= loop.carried)
-    while True:
-        reached = pullback_of(loop.body, seeded, inexact + others).reached
-        grown = tuple(sorted({*seeded, *[index for index in reached if index < loop.carried]}))
-        if grown == seeded:
-            break
-        seeded = grown
-    wanted = (*[i for i in seeded if i < loop.carried], *[i for i in others if i in reached])
-    return Reverse(loop, pullback_of(loop.body, seeded, wanted).block, seeded, wanted)
+
+    def reach(seeded: Positions) -> Positions:
+        return pullback_of(loop.body, seeded, inexact + others).reached
+
+    phases = _growing(seeded, lambda seeded: [i for i in reach(seeded) if i < loop.carried])
+    seeded = phases[-1]
+    wanted = (*[i for i in seeded if i < loop.carried], *[i for i in others if i in reach(seeded)])
+    steps = [pullback_of(loop.body, seeded, wanted, used).block for used in phases]
+    return Reverse(loop, _in_phases(steps), seeded, wanted, phases[0])
 
 
 def _pull_back(
@@ -164,22 +199,33 @@ def _pull_back(
 # ---------------------------------------------------------------- forward mode
 
 
+class _Pushforward(NamedTuple):
+    block: Block
+    moved: Positions  # the results that have a tangent. The other inexact ones get zeros
+
+
 @functools.lru_cache(256)
-def _pushforward_of(block: Block, moving: Positions) -> Block:
-    """From the inputs and tangents of the `moving` ones, to the results and their tangents."""
+def _pushforward_of(block: Block, given: Positions, used: Positions) -> _Pushforward:
+    """From the inputs and tangents of the `given` ones, to the results and their tangents."""
     count, inexact = len(block.inputs), _inexact(block.types_of(block.results))
+    moved: list[int] = []
 
     def push(*tensors: Tensor) -> list[Tensor]:
         def run(*duals: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            inputs = dict(enumerate(tensors[:count])) | dict(zip(moving, duals, strict=True))
+            inputs = dict(enumerate(tensors[:count])) | dict(zip(used, duals, strict=True))
             results = replay(pruned(block), [*inputs.values()], apply)
+            moved.extend(i for i in inexact if unpack_dual(results[i]).tangent is not None)
             return [results[index] for index in inexact], results
 
-        primals = tuple(tensors[index] for index in moving)
-        found: Any = torch.func.jvp(run, primals, tensors[count:], has_aux=True)
+        if not (used and inexact):
+            outputs, results = run(*[tensors[index] for index in used])
+            return [*results, *map(torch.zeros_like, outputs)]
+        tangents = tuple(tensors[count + given.index(index)] for index in used)
+        found: Any = torch.func.jvp(run, tuple(tensors[i] for i in used), tangents, has_aux=True)
         return [*found[2], *found[1]]
 
-    return recorded(push, _like(block, *block.types_of(block.inputs[i] for i in moving)))
+    types = _like(block, *block.types_of(block.inputs[index] for index in given))
+    return _Pushforward(recorded(push, types), tuple(moved))
 
 
 def _push_forward(op: Flow, operands: Sequence[Tensor], given: dict[int, Tensor]) -> Any:
@@ -187,40 +233,71 @@ def _push_forward(op: Flow, operands: Sequence[Tensor], given: dict[int, Tensor]
     inexact = _inexact(types)
     if isinstance(op, Reverse):
         _refuse_second_derivative()
-        found = [types[index].filled(0) for index in inexact]
+        found: dict[int, Tensor] = {}
     elif isinstance(op, Cond):
         moving = tuple(index - 1 for index in given)
-        both = Cond(_pushforward_of(op.true, moving), _pushforward_of(op.false, moving))
-        found = apply(both, [*operands, *given.values()])[len(types) :] if inexact else []
+        true, false = (_pushforward_of(side, moving, moving) for side in (op.true, op.false))
+        results = apply(Cond(true.block, false.block), [*operands, *given.values()])
+        pairs = zip(inexact, results[len(types) :], strict=True)
+        found = {i: tangent for i, tangent in pairs if i in true.moved or i in false.moved}
     else:
-        found = _push_through_loop(op, operands, given) if inexact else []
-    tangents = dict(zip(inexact, found, strict=True))
-    return tuple(tangents.get(index) for index in range(len(types)))
+        found = _push_through_loop(op, operands, given)
+    for index in {*inexact} - found.keys():  # torch takes no None here
+        found[index] = SPECIAL_ZEROS(
+            types[index].shape, dtype=types[index].dtype, device=types[index].device
+        )
+    return tuple(found.get(index) for index in range(len(types)))
 
 
-def _push_through_loop(loop: Loop, operands: Sequence[Tensor], given: dict[int, Tensor]) -> Any:
-    """The tangents join the carry, the `xs` and the captured tensors."""
-    carried = _inexact([*map(type_of, operands[: loop.carried])])
-    given = {index: torch.zeros_like(operands[index]) for index in carried} | given
-    moving, count = tuple(sorted(given)), len(operands)
-    block = _pushforward_of(loop.body, moving)
-    origins = [*range(count), *moving]  # the operand that each input belongs to
-    groups = loop.split(range(count))
-    order = [[i for i, origin in enumerate(origins) if origin in group] for group in groups]
-    primals, tangents = (
-        range(len(loop.body.results)),
-        range(len(loop.body.results), len(block.results)),
+def _push_through_loop(
+    loop: Loop, operands: Sequence[Tensor], given: dict[int, Tensor]
+) -> dict[int, Tensor]:
+    op, inputs, moving, moved = _tangent_loop(loop, tuple(given))
+    tangents = [given[i] if i in given else torch.zeros_like(operands[i]) for i in moving]
+    tensors = [*operands, *tangents, torch.zeros((), dtype=torch.int64, device=operands[0].device)]
+    results = apply(op, [tensors[index] for index in inputs])
+    return dict(
+        zip(moved, [*results[loop.carried : op.carried - 1], *results[op.carried :]], strict=True)
     )
-    results = [*primals[: loop.carried], *tangents[: len(carried)], *tangents[len(carried) :]]
-    inputs = [index for group in order for index in group]
-    body = replace(
-        block,
-        inputs=[block.inputs[index] for index in inputs],
-        results=[block.results[index] for index in results],
+
+
+@functools.lru_cache(256)
+def _tangent_loop(loop: Loop, given: Positions) -> tuple[Loop, Positions, Positions, Positions]:
+    """The tangents join the carry, the `xs` and the captured tensors. The last carry counts steps.
+
+    Also gives the order of its operands, the inputs that get a tangent, and such results.
+    """
+
+    def moved_by(moving: Positions) -> Positions:
+        return _pushforward_of(loop.body, moving, moving).moved
+
+    phases = _growing(given, lambda moving: [i for i in moved_by(moving) if i < loop.carried])
+    moving, count = phases[-1], len(loop.body.inputs)
+    block = _in_phases([_pushforward_of(loop.body, moving, used).block for used in phases])
+    origins = [*range(count), *moving]  # the operand that each input belongs with
+    groups = [
+        [i for i, of in enumerate(origins) if of in part] for part in loop.split(range(count))
+    ]
+    groups[0].append(len(origins))
+    order = tuple(index for group in groups for index in group)
+    carried = [index for index in moving if index < loop.carried]
+    moved = (*carried, *[index for index in moved_by(moving) if index >= loop.carried])
+    inexact, size = _inexact(loop.body.types_of(loop.body.results)), len(loop.body.results)
+
+    def step(*tensors: Tensor) -> list[Tensor]:
+        inputs = [tensors[order.index(index)] for index in range(len(order))]
+        results = replay(block, inputs, apply)
+        tangents = [results[size + inexact.index(index)] for index in moved]
+        carry = [*results[: loop.carried], *tangents[: len(carried)], inputs[-1] + 1]
+        return [*carry, *tangents[len(carried) :]]
+
+    body = recorded(step, [_like(block)[index] for index in order])
+    return (
+        replace(loop, body=body, carried=len(groups[0]), scanned=len(groups[1])),
+        order,
+        moving,
+        moved,
     )
-    tensors = [*operands, *[given[index] for index in moving]]
-    op = replace(loop, body=body, carried=len(order[0]), scanned=len(order[1]))
-    return apply(op, [tensors[index] for index in inputs])[loop.carried :]
 
 
 # ---------------------------------------------------------------- an inner map
@@ -269,7 +346,7 @@ def _for_batch(
     if isinstance(op, Loop):
         found = apply(batched, inputs)[shift:]
         return [*found[: loop.carried], *[y.movedim(1, 0) for y in found[loop.carried :]]]
-    pairs_of_seeds = zip(op.seeded, operands[count:], strict=True)
+    pairs_of_seeds = [p for p in zip(op.seeded, operands[count:], strict=True) if p[0] in op.given]
     seeds = {i + shift: t if i < loop.carried else t.movedim(0, 1) for i, t in pairs_of_seeds}
     slopes = _pull_back(batched, inputs, seeds, tuple(index + shift for index in op.wanted))
     found = [slopes.get(i + shift, torch.zeros_like(inputs[i + shift])) for i in op.wanted]

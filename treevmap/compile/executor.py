@@ -17,7 +17,7 @@ from treevmap.compat.tracing import is_jit_tracing
 from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.compat.wording import is_out_of_memory
 from treevmap.compile.batched import Batched, Compiler
-from treevmap.compile.calls import Calls, refusing_extensions
+from treevmap.compile.calls import Calls, watching_callees
 from treevmap.compile.ir import Block, pruned
 from treevmap.compile.recorder import Recorder, is_plain_tensor, layout_of
 from treevmap.compile.replay import NotRecordable, Unexpected
@@ -44,6 +44,7 @@ class CompileHistory:
     def __init__(self) -> None:
         self.warned: set[str] = set()  # the user's lines
         self.checked: dict[Block, Block] = {}  # the records whose run changed no Python state
+        self.may_change_state = False  # if so, each call checks its branches and steps
         self.has_factors = False  # if so, it runs eagerly: compiled gradients would be dense
 
 
@@ -105,16 +106,17 @@ class Compiled:
     def _recorded(self, program: Program, chunk: Chunk) -> "_Record":
         """Only a record that is new to this function needs the slow checks of Python's state."""
         checked = self.history.checked
-        record = _Record(program, chunk, self.is_auto, checks_state=not checked)
+        record = _Record(program, chunk, self.is_auto, not checked, self.history.may_change_state)
         if checked and record.recorder.refusal is None and record.block not in checked:
-            record = _Record(program, chunk, self.is_auto, checks_state=True)
+            record = _Record(program, chunk, self.is_auto, is_new=True)
+        self.history.may_change_state |= record.recorder.may_change_state
         if record.recorder.refusal is None:
             if len(checked) > _MOST_CHECKED:
                 checked.clear()
             record.block = checked.setdefault(record.block, record.block)  # quicker to look up
         elif writes := record.recorder.shared_writes:
             # Writes that do not recur were a lazy set-up, whose flag in Python is set by now.
-            again = _Record(program, chunk, self.is_auto, checks_state=True).recorder.shared_writes
+            again = _Record(program, chunk, self.is_auto, is_new=True).recorder.shared_writes
             again.undo()
             writes.undo(again.storages().__contains__)
         return record
@@ -125,7 +127,14 @@ class _Record:
 
     block: Block
 
-    def __init__(self, program: Program, chunk: Chunk, is_auto: bool, checks_state: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        chunk: Chunk,
+        is_auto: bool,
+        is_new: bool,
+        checks_state: bool = False,
+    ) -> None:
         self.program, self.recorder = program, Recorder()
         # Draws without `seed=` come from streams too, whose keys torch's generator gives.
         self.needs_keys = program.randomness == "different" and not program.function.has_seed()
@@ -133,8 +142,8 @@ class _Record:
             self.recorder.refuse("it maps a tensor subclass or a sparse tensor")
             return
         try:
-            with self._checking_state(is_auto) if checks_state else contextlib.nullcontext():
-                self._record(chunk, checks_state)
+            with self._checking_state(is_auto) if is_new else contextlib.nullcontext():
+                self._record(chunk, is_new or checks_state)
         except Exception as error:
             self._note_failure(error)
         self.recorder.scope.close()
@@ -159,7 +168,7 @@ class _Record:
         recorder, captured = self.recorder, self.program.function.captured()
         snapshot, generators = Snapshot(captured), foreign_states(captured)
         before = generators()
-        with refusing_extensions(recorder):
+        with watching_callees(recorder):
             yield
         if any(map(recorder.has, tensors_in(snapshot.new_values()))):
             recorder.refuse("Python keeps a tensor that differs between examples", "Return it.")

@@ -186,14 +186,15 @@ class Reverse:
     """The reverse-mode derivative of `loop`. It runs the loop, keeps each carry, and goes back.
 
     Its arguments are those of the loop, and cotangents for the loop's `seeded` results. It gives
-    those of the loop's `wanted` arguments. `step` does the same for one step. A carry is either
-    both seeded and wanted, or neither.
+    those of the loop's `wanted` arguments. `step` does the same for one step, and also gets the
+    number of steps that it has gone back. A carry is either both seeded and wanted, or neither.
     """
 
     loop: Loop
     step: Block
     seeded: tuple[int, ...]
     wanted: tuple[int, ...]
+    given: tuple[int, ...]  # the seeded results whose cotangents are not just zeros
 
 
 FLOW = (Cond, Loop, Reverse)
@@ -264,11 +265,13 @@ def can_fail(instruction: Instruction, block: Block) -> bool:
 
 
 @functools.lru_cache(256)
-def pruned(block: Block) -> Block:
+def pruned(block: Block, keeps_checks: bool = True) -> Block:
     """Without the instructions that nothing needs."""
     needed, kept = {*block.results}, []
     for instruction in reversed(block.instructions):
-        if not needed.isdisjoint(instruction.outputs) or can_fail(instruction, block):
+        if not needed.isdisjoint(instruction.outputs) or (
+            keeps_checks and can_fail(instruction, block)
+        ):
             needed.update(instruction.inputs())
             kept.append(instruction)
     return Block(block.inputs, kept[::-1], block.results, block.types, block.default_dtype)

@@ -175,6 +175,7 @@ class Recorder(DispatchMode):
         self.reads, self.is_paused = 0, False
         self.is_watched = bool(count_of_dispatch_modes())  # as by a checkpoint
         self.draws: RngSnapshot | None = None  # of the draws that made it refuse
+        self.may_change_state = False  # whether a body has code for that, even if it did not run
         self.has_factors = False  # whether it is refused only since eager code is faster
 
     def refuse(self, reason: str, remedy: str = "") -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import no_autocast
 from treevmap.compat.operators import Op
+from treevmap.compat.tensors import has_storage
 from treevmap.compile.batched import Batched, Compiler, by_compiler, by_torch, is_for_compiler
 from treevmap.compile.derivatives import pullback_of
 from treevmap.compile.ir import (
@@ -226,11 +227,16 @@ class Runner:
             seed.unbind()[:: 1 if loop.reverse else -1] for seed in operands[size + carried :]
         ]
         totals = [torch.zeros_like(operands[i].rows(count)) for i in op.wanted[carried + scanned :]]
-        of_xs = []
+        of_xs, done = [], torch.zeros(count, dtype=torch.int64, device=operands[-1].tensor.device)
         for step, (rows, inputs) in enumerate(reversed(tape)):
             seeds = [Batched(seed if rows is None else seed[rows], True) for seed in carry]
             running = count if rows is None else len(rows)
-            found = self.run(op.step, [*inputs, *seeds, *[c[step] for c in columns]], running)
+            seeds += [
+                *[c[step] for c in columns],
+                Batched(done if rows is None else done[rows], True),
+            ]
+            found = self.run(op.step, [*inputs, *seeds], running)
+            done = done + 1 if rows is None else done.index_put((rows,), done[rows] + 1)
             of_xs.append(found[carried : carried + scanned])
             new = [x.rows(running) for x in found]
             pairs = zip(carry, new, strict=False)
@@ -289,7 +295,8 @@ class _Call:
     ) -> dict[int, Tensor]:
         inputs = [*map(Batched, tensors, self.are_batched)]
         is_second = torch.is_grad_enabled() or any(type(s.op) is Reverse for s in self.block.walk())
-        pull = self._by_autograd if self.launch is None or is_second else self._by_pullback
+        is_native = self.launch is not None and all(map(has_storage, given.values()))
+        pull = self._by_pullback if is_native and not is_second else self._by_autograd
         with no_autocast():
             return pull(inputs, given, wanted)
 
@@ -306,12 +313,13 @@ class _Call:
             slopes = self.runner.run(block, [x.narrow(start, count) for x in operands], count)
             pairs = zip(wanted, [slope.rows(count) for slope in slopes], strict=True)
             columns.append([t if inputs[i].has_rows else t.sum(0, keepdim=True) for i, t in pairs])
-        found, may_skip = {}, any(type(step.op) in FLOW for step in self.block.instructions)
+        found = {}
         for index, parts in zip(wanted, zip(*columns, strict=True), strict=True):
             slope = parts[0] if len(parts) == 1 else torch.cat(parts)
             slope = slope if inputs[index].has_rows else slope.sum(0)
             # If only untaken branches read it, a loop never runs the backward of what made it.
-            is_unused = may_skip and not inputs[index].tensor.is_leaf and not slope.any()
+            may_skip = not (inputs[index].tensor.is_leaf or _always_reads(self.block, index))
+            is_unused = may_skip and not slope.any()
             if index in reached and not is_unused:
                 found[index] = slope
         return found
@@ -343,6 +351,22 @@ def _varying(block: Block, are_trainable: tuple[bool, ...]) -> set[Var]:
         if step.op not in (DETACH, NO_GRAD) and not found.isdisjoint(step.inputs()):
             found.update(var for var in step.outputs if block.types[var].is_inexact())
     return found
+
+
+@functools.lru_cache(256)
+def _always_reads(block: Block, index: int) -> bool:
+    """Whether the input at `index` is used outside of all branches and while loops."""
+
+    def reads(step: Instruction, place: int) -> bool:
+        if type(op := step.op) is Loop and place >= op.carried:
+            return op.steps is not None and _always_reads(op.body, place)
+        return type(op) is not Cond
+
+    var = block.inputs[index]
+    uses = [
+        (step, i) for step in block.instructions for i, v in enumerate(step.inputs()) if v == var
+    ]
+    return var in block.results or any(reads(*use) for use in uses)
 
 
 class _Differentiable(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import inspect
 import itertools
 import operator
 import types
@@ -46,6 +47,24 @@ class _Variables:
         del self.globals[name]
 
 
+class _Attributes:
+    """Some attributes of a class, a module or an object with slots, as a mapping."""
+
+    def __init__(self, owner: object, names: Iterable[str]) -> None:
+        self.owner, self.names = owner, [*names]
+
+    def items(self) -> Iterator[tuple[str, object]]:
+        return ((name, inspect.getattr_static(self.owner, name, _MISSING)) for name in self.names)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        setattr(self.owner, name, value)
+
+
+class _Slots(_Attributes):
+    def items(self) -> Iterator[tuple[str, object]]:
+        return ((name, getattr(self.owner, name, _MISSING)) for name in self.names)
+
+
 def _position(value: Any) -> object:
     """Of an iterator or an array, whose state is kept in C."""
     if isinstance(value, types.GeneratorType):
@@ -58,6 +77,12 @@ def _position(value: Any) -> object:
             (operator.length_hint(value), repr(value)) if has_position or is_wrapper else object()
         )
     return value.tobytes() if value.nbytes <= _MOST_BYTES else None
+
+
+def _is_users_module(value: object) -> bool:
+    return type(value) is types.ModuleType and not is_framework_file(
+        vars(value).get("__file__") or ""
+    )
 
 
 def _is_own(cls: type) -> bool:
@@ -86,10 +111,15 @@ class Snapshot:
         """Gives what `value` holds."""
         cls = type(value)
         if cls is types.FunctionType:
-            self.tables.append((table := _Variables(value), dict(table.items()), False))
+            variables = self._watch(_Variables(value))
+            modules = [held for held in variables.values() if _is_users_module(held)]
+            names = value.__code__.co_names
+            found = [self._watch(_Attributes(m, vars(m).keys() & names)) for m in modules]
+            return [*held_by(value), *[held for table in found for held in table.values()]]
         elif isinstance(value, type):
             is_users = value.__module__.partition(".")[0] not in ("builtins", "torch", "treevmap")
-            return [*vars(value).values(), *value.__bases__] if is_users else ()
+            own = self._watch(_Attributes(value, vars(value))) if is_users else None
+            return () if own is None else [*own.values(), *value.__bases__]
         elif isinstance(value, dict):
             self.tables.append((value, dict(value), False))
         elif isinstance(value, _SEQUENCES):
@@ -105,7 +135,17 @@ class Snapshot:
             # A distribution keeps what it computes on demand, and can compute that again.
             caches = cls.__module__.startswith("torch.distributions")
             self.tables.append((vars(value), dict(vars(value)), caches))
-        return [cls, *held_by(value)]
+        slots = {}
+        if hasattr(cls, "__slots__") and not isinstance(value, tuple):
+            members = [item for base in cls.__mro__ for item in vars(base).items()]
+            slots = self._watch(
+                _Slots(value, [name for name, v in members if inspect.ismemberdescriptor(v)])
+            )
+        return [cls, *held_by(value), *slots.values()]
+
+    def _watch(self, table: Any) -> dict[Any, object]:
+        self.tables.append((table, before := dict(table.items()), False))
+        return before
 
     def new_values(self) -> list[object]:
         """What has been put somewhere since."""

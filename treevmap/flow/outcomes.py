@@ -60,12 +60,16 @@ def joined(
         range(len(path.leaves)) if path.spec == spec else spec.positions_in(path.spec, root)
         for path in paths
     ]
+    made: dict[tuple[int, ...], Tensor] = {}  # a tensor that all paths give twice stays one
     with without_function_modes():
         for index, first in enumerate(paths[0].leaves):
             sources = [(path, place[index]) for path, place in zip(paths, places, strict=True)]
             whole = [path.leaves[i] for path, i in sources if not path.with_rows[i]]
             if len(whole) == len(sources) and all(leaf is first for leaf in whole):
                 leaves.append(first)
+                continue
+            if (key := tuple(id(path.leaves[i]) for path, i in sources)) in made:
+                leaves.append(made[key])
                 continue
             are_numbers = [path.are_numbers[i] for path, i in sources]
             if len(whole) == 2 and in_first is not None and _can_select(in_first, *whole):
@@ -79,7 +83,7 @@ def joined(
             if on_copy is not None:
                 for original in whole:
                     on_copy(original, leaf)
-            leaves.append(as_number(leaf) if all(are_numbers) else leaf)
+            leaves.append(made.setdefault(key, as_number(leaf) if all(are_numbers) else leaf))
     return spec.unflatten(leaves)
 
 

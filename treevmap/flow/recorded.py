@@ -184,9 +184,9 @@ class FlowRecorder:
         """Where a body hands back what it was given, a loop has one tensor, and a record two."""
         memories = self.recorder.memories
         for result, inner in zip(results, body.results(), strict=True):
-            outer = given.get(storage_key(inner))
+            outer = given.setdefault(storage_key(inner), result)  # it may return one tensor twice
             if (
-                outer is not None
+                outer is not result
                 and type(inner) is not NumberTensor
                 and result.shape == inner.shape
             ):
@@ -273,12 +273,21 @@ class FlowRecorder:
             if not recorder.memories[storage_key(parameter)].writes:
                 continue
             is_aliased = keys.count(keys[index]) > 1 or keys.count(storage_key(parameter)) > 1
-            if index >= op.carried or is_aliased:
+            if index >= op.carried or is_aliased or not self._keeps_apart(op, body):
                 recorder.refuse("a step writes in place to its x, or to a tensor that it has twice")
             with no_function_modes():
                 recorder.make_stale(layers(operands[index])[-1])
             recorder.memories[storage_key(outputs[min(index, op.carried - 1)])].twins = ()
         return outputs
+
+    def _keeps_apart(self, op: Loop, body: _Body) -> bool:
+        """Whether each new carry is its own old one, or a tensor that nothing else has."""
+        keys = [*map(storage_key, body.results())]
+        given = [*map(storage_key, [*body.parameters, *body.captured])]
+        return all(
+            keys.count(key) == 1 and (key == given[index] or key not in given)
+            for index, key in enumerate(keys[: op.carried])
+        )
 
     def scan(
         self, step: Callable[[Any, Any], Any], init: Any, xs: Unstacked, reverse: bool

@@ -24,6 +24,24 @@ _CASTS = {
     *[name for name in vars(torch) if name.endswith("Tensor")],
     *("byte", "char", "type", "load", "from_numpy", "getattr", "autocast", "set_default_dtype"),
 } - {"Tensor", "bool", "long", "int64"}
+_CHANGES = frozenset(
+    [
+        "add",
+        "append",
+        "appendleft",
+        "clear",
+        "extend",
+        "insert",
+        "next",
+        "pop",
+        "popleft",
+        "remove",
+        "send",
+        "setattr",
+        "update",
+    ]
+)
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _MOST_PARTS = 32  # a container with more items and keys is taken for data
 _SUPPRESS = contextlib.suppress.__exit__.__code__
 
@@ -33,6 +51,7 @@ class Trait(enum.IntFlag):
     READS_GRAPH = enum.auto()  # it may use one of `GRAPH_NAMES`
     READS_GRAD = enum.auto()
     CASTS = enum.auto()  # it may make a tensor of another dtype than the default ones
+    CHANGES_STATE = enum.auto()  # it may change a Python object
     ON_DEMAND = enum.auto()  # it has needed a rule that is off for others
 
 
@@ -134,9 +153,17 @@ def traits_in(code: CodeType, filename: str) -> Trait:
     texts = [c for c in code.co_consts if type(c) is str] if "getattr" in code.co_names else []
     if not GRAPH_NAMES.isdisjoint([*code.co_names, *texts]):
         found |= Trait.READS_GRAPH
+    stores = {*code.co_code[::2]} & {*map(dis.opmap.get, _STORES)}
+    if stores or not _CHANGES.isdisjoint(code.co_names) or _assigns_nonlocal(code):
+        found |= Trait.CHANGES_STATE
     if not _CASTS.isdisjoint(code.co_names):
         found |= Trait.CASTS
     return found | Trait.READS_GRAD if "grad" in code.co_names else found
+
+
+def _assigns_nonlocal(code: CodeType) -> bool:
+    steps = dis.get_instructions(code) if dis.opmap["STORE_DEREF"] in code.co_code[::2] else ()
+    return any(step.opname == "STORE_DEREF" and step.argval in code.co_freevars for step in steps)
 
 
 def _catches(steps: list[dis.Instruction]) -> bool:

@@ -182,31 +182,9 @@ decomposes("bucketize.Tensor")(lambda values, bounds, **options: _search(bounds,
 # ---------------------------------------------------------------- sorting
 
 
-@decomposes("sort", "sort.stable")
-def _sort(x: Tensor, dim: int = -1, descending: bool = False, **options: Any) -> Any:
-    """Batcher's bitonic network, whose comparisons all point one way. Places settle ties."""
-    if not x.dim():
-        return x, torch.zeros((), dtype=torch.int64, device="cpu")
-    values, size = x.movedim(dim, -1), x.shape[dim]
-    own = _counting(size)
-    places = own.expand(values.shape)
-    for stage in range(1, (size - 1).bit_length() + 1):
-        for mask in ((1 << stage) - 1, *[1 << shift for shift in range(stage - 2, -1, -1)]):
-            partner = (own ^ mask).where(own ^ mask < size, own)
-            other, other_places = values[..., partner], places[..., partner]
-            a, b = (values, other) if descending else (other, values)
-            is_less, is_more = (
-                (a < b) | (b.isnan() & ~a.isnan()),
-                (b < a) | (a.isnan() & ~b.isnan()),
-            )
-            takes = (is_less | (~is_more & (other_places < places))) ^ (partner < own)
-            values, places = other.where(takes, values), other_places.where(takes, places)
-    return values.movedim(-1, dim), places.movedim(-1, dim)
-
-
 @decomposes("topk")
 def _top(x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
-    return [part.narrow(dim, 0, k) if x.dim() else part for part in _sort(x, dim, largest)]
+    return [part.narrow(dim, 0, k) if x.dim() else part for part in x.sort(dim, largest)]
 
 
 # ---------------------------------------------------------------- small linear algebra

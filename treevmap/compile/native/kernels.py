@@ -47,18 +47,15 @@ def _for_any_length(block: Block) -> tuple[Block, int]:
     if loop is None or loop.steps is None:
         return block, 0
     xs, size = range(loop.carried, loop.carried + loop.scanned), len(loop.body.inputs)
-    long = [instruction.args[index] for index in xs]
     general: Loop | Reverse = replace(loop, steps=ANY_LENGTH)
+    places, made = [*xs], instruction.outputs[loop.carried :]
     if type(op) is Reverse:
-        long += [
-            v for v, i in zip(instruction.args[size:], op.seeded, strict=True) if i >= loop.carried
-        ]
-        long += [v for v, i in zip(instruction.outputs, op.wanted, strict=True) if i in xs]
+        places += [place for place, index in enumerate(op.seeded, size) if index >= loop.carried]
+        made = [var for var, i in zip(instruction.outputs, op.wanted, strict=True) if i in xs]
         general = replace(op, loop=replace(loop, steps=ANY_LENGTH))
-    else:
-        long += instruction.outputs[loop.carried :]
+    long = [*[instruction.args[place] for place in places], *made]
     # A tensor that is captured or carried as well keeps its length.
-    fixed = {var for index, var in enumerate(instruction.args[:size]) if index not in xs}
+    fixed = {var for index, var in enumerate(instruction.args) if index not in places}
     types = {var: block.types[var] for var in (*block.inputs, *block.results)}
     types |= {
         v: types[v]._replace(shape=(ANY_LENGTH, *types[v].shape[1:])) for v in {*long} - fixed

@@ -228,6 +228,7 @@ class Lowering:
         )
         zeros = [self.arena.filled(x.shape, code.constant(0, x.dtype)) for x in results[end:]]
         totals = [*map(self.arena.copy, zeros)]
+        done = self.arena.copy(self.arena.filled((), code.constant(0, torch.int64)))
         with code.counting(count := tape.length.get()) as step:
             self._leave_if_stopped()
             carry = self._read(tape.entry(self._position(step, count, True)))
@@ -235,7 +236,10 @@ class Lowering:
             going = self.active & carry[0].at(()) if loop.steps is None else None
             inputs = [*carry, *self._slices(xs, position), *captured, *self._read(seeds)]
             with self._only_for(going or self.active, [*carry, *seeds]):
-                found = self.block(op.step, [*inputs, *self._slices(of_ys, position)])
+                found = self.block(
+                    op.step, [*inputs, *self._slices(of_ys, position), self.written(done)]
+                )
+            done.put((), done.at(()) + (1 if going is None else going.to(torch.int64)))
             for of_xs, slope in zip(results[carried:end], found[carried:], strict=False):
                 of_xs.select(position).copy_from(slope)
             for total, slope in zip(totals, found[end:], strict=True):

@@ -18,7 +18,7 @@ from treevmap.compat.operators import CAST, Op, aten_op
 from treevmap.compile.ir import Type, View, broadcast_shape
 from treevmap.compile.native import scalars
 from treevmap.compile.native.arrays import Array, Indices, Shared, dense
-from treevmap.compile.native.code import UNROLLED, Code, NoLowering, Variable, Vector
+from treevmap.compile.native.code import UNROLLED, Code, Index, NoLowering, Variable, Vector
 
 if TYPE_CHECKING:
     from treevmap.compile.native.lowering import Lowering
@@ -326,6 +326,46 @@ def _product(lowering: "Lowering", types: list[Type], a: Array, b: Array) -> Arr
         for place, total in zip(places, totals, strict=True):
             target.put((*index, place), total)
     return lowering.written(result)
+
+
+@lowers("sort sort.stable")
+def _sort(
+    lowering: "Lowering",
+    types: list[Type],
+    x: Array,
+    dim: int = -1,
+    descending: bool = False,
+    **_: Any,
+) -> list[Array]:
+    """Batcher's bitonic network, whose comparisons all point one way. Places settle ties."""
+    code, shape = lowering.code, x.shape
+    x = x if shape else x.expand((1,))
+    results = [lowering.arena.copy(x), lowering.arena.empty(x.shape, torch.int64)]
+    order = [*[d for d in range(len(x.shape)) if d != dim % len(x.shape)], dim]
+    values, places = (result.permute(order) for result in results)
+    size, pairs = x.shape[dim], []
+    for stage in range(1, (size - 1).bit_length() + 1):
+        for mask in ((1 << stage) - 1, *[1 << shift for shift in range(stage - 2, -1, -1)]):
+            pairs += [(i, i ^ mask) for i in range(size) if i < i ^ mask < size]
+    table = Shared.of_constants(code, torch.int64, [*itertools.chain(*pairs)])
+
+    def entry(position: Index) -> Index:
+        if isinstance(position, int):
+            return pairs[position // 2][position % 2]
+        return code.value(f"load i64, ptr {table.address(0, position)}")
+
+    for index in code.grid(values.shape):
+        places.put(index, code.splat(index[-1], torch.int64))
+    for *outer, pair in code.grid((*values.shape[:-1], len(pairs))):
+        low, high = ((*outer, entry(code.plus(code.times(pair, 2), end))) for end in (0, 1))
+        a, b = (values.at(low), values.at(high))[:: -1 if descending else 1]
+        is_less, is_more = ((p < q) | (q.is_nan() & ~p.is_nan()) for p, q in ((a, b), (b, a)))
+        swaps = is_more | (~is_less & (places.at(low) > places.at(high)))
+        for array in (values, places):
+            first, second = array.at(low), array.at(high)
+            array.put(low, second.where(swaps, first))
+            array.put(high, first.where(swaps, second))
+    return [dense(lowering.written(result).storage, shape) for result in results]
 
 
 # ---------------------------------------------------------------- indexing
