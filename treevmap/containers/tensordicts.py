@@ -1,7 +1,6 @@
 """The tensordict plugin. Private tensordict names stay in this file."""
 
 import abc
-import operator
 import weakref
 from typing import Any
 
@@ -214,7 +213,7 @@ class _AnyTensorclass(abc.ABC):  # noqa: B024 - membership is by the hook
 
 
 _BATCH_HOOKS: dict[str, Any] = {
-    "batch_shape": operator.itemgetter(0),
+    "batch_shape": lambda meta: meta[0],
     "remove_dim": _remove_dim,
     "insert_dim": _insert_dim,
 }
@@ -229,7 +228,7 @@ _TENSORDICT = Container(
     _flatten,
     _unflatten,
     share=lambda value: value.clone(False),
-    stack_dim=operator.itemgetter(2),
+    stack_dim=lambda meta: meta[2],
     stack=_stack,
     update=_update,
     is_copied=True,

@@ -24,7 +24,7 @@ from treevmap.compat.tracing import (
 )
 from treevmap.compat.transforms import is_wrapped, physical, watch_top_level
 from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import DYNAMO, RULES, TRACED_RULES, Install
+from treevmap.runtime.installs import DYNAMO, FACTORS, RULES, TRACED_RULES, Install
 
 Test = Callable[[Any, Any], bool]  # of an op's args and kwargs
 Handler = Callable[[Op, Any, Any], Any]
@@ -36,9 +36,10 @@ def override(row: Install, op: Op, key: str, handler: Handler, when: Test | None
 
     If it returns NotImplemented, the kernel that was there runs. `when` lets a common op skip it.
     """
-    if (op, key) in row.handlers:  # under a dispatch mode, a second Python kernel would call itself
-        row.handlers[op, key].insert(0, (handler, when))
-        return
+    for other in (row, TRACED_RULES, FACTORS) if row in (TRACED_RULES, FACTORS) else (row,):
+        if (op, key) in other.handlers:  # under a dispatch mode, a second kernel would call itself
+            other.handlers[op, key].insert(0, (handler, when))
+            return
     handlers = row.handlers[op, key] = [(handler, when)]
     is_switched, own = key in SPARE_KEYS, torch.DispatchKeySet(key_named(key))
     found = None if is_switched else torch.library.get_kernel(op, key_named(key))
