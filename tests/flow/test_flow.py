@@ -596,6 +596,7 @@ def test_a_clone_of_the_state_can_be_filled(mode):
         return flow.while_loop(lambda s: s[0] < n, step, (0, torch.zeros(6)))[1]
 
     a, n = torch.randn(4), torch.tensor([0, 3, 1, 5])
+    vmap(lambda i: torch.eye(6)[i])(n)  # this adds kernels for writes
     assert_close(
         vmap(partial(history, OURS), mode=mode)(a, n), loop(partial(history, PYTHON), a, n)
     )

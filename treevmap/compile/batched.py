@@ -23,6 +23,7 @@ from treevmap.runtime.lines import warn_user
 from treevmap.runtime.switches import switched_off
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+_ON_DEMAND = {torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.squeeze.dim}
 _numbers = itertools.count()
 _failed: set[tuple[Compiler, Block]] = set()  # to try again would take as long
 
@@ -71,7 +72,9 @@ def _check_rules(block: Block) -> None:
 
 def by_torch(block: Block, inputs: Sequence[Batched], count: int) -> list[Batched]:
     _check_rules(block)
-    with frame_with(has_default_dtypes=_has_default_dtypes(block)):
+    with frame_with(
+        has_default_dtypes=_has_default_dtypes(block), is_undemanding=_is_undemanding(block)
+    ):
         return _mapped(Level(count, "error"), lambda *tensors: replay(block, tensors), inputs)
 
 
@@ -79,6 +82,11 @@ def by_torch(block: Block, inputs: Sequence[Batched], count: int) -> list[Batche
 def _has_default_dtypes(block: Block) -> bool:
     variables = [*block.inputs, *[var for step in block.instructions for var in step.outputs]]
     return len({kind.dtype for kind in block.types_of(variables)} - {torch.bool, torch.int64}) < 2
+
+
+@functools.lru_cache(256)
+def _is_undemanding(block: Block) -> bool:
+    return _ON_DEMAND.isdisjoint(step.op for step in block.instructions if type(step.op) is Op)
 
 
 def is_for_compiler(instruction: Instruction, block: Block) -> bool:

@@ -130,7 +130,7 @@ class Snapshot:
             self.positions.append((value, _position(value)))
             return gc.get_referents(value)
         elif not _is_own(cls):
-            return [getattr(value, "function", None)]
+            return [vars(value).get("function")] if cls.__dictoffset__ else ()
         if cls.__dictoffset__ and cls is not types.FunctionType:
             # A distribution keeps what it computes on demand, and can compute that again.
             caches = cls.__module__.startswith("torch.distributions")

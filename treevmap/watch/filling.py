@@ -4,6 +4,7 @@ A branch needs that to change a clone of a shared tensor, and `seed=` for `empty
 """
 
 import contextlib
+import traceback
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -63,7 +64,10 @@ def write_or_widen(func: Any, args: Sequence[Any], kwargs: dict[str, Any], log: 
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:
-        if not (args and is_refusal_of_vmap(error) and _can_take_rows(args[0], log)):
+        if not (args and is_refusal_of_vmap(error)):
+            raise
+        traceback.clear_frames(error.__traceback__)  # a Python kernel's may hold a view of it
+        if not _can_take_rows(args[0], log):
             raise
     _widen_in_place(args[0], _sources(func, args, kwargs))
     return func(*args, **kwargs)
