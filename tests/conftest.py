@@ -38,3 +38,9 @@ def chunk_size(request):
 @pytest.fixture(params=["strict", "auto", "loop"])
 def mode(request):
     return request.param
+
+
+@pytest.fixture
+def small_factors(monkeypatch):
+    """Keeps factors even where a batch is too small to gain from them."""
+    monkeypatch.setattr("treevmap.rules.products._LEAST_SAVED", 0)

@@ -168,7 +168,10 @@ class Runner:
         if mode == "loop":
             return loop
         execute = self._auto() if mode == "auto" else self._strict(program)
-        return Factoring(execute) if self.keeps_factors else execute
+        if not self.keeps_factors:
+            return execute
+        size = self.options.chunk_size
+        return Factoring(execute, min(size, program.size) if type(size) is int else program.size)
 
     def _strict(self, program: Program) -> Executor:
         traits = self._traits(program)

@@ -16,7 +16,7 @@ from support import host_only
 import treevmap
 from treevmap import vmap
 
-pytestmark = host_only
+pytestmark = [host_only, pytest.mark.usefixtures("small_factors")]
 COUNT, WIDTH, WORDS = 6, 32, 48
 
 # ---------------------------------------------------------------- models

@@ -16,7 +16,7 @@ from treevmap import vmap
 from treevmap.core.events import listening
 from treevmap.rules.factored import terms
 
-pytestmark = host_only
+pytestmark = [host_only, pytest.mark.usefixtures("small_factors")]
 
 
 @contextlib.contextmanager

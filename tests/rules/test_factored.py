@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from treevmap import vmap
 from treevmap.rules.factored import catching, tensor
 
+pytestmark = pytest.mark.usefixtures("small_factors")
 COUNT = 5
 
 

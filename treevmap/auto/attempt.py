@@ -37,6 +37,7 @@ from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.runtime.installs import VALUE_READS
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import is_user_file, user_line
+from treevmap.runtime.switches import DTYPES, switch_on
 from treevmap.seeds.stream import drawing_from
 from treevmap.watch.journal import TensorJournal
 from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
@@ -57,6 +58,7 @@ class Attempt(Watcher):
         super().__init__(context.escapes)
         self.context = context
         self.hooks = saved_tensor_hooks(True)
+        self.usual = {torch.get_default_dtype(), torch.int64, torch.bool}
 
     @contextlib.contextmanager
     def watch(
@@ -150,9 +152,13 @@ class Attempt(Watcher):
             if saved_tensor_hooks(True) != self.hooks and not self._can_recompute():
                 context.cannot("it uses activation checkpointing or saved tensor hooks")
             for arg in (*args, *kwargs.values()) if kwargs else args:
-                cls = type(arg)
-                if level_of(arg) != number if cls is Tensor else cls not in _NO_TENSORS:
-                    context.note_reads(arg)
+                if (cls := type(arg)) is Tensor:
+                    if level_of(arg) == number and arg.dtype in self.usual:
+                        continue
+                elif cls in _NO_TENSORS:
+                    continue
+                context.note_reads(arg)
+                self._check_dtypes(arg)
             rule = CALL_RULES.get(func)
             result = NotImplemented if rule is None else rule(context, func, *args, **kwargs)
             if result is NotImplemented:
@@ -182,6 +188,14 @@ class Attempt(Watcher):
             return result
         return self._made(result, args, kwargs)
 
+    def _check_dtypes(self, value: object) -> None:
+        """The rules for dtypes are off until a call gets another one than the usual ones."""
+        dtypes = (
+            {value} if type(value) is torch.dtype else {t.dtype for t in tensors_among([value])}
+        )
+        if not dtypes <= self.usual:
+            switch_on(DTYPES, self.level.switched)
+
     def _can_recompute(self) -> bool:
         """Whether a checkpoint's backward runs within this run, as that of our `grad` does."""
         derivative = current_frame().derivative
@@ -204,6 +218,7 @@ class Attempt(Watcher):
 
     def _opaque(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         context = self.context
+        switch_on(DTYPES, self.level.switched)
         mapped = {
             storage_key(t) for t in tensors_among((*args, *kwargs.values())) if self.level.maps(t)
         }
@@ -314,7 +329,7 @@ class Attempt(Watcher):
 
 _FAILED: Any = object()
 _METADATA, _PURE = Kind.METADATA, Kind.PURE  # an enum is slow to look up
-_NO_TENSORS = frozenset({int, float, bool, str, slice, type(None), torch.dtype})
+_NO_TENSORS = frozenset({int, float, bool, str, slice, type(None)})
 
 
 def _is_being_made(module: nn.Module) -> bool:

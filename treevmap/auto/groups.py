@@ -30,6 +30,7 @@ from treevmap.pipeline.chunks.sources import source_of
 from treevmap.pipeline.collect.collector import join_groups
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
+from treevmap.runtime.frame import frame_with
 from treevmap.runtime.lines import line_of
 from treevmap.seeds.stream import unasked_keys
 from treevmap.watch.draws import DrawPolicy
@@ -184,7 +185,10 @@ class Groups:
         """The run's output, or None if it raised. A loop then shows whether vmap was at fault."""
         program, output = self.program, None
         try:
-            with self.draws:
+            with (
+                self.draws,
+                frame_with(has_default_dtypes=True),
+            ):  # the attempt looks out for others
                 output = vectorized(program, context.chunk, Attempt(context).watch, context.level)
         except BaseException as error:
             if not isinstance(error, Exception) or is_final(error):

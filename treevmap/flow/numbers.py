@@ -3,6 +3,7 @@
 Such a tensor has a weak type, as JAX calls it: it takes the dtype of the tensors that it meets.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from treevmap.compat.dispatch import (
     without_function_modes,
 )
 from treevmap.compat.tensors import is_true_for_all
-from treevmap.compat.transforms import is_batched
+from treevmap.compat.transforms import is_batched, is_wrapped
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import after_the_run
 from treevmap.tree.flatten import flatten
@@ -137,7 +138,12 @@ def _among_numbers(name: str, operands: Sequence[Any]) -> Any:
         exact = getattr(operator, name)(*values)
         if type(exact) is float or not -(2**63) <= exact < 2**63:
             return exact  # a later `%` may bring it back into range
-        return as_number(_by_torch(name, *operands), exact)
+        with (
+            no_function_modes()
+            if not any(map(is_wrapped, tensors_among(operands)))
+            else contextlib.nullcontext()
+        ):
+            return as_number(_by_torch(name, *operands), exact)
     with no_function_modes():
         dtypes = {x.dtype for x in operands if type(x) is NumberTensor}
     if not dtypes <= {torch.int64, torch.bool} or name in ("__and__", "__or__", "__xor__"):

@@ -9,19 +9,26 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import is_in_backward, no_autocast
 from treevmap.compat.operators import Op
-from treevmap.compat.transforms import is_batched, is_gradient_wrapper, physical
+from treevmap.compat.transforms import is_batched, is_gradient_wrapper, physical, running_maps
 from treevmap.rules.factored.catching import Examples, can_factor, caught, is_factoring
 from treevmap.rules.factored.terms import SMALLEST, Block, Lookup, Outer, are_cheaper, full, widened
 from treevmap.rules.registry import before_transforms, factoring_rule
+from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import FACTORS
 from treevmap.runtime.level import Level
 
 aten = torch.ops.aten
+_LEAST_SAVED = 1 << 19  # entries of all examples. Computing fewer is quicker than keeping factors
+
+
+def _examples() -> int:
+    """In a full chunk. The small ones that measure memory have to keep the same factors."""
+    return max(current_frame().chunk_size, math.prod(size for _, size, _ in running_maps()))
 
 
 def _applies(entries: int, *tensors: Tensor) -> bool:
     """Whether to keep factors: only for plain floats of one dtype."""
-    if entries < SMALLEST or not can_factor():
+    if entries < SMALLEST or not can_factor() or entries * _examples() < _LEAST_SAVED:
         return False
     rows = [*map(physical, tensors)]
     are_plain = all(type(t) is Tensor and t.numel() and t.dtype == rows[0].dtype for t in rows)
@@ -70,7 +77,11 @@ def _outer(level: Level, op: Op, a: Tensor, b: Tensor) -> Any:
 def _outer_as_product(op: Op, a: Tensor, b: Tensor) -> Any:
     """The backward of `w @ x` calls this, and autograd would take it apart before vmap sees it."""
     is_plain = a.dim() == b.dim() == 1 and a.dtype == b.dtype and a.is_floating_point()
-    is_large = is_plain and is_factoring() and len(a) * len(b) >= SMALLEST
+    is_large = (
+        is_plain
+        and is_factoring()
+        and len(a) * len(b) >= max(SMALLEST, _LEAST_SAVED // _examples())
+    )
     if not (is_large and is_gradient_wrapper(b) and is_batched(a) and is_batched(b)):
         return NotImplemented
     with no_autocast():

@@ -70,6 +70,7 @@ class Frame:
     # Gradients
     derivative: "Derivative | None" = None  # the innermost that treevmap is taking
     is_factoring = False  # whether products may be kept as factors
+    chunk_size = 0  # the most examples that a chunk may then have
 
     call: "Call | None" = None  # for `explain`: what events belong to
     local: "Locals | None" = None  # for shards: what stands for DTensors

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import functools
 import os
 import sys
 import traceback
@@ -16,6 +17,7 @@ _TORCH_CODE = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_CODE = os.path.dirname(contextlib.__file__) + os.sep
 
 
+@functools.cache
 def is_user_file(filename: str) -> bool:
     return not filename.startswith((_OWN_CODE, _TORCH_CODE, contextlib.__file__))
 

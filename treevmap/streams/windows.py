@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from treevmap.streams.signatures import Signatures
 from treevmap.streams.snapshots import Snapshots
@@ -62,7 +62,7 @@ def length_of(iterables: Sequence[Any], batched: bool) -> int | None:
 def _is_stream(iterable: object) -> bool:
     """Whether it makes each item when asked, and so might refill the last one."""
     is_built_in = type(iterable).__module__ in ("builtins", "collections")
-    is_stored = isinstance(iterable, (Tensor, itertools.repeat))
+    is_stored = isinstance(iterable, (Tensor, itertools.repeat)) or type(iterable) is TensorDataset
     return not (is_stored or (is_built_in and isinstance(iterable, Collection)))
 
 

@@ -174,7 +174,7 @@ class _Search:
             try:
                 part = Chunk(rows, [tensor.narrow(dim, start, count) for tensor, dim in pairs])
                 with refusing_side_effects() if self.is_careful else contextlib.nullcontext():
-                    Factoring(vectorized)(self.program, part)
+                    Factoring(vectorized, self.program.size)(self.program, part)
             except Exception as error:
                 kind = type(error), line_of(error)
                 found = _Failure(start, count, kind, ops.count, (*notes_on_examples(error),))

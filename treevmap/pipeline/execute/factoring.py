@@ -31,14 +31,14 @@ def _spare_graphs() -> None:
 
 
 class Factoring:
-    def __init__(self, execute: Executor) -> None:
-        self.execute = execute
+    def __init__(self, execute: Executor, chunk_size: int) -> None:
+        self.execute, self.chunk_size = execute, chunk_size
 
     def __call__(self, program: Program, chunk: Chunk) -> ChunkOutput:
         if forward_ad_is_on() or not only_maps_are_running():
             return self.execute(program, chunk)
         FACTORS.install()
-        with frame_with(is_factoring=True):
+        with frame_with(is_factoring=True, chunk_size=self.chunk_size):
             if torch.is_grad_enabled():
                 return self.execute(program, chunk)
             try:
