@@ -100,7 +100,7 @@ def test_a_call_that_auto_mode_makes_for_each_example():
 
 
 @pytest.mark.parametrize("product", [lambda w, x: w @ x, lambda w, x: x @ w])
-def test_a_dense_gradient(product):
+def test_a_dense_gradient(product, small_factors):
     def sorts(x):
         return gradient(x).sort().values.sum()
 
