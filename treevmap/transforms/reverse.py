@@ -28,8 +28,9 @@ from treevmap.compat.transforms import (
 )
 from treevmap.compat.wording import saves_inference_tensor
 from treevmap.core.errors import Problem
+from treevmap.rules.factored.terms import SMALLEST
 from treevmap.runtime.frame import current_frame, frame_with, in_new_frame, is_in_call
-from treevmap.runtime.installs import HIDDEN_CALLS, RULES
+from treevmap.runtime.installs import FACTORS, HIDDEN_CALLS, RULES
 from treevmap.transforms import checkpoints  # noqa: F401 - it adds to HIDDEN_CALLS
 from treevmap.transforms.closures import InnerPasses, ThroughSeed, as_variable
 from treevmap.transforms.functions import adapt, through_hooks
@@ -123,6 +124,8 @@ class Derivative:
         found: Sequence[Tensor | None] = [None] * len(self.inputs)
         if pairs:
             outputs, seeds = zip(*pairs, strict=True)
+            if is_in_call() and any(tensor.numel() >= SMALLEST for tensor in self.inputs):
+                FACTORS.install()
             with frame_with(is_factoring=not forward_ad_is_on()):
                 found = self._backward(outputs, seeds, retain_graph=keeps, create_graph=records)
         slopes = zip(self.inputs, through_hooks(self.tree, found), strict=True)
