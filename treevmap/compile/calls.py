@@ -243,7 +243,8 @@ def watching_callees(recorder: Recorder) -> Iterator[None]:
     def on_event(frame: FrameType, event: str, callee: Any) -> None:
         if event == "call" and recorder.scope.outer and (code := frame.f_code) not in seen:
             seen.add(code)
-            if not is_framework_file(code.co_filename):
+            is_ours = frame.f_globals.get("__name__", "").startswith("treevmap.")  # a dataclass's
+            if not (is_ours or is_framework_file(code.co_filename)):
                 owner_class = type(frame.f_locals.get("self"))
                 found = traits_near(code, frame.f_globals, owner_class)
                 recorder.may_change_state |= Trait.CHANGES_STATE in found
