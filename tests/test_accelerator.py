@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import treevmap
 from treevmap import vmap
 from treevmap.compat import devices
-from treevmap.pipeline.chunks.machine import free_memory
+from treevmap.pipeline.chunks.meter import free_memory
 
 pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="needs TEST_DEVICE")
 on_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")

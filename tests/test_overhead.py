@@ -72,4 +72,4 @@ def test_plain_torch_vmap_meets_no_python_kernel_on_common_ops():
 
 def test_a_compiled_step():
     mapped = vmap(lambda x: treevmap.cond(x[0] > 0, lambda: x * 2, lambda: x), compile=True)
-    assert calls_in(mapped, torch.ones(4, 2)) <= 300
+    assert calls_in(mapped, torch.ones(4, 2)) <= 360

@@ -10,9 +10,8 @@ from torch.utils.data import Dataset
 
 from treevmap.call import MappedFunction
 from treevmap.compat.tracing import dynamo_is_waiting
-from treevmap.core.errors import Problem, listing
+from treevmap.core.errors import Problem, listing, title_of
 from treevmap.core.events import as_one_call, listeners
-from treevmap.core.names import title_of
 from treevmap.core.output import TopK
 from treevmap.options import check_count, check_flag, check_options
 from treevmap.ranks.shares import OnRanks

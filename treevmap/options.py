@@ -13,7 +13,7 @@ from treevmap.core.output import TopK
 from treevmap.pipeline.bind.arguments import ByName, InDims
 from treevmap.pipeline.bind.function import Binding
 from treevmap.pipeline.chunks.sizing import Budget, parse_budget
-from treevmap.pipeline.collect.names import REDUCTIONS
+from treevmap.pipeline.collect.reductions import REDUCTIONS
 from treevmap.seeds.binding import check_seed
 from treevmap.tree.dims import leaves_of, with_reduce
 

@@ -5,34 +5,30 @@ from functools import partial
 
 import torch
 
-from treevmap.auto.executor import Auto, AutoHistory
-from treevmap.auto.strict import Strict
+from treevmap.auto.executor import Auto, AutoHistory, Strict
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.compile.executor import Compiled, CompileHistory, can_compile
+from treevmap.core.errors import title_of
 from treevmap.core.events import emit, listeners
-from treevmap.core.names import title_of
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.options import Options
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.chunks.sizing import Budget, Sizer
-from treevmap.pipeline.collect.collector import Collector
-from treevmap.pipeline.collect.progress import Deliver, counting_rows
+from treevmap.pipeline.collect.collector import Collector, Deliver, counting_rows
 from treevmap.pipeline.execute.blame import blaming
 from treevmap.pipeline.execute.checkpoint import Checkpointed
 from treevmap.pipeline.execute.empty import on_no_rows
-from treevmap.pipeline.execute.factoring import Factoring
 from treevmap.pipeline.execute.loop import loop
-from treevmap.pipeline.execute.vectorized import vectorized
+from treevmap.pipeline.execute.vectorized import Factoring, vectorized
 from treevmap.pipeline.out import Target
 from treevmap.rules import general as _  # noqa: F401 - it adds the rules to their row of the table
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import is_raised_by_user
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.fsdp import guard_fsdp
-from treevmap.watch.traits import Traits, fingerprint, traits_of
-from treevmap.watch.uniform import has_default_dtypes
+from treevmap.watch.traits import Traits, fingerprint, has_default_dtypes, traits_of
 from treevmap.watch.writes import WriteTracker
 
 _LOOP_CHUNK = 256  # examples whose outputs a loop holds before they join the result

@@ -18,7 +18,7 @@ from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.runtime.installs import RULES
-from treevmap.watch.kinds import writes_first_argument
+from treevmap.watch.watcher import writes_first_argument
 
 _NEED_AUTO_MODE = (torch.Tensor.register_hook, torch.Tensor.retain_grad, torch.Tensor.resize_)
 

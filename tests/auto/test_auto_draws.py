@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from treevmap import LoopFallbackWarning, vmap, while_loop
-from treevmap.compat.generators import default_generator
+from treevmap.compat.devices import default_generator
 
 
 def test_rsample_draws_for_each_example():

@@ -6,8 +6,7 @@ from oracle import loop
 from support import auto, may_loop
 from torch.testing import assert_close
 
-from treevmap.auto.stops import Stop
-from treevmap.auto.verdict import Findings, Verdict, verdict
+from treevmap.auto.verdict import Findings, Stop, Verdict, verdict
 
 STOPS = {
     "none": None,

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from treevmap import MemoryBudgetWarning, vmap
 from treevmap.pipeline.chunks import sizing
-from treevmap.pipeline.chunks.machine import free_memory
+from treevmap.pipeline.chunks.meter import free_memory
 
 KIB = 256  # float32 elements
 

@@ -10,7 +10,7 @@ from support import host_only, may_loop, may_loop_in_torch
 
 from treevmap import cond, explain, grad, jacfwd, kernel, map_over, scan, vmap
 from treevmap.core.events import Call, Cause, Event
-from treevmap.report.table import Report
+from treevmap.report.explain import Report
 from treevmap.runtime.installs import EXPLAIN
 
 COMPILER = functools.partial(torch.compile, backend="eager")

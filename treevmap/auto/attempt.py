@@ -17,34 +17,67 @@ from torch.compiler import is_dynamo_compiling
 
 from treevmap.auto import autograd
 from treevmap.auto.context import Context
-from treevmap.auto.flow import FlowSupervisor
 from treevmap.auto.indexing import answer_int_arguments
 from treevmap.auto.level import FirstRowLevel
 from treevmap.auto.per_row import call_per_row
 from treevmap.auto.rules import CALL_RULES, VIEWS_OR_COPIES, scalars_on_device, with_out_copied
 from treevmap.auto.seeding import RunDraws, may_be_new
-from treevmap.auto.stops import Stop, Stopped
-from treevmap.compat.ambient import saved_tensor_hooks
-from treevmap.compat.dispatch import no_function_modes
-from treevmap.compat.generators import is_default
+from treevmap.auto.verdict import Stop, Stopped
+from treevmap.compat.devices import is_default
+from treevmap.compat.dispatch import no_function_modes, without_function_modes
 from treevmap.compat.tensors import requires_grad, storage_key
+from treevmap.compat.thread_state import saved_tensor_hooks
 from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import level_of, peeled, physical
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import Refused, first_sentence, is_final
-from treevmap.rules.rnn_caches import refreshing_rnn_caches
+from treevmap.rules.recurrent import refreshing_rnn_caches
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.runtime.installs import VALUE_READS
 from treevmap.runtime.level import Level
 from treevmap.runtime.lines import is_user_file, user_line
 from treevmap.runtime.switches import DTYPES, switch_on
 from treevmap.seeds.stream import drawing_from
-from treevmap.watch.journal import TensorJournal
-from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.watch.random_ops import observing_draws
 from treevmap.watch.reseeding import Reseeding
-from treevmap.watch.storages import map_tensors, storages_among, tensors_among
-from treevmap.watch.watcher import Supervisor, Watcher
+from treevmap.watch.storages import TensorJournal, map_tensors, storages_among, tensors_among
+from treevmap.watch.watcher import KINDS, Kind, Supervisor, Watcher, kind_of, targets_of
+
+# ---------------------------------------------------------------- flow
+# Auto mode's part in a `cond` or a `while_loop`.
+
+
+class FlowSupervisor:
+    """Auto mode cannot look inside a branch.
+
+    If the code there needs its help, the run does not count. The next one makes that `cond` a
+    plain `if`, or that `while_loop` a plain `while`.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.position = context, context.position
+        self.level: Level = context.level
+
+    def decide(self, predicate: Tensor) -> Tensor | bool:
+        level = self.context.level
+        if self.position in self.context.careful and level.maps(predicate):
+            return bool(predicate)
+        return level.first_row(predicate) if level.is_alone else predicate
+
+    def after_branches(self, failure: str, results: list[Tensor], aliased: list[Tensor]) -> None:
+        context, maps = self.context, self.level.maps
+        if failure or context.level.is_alone:
+            stop = Stop(user_line(), failure or "a branch needs one example", redo=(self.position,))
+            context.go_alone(stop)
+            context.findings.stop, context.findings.differs_from_loop = stop, True
+        for tensor in (results := [*filter(maps, results)]):
+            context.escapes.add(tensor)
+        if aliased := [*filter(maps, aliased)]:
+            with without_function_modes():
+                context.memory.freeze([*aliased, *results], self.position)
+
+
+# ---------------------------------------------------------------- attempt
 
 _caller = sys._getframe
 _NO_KEYWORDS: dict[str, Any] = {}

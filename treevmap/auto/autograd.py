@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from treevmap.auto.context import Context
-from treevmap.auto.stops import Stop, Stopped
+from treevmap.auto.verdict import Stop, Stopped
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.graph import has_hooks, nodes_behind
 from treevmap.compat.tensors import (

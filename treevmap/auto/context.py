@@ -10,8 +10,7 @@ from torch import Tensor
 from treevmap.auto.aliases import RunAliases
 from treevmap.auto.level import FirstRowLevel
 from treevmap.auto.seeding import RunDraws, foreign_states
-from treevmap.auto.stops import FLOW, Stop, Stopped
-from treevmap.auto.verdict import Findings
+from treevmap.auto.verdict import FLOW, Findings, Stop, Stopped
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.graph import has_hooks
 from treevmap.compat.tensors import (

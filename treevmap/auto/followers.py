@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from treevmap.auto.context import Context
-from treevmap.auto.stops import Stop
-from treevmap.compat.ambient import saved_tensor_hooks
+from treevmap.auto.verdict import Stop
 from treevmap.compat.dispatch import no_function_modes, raw_access
 from treevmap.compat.tensors import is_dense, storage_key
+from treevmap.compat.thread_state import saved_tensor_hooks
 from treevmap.compat.transforms import (
     inside_reverse_mode_transform,
     layers,

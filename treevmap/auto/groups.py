@@ -5,6 +5,8 @@ inputs, and are thrown away if the order turns out to matter.
 """
 
 import itertools
+import weakref
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -14,12 +16,10 @@ from treevmap.auto.aliases import ChunkAliases, RunAliases
 from treevmap.auto.attempt import Attempt
 from treevmap.auto.context import Context
 from treevmap.auto.followers import Followers
-from treevmap.auto.kept import settle_kept
-from treevmap.auto.stops import Stop
-from treevmap.auto.verdict import Findings, Verdict, verdict
-from treevmap.compat.dispatch import raw_access
-from treevmap.compat.tensors import is_held_by_graph, requires_grad
-from treevmap.compat.transforms import is_any_map_running
+from treevmap.auto.verdict import Findings, Stop, Verdict, verdict
+from treevmap.compat.dispatch import no_function_modes, raw_access
+from treevmap.compat.tensors import has_values, is_held_by_graph, requires_grad, storage_key
+from treevmap.compat.transforms import is_any_map_running, level_of
 from treevmap.core.errors import OrderMatters, Problem, first_sentence, is_final
 from treevmap.core.events import Cause, emit, listeners
 from treevmap.core.output import ChunkOutput
@@ -33,9 +33,52 @@ from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.runtime.frame import frame_with
 from treevmap.runtime.lines import line_of
 from treevmap.seeds.stream import unasked_keys
+from treevmap.tree.equality import same_values
 from treevmap.watch.draws import DrawPolicy
+from treevmap.watch.escapes import become, still_alive
 from treevmap.watch.logs import UndoLog
 from treevmap.watch.watcher import watchers
+
+# ---------------------------------------------------------------- kept
+# A mapped tensor that Python keeps after a run becomes what a loop would leave: the last row.
+
+
+def settle_kept(
+    context: Context, known_lines: Collection[str] | None
+) -> tuple[list[Tensor], list[str]]:
+    """The tensors that were kept, and the lines of those whose rows differ.
+
+    Rows are compared only for lines that are not known yet, and with None not at all.
+    """
+    level, escapes = context.level, context.escapes
+    kept: list[weakref.ref[Tensor]] = []
+    uneven: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+    for tensor, line in escapes.take_escaped():
+        kept.append(weakref.ref(tensor))
+        first_row = level.first_rows.pop(tensor, None)
+        is_news = known_lines is not None and line not in known_lines
+        if (
+            is_news
+            and not (level.is_alone or is_held_by_graph(tensor))
+            and _differ(escapes.rows_of(tensor))
+        ):
+            uneven[id(tensor)] = kept[-1], line
+        if first_row is not None and level.is_alone and level_of(tensor) == level.number:
+            become(tensor, first_row)
+        else:
+            is_input = storage_key(tensor) in context.memory.index_of
+            escapes.keep_row(tensor, 0 if level.is_alone else -1, copies=not is_input)
+        del tensor
+    lines = [uneven[id(tensor)][1] for tensor in still_alive([ref for ref, _ in uneven.values()])]
+    return [held for ref in kept if (held := ref()) is not None], lines
+
+
+def _differ(rows: Tensor) -> bool:
+    with no_function_modes():
+        return has_values(rows) and not same_values(rows, rows[-1:].expand(rows.shape))
+
+
+# ---------------------------------------------------------------- groups
 
 # A watched run costs about as much as a dozen looped examples. These keep the waste below half a
 # loop, plus a constant.

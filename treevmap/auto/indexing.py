@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from treevmap.auto.context import Context
-from treevmap.auto.shapes import indices_of, is_mask
-from treevmap.auto.values import answer
+from treevmap.auto.values import answer, indices_of, is_mask
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import storage_key
 from treevmap.compat.transforms import is_wrapped, physical

@@ -15,9 +15,8 @@ from treevmap.auto.autograd import VECTORIZED, getter
 from treevmap.auto.context import Context
 from treevmap.auto.indexing import INDEXING
 from treevmap.auto.level import FirstRowLevel
-from treevmap.auto.shapes import DYNAMIC
-from treevmap.auto.stops import KERNEL
-from treevmap.auto.values import answer
+from treevmap.auto.values import DYNAMIC, answer
+from treevmap.auto.verdict import KERNEL
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.operators import CHECKS_OF_ALL_ROWS
 from treevmap.compat.tensors import requires_grad, storage_key

@@ -11,8 +11,8 @@ from torch import Generator, Tensor
 from treevmap.compat.tensors import storage_of
 from treevmap.watch.draws import is_unused
 from treevmap.watch.escapes import Escapes
-from treevmap.watch.kinds import Kind, targets_of
 from treevmap.watch.storages import tensors_among
+from treevmap.watch.watcher import Kind, targets_of
 
 _READ_GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
 _DEFAULT_SEED = Generator("cpu").initial_seed()

@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import Generator, Tensor
 from torch._C import _is_any_autocast_enabled
 
 from treevmap.compat.tracing import constant_while_tracing
@@ -50,3 +51,69 @@ def multiplies_in_full_precision(device: torch.device) -> bool:
     """False if torch may round the float32 inputs of a matrix product to TF32 or bfloat16."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return backend.matmul.fp32_precision in ("none", "ieee")
+
+
+# ---------------------------------------------------------------- generators
+# The default random generators of devices.
+
+
+class _BehindModule:
+    """Acts as the default generator of a backend that offers only `get_` and `set_rng_state`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.module, self._cdata = device, torch.get_device_module(device), id(self)
+
+    def get_state(self) -> Tensor:
+        return cast(Tensor, self.module.get_rng_state(self.device))
+
+    def set_state(self, state: Tensor) -> None:
+        self.module.set_rng_state(state, self.device)
+
+    def manual_seed(self, seed: int) -> None:
+        self.set_state(Generator(self.device).manual_seed(seed).get_state())
+
+
+_behind_module: Any = functools.cache(_BehindModule)
+
+
+# Bound now, so that it passes by what treevmap puts in its place. Each random run calls it.
+cpu_state = torch.default_generator.get_state
+
+
+def identity_of(generator: Generator) -> int:
+    """The dispatcher may hand out several Python objects for one generator."""
+    return generator._cdata  # type: ignore[attr-defined, no-any-return]
+
+
+def default_generator(device: torch.device) -> Generator | None:
+    """The default generator of `device`, if it has one. Asking starts the device's backend."""
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator if device.type == "cpu" else None
+    module = torch.get_device_module(device)
+    getattr(module, "_lazy_init", bool)()
+    if hasattr(module, "_get_default_mps_generator"):
+        return cast(Generator, module._get_default_mps_generator())
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    if generators := getattr(module, "default_generators", ()):
+        return cast(Generator, generators[index])
+    has_state = hasattr(module, "get_rng_state")
+    return _behind_module(torch.device(device.type, index)) if has_state else None
+
+
+def started_accelerator() -> torch.device | None:
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return None
+    module = torch.get_device_module(device)
+    return device if getattr(module, "is_initialized", module.is_available)() else None
+
+
+def accelerator_generators(device: torch.device | None = None) -> list[Generator]:
+    """The default generator of `device`, or else of the current accelerator if it has started."""
+    device = device or started_accelerator()
+    generator = None if device is None else default_generator(device)
+    return [] if generator is None else [generator]
+
+
+def is_default(generator: Generator) -> bool:
+    default = default_generator(generator.device)
+    return default is not None and identity_of(default) == identity_of(generator)

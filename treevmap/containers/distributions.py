@@ -21,7 +21,7 @@ from treevmap.compat.containers import (
     transform_caches,
 )
 from treevmap.compat.tracing import constant_while_tracing
-from treevmap.containers.attributes import attributes_of, set_attributes
+from treevmap.containers.plain import attributes_of, set_attributes
 from treevmap.containers.protocol import Children, as_is, register, with_item, without
 
 _TWINS = ("probs", "logits")

@@ -20,6 +20,9 @@ from treevmap.flow.numbers import for_the_caller, with_tensors_for_numbers
 from treevmap.flow.operands import OperandCopies, Place, refuse_lost_writes
 from treevmap.flow.outcomes import Outcome, joined
 from treevmap.flow.paths import (
+    FAILED,
+    BranchRecord,
+    Supervisors,
     as_outcome,
     check,
     decide,
@@ -31,7 +34,6 @@ from treevmap.flow.paths import (
 from treevmap.flow.promotion import meeting_untaken
 from treevmap.flow.recorded import FlowRecorder
 from treevmap.flow.subset import Split
-from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
 from treevmap.runtime.frame import current_frame, is_in_call
 from treevmap.watch.draws import forbid_later_draws, refuse_uneven_draws
 from treevmap.watch.filling import filling

@@ -34,13 +34,11 @@ from treevmap.runtime.lines import user_line
 from treevmap.tree.flatten import flatten
 from treevmap.watch.escapes import Escapes
 from treevmap.watch.filling import widen_first, write_or_widen
-from treevmap.watch.journal import TensorJournal
-from treevmap.watch.kinds import KINDS, Kind, kind_of, targets_of
 from treevmap.watch.logs import RunLog
 from treevmap.watch.lookups import with_aliases
 from treevmap.watch.overlap import overlapping
-from treevmap.watch.storages import map_tensors, storages_among, tensors_among
-from treevmap.watch.watcher import Watcher, watchers
+from treevmap.watch.storages import TensorJournal, map_tensors, storages_among, tensors_among
+from treevmap.watch.watcher import KINDS, Kind, Watcher, kind_of, targets_of, watchers
 
 T = TypeVar("T")
 # These concern a tensor's place in the graph, which a narrowed copy does not have.

@@ -1,5 +1,6 @@
 """What `cond` and `while_loop` share: deciding a predicate, and running code for a subset."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,17 +11,76 @@ from torch.compiler import is_compiling
 from treevmap.compat.dispatch import no_function_modes, without_function_modes
 from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.compat.transforms import is_batched, is_wrapped, level_of, randomness_at
-from treevmap.core.errors import Problem
+from treevmap.core.errors import Problem, first_sentence, is_final
 from treevmap.core.events import Cause, emit, listeners
 from treevmap.core.spec import FIRST_LEAF
 from treevmap.flow.narrowing import Narrowing
 from treevmap.flow.numbers import NumberTensor, for_the_caller
 from treevmap.flow.outcomes import Outcome
 from treevmap.flow.subset import Split, Subset, split_by
-from treevmap.flow.watchers import BranchRecord, Supervisors
 from treevmap.runtime.frame import current_frame, in_new_frame, is_in_call
 from treevmap.tree.flatten import flatten
 from treevmap.watch.draws import RngSnapshot
+from treevmap.watch.escapes import Escapes, still_alive
+from treevmap.watch.watcher import watchers
+
+# ---------------------------------------------------------------- watchers
+# Control flow within `mode="auto"`, which runs the function again if a branch fails.
+
+FAILED: Any = object()
+
+
+class BranchRecord:
+    """What the branches did that a supervisor has to know."""
+
+    def __init__(self, is_wanted: bool) -> None:
+        self.is_wanted = is_wanted
+        self.kept: list[weakref.ref[Tensor]] = []
+        self.handed_back: list[Tensor] = []  # a loop's result would alias these, and ours is a copy
+
+    def settle(self, escapes: Escapes) -> None:
+        """After a branch. The run will not count if Python has kept one of its tensors."""
+        if not self.is_wanted:
+            escapes.disable()
+        for tensor, _ in escapes.take_escaped() if self.is_wanted else ():
+            escapes.keep_row(tensor, -1)
+            self.kept.append(weakref.ref(tensor))
+
+
+class Supervisors:
+    """Those of one `cond` or `while_loop`."""
+
+    def __init__(self) -> None:
+        self.all = [*filter(None, (watcher.begin_flow() for watcher in watchers()))]
+        self.tries_left = len(self.all)  # each failure makes at least one of them go on alone
+
+    def decide(self, predicate: Tensor | bool) -> Tensor | bool:
+        for supervisor in self.all:
+            predicate = supervisor.decide(predicate) if isinstance(predicate, Tensor) else predicate
+        return predicate
+
+    def diverging(self, subset: Subset, run: Callable[[BranchRecord], Any]) -> Any:
+        """What `run` gives, or FAILED if the caller has to go on with one example."""
+        concerned = [one for one in self.all if one.level.number in subset.levels]
+        record, failure = BranchRecord(is_wanted=bool(concerned)), ""
+        if not concerned:
+            return run(record)
+        try:
+            result = run(record)
+        except Exception as error:
+            self.tries_left -= 1
+            if is_final(error) or self.tries_left < 0:
+                raise
+            result, failure = FAILED, first_sentence(error)
+        if still_alive(record.kept):
+            failure = failure or "Python keeps a tensor that only some examples make"
+        results = [] if result is FAILED else flatten(result)[0]
+        for supervisor in concerned:
+            supervisor.after_branches(failure, results, record.handed_back)
+        return result
+
+
+# ---------------------------------------------------------------- paths
 
 T = TypeVar("T")
 _SPLIT = Cause(

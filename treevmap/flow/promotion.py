@@ -27,9 +27,8 @@ from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import captured_by, held_by
 from treevmap.watch.effects import GiveUp, refusing_side_effects
-from treevmap.watch.journal import undone
-from treevmap.watch.kinds import KINDS, Kind
-from treevmap.watch.storages import map_tensors
+from treevmap.watch.storages import map_tensors, undone
+from treevmap.watch.watcher import KINDS, Kind
 
 # Made-up values could keep a loop or a recursion going forever.
 _MOST_CALLS, _MOST_DECISIONS = 2000, 40

@@ -13,11 +13,20 @@ from treevmap.flow import streams
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.numbers import as_number, with_numbers_beside, with_tensors_for_numbers
 from treevmap.flow.outcomes import Outcome, joined
-from treevmap.flow.paths import check, decide, enter_flow, run_narrowed, shared_draws, unchanged
+from treevmap.flow.paths import (
+    FAILED,
+    BranchRecord,
+    Supervisors,
+    check,
+    decide,
+    enter_flow,
+    run_narrowed,
+    shared_draws,
+    unchanged,
+)
 from treevmap.flow.promotion import Body
 from treevmap.flow.recorded import FlowRecorder
 from treevmap.flow.subset import Split
-from treevmap.flow.watchers import FAILED, BranchRecord, Supervisors
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.watch.draws import forbid_later_draws
 from treevmap.watch.filling import filling

@@ -14,8 +14,7 @@ from treevmap.containers.protocol import by_key
 from treevmap.containers.standins import StandIn, TensorStandIn, origin_of
 from treevmap.core.errors import PerExampleValueError, Problem
 from treevmap.core.spec import TreeSpec
-from treevmap.members.slots import Common, Slot, Stack, Stateful, Varying
-from treevmap.members.source import WRITE_TO_COMMON
+from treevmap.members.slots import WRITE_TO_COMMON, Common, Slot, Stack, Stateful, Varying
 from treevmap.tree.equality import same
 from treevmap.watch.writes import WriteTracker, countable
 

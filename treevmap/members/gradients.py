@@ -18,7 +18,7 @@ from treevmap.compat.tensors import is_dense, is_view_from_no_grad, version
 from treevmap.compat.transforms import current_level
 from treevmap.core.output import Assignment
 from treevmap.core.rows import Rows
-from treevmap.members.source import Members
+from treevmap.members.slots import Members
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
 

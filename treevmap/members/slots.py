@@ -6,10 +6,15 @@ reverse, so that slot k is at index -1 - k whatever the number of leaves.
 
 from collections.abc import Iterator, Sequence
 
+import torch
+from torch import Tensor
+
 from treevmap.containers.protocol import Container, register
 from treevmap.containers.registry import container_for
 from treevmap.containers.standins import ABSENT, class_of
 from treevmap.core.errors import Problem
+from treevmap.core.program import WRITE_TO_ALIAS, Source
+from treevmap.core.rows import Rows
 from treevmap.core.spec import TreeSpec
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import is_tensor
@@ -141,3 +146,43 @@ def is_stateful(member: object) -> bool:
 def _has_batch_shape(value: object) -> bool:
     container = container_for(type(value))
     return container is not None and container.batch_shape is not None
+
+
+# ---------------------------------------------------------------- source
+# The source of a leaf that each member holds for itself.
+
+WRITE_TO_COMMON = (
+    "is one tensor in several members, and the function writes to it. Give each member its own, "
+    'or use mode="loop".'
+)
+
+
+class Members(Source):
+    """The same tensor of every member of a stack. Only one chunk is stacked at a time."""
+
+    __slots__ = ("members",)
+    dim, gathers = 0, True
+
+    def __init__(self, members: Sequence[Tensor]) -> None:
+        self.members = members
+
+    def tensors(self) -> Sequence[Tensor]:
+        return self.members
+
+    def must_copy(self, rows: Rows, size: int) -> bool:
+        return True
+
+    def copies(self, rows: Rows, size: int) -> Iterator[Tensor]:
+        stop = rows.start + rows.count
+        for start in range(rows.start, stop, size):
+            yield torch.stack([*self.members[start : min(stop, start + size)]])
+
+    def write_back(self, rows: Rows, value: Tensor) -> None:
+        for position, row in zip(rows.positions(), value.unbind(), strict=True):
+            self.members[position].copy_(row)
+
+    def refuse_write_back(self, aliased: set[int]) -> str | None:
+        ids = {*map(id, self.members)}
+        if len(ids) < len(self.members):
+            return WRITE_TO_COMMON
+        return None if ids.isdisjoint(aliased) else WRITE_TO_ALIAS

@@ -17,8 +17,7 @@ from treevmap.pipeline.execute.blame import blame
 from treevmap.pipeline.execute.vectorized import advise_on
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.level import Level
-from treevmap.watch.traits import Traits
-from treevmap.watch.uniform import has_default_dtypes
+from treevmap.watch.traits import Traits, has_default_dtypes
 
 
 class TensorsPlan:

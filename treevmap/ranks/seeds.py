@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Generator, Tensor
 
+from treevmap.compat.devices import accelerator_generators, is_default
 from treevmap.compat.dispatch import raw_access
-from treevmap.compat.generators import accelerator_generators, is_default
 from treevmap.core.errors import OutputMismatchError, Problem
 from treevmap.ranks.collectives import Ranks
 from treevmap.watch.draws import RngSnapshot, state_of

@@ -20,8 +20,9 @@ from treevmap.pipeline.chunks.sources import Dense, Sources
 from treevmap.pipeline.collect.reductions import Reduction
 from treevmap.ranks.backward import Uses, tied, trainable_in, used_anywhere, used_by, uses_of
 from treevmap.ranks.collectives import Ranks
-from treevmap.ranks.driver import BatchPlacement
-from treevmap.ranks.guard import refuse_gradients, refused_write
+from treevmap.ranks.driver import BatchPlacement, filled
+from treevmap.ranks.exchange import MatchedLeaf
+from treevmap.ranks.fallback import refuse_gradients, refused_write
 from treevmap.ranks.local import (
     Local,
     LocalArguments,
@@ -32,8 +33,6 @@ from treevmap.ranks.local import (
     is_replicated,
     with_leaves,
 )
-from treevmap.ranks.outlines import MatchedLeaf
-from treevmap.ranks.targets import filled
 from treevmap.runner import Runner
 from treevmap.runtime.frame import frame_with
 from treevmap.tree.flatten import flatten

@@ -1,6 +1,6 @@
 """A tensor without dims does not decide an op's dtype, but with the mapped dim it would.
 
-These rules sit on very common ops, so they are under a dispatch key that `watch.uniform` can leave
+These rules sit on very common ops, so they are under a dispatch key that `watch.traits` can leave
 off. A trace cannot switch that key, and gets them as ordinary kernels.
 """
 

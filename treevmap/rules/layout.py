@@ -18,10 +18,12 @@ from treevmap.compat.operators import Op
 from treevmap.compat.tensors import is_held_only_by_caller, storage_key
 from treevmap.compat.transforms import forward_ad_is_on, is_batched, physical
 from treevmap.rules.factored.tensor import Factored
-from treevmap.rules.registry import before_transforms
+from treevmap.rules.function_rules import RANKS, channels_last
+from treevmap.rules.registry import before_transforms, rule
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import FACTORS, RULES
 from treevmap.runtime.kernels import override
+from treevmap.runtime.level import Level
 from treevmap.runtime.lines import is_user_file
 from treevmap.runtime.switches import ON_DEMAND, switch_on
 from treevmap.watch.lookups import change_view
@@ -126,3 +128,20 @@ def _reads_own_offset() -> bool:
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame is not None and "storage_offset" in frame.f_code.co_names
+
+
+# ---------------------------------------------------------------- formats
+# Memory formats, which torch can neither read from a mapped tensor nor give to one.
+
+
+@rule("_to_copy", replaces=True, when=lambda args, kwargs: "memory_format" in kwargs)
+def _converted(level: Level, op: Op, tensor: Tensor, **options: Any) -> Any:
+    if RANKS.get(options.get("memory_format", torch.preserve_format)) != tensor.dim():
+        return NotImplemented
+    return channels_last(op(tensor, **(options | {"memory_format": torch.preserve_format})))
+
+
+@rule("squeeze_", replaces=True)
+def _squeeze_in_place(level: Level, op: Op, tensor: Tensor) -> Any:
+    """torch's rule also drops the dim of the examples, in a chunk of one."""
+    return tensor.squeeze_([*range(tensor.dim())])

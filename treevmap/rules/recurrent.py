@@ -3,17 +3,22 @@
 Signatures follow torch's own.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.functional import dropout, linear
 
+from treevmap.compat.containers import cached_weights, refresh_cached_weights
 from treevmap.compat.operators import Op, aten_op
-from treevmap.compat.transforms import innermost_vmap
+from treevmap.compat.transforms import innermost_vmap, is_wrapped
 from treevmap.rules.registry import before_transforms, decomposition, is_any_batched, rule
+from treevmap.runtime.frame import current_frame, frame_with, is_in_call
+from treevmap.runtime.installs import RULES
 from treevmap.runtime.level import Level
 from treevmap.watch.random_ops import while_observing_draws
 
@@ -164,3 +169,35 @@ for _name, _step in _STEPS.items():
     decomposition(f"{_name}_cell")(functools.partial(_cell, _step))
     for _op in filter(None, map(aten_op, (f"{_name}.input", f"{_name}.data"))):
         while_observing_draws(_op, _with_dropout_apart)
+
+
+# ---------------------------------------------------------------- rnn caches
+# An RNN caches its weights, and hands their addresses to cuDNN. Mapped weights have none.
+
+
+@RULES.part
+def _guard_flattening() -> None:
+    def guarded(original: Callable[[nn.RNNBase], None]) -> Callable[[nn.RNNBase], None]:
+        @functools.wraps(original)
+        def flatten_parameters(rnn: nn.RNNBase) -> None:
+            weights = [] if is_compiling() or not is_in_call() else cached_weights(rnn)
+            if not any(weight is not None and is_wrapped(weight) for weight in weights):
+                original(rnn)
+            elif (mapped := current_frame().mapped_rnns) is not None:
+                mapped.append(rnn)
+
+        return flatten_parameters
+
+    RULES.replace((nn.RNNBase, "flatten_parameters"), guarded)
+
+
+@contextlib.contextmanager
+def refreshing_rnn_caches() -> Iterator[None]:
+    """`functional_call` puts an RNN's weights back, but leaves the mapped ones in its cache."""
+    mapped: list[nn.RNNBase] = []
+    try:
+        with frame_with(mapped_rnns=mapped):
+            yield
+    finally:
+        for rnn in mapped:
+            refresh_cached_weights(rnn)

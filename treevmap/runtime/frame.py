@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
 
-from treevmap.compat.ambient import ambient_state, restore_ambient_state
 from treevmap.compat.operators import AT_RANDOM_OPS, SPARE_KEYS, set_key_included
-from treevmap.compat.threads import (
+from treevmap.compat.thread_state import (
+    ambient_state,
     drop_thread_value,
     has_thread_value,
+    restore_ambient_state,
     set_thread_value,
     thread_value,
 )

@@ -11,10 +11,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from treevmap.compat.ambient import TORCH_LEAVE, TORCH_LEAVE_WORKS, leave_transforms
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.operators import ABOVE_TRANSFORMS, SPARE_KEYS, Op, key_named, twin_for_numbers
-from treevmap.compat.threads import has_thread_value, set_thread_value, thread_value
+from treevmap.compat.thread_state import (
+    TORCH_LEAVE,
+    TORCH_LEAVE_WORKS,
+    has_thread_value,
+    leave_transforms,
+    set_thread_value,
+    thread_value,
+)
 from treevmap.compat.tracing import (
     constant_while_tracing,
     dynamo_function_call,

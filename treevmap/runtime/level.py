@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treevmap.compat.devices import autocast_is_on
-from treevmap.compat.generators import cpu_state
+from treevmap.compat.devices import autocast_is_on, cpu_state
 from treevmap.compat.operators import set_key_included
 from treevmap.compat.transforms import (
     batched_at,
@@ -23,10 +22,9 @@ from treevmap.compat.transforms import (
     unwrap_at,
     wrap_at,
 )
-from treevmap.runtime.autocast import cast_before_vmap
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.installs import GENERATORS
-from treevmap.runtime.switches import DTYPES, ON_DEMAND, switch_on
+from treevmap.runtime.switches import DTYPES, ON_DEMAND, cast_before_vmap, switch_on
 
 # The number that each row of a level has in the whole batch. There is a column for each map that
 # the rows run along: one, unless a branch has picked its examples from nested maps.

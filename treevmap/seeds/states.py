@@ -11,14 +11,19 @@ from typing import Any
 
 from torch import Generator, Tensor
 
+from treevmap.compat.devices import is_default
 from treevmap.compat.dispatch import is_in_backward, is_raw_access
-from treevmap.compat.generators import is_default
 from treevmap.compat.replaceable import GENERATOR_METHODS
 from treevmap.compat.tracing import is_compiler_tracing, never_compiled
 from treevmap.runtime.frame import current_frame, refuse_recording
 from treevmap.runtime.installs import GENERATORS
-from treevmap.seeds.bookmarks import split_off_bookmark, with_bookmark
-from treevmap.seeds.stream import Stream, current_stream, draw_in_backward_from
+from treevmap.seeds.stream import (
+    Stream,
+    current_stream,
+    draw_in_backward_from,
+    split_off_bookmark,
+    with_bookmark,
+)
 from treevmap.watch.draws import bytes_of, state_of
 from treevmap.watch.interception import tell_of_seed
 from treevmap.watch.reseeding import Reseeding, reseedings

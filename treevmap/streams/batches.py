@@ -11,9 +11,9 @@ from treevmap.core.errors import Problem
 from treevmap.members.slots import Examples
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
-from treevmap.pipeline.bind.row_outputs import CollatingReader
+from treevmap.pipeline.bind.outputs import CollatingReader
 from treevmap.runner import History, Runner
-from treevmap.streams.part import DeliverNumbered, run_part
+from treevmap.streams.grouping import DeliverNumbered, run_part
 from treevmap.streams.windows import Items
 from treevmap.tree.flatten import flatten
 from treevmap.tree.search import tensors_in

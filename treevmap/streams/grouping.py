@@ -6,19 +6,58 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from treevmap.compat.tensors import storage_key
-from treevmap.core.errors import LoopDifferenceWarning, OrderMatters, WriteToAlias
+from treevmap.core.errors import (
+    LoopDifferenceWarning,
+    OrderMatters,
+    WriteToAlias,
+    name_examples,
+    names_examples,
+)
 from treevmap.core.output import ChunkOutput, PerRow
+from treevmap.core.program import Program
+from treevmap.core.rows import Rows
 from treevmap.members.slots import Examples
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.function import bind
 from treevmap.runner import History, Runner
 from treevmap.runtime.lines import warn_user
-from treevmap.streams.part import DeliverNumbered, run_part
 from treevmap.streams.windows import Window
 from treevmap.tree.search import tensors_in
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.overlap import overlapping
 from treevmap.watch.writes import WriteTracker
+
+# ---------------------------------------------------------------- part
+# Runs some examples of a stream as one batch.
+
+DeliverNumbered = Callable[[Sequence[int], ChunkOutput], None]  # with the numbers of the examples
+
+
+def run_part(
+    runner: Runner,
+    program: Program,
+    draws: DrawPolicy,
+    deliver: DeliverNumbered,
+) -> None:
+    numbers, done = program.numbers_of(Rows(0, program.size))[0], 0
+
+    def deliver_chunk(output: ChunkOutput) -> None:
+        nonlocal done
+        deliver(numbers[done : done + output.rows.count], output)
+        done += output.rows.count
+
+    try:
+        draws.call_between_reads(runner.run, program, Rows(0, program.size), deliver_chunk)
+        program.function.finish(program.size)
+    except (OrderMatters, WriteToAlias):
+        raise
+    except Exception as error:
+        if runner.options.binding.name == "map_over" and not names_examples(error):
+            name_examples(error, numbers[done:])
+        raise
+
+
+# ---------------------------------------------------------------- grouping
 
 
 class Grouping:

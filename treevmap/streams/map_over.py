@@ -9,9 +9,8 @@ from treevmap.core.errors import Problem, name_examples
 from treevmap.core.output import ChunkOutput, Reduced
 from treevmap.core.rows import Rows
 from treevmap.options import Options, changed
-from treevmap.pipeline.bind.row_outputs import ListReader
-from treevmap.pipeline.collect.collector import Collector, in_order
-from treevmap.pipeline.collect.progress import progress_bar
+from treevmap.pipeline.bind.outputs import ListReader
+from treevmap.pipeline.collect.collector import Collector, in_order, progress_bar
 from treevmap.runner import History
 from treevmap.runtime.frame import in_new_frame
 from treevmap.runtime.installs import RULES

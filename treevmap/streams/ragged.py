@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from treevmap.auto.executor import AutoHistory
 from treevmap.options import Options, changed
-from treevmap.pipeline.bind.row_outputs import ListReader
+from treevmap.pipeline.bind.outputs import ListReader
 from treevmap.runner import History
 from treevmap.streams.grouping import Grouping, listed
 from treevmap.streams.windows import Window

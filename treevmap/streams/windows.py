@@ -1,15 +1,179 @@
 """Reads iterables once, a bounded number of examples at a time."""
 
+import copy
 import itertools
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from treevmap.streams.signatures import Signatures
-from treevmap.streams.snapshots import Snapshots
+from treevmap.compat.tensors import is_dense
+from treevmap.containers.plain import OBJECT, attributes_of
+from treevmap.containers.protocol import Container
+from treevmap.containers.registry import ATOMS, container_for
+from treevmap.core.errors import Problem
+from treevmap.core.spec import TreeSpec
+from treevmap.tree.dims import Dims
+from treevmap.tree.equality import same_values
+from treevmap.tree.flatten import DEPTH_LIMIT, Flattener
+from treevmap.tree.parents import WEAK
+from treevmap.tree.search import is_array
+from treevmap.tree.spec import Constant
+from treevmap.watch.writes import WriteTracker, were_written
+
+# ---------------------------------------------------------------- snapshots
+# Keeps copies of items that were read ahead, since a stream may reuse what it has yielded.
+
+
+class _Fields(Constant):
+    """An object without tensors, such as a cursor, and what its fields were."""
+
+    __slots__ = ("fields",)
+
+    def __init__(self, value: object) -> None:
+        self.value, self.fields = value, attributes_of(value)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not _Fields or self.value is not other.value:
+            return False
+        return [*map(id, self.fields.values())] == [*map(id, other.fields.values())]
+
+    def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
+        is_intact = self == _Fields(self.value)
+        return self.value if is_intact else OBJECT.unflatten(self.fields, type(self.value))
+
+
+class _Reader(Flattener):
+    opens_records = True
+
+    def constant(self, value: object, dim: Dims) -> TreeSpec:
+        if type(value) in ATOMS:
+            return Constant(value)
+        if isinstance(value, Iterator):
+            raise Problem("cannot be kept, as it may read from the stream itself.")
+        if is_array(value) or isinstance(value, (set, bytearray)):
+            return Constant(copy.copy(value))
+        return _Fields(value) if container_for(type(value)) is OBJECT else Constant(value)
+
+
+def _read(item: object) -> tuple[list[Tensor], TreeSpec]:
+    reader = _Reader()
+    return reader.leaves, reader.tree(item, 0)
+
+
+class Snapshots:
+    """The items of one window, as they were when the stream yielded them."""
+
+    def __init__(self) -> None:
+        self.latest: dict[int, WriteTracker] = {}  # by the id of the tensor
+        self.items: list[tuple[list[Any], int, TreeSpec, list[WriteTracker]]] = []
+
+    def take(self, row: list[Any], column: int) -> bool:
+        """False if the item cannot be kept, so that it has to run before the stream goes on."""
+        if type(row[column]) in ATOMS:
+            return True
+        try:
+            tensors, spec = _read(row[column])
+        except Problem:
+            return False
+        self.items.append((row, column, spec, [*map(self._value_of, tensors)]))
+        return True
+
+    def _value_of(self, tensor: Tensor) -> WriteTracker:
+        """A stream can write in ways that torch does not count, so only values tell."""
+        earlier = self.latest.get(id(tensor))
+        if earlier is None or not same_values(tensor, earlier.values[0]):
+            self.latest[id(tensor)] = tracker = WriteTracker([tensor])
+            tracker.values = [tensor.clone()]  # with its history, as it may take the tensor's place
+        return self.latest[id(tensor)]
+
+    def restore(self) -> None:
+        """Put a copy in the place of each item that has changed since it was taken."""
+        trackers = [*{id(one): one for *_, held in self.items for one in held}.values()]
+        written = {*map(id, itertools.compress(trackers, were_written(trackers)))}
+        for row, column, spec, trackers in self.items:
+            tensors, now = _read(row[column])
+            earlier = [(one.values if id(one) in written else one.tensors)[0] for one in trackers]
+            if now != spec or [*map(id, tensors)] != [*map(id, earlier)]:
+                row[column] = spec.unflatten(earlier)
+
+
+# ---------------------------------------------------------------- signatures
+# Tells which examples can run together: those of one structure, shapes, dtypes and values.
+
+
+class Signatures:
+    """Gives each example a hashable key. Examples with equal keys may still fail to merge.
+
+    It must not outlive the examples, as it knows objects by their ids.
+    """
+
+    def __init__(self) -> None:
+        self.bytes = 0  # of the tensors and arrays so far
+        self.counted: dict[int, Tensor] = {}
+        self.containers: dict[type, Container | None] = {}
+        self.known: dict[int, tuple[object, Hashable]] = {}  # for objects that many examples hold
+        self.codes: dict[Hashable, int] = {}
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.counted.values()]
+
+    def of(self, value: Any, depth: int = 0) -> Hashable:
+        cls: Any = type(value)
+        if cls is Tensor:
+            return self._of_tensor(value)
+        if cls in ATOMS:
+            return value.hex() if cls is float else (cls, value)
+        if depth > DEPTH_LIMIT // 2:
+            return id(value)
+        if cls is tuple or cls is list:
+            return cls, *[self.of(item, depth + 1) for item in value]
+        if cls is dict:
+            return (
+                cls,
+                *value,
+                *map(type, value),
+                *[self.of(item, depth + 1) for item in value.values()],
+            )
+        if (known := self.known.get(id(value))) is None:
+            self.known[id(value)] = value, id(value)  # for a cycle
+            code = self.codes.setdefault(self._of_object(value, depth + 1), len(self.codes))
+            known = self.known[id(value)] = value, code
+        return known[1]
+
+    def _of_tensor(self, tensor: Tensor) -> Hashable:
+        if not is_dense(tensor):
+            return id(tensor)
+        if id(tensor) not in self.counted:
+            self.counted[id(tensor)] = tensor
+            self.bytes += tensor.nbytes
+        return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+
+    def _of_object(self, value: Any, depth: int) -> Hashable:
+        cls: Any = type(value)
+        if cls not in self.containers:
+            self.containers[cls] = container_for(cls)
+        container = self.containers[cls]
+        if cls in WEAK:  # it may lead back to its own example
+            return id(cls)
+        if container is not None and not (container.inferred and isinstance(value, nn.Module)):
+            return cls, self.of(container.flatten(value), depth)
+        if isinstance(value, Tensor):
+            return id(value) if is_lazy(value) else (cls, self._of_tensor(value))
+        if isinstance(value, Number):  # 0.0 equals -0.0
+            return cls, repr(value)
+        self.bytes += getattr(value, "nbytes", 0) if is_array(value) else 0
+        try:
+            return cls, hash(value)
+        except TypeError:
+            return id(value)
+
+
+# ---------------------------------------------------------------- windows
 
 _BYTES = 64 << 20
 _OF_STREAMS, _OF_LISTS = 1024, 16384  # examples

@@ -15,9 +15,8 @@ from treevmap.compat.transforms import (
     is_wrapped,
     outside_transforms,
 )
-from treevmap.core.errors import Problem
+from treevmap.core.errors import Problem, title_of
 from treevmap.core.events import Cause, timed
-from treevmap.core.names import title_of
 from treevmap.core.spec import TreeSpec
 from treevmap.rules.factored.tensor import as_dense
 from treevmap.rules.shared_functions import has_linear_backward

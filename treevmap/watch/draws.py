@@ -8,8 +8,8 @@ from typing import Self, TypeVar
 import torch
 from torch import Generator, Tensor
 
+from treevmap.compat.devices import accelerator_generators, default_generator, identity_of
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
-from treevmap.compat.generators import accelerator_generators, default_generator, identity_of
 from treevmap.core.errors import Problem
 from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.watch.random_ops import observing_draws

@@ -26,11 +26,10 @@ from treevmap.compat.transforms import (
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import FILLS_SHARED
 from treevmap.runtime.frame import current_frame
-from treevmap.watch.kinds import KINDS, Kind, kind_of
 from treevmap.watch.logs import RunLog
 from treevmap.watch.lookups import replace_tensor
 from treevmap.watch.storages import storages_among, tensors_among
-from treevmap.watch.watcher import watchers
+from treevmap.watch.watcher import KINDS, Kind, kind_of, watchers
 
 _FAMILIES = "uniform normal log_normal exponential cauchy geometric bernoulli random"
 _RANDOM_FILLS = frozenset(getattr(Tensor, f"{name}_") for name in _FAMILIES.split())

@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 from torch import Generator
 
-from treevmap.compat.generators import identity_of
+from treevmap.compat.devices import identity_of
 from treevmap.compat.transforms import running_maps
 from treevmap.core.errors import Problem
 from treevmap.runtime.frame import current_frame

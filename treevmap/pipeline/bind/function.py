@@ -11,24 +11,20 @@ from torch import Tensor
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import storage_key
 from treevmap.compat.tracing import DYNAMO_READS_GRAD
-from treevmap.core.errors import Problem, name_examples
-from treevmap.core.names import name_of, title_of
+from treevmap.core.errors import Problem, name_examples, name_of, title_of
 from treevmap.core.output import AllStacked, Assignment, ChunkOutput, OutputLeaf, Reduced, Stacked
 from treevmap.core.program import InGroups, Program, ReadOutput, Watch
 from treevmap.core.rows import Rows
 from treevmap.core.spec import FIRST_LEAF, Leaf
 from treevmap.members.examples import MemberExamples
 from treevmap.members.gradients import InputGradients, differs_in_gradients, watched_inputs
-from treevmap.members.slots import Common
-from treevmap.members.source import Members
+from treevmap.members.slots import Common, Members
 from treevmap.members.unsplit import MemberAssignment
-from treevmap.pipeline.bind.arguments import Arguments, InDims, read_arguments
+from treevmap.pipeline.bind.arguments import Arguments, InDims, measure, read_arguments
 from treevmap.pipeline.bind.inputs import InputReader
 from treevmap.pipeline.bind.not_batches import advise
-from treevmap.pipeline.bind.outputs import OutputReader
+from treevmap.pipeline.bind.outputs import IrregularReader, OutputReader
 from treevmap.pipeline.bind.restack import restack_assignments
-from treevmap.pipeline.bind.row_outputs import IrregularReader
-from treevmap.pipeline.bind.sizes import measure
 from treevmap.pipeline.bind.suspects import warn_of_inputs
 from treevmap.pipeline.chunks.sources import Sources, with_aliases_marked
 from treevmap.pipeline.collect.collector import Collector

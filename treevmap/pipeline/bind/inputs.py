@@ -8,8 +8,7 @@ from torch import Tensor
 from treevmap.containers.ensembles import Ensemble
 from treevmap.containers.protocol import Children, Container
 from treevmap.containers.registry import ATOMS, container_for
-from treevmap.core.errors import Problem
-from treevmap.core.names import argument_name
+from treevmap.core.errors import Problem, argument_name
 from treevmap.core.spec import TreeSpec
 from treevmap.members.merging import Merger
 from treevmap.members.slots import Examples, Stack

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from treevmap.containers.registry import ATOMS
-from treevmap.core.errors import LoopDifferenceWarning
-from treevmap.core.names import title_of
+from treevmap.core.errors import LoopDifferenceWarning, title_of
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.pipeline.bind.arguments import Arguments
 from treevmap.runtime.lines import warn_user

@@ -9,9 +9,8 @@ from torch import Tensor
 from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF
 from treevmap.members.examples import MemberExamples
-from treevmap.pipeline.bind.arguments import read_arguments
+from treevmap.pipeline.bind.arguments import measure, read_arguments
 from treevmap.pipeline.bind.inputs import InputReader
-from treevmap.pipeline.bind.sizes import measure
 
 
 class Unstacked:

@@ -15,8 +15,7 @@ from treevmap.core.errors import MemoryBudgetWarning, Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program, Source
 from treevmap.pipeline.chunks.job import Job
-from treevmap.pipeline.chunks.machine import free_memory
-from treevmap.pipeline.chunks.meter import Cost, Meter
+from treevmap.pipeline.chunks.meter import Cost, Meter, free_memory
 from treevmap.runtime.lines import warn_user
 from treevmap.watch.writes import WriteTracker
 

@@ -13,7 +13,7 @@ import torch
 from treevmap.core.errors import Problem
 from treevmap.core.output import Reduced, TopK
 from treevmap.core.rows import Rows
-from treevmap.pipeline.collect.names import reduced
+from treevmap.pipeline.collect.reductions import reduced
 
 
 class _InPython(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treevmap.compat.dtensors import is_dtensor
 from treevmap.compat.transforms import all_rows, current_level, is_batched
-from treevmap.compat.validation import FailedCheck, failed_check
+from treevmap.compat.wording import FailedCheck, failed_check
 from treevmap.core.errors import (
     OutputMismatchError,
     PerExampleValueError,
@@ -23,12 +23,11 @@ from treevmap.core.errors import (
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
-from treevmap.pipeline.execute.factoring import Factoring
-from treevmap.pipeline.execute.vectorized import advice_on, vectorized
+from treevmap.pipeline.execute.vectorized import Factoring, advice_on, vectorized
 from treevmap.runtime.frame import current_frame
 from treevmap.runtime.lines import is_unconditional, line_of
 from treevmap.watch.effects import GiveUp, refusing_side_effects
-from treevmap.watch.journal import Journal, undone
+from treevmap.watch.storages import Journal, undone
 
 # After an `AcceleratorError`, the device runs nothing more.
 _OF_NO_EXAMPLE = (Problem, OutputMismatchError, PerExampleValueError, torch.AcceleratorError)

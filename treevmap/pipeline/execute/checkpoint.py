@@ -19,10 +19,10 @@ from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
-from treevmap.pipeline.chunks.machine import release_freed_memory
+from treevmap.pipeline.chunks.meter import release_freed_memory
 from treevmap.runtime.frame import in_new_frame
 from treevmap.watch.draws import RngSnapshot
-from treevmap.watch.journal import Journal
+from treevmap.watch.storages import Journal
 from treevmap.watch.writes import WriteTracker
 
 _RELEASE_EVERY = 32 << 20  # bytes of activations

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from treevmap.compat.devices import started_accelerator
 from treevmap.compat.dispatch import DispatchMode, no_function_modes, raw_access
-from treevmap.compat.generators import started_accelerator
 from treevmap.compat.graph import nodes_behind
 from treevmap.compat.transforms import layers
 from treevmap.core.errors import Problem
@@ -23,8 +23,7 @@ from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.runtime.frame import frame_with
 from treevmap.watch.interception import Caller
-from treevmap.watch.journal import undone
-from treevmap.watch.storages import tensors_among
+from treevmap.watch.storages import tensors_among, undone
 
 _CHECKS_INDICES = ("::index", "gather", "scatter", "embedding", "nll_loss", "::take", "::put")
 _CHECKS_FLOATS = ("multinomial", "binary_cross_entropy")

@@ -11,9 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treevmap.compat.dispatch import WrapperTensor, no_autocast, no_dispatch_modes, written_by
+from treevmap.compat.dispatch import (
+    WrapperTensor,
+    no_autocast,
+    no_dispatch_modes,
+    raw_access,
+    written_by,
+)
 from treevmap.core.events import Cause, timed
-from treevmap.rules.factored.forms import Form, Network, Part, picked, values_of
+from treevmap.rules.factored.forms import Form, Network, Part, add_sum, picked, values_of
 from treevmap.rules.factored.layout import NoFactors, in_memory, strides_for, viewed
 from treevmap.rules.factored.terms import Full
 from treevmap.runtime.frame import current_frame
@@ -188,3 +194,40 @@ def as_dense(tensor: Tensor) -> Tensor:
         return tensor
     dense = tensor.dense()
     return tensor.clone() if tensor.requires_grad else dense  # once dense, a clone is plain
+
+
+# ---------------------------------------------------------------- totals
+# Sums over the examples that go from the factors straight into a running total.
+
+
+class _Sum(Product):
+    def __init__(self, rows: Factored, dtype: torch.dtype) -> None:
+        super().__init__(None, rows.shape[1:].numel(), dtype)
+        self.rows: Form | None = rows.form()
+
+    def dense(self) -> Tensor:
+        if self.values is None:
+            assert self.rows is not None
+            with raw_access(), no_autocast():
+                self.values, self.rows = values_of(self.rows, [0], self.dtype).reshape(-1), None
+        return self.values
+
+
+def lazy_sum(rows: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """`rows.sum(0)`. If they are factored, it is computed only once it is used."""
+    if type(rows) is Factored and not rows.requires_grad and isinstance(rows.content(), Form):
+        try:
+            Network(rows.form())  # it raises now if the sum could not be built later
+            total = _Sum(rows, dtype or rows.dtype)
+            return view_of(total, rows.shape[1:], strides_for(rows.shape[1:]), rows.device)
+        except NoFactors:
+            pass
+    return rows.sum(0, dtype=dtype)
+
+
+def add_into(total: Tensor, addend: Tensor) -> Tensor:
+    """`total.add_(addend)`, where that may come from `lazy_sum`."""
+    product = addend.product if type(addend) is Factored else None
+    with no_autocast():
+        is_done = type(product) is _Sum and product.rows and add_sum(product.rows, total)
+    return total if is_done else total.add_(addend)

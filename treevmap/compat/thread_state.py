@@ -2,21 +2,25 @@
 
 import contextlib
 import ctypes
+import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch._C import (
     DisableTorchFunction,
     _dispatch_tls_local_exclude_set,
     _dispatch_tls_local_include_set,
+    _is_key_in_tls,
     _is_torch_function_all_disabled,
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
     _pop_torch_dispatch_stack,
     _pop_torch_function_stack,
     _set_grad_enabled,
+    _stash_obj_in_tls,
 )
+from torch._C import _get_obj_in_tls as thread_value
 from torch._C._autograd import _pop_saved_tensors_default_hooks, _top_saved_tensors_default_hooks
 from torch._C._functorch import (
     TransformType,
@@ -28,6 +32,9 @@ from torch._C._functorch import (
     peek_interpreter_stack,
 )
 from torch.overrides import _get_current_function_mode_stack
+
+# ---------------------------------------------------------------- ambient
+# The state that torch keeps for each thread.
 
 saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while Dynamo traces
 
@@ -100,3 +107,42 @@ def restore_ambient_state(state: AmbientState, *errors: BaseException) -> None:
         guard = torch._C._ForceDispatchKeyGuard(_dispatch_tls_local_include_set(), excluded)
         guard.__enter__()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(guard))  # leak it: freeing resets the keys
+
+
+# ---------------------------------------------------------------- threads
+# Values in torch's own thread state, which a device's backward thread inherits.
+
+__all__ = ["thread_value"]
+
+
+def _set_with_a_reference(name: str, value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _stash_obj_in_tls(name, value)
+
+
+def _takes_the_callers_reference() -> bool:
+    """Whether storing a value steals a reference to it, as it does in torch 2.11."""
+    probe = object()
+    before = sys.getrefcount(probe)
+    _set_with_a_reference("treevmap.probe", probe)
+    return sys.getrefcount(probe) == before + 1
+
+
+set_thread_value: Callable[[str, object], None] = (
+    _set_with_a_reference if _takes_the_callers_reference() else _stash_obj_in_tls
+)
+has_thread_value: Callable[[str], bool] = _is_key_in_tls
+drop_thread_value: Callable[[str], None]
+if hasattr(torch._C, "_remove_obj_from_tls"):
+    drop_thread_value = torch._C._remove_obj_from_tls
+else:  # torch 2.11 can only overwrite one
+
+    def has_thread_value(name: str) -> bool:
+        return _is_key_in_tls(name) and thread_value(name) is not None
+
+    def drop_thread_value(name: str) -> None:
+        if _is_key_in_tls(name):
+            set_thread_value(name, None)
+
+
+drop_thread_value("treevmap.probe")
