@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from benchmarks.timing import seconds
-from treevmap.runtime.installs import TABLE
+from treevmap.core.installs import TABLE
 
 
 def _serve(connection, workloads, device):

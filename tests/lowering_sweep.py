@@ -22,7 +22,7 @@ from treevmap.compile.native.ops import RULES
 from treevmap.compile.native.scalars import POINTWISE
 from treevmap.compile.native.support import LARGEST, can_lower
 from treevmap.compile.replay import Unexpected, recorded
-from treevmap.runtime.installs import RULES as BATCHING_RULES
+from treevmap.core.installs import RULES as BATCHING_RULES
 
 DTYPES = (torch.float32, torch.float64, torch.int64, torch.int8, torch.uint8, torch.bool)
 FLOAT_EDGES = (

@@ -12,7 +12,7 @@ from treevmap.core.errors import (
 from treevmap.flow.branches import cond, switch
 from treevmap.flow.scan import scan
 from treevmap.flow.while_loop import while_loop
-from treevmap.report.explain import explain
+from treevmap.report import explain
 from treevmap.transforms.gradients import grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp
 from treevmap.transforms.kernel import kernel
 from treevmap.transforms.patching import patch

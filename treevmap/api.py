@@ -13,10 +13,10 @@ from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.core.errors import Problem, listing, title_of
 from treevmap.core.events import as_one_call, listeners
 from treevmap.core.output import TopK
+from treevmap.datasets.map_over import map_over_items
 from treevmap.options import check_count, check_flag, check_options
 from treevmap.ranks.shares import OnRanks
 from treevmap.seeds.binding import as_inner_map
-from treevmap.streams.map_over import map_over_items
 
 CALL = "_treevmap_call"  # the attribute of a mapped function that holds its MappedFunction
 P = ParamSpec("P")

@@ -12,13 +12,13 @@ from torch.compiler import is_compiling
 from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.core.errors import Problem
 from treevmap.core.events import as_one_call, listeners
+from treevmap.core.frame import current_frame, in_new_frame
+from treevmap.core.installs import RULES
 from treevmap.options import Options
 from treevmap.pipeline.plan import TensorsPlan
 from treevmap.ranks.sharded import DTENSORS, on_shards
 from treevmap.ranks.shares import OnRanks
 from treevmap.runner import Runner
-from treevmap.runtime.frame import current_frame, in_new_frame
-from treevmap.runtime.installs import RULES
 from treevmap.seeds.binding import as_inner_map
 from treevmap.traced import call_traced
 

@@ -8,6 +8,7 @@ from typing import Any, Final, cast
 import torch
 
 from treevmap.compile.batched import Compiler
+from treevmap.containers.dims import leaves_of, with_reduce
 from treevmap.core.errors import Problem, listing
 from treevmap.core.output import TopK
 from treevmap.pipeline.bind.arguments import ByName, InDims
@@ -15,7 +16,6 @@ from treevmap.pipeline.bind.function import Binding
 from treevmap.pipeline.chunks.sizing import Budget, parse_budget
 from treevmap.pipeline.collect.reductions import REDUCTIONS
 from treevmap.seeds.binding import check_seed
-from treevmap.tree.dims import leaves_of, with_reduce
 
 
 @dataclass(slots=True, eq=False)

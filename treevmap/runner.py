@@ -10,6 +10,8 @@ from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.compile.executor import Compiled, CompileHistory, can_compile
 from treevmap.core.errors import title_of
 from treevmap.core.events import emit, listeners
+from treevmap.core.frame import current_frame
+from treevmap.core.lines import is_raised_by_user
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.options import Options
@@ -24,8 +26,6 @@ from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import Factoring, vectorized
 from treevmap.pipeline.out import Target
 from treevmap.rules import general as _  # noqa: F401 - it adds the rules to their row of the table
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.lines import is_raised_by_user
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.fsdp import guard_fsdp
 from treevmap.watch.traits import Traits, fingerprint, has_default_dtypes, traits_of
@@ -191,7 +191,7 @@ class Runner:
         return traits_of((history.fingerprint, *map(fingerprint, callees)))
 
     def _auto(self) -> Auto:
-        from treevmap.streams.ragged import RaggedGroups  # it runs each group with a `Runner`
+        from treevmap.datasets.ragged import RaggedGroups  # it runs each group with a `Runner`
 
         in_groups = RaggedGroups(self.options, self.history.ragged) if self.groups_ragged else None
         return Auto(self.history.auto, in_groups)

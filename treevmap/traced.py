@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from treevmap.compat.devices import device_types
 from treevmap.compat.tracing import break_graph, constant_while_tracing
 from treevmap.compat.transforms import is_batchedtensor
+from treevmap.core.installs import RULES
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Program
 from treevmap.core.rows import Rows
@@ -17,7 +18,6 @@ from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.pipeline.execute.vectorized import vectorized
-from treevmap.runtime.installs import RULES
 from treevmap.watch.watcher import writes_first_argument
 
 _NEED_AUTO_MODE = (torch.Tensor.register_hook, torch.Tensor.retain_grad, torch.Tensor.resize_)

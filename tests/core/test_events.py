@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 
 from treevmap import cond, grad, map_over, vmap, while_loop
 from treevmap.core import events
-from treevmap.runtime.frame import current_frame
+from treevmap.core.frame import current_frame
 
 
 def heard(call, kind):

@@ -10,8 +10,8 @@ from support import host_only, may_loop, may_loop_in_torch
 
 from treevmap import cond, explain, grad, jacfwd, kernel, map_over, scan, vmap
 from treevmap.core.events import Call, Cause, Event
-from treevmap.report.explain import Report
-from treevmap.runtime.installs import EXPLAIN
+from treevmap.core.installs import EXPLAIN
+from treevmap.report import Report
 
 COMPILER = functools.partial(torch.compile, backend="eager")
 SIGNS = [1.0, -1, -1, 1, 1, -1]

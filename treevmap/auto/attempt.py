@@ -31,12 +31,12 @@ from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import level_of, peeled, physical
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import Refused, first_sentence, is_final
+from treevmap.core.frame import current_frame, frame_with
+from treevmap.core.installs import VALUE_READS
+from treevmap.core.level import Level
+from treevmap.core.lines import is_user_file, user_line
+from treevmap.core.switches import DTYPES, switch_on
 from treevmap.rules.recurrent import refreshing_rnn_caches
-from treevmap.runtime.frame import current_frame, frame_with
-from treevmap.runtime.installs import VALUE_READS
-from treevmap.runtime.level import Level
-from treevmap.runtime.lines import is_user_file, user_line
-from treevmap.runtime.switches import DTYPES, switch_on
 from treevmap.seeds.stream import drawing_from
 from treevmap.watch.random_ops import observing_draws
 from treevmap.watch.reseeding import Reseeding

@@ -28,7 +28,7 @@ from treevmap.compat.transforms import (
     level_of,
     peeled,
 )
-from treevmap.runtime.lines import user_line
+from treevmap.core.lines import user_line
 from treevmap.watch.storages import map_tensors
 
 _DIRECTLY = "it uses autograd's hooks or graph directly"

@@ -28,8 +28,8 @@ from treevmap.compat.transforms import (
     level_of,
     peeled,
 )
+from treevmap.core.lines import user_line
 from treevmap.core.program import Chunk, Program
-from treevmap.runtime.lines import user_line
 from treevmap.watch.escapes import Escapes
 from treevmap.watch.filling import mapped_flag, widened
 from treevmap.watch.logs import RunLog

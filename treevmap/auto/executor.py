@@ -9,11 +9,11 @@ from treevmap.compat.wording import failed_check
 from treevmap.core.backoff import Backoff
 from treevmap.core.errors import LoopDifferenceWarning, LoopFallbackWarning, OrderMatters, Problem
 from treevmap.core.events import Cause
+from treevmap.core.frame import current_frame
+from treevmap.core.lines import warn_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, InGroups, Program
 from treevmap.pipeline.execute.loop import loop
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.lines import warn_user
 from treevmap.watch.draws import RngSnapshot
 from treevmap.watch.tracer import Difference, Tracer
 from treevmap.watch.traits import Trait, Traits

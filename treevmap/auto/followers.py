@@ -26,7 +26,7 @@ from treevmap.compat.transforms import (
     vmap_levels,
 )
 from treevmap.containers.protocol import as_is
-from treevmap.runtime.frame import current_frame
+from treevmap.core.frame import current_frame
 from treevmap.watch.storages import map_tensors
 
 _MOST_FOLLOWERS = 0.25  # of the rows. Their work is done twice

@@ -20,8 +20,11 @@ from treevmap.auto.verdict import Findings, Stop, Verdict, verdict
 from treevmap.compat.dispatch import no_function_modes, raw_access
 from treevmap.compat.tensors import has_values, is_held_by_graph, requires_grad, storage_key
 from treevmap.compat.transforms import is_any_map_running, level_of
+from treevmap.containers.equality import same_values
 from treevmap.core.errors import OrderMatters, Problem, first_sentence, is_final
 from treevmap.core.events import Cause, emit, listeners
+from treevmap.core.frame import frame_with
+from treevmap.core.lines import line_of
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.core.rows import Rows
@@ -30,10 +33,7 @@ from treevmap.pipeline.chunks.sources import source_of
 from treevmap.pipeline.collect.collector import join_groups
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
-from treevmap.runtime.frame import frame_with
-from treevmap.runtime.lines import line_of
 from treevmap.seeds.stream import unasked_keys
-from treevmap.tree.equality import same_values
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.escapes import become, still_alive
 from treevmap.watch.logs import UndoLog

@@ -17,11 +17,11 @@ from treevmap.compat.transforms import (
     sharing_draws,
     without_top_level,
 )
+from treevmap.core.installs import VALUE_READS
+from treevmap.core.kernels import override
+from treevmap.core.level import Level, level_numbered
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
-from treevmap.runtime.installs import VALUE_READS
-from treevmap.runtime.kernels import override
-from treevmap.runtime.level import Level, level_numbered
 
 
 def _view_of_first_row(op: Op, args: Any, kwargs: Any) -> Any:

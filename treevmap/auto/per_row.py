@@ -13,8 +13,8 @@ from treevmap.compat.graph import next_node_number
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.wording import is_out_of_memory
 from treevmap.core.events import Cause, timed
+from treevmap.core.frame import refuse_recording
 from treevmap.rules.shared_functions import has_linear_backward
-from treevmap.runtime.frame import refuse_recording
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.storages import TensorJournal, map_tensors, storages_among, tensors_among
 

@@ -21,6 +21,7 @@ from treevmap.compat.dispatch import raw_access
 from treevmap.compat.operators import CHECKS_OF_ALL_ROWS
 from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.transforms import is_batchedtensor, is_wrapped, level_of, peeled
+from treevmap.containers.equality import same_memory
 from treevmap.core.errors import Refused
 from treevmap.rules.function_rules import (
     FORMATTING,
@@ -28,7 +29,6 @@ from treevmap.rules.function_rules import (
     from_scalars,
     in_format,
 )
-from treevmap.tree.equality import same_memory
 from treevmap.watch.storages import map_tensors, tensors_among
 
 

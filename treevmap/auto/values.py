@@ -14,11 +14,11 @@ from treevmap.compat.operators import BATCHED, Op, aten_op
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import layers, level_of, physical, vmap_levels
 from treevmap.containers.protocol import as_is
-from treevmap.rules.factored.tensor import as_dense
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import VALUE_READS
-from treevmap.runtime.kernels import override
-from treevmap.runtime.lines import user_line
+from treevmap.core.frame import current_frame
+from treevmap.core.installs import VALUE_READS
+from treevmap.core.kernels import override
+from treevmap.core.lines import user_line
+from treevmap.factored.tensor import as_dense
 
 TOO_FEW = "too few examples take the same path"
 

@@ -1,4 +1,4 @@
-"""The private names in torch that `runtime.installs` replaces, each as its owner and its name."""
+"""The private names in torch that `core.installs` replaces, each as its owner and its name."""
 
 import ctypes
 import gc

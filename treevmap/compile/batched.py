@@ -16,11 +16,11 @@ from treevmap.compat.tracing import for_any_size, is_failure_of_compiler
 from treevmap.compile.ir import Block, Instruction, can_fail, filled_in
 from treevmap.compile.replay import NotRecordable, replay
 from treevmap.core.errors import LoopFallbackWarning, first_sentence
-from treevmap.runtime.frame import frame_with
-from treevmap.runtime.kernels import mark_trace
-from treevmap.runtime.level import Level, TracedLevel
-from treevmap.runtime.lines import warn_user
-from treevmap.runtime.switches import switched_off
+from treevmap.core.frame import frame_with
+from treevmap.core.kernels import mark_trace
+from treevmap.core.level import Level, TracedLevel
+from treevmap.core.lines import warn_user
+from treevmap.core.switches import switched_off
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 _ON_DEMAND = {torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.squeeze.dim}

@@ -16,10 +16,10 @@ from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import is_wrapped, layers, level_of, physical
 from treevmap.compile.ir import DETACH
 from treevmap.compile.recorder import Recorder
+from treevmap.core.frame import current_frame
+from treevmap.core.lines import is_framework_file
 from treevmap.rules.function_rules import filled_with, from_scalars
 from treevmap.rules.mapped_indices import look_up
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.lines import is_framework_file
 from treevmap.watch.interception import Caller
 from treevmap.watch.storages import map_tensors, tensors_among
 from treevmap.watch.traits import Trait, traits_near

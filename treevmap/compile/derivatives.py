@@ -19,7 +19,7 @@ from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.compile.ir import Block, Cond, Loop, Reverse, Type, Var, pruned, result_types, type_of
 from treevmap.compile.recorder import writable_copy
 from treevmap.compile.replay import recorded, replay
-from treevmap.runtime.frame import current_frame
+from treevmap.core.frame import current_frame
 
 Flow = Cond | Loop | Reverse
 Positions = tuple[int, ...]

@@ -23,15 +23,15 @@ from treevmap.compile.recorder import Recorder, is_plain_tensor, layout_of
 from treevmap.compile.replay import NotRecordable, Unexpected
 from treevmap.compile.runner import Runner
 from treevmap.compile.state import Snapshot
+from treevmap.containers.search import tensors_in
 from treevmap.core.errors import LoopFallbackWarning, first_sentence
 from treevmap.core.events import Cause, emit, listeners
+from treevmap.core.frame import current_frame, frame_with, interrupt_behind
+from treevmap.core.level import Level, PlainLevel
+from treevmap.core.lines import line_of, user_line, warn_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
-from treevmap.runtime.frame import current_frame, frame_with, interrupt_behind
-from treevmap.runtime.level import Level, PlainLevel
-from treevmap.runtime.lines import line_of, user_line, warn_user
 from treevmap.seeds.stream import drawing_from, unasked_keys
-from treevmap.tree.search import tensors_in
 from treevmap.watch.draws import state_of
 
 T = TypeVar("T")

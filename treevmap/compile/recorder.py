@@ -53,7 +53,7 @@ from treevmap.compile.ir import (
     type_of,
 )
 from treevmap.core.events import Cause
-from treevmap.runtime.lines import user_line
+from treevmap.core.lines import user_line
 from treevmap.watch.draws import RngSnapshot
 from treevmap.watch.logs import UndoLog
 from treevmap.watch.random_ops import source_of_draws

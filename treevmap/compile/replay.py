@@ -24,7 +24,7 @@ from treevmap.compile.ir import (
     pruned,
 )
 from treevmap.compile.recorder import Recorder
-from treevmap.runtime.frame import current_frame, frame_with, in_new_frame
+from treevmap.core.frame import current_frame, frame_with, in_new_frame
 from treevmap.watch.storages import tensors_among
 
 RunFlow = Callable[[Any, list[Tensor]], Sequence[Tensor]]

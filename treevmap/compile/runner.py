@@ -28,7 +28,7 @@ from treevmap.compile.ir import (
 )
 from treevmap.compile.native.kernels import Launch, kernel_of
 from treevmap.compile.native.support import LARGEST, can_lower, is_view
-from treevmap.runtime.frame import in_new_frame
+from treevmap.core.frame import in_new_frame
 from treevmap.seeds.rejection import Repeat
 
 _LARGEST_ALONE = 64  # entries. Outside a loop, torch's own kernels are faster on larger tensors

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from treevmap.auto.seeding import foreign_states
 from treevmap.containers.registry import ATOMS
-from treevmap.runtime.lines import is_framework_file
-from treevmap.tree.search import held_by
+from treevmap.containers.search import held_by
+from treevmap.core.lines import is_framework_file
 
 _MOST_OBJECTS = 50_000
 _MOST_BYTES = 1 << 20  # of an array whose values are compared

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
-from treevmap.runtime.frame import interrupt_behind
+from treevmap.core.frame import interrupt_behind
 
 FILLS_SHARED = (
     "vmap: a draw differs between examples, so it cannot fill a tensor that they share. "

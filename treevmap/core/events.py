@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final, Literal
 
-from treevmap.runtime.frame import current_frame, in_new_frame
-from treevmap.runtime.lines import user_line
+from treevmap.core.frame import current_frame, in_new_frame
+from treevmap.core.lines import user_line
 
 EventKind = Literal[
     "call",

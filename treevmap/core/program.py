@@ -7,9 +7,9 @@ from typing import Any, Final, Protocol
 
 from torch import Tensor
 
+from treevmap.core.level import Level, Numbers
 from treevmap.core.output import ChunkOutput
 from treevmap.core.rows import Rows
-from treevmap.runtime.level import Level, Numbers
 
 WRITE_TO_ALIAS = (
     "shares memory with another argument or example, and the function writes to it. Here it had "

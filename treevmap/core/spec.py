@@ -1,4 +1,4 @@
-"""The structure of a tree, without its leaves. `tree.spec` has the kinds of container."""
+"""The structure of a tree, without its leaves. `containers.spec` has the kinds of container."""
 
 from collections.abc import Iterator, Sequence
 

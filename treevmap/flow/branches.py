@@ -14,6 +14,7 @@ from treevmap.compat.transforms import (
     is_batched,
 )
 from treevmap.core.errors import Problem
+from treevmap.core.frame import current_frame, is_in_call
 from treevmap.flow import streams
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.numbers import for_the_caller, with_tensors_for_numbers
@@ -34,7 +35,6 @@ from treevmap.flow.paths import (
 from treevmap.flow.promotion import meeting_untaken
 from treevmap.flow.recorded import FlowRecorder
 from treevmap.flow.subset import Split
-from treevmap.runtime.frame import current_frame, is_in_call
 from treevmap.watch.draws import forbid_later_draws, refuse_uneven_draws
 from treevmap.watch.filling import filling
 

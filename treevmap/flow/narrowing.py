@@ -26,12 +26,12 @@ from treevmap.compat.transforms import (
     vmap_levels,
     without_dead_wrappers,
 )
+from treevmap.containers.flatten import flatten
 from treevmap.core.errors import Problem
+from treevmap.core.level import Level
+from treevmap.core.lines import user_line
 from treevmap.flow.numbers import NumberTensor, as_number
 from treevmap.flow.subset import SUBSET_LEVEL, Move, Subset, Take, union
-from treevmap.runtime.level import Level
-from treevmap.runtime.lines import user_line
-from treevmap.tree.flatten import flatten
 from treevmap.watch.escapes import Escapes
 from treevmap.watch.filling import widen_first, write_or_widen
 from treevmap.watch.logs import RunLog

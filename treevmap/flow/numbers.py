@@ -21,10 +21,10 @@ from treevmap.compat.dispatch import (
 )
 from treevmap.compat.tensors import is_true_for_all
 from treevmap.compat.transforms import is_batched, is_wrapped
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.level import after_the_run
-from treevmap.tree.flatten import flatten
-from treevmap.tree.search import tensors_in
+from treevmap.containers.flatten import flatten
+from treevmap.containers.search import tensors_in
+from treevmap.core.frame import current_frame
+from treevmap.core.level import after_the_run
 from treevmap.watch.storages import map_tensors, tensors_among
 
 T = TypeVar("T")
@@ -255,7 +255,7 @@ def with_numbers_beside(tree: Any, predicate: object) -> Any:
 
 
 def for_the_caller(tree: T, stays_weak: bool = False) -> T:
-    """Outside all loops, the numbers in `tree` become plain tensors.
+    """Outside all loops, the numbers in `containers` become plain tensors.
 
     With `stays_weak`, that waits until the map has run: a loop would get Python numbers here.
     """

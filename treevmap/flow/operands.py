@@ -8,14 +8,14 @@ from torch import Tensor
 
 from treevmap.compat.tensors import storage_key, version, write_counter
 from treevmap.compat.transforms import physical
+from treevmap.containers.flatten import flatten
 from treevmap.containers.protocol import Container, by_key
 from treevmap.containers.registry import ATOMS, container_for
+from treevmap.containers.spec import accessor
 from treevmap.core.errors import Problem
+from treevmap.core.frame import current_frame
+from treevmap.core.level import after_the_run
 from treevmap.flow.numbers import NumberTensor
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.level import after_the_run
-from treevmap.tree.flatten import flatten
-from treevmap.tree.spec import accessor
 
 
 class Place(NamedTuple):

@@ -11,15 +11,15 @@ from torch.compiler import is_compiling
 from treevmap.compat.dispatch import no_function_modes, without_function_modes
 from treevmap.compat.tracing import dynamo_is_waiting
 from treevmap.compat.transforms import is_batched, is_wrapped, level_of, randomness_at
+from treevmap.containers.flatten import flatten
 from treevmap.core.errors import Problem, first_sentence, is_final
 from treevmap.core.events import Cause, emit, listeners
+from treevmap.core.frame import current_frame, in_new_frame, is_in_call
 from treevmap.core.spec import FIRST_LEAF
 from treevmap.flow.narrowing import Narrowing
 from treevmap.flow.numbers import NumberTensor, for_the_caller
 from treevmap.flow.outcomes import Outcome
 from treevmap.flow.subset import Split, Subset, split_by
-from treevmap.runtime.frame import current_frame, in_new_frame, is_in_call
-from treevmap.tree.flatten import flatten
 from treevmap.watch.draws import RngSnapshot
 from treevmap.watch.escapes import Escapes, still_alive
 from treevmap.watch.watcher import watchers

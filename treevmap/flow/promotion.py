@@ -20,12 +20,12 @@ from treevmap.compat.dispatch import (
     without_dispatch_modes,
     without_function_modes,
 )
+from treevmap.containers.flatten import flatten
+from treevmap.containers.search import captured_by, held_by
 from treevmap.core.errors import Problem
+from treevmap.core.frame import current_frame, frame_with
 from treevmap.core.spec import TreeSpec
 from treevmap.flow.numbers import NumberTensor, as_number, cast, fits, with_tensors_for_numbers
-from treevmap.runtime.frame import current_frame, frame_with
-from treevmap.tree.flatten import flatten
-from treevmap.tree.search import captured_by, held_by
 from treevmap.watch.effects import GiveUp, refusing_side_effects
 from treevmap.watch.storages import map_tensors, undone
 from treevmap.watch.watcher import KINDS, Kind
@@ -77,7 +77,7 @@ def converted(leaf: Tensor, own: LeafType, other: LeafType) -> Tensor:
 
 
 def _meeting(tree: Any, other: TreeType | None) -> Any:
-    """`tree`, with each number `converted` for the leaf that `other` has in its place."""
+    """`containers`, with each number `converted` for the leaf that `other` has in its place."""
     leaves, own = _typed(tree)
     if other is None or other == own or not _has_numbers(own):
         return tree

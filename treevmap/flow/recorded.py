@@ -16,8 +16,11 @@ from treevmap.compile.derivatives import apply
 from treevmap.compile.ir import Block, Cond, Expect, Instruction, Loop, Type, Var, type_of
 from treevmap.compile.recorder import Recorder, Scope
 from treevmap.compile.state import Snapshot
+from treevmap.containers.flatten import flatten
 from treevmap.core.errors import Problem, first_sentence, is_final
 from treevmap.core.events import Cause
+from treevmap.core.frame import current_frame, frame_with
+from treevmap.core.lines import line_of
 from treevmap.core.spec import FIRST_LEAF, TreeSpec
 from treevmap.flow.numbers import (
     NumberTensor,
@@ -30,9 +33,6 @@ from treevmap.flow.paths import check
 from treevmap.flow.promotion import LeafType, converted, promoted
 from treevmap.pipeline.bind.outputs import OutputReader
 from treevmap.pipeline.bind.unstacked import Unstacked
-from treevmap.runtime.frame import current_frame, frame_with
-from treevmap.runtime.lines import line_of
-from treevmap.tree.flatten import flatten
 
 aten = torch.ops.aten
 _MOST_TRIES = 4  # to find the types that a carry keeps

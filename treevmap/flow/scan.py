@@ -9,7 +9,9 @@ from torch import Tensor
 from treevmap.api import vmap
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.transforms import is_batched
+from treevmap.containers.flatten import flatten
 from treevmap.core.errors import Problem, shorten
+from treevmap.core.frame import current_frame, frame_with
 from treevmap.flow import streams
 from treevmap.flow.numbers import NumberTensor, with_tensors_for_numbers
 from treevmap.flow.paths import check, enter_flow
@@ -18,8 +20,6 @@ from treevmap.flow.recorded import FlowRecorder
 from treevmap.options import check_count, check_flag
 from treevmap.pipeline.bind.restack import stack_trees
 from treevmap.pipeline.bind.unstacked import Unstacked
-from treevmap.runtime.frame import current_frame, frame_with
-from treevmap.tree.flatten import flatten
 from treevmap.watch.filling import filling
 
 Carry = TypeVar("Carry")

@@ -26,7 +26,7 @@ from treevmap.compat.transforms import (
     without_top_level,
     wrap_at,
 )
-from treevmap.runtime.level import Numbers, level_numbered
+from treevmap.core.level import Numbers, level_numbered
 
 Levels = tuple[int, ...]  # outermost first
 SUBSET_LEVEL = 0  # stands for the level that has one row for each example of a subset

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from treevmap.compat.dispatch import no_function_modes
+from treevmap.core.frame import current_frame, frame_with
 from treevmap.flow import streams
 from treevmap.flow.narrowing import Narrowing, innermost_narrowing
 from treevmap.flow.numbers import as_number, with_numbers_beside, with_tensors_for_numbers
@@ -27,7 +28,6 @@ from treevmap.flow.paths import (
 from treevmap.flow.promotion import Body
 from treevmap.flow.recorded import FlowRecorder
 from treevmap.flow.subset import Split
-from treevmap.runtime.frame import current_frame, frame_with
 from treevmap.watch.draws import forbid_later_draws
 from treevmap.watch.filling import filling
 

@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 
 from treevmap.compat.containers import mark_parameters
 from treevmap.compat.tensors import version
+from treevmap.containers.equality import same
 from treevmap.containers.modules import SCRIPT, stands_for
 from treevmap.containers.plain import Attribute
 from treevmap.containers.protocol import by_key
@@ -15,7 +16,6 @@ from treevmap.containers.standins import StandIn, TensorStandIn, origin_of
 from treevmap.core.errors import PerExampleValueError, Problem
 from treevmap.core.spec import TreeSpec
 from treevmap.members.slots import WRITE_TO_COMMON, Common, Slot, Stack, Stateful, Varying
-from treevmap.tree.equality import same
 from treevmap.watch.writes import WriteTracker, countable
 
 _SMALL = 1 << 14  # elements

@@ -16,11 +16,11 @@ from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.graph import after_backward
 from treevmap.compat.tensors import is_dense, is_view_from_no_grad, version
 from treevmap.compat.transforms import current_level
+from treevmap.core.frame import current_frame
+from treevmap.core.level import Level
 from treevmap.core.output import Assignment
 from treevmap.core.rows import Rows
 from treevmap.members.slots import Members
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.level import Level
 
 _GIVEN = "_has_given_gradient"  # marks a view with a `.grad`, for an inner map to find
 

@@ -16,9 +16,13 @@ from torch.nn.parameter import is_lazy
 from treevmap.compat.containers import attribute_columns
 from treevmap.compat.tensors import as_plain_tensor
 from treevmap.containers.ensembles import Ensemble, common_parts
+from treevmap.containers.equality import same
 from treevmap.containers.modules import MODULE, SCRIPT
+from treevmap.containers.parents import WEAK, BackReference, Blank, Parent, refers_to
 from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import ATOMS, PLAIN_TENSORS, container_for
+from treevmap.containers.search import holds_data, is_tensor
+from treevmap.containers.spec import Constant, Node, accessor
 from treevmap.containers.standins import ABSENT
 from treevmap.containers.subclasses import SUBCLASS
 from treevmap.core.errors import Problem, shorten
@@ -34,10 +38,6 @@ from treevmap.members.slots import (
     Varying,
     is_stateful,
 )
-from treevmap.tree.equality import same
-from treevmap.tree.parents import WEAK, BackReference, Blank, Parent, refers_to
-from treevmap.tree.search import holds_data, is_tensor
-from treevmap.tree.spec import Constant, Node, accessor
 
 S = TypeVar("S", bound=Slot)
 OR_AUTO = ', or use mode="auto"'  # the remedy that only a map has

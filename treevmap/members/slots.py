@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from treevmap.containers.flatten import flatten
 from treevmap.containers.protocol import Container, register
 from treevmap.containers.registry import container_for
+from treevmap.containers.search import is_tensor
+from treevmap.containers.spec import Constant, Node
 from treevmap.containers.standins import ABSENT, class_of
 from treevmap.core.errors import Problem
 from treevmap.core.program import WRITE_TO_ALIAS, Source
 from treevmap.core.rows import Rows
 from treevmap.core.spec import TreeSpec
-from treevmap.tree.flatten import flatten
-from treevmap.tree.search import is_tensor
-from treevmap.tree.spec import Constant, Node
 
 NOTHING = Constant(None)
 

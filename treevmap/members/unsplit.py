@@ -8,7 +8,11 @@ from torch import Tensor
 
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import is_batched
+from treevmap.containers.dims import Dims
+from treevmap.containers.flatten import Flattener, Plan
 from treevmap.containers.protocol import Children, Container
+from treevmap.containers.search import captured_by, is_array, tensors_in
+from treevmap.containers.spec import Constant, CopiedForEachRun, Gappy, Node
 from treevmap.containers.standins import StandIn, value_in_row
 from treevmap.core.errors import Problem
 from treevmap.core.output import PerRow, Stacked
@@ -16,10 +20,6 @@ from treevmap.core.rows import Rows
 from treevmap.core.spec import TreeSpec
 from treevmap.members.examples import MemberExamples
 from treevmap.members.slots import Stateful
-from treevmap.tree.dims import Dims
-from treevmap.tree.flatten import Flattener, Plan
-from treevmap.tree.search import captured_by, is_array, tensors_in
-from treevmap.tree.spec import Constant, CopiedForEachRun, Gappy, Node
 
 
 class UnsplitReader(Flattener):

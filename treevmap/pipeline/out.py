@@ -9,7 +9,10 @@ from torch import Tensor
 from treevmap.compat.dtensors import is_sharded_along, local_part
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import current_level
+from treevmap.containers.flatten import flatten
+from treevmap.containers.spec import Constant
 from treevmap.core.errors import LoopDifferenceWarning, Problem
+from treevmap.core.lines import warn_user
 from treevmap.core.output import ChunkOutput, OutputLeaf, Stacked
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
@@ -17,9 +20,6 @@ from treevmap.core.spec import FIRST_LEAF, Leaf, Pair, TreeSpec, are_containers,
 from treevmap.pipeline.collect.collector import Collector
 from treevmap.pipeline.collect.numbers import ReducedNumber, is_number
 from treevmap.pipeline.collect.sinks import Gather, Sink
-from treevmap.runtime.lines import warn_user
-from treevmap.tree.flatten import flatten
-from treevmap.tree.spec import Constant
 from treevmap.watch.overlap import overlapping, overlaps_itself, same_rows
 
 _NUMBER_IN_OUT = (

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from treevmap.compat.tracing import is_jit_tracing
 from treevmap.compat.transforms import unwrap_at, wrap_at
+from treevmap.core.frame import current_frame
+from treevmap.core.level import Level
 from treevmap.core.program import Chunk, Program
 from treevmap.core.rows import Rows
 from treevmap.members.gradients import watched_inputs
 from treevmap.pipeline.bind.function import Binding, BoundFunction
 from treevmap.pipeline.execute.blame import blame
 from treevmap.pipeline.execute.vectorized import advise_on
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.level import Level
 from treevmap.watch.traits import Traits, has_default_dtypes
 
 

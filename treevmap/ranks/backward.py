@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from treevmap.compat.graph import nodes_behind
+from treevmap.containers.search import captured_by, reachable
 from treevmap.core.errors import Problem
 from treevmap.ranks.local import Local, Locals
-from treevmap.tree.search import captured_by, reachable
 
 
 def trainable_in(roots: Sequence[object]) -> list[DTensor]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from treevmap.containers.search import tensors_in
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Program
@@ -20,7 +21,6 @@ from treevmap.ranks.exchange import MatchedLeaf, exchange, matched_leaves, outli
 from treevmap.ranks.fallback import read_only, refused_write
 from treevmap.ranks.seeds import check_generators, seeded, states_to_share
 from treevmap.runner import Runner
-from treevmap.tree.search import tensors_in
 
 
 class BatchPlacement(abc.ABC):

@@ -12,7 +12,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from treevmap.containers.equality import same
+from treevmap.containers.flatten import flatten
 from treevmap.containers.registry import ATOMS
+from treevmap.containers.search import tensors_in
+from treevmap.containers.spec import Constant, Node
 from treevmap.core.errors import mismatch
 from treevmap.core.output import ChunkOutput, Listed, OutputLeaf, PerRow, Repeated, Stacked
 from treevmap.core.rows import Rows
@@ -20,10 +24,6 @@ from treevmap.core.spec import Leaf, TreeSpec, describe
 from treevmap.pipeline.collect.numbers import ReducedNumber
 from treevmap.pipeline.collect.reductions import Max, Reduction
 from treevmap.ranks.collectives import Ranks
-from treevmap.tree.equality import same
-from treevmap.tree.flatten import flatten
-from treevmap.tree.search import tensors_in
-from treevmap.tree.spec import Constant, Node
 
 # ---------------------------------------------------------------- outlines
 # What a rank tells the others of its output, so that their leaves can be matched.

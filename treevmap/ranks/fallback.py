@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from treevmap.compat.dtensors import is_sharded_along
 from treevmap.compat.tensors import has_tangent, requires_grad
 from treevmap.compat.transforms import current_level, physical, physical_dim
+from treevmap.containers.search import tensors_in
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput, Listed
 from treevmap.core.program import Program, Source
@@ -19,7 +20,6 @@ from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.sources import Sources
 from treevmap.ranks.local import with_leaves
 from treevmap.runner import Runner
-from treevmap.tree.search import tensors_in
 from treevmap.watch.writes import WriteTracker, countable
 
 

@@ -19,14 +19,14 @@ from treevmap.compat.dtensors import (
     next_node_number,
 )
 from treevmap.compat.transforms import current_level, outside_transforms
+from treevmap.containers.flatten import flatten
+from treevmap.containers.search import tensors_in
 from treevmap.core.errors import Refused
+from treevmap.core.frame import current_frame, frame_with
 from treevmap.core.program import Program, Source
 from treevmap.core.rows import Rows
 from treevmap.pipeline.bind.arguments import Arguments
 from treevmap.pipeline.chunks.sources import Dense, Sources
-from treevmap.runtime.frame import current_frame, frame_with
-from treevmap.tree.flatten import flatten
-from treevmap.tree.search import tensors_in
 from treevmap.watch.interception import Apply, Caller
 from treevmap.watch.writes import WriteTracker
 
@@ -146,7 +146,7 @@ class Locals:
                     raise _not_local(action, _AS_ARGUMENT)
 
     def within(self, tree: Any, among: Iterable[Tensor]) -> Any:
-        """`tree` with local tensors for the DTensors `among` these. Modules stay as they are."""
+        """`containers` with local tensors for the DTensors `among` these. Modules stay as they are."""
         ids = {id(tensor) for tensor in among if type(tensor) is DTensor}
         if not ids:
             return tree

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from treevmap.compat.dtensors import is_dtensor
 from treevmap.compat.transforms import current_level, physical
+from treevmap.core.frame import current_frame
 from treevmap.pipeline.chunks.sources import Sources
 from treevmap.runner import Runner
-from treevmap.runtime.frame import current_frame
 from treevmap.watch.fsdp import guard_fsdp
 
 DTENSORS = "torch.distributed.tensor"  # until someone imports it, no batch is sharded

@@ -11,7 +11,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from treevmap.compat.transforms import current_level, forward_ad_is_on
+from treevmap.containers.flatten import flatten
+from treevmap.containers.search import is_tensor, tensors_in
+from treevmap.containers.spec import Constant
 from treevmap.core.errors import Problem
+from treevmap.core.frame import frame_with
 from treevmap.core.output import ChunkOutput, PerRow, Stacked
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
@@ -34,10 +38,6 @@ from treevmap.ranks.local import (
     with_leaves,
 )
 from treevmap.runner import Runner
-from treevmap.runtime.frame import frame_with
-from treevmap.tree.flatten import flatten
-from treevmap.tree.search import is_tensor, tensors_in
-from treevmap.tree.spec import Constant
 from treevmap.watch.writes import WriteTracker
 
 

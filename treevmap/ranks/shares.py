@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from treevmap.compat.dtensors import is_sharded_along
 from treevmap.compat.transforms import current_level
+from treevmap.containers.search import tensors_in
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Program
@@ -15,7 +16,6 @@ from treevmap.ranks.driver import BatchPlacement, call_on_ranks
 from treevmap.ranks.exchange import MatchedLeaf
 from treevmap.ranks.fallback import refuse_gradients
 from treevmap.runner import Runner
-from treevmap.tree.search import tensors_in
 
 
 class OnRanks:

@@ -13,6 +13,7 @@ from treevmap.compat.dispatch import no_autocast
 from treevmap.compat.operators import Op, aten_op, decomposed
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import innermost_vmap
+from treevmap.core.level import Level
 from treevmap.rules.derivatives import modes_around
 from treevmap.rules.registry import (
     before_transforms,
@@ -21,7 +22,6 @@ from treevmap.rules.registry import (
     is_any_batched,
     rule,
 )
-from treevmap.runtime.level import Level
 
 _IN_PLAIN_OPS: Any = aten_op("_scaled_dot_product_attention_math")
 _CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"

@@ -13,10 +13,10 @@ from torch import Tensor, linalg
 
 from treevmap.compat.operators import Op, decomposed
 from treevmap.compat.transforms import derivative_modes, is_recording, not_recording, physical
+from treevmap.core.frame import current_frame
+from treevmap.core.level import Level
 from treevmap.rules.losses import MEAN, reduced
 from treevmap.rules.registry import F, before_transforms, rewrite, rule
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.level import Level
 from treevmap.watch.storages import map_tensors, tensors_among
 
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from treevmap.compat.operators import BATCHED, Op, aten_op
 from treevmap.compat.transforms import is_batched
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import RULES, TRACED_RULES
-from treevmap.runtime.kernels import override
-from treevmap.runtime.switches import DTYPES, add_switched_kernel
+from treevmap.core.frame import current_frame
+from treevmap.core.installs import RULES, TRACED_RULES
+from treevmap.core.kernels import override
+from treevmap.core.switches import DTYPES, add_switched_kernel
 from treevmap.watch.traits import Trait
 
 _HALVES = (torch.float16, torch.bfloat16)

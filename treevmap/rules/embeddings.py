@@ -7,8 +7,8 @@ from torch import Tensor
 
 from treevmap.compat.operators import Op
 from treevmap.compat.transforms import is_any_map_running, is_gradient_wrapper
+from treevmap.core.level import Level
 from treevmap.rules.registry import before_transforms, decomposition, rule
-from treevmap.runtime.level import Level
 
 _SUM, _MEAN, _MAX = range(3)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import written_by
 from treevmap.compat.operators import Op
+from treevmap.core.level import Level
 from treevmap.rules.registry import decomposition, rule
-from treevmap.runtime.level import Level
 from treevmap.watch.writes import count_write
 
 _RESIZES = ["_upsample_lanczos2d_aa", *[f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)]]

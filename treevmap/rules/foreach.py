@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.operators import ABOVE_TRANSFORMS, Op, aten_names, aten_op
+from treevmap.core.installs import RULES
+from treevmap.core.kernels import override
 from treevmap.rules.registry import is_any_batched
-from treevmap.runtime.installs import RULES
-from treevmap.runtime.kernels import override
 
 _PREFIX = "aten::_foreach_"
 _PLAIN_NAMES = {  # where an op on lists is not named as its twin on tensors is

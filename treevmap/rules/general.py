@@ -9,6 +9,8 @@ from torch import Tensor
 from treevmap.compat.operators import Op, aten_op, decomposed, has_batching_rule, ops_without_rule
 from treevmap.compat.tensors import requires_grad
 from treevmap.core.errors import Refused
+from treevmap.core.installs import RULES
+from treevmap.core.level import Level
 from treevmap.rules import (  # noqa: F401 - they come first
     attention,
     derivatives,
@@ -29,8 +31,6 @@ from treevmap.rules import (  # noqa: F401 - they come first
 )
 from treevmap.rules.dtypes import promoted
 from treevmap.rules.registry import add_rule, rule
-from treevmap.runtime.installs import RULES
-from treevmap.runtime.level import Level
 from treevmap.watch.storages import tensors_among
 
 # torch can write these in simpler ops, but does not do so under vmap. Its decompositions of other

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.operators import Op
+from treevmap.core.level import Level
 from treevmap.rules.registry import (
     is_any_batched,
     raise_as_one_example,
@@ -14,7 +15,6 @@ from treevmap.rules.registry import (
     rewrite,
     rule,
 )
-from treevmap.runtime.level import Level
 
 
 def _spread(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:

@@ -17,15 +17,15 @@ from treevmap.compat.dispatch import is_in_backward
 from treevmap.compat.operators import Op
 from treevmap.compat.tensors import is_held_only_by_caller, storage_key
 from treevmap.compat.transforms import forward_ad_is_on, is_batched, physical
-from treevmap.rules.factored.tensor import Factored
+from treevmap.core.frame import current_frame
+from treevmap.core.installs import FACTORS, RULES
+from treevmap.core.kernels import override
+from treevmap.core.level import Level
+from treevmap.core.lines import is_user_file
+from treevmap.core.switches import ON_DEMAND, switch_on
+from treevmap.factored.tensor import Factored
 from treevmap.rules.function_rules import RANKS, channels_last
 from treevmap.rules.registry import before_transforms, rule
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import FACTORS, RULES
-from treevmap.runtime.kernels import override
-from treevmap.runtime.level import Level
-from treevmap.runtime.lines import is_user_file
-from treevmap.runtime.switches import ON_DEMAND, switch_on
 from treevmap.watch.lookups import change_view
 
 _SQUEEZE = torch.ops.aten.squeeze_.dim

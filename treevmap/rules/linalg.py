@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treevmap.compat.operators import Op
 from treevmap.compat.transforms import level_of
+from treevmap.core.level import Level
 from treevmap.rules.dtypes import promoted
 from treevmap.rules.registry import (
     decomposition,
@@ -17,7 +18,6 @@ from treevmap.rules.registry import (
     rule,
     rule_on_demand,
 )
-from treevmap.runtime.level import Level
 
 
 def _is_thin(left: Tensor, right: Tensor) -> bool:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.operators import Op
+from treevmap.core.level import Level
 from treevmap.rules.registry import decomposition, rewrite, rule, rule_on_demand
-from treevmap.runtime.level import Level
 
 _NONE, MEAN, _SUM = range(3)
 

@@ -12,8 +12,8 @@ from treevmap.compat.replaceable import BACKWARD_HOOKS_OF_MODULE, HOOKING_OF_TEN
 from treevmap.compat.tensors import requires_grad_here
 from treevmap.compat.transforms import innermost_vmap, is_batchedtensor, layers
 from treevmap.core.errors import Refused
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import RULES
+from treevmap.core.frame import current_frame
+from treevmap.core.installs import RULES
 
 
 def _is_in_strict_map() -> bool:

@@ -10,12 +10,12 @@ from torch import Tensor
 from treevmap.compat.dispatch import is_in_backward, no_autocast
 from treevmap.compat.operators import Op
 from treevmap.compat.transforms import is_batched, is_gradient_wrapper, physical, running_maps
-from treevmap.rules.factored.catching import Examples, can_factor, caught, is_factoring
-from treevmap.rules.factored.terms import SMALLEST, Block, Lookup, Outer, are_cheaper, full, widened
+from treevmap.core.frame import current_frame
+from treevmap.core.installs import FACTORS
+from treevmap.core.level import Level
+from treevmap.factored.catching import Examples, can_factor, caught, is_factoring
+from treevmap.factored.terms import SMALLEST, Block, Lookup, Outer, are_cheaper, full, widened
 from treevmap.rules.registry import before_transforms, factoring_rule
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import FACTORS
-from treevmap.runtime.level import Level
 
 aten = torch.ops.aten
 _LEAST_SAVED = 1 << 19  # entries of all examples. Computing fewer is quicker than keeping factors

@@ -16,10 +16,10 @@ from torch.nn.functional import dropout, linear
 from treevmap.compat.containers import cached_weights, refresh_cached_weights
 from treevmap.compat.operators import Op, aten_op
 from treevmap.compat.transforms import innermost_vmap, is_wrapped
+from treevmap.core.frame import current_frame, frame_with, is_in_call
+from treevmap.core.installs import RULES
+from treevmap.core.level import Level
 from treevmap.rules.registry import before_transforms, decomposition, is_any_batched, rule
-from treevmap.runtime.frame import current_frame, frame_with, is_in_call
-from treevmap.runtime.installs import RULES
-from treevmap.runtime.level import Level
 from treevmap.watch.random_ops import while_observing_draws
 
 # One step: the projected input, the projected hidden state and the old state give the new state.

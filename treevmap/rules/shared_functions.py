@@ -15,8 +15,8 @@ from treevmap.compat.graph import functions_behind, next_node_number, trial_back
 from treevmap.compat.replaceable import RULES_OF_FUNCTIONS
 from treevmap.compat.tensors import requires_grad, storage_key
 from treevmap.compat.transforms import VMAP, batched_at, layers, not_recording, running_maps
-from treevmap.runtime.frame import is_in_call
-from treevmap.runtime.installs import RULES
+from treevmap.core.frame import is_in_call
+from treevmap.core.installs import RULES
 from treevmap.watch.filling import mapped_flag, widened
 from treevmap.watch.storages import StorageWatcher, map_tensors, tensors_among
 

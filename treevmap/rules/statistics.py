@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.operators import Op, decomposed
+from treevmap.core.level import Level
 from treevmap.rules.registry import raise_for_any_example, rewrite, rule
-from treevmap.runtime.level import Level
 
 _MOST_COMPARISONS = 32  # for each element. Beyond that, sorting is cheaper.
 

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from treevmap.compat.replaceable import RULES_OF_TORCH_COND
 from treevmap.compat.transforms import VMAP, is_batchedtensor
-from treevmap.runtime.frame import is_in_call
-from treevmap.runtime.installs import RULES
-from treevmap.runtime.level import Level
+from treevmap.core.frame import is_in_call
+from treevmap.core.installs import RULES
+from treevmap.core.level import Level
 
 
 @RULES.part

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from treevmap.core.errors import Problem
-from treevmap.runtime.frame import frame_with
+from treevmap.core.frame import frame_with
 from treevmap.seeds import states as _  # noqa: F401 - it adds its part to the table of installs
 from treevmap.seeds.splitmix import GAMMA, TILE, mixed, wrapped
 from treevmap.seeds.stream import current_stream, drawing_from

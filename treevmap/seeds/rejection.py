@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import no_transforms
 from treevmap.compat.transforms import all_rows, is_wrapped, wrap_at
-from treevmap.runtime.frame import current_frame
+from treevmap.core.frame import current_frame
 from treevmap.seeds.splitmix import GAMMA, TILE, mixed, top_bits, wrapped
 
 _LEAST_MEAN = 10  # from which Hörmann's methods hold

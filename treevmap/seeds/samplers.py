@@ -23,8 +23,8 @@ from treevmap.compat.replaceable import DRAW_OF_DIRICHLET
 from treevmap.compat.tensors import is_true_for_all, requires_grad
 from treevmap.compat.transforms import vmap_levels
 from treevmap.core.errors import FILLS_SHARED, Problem
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import RULES
+from treevmap.core.frame import current_frame
+from treevmap.core.installs import RULES
 from treevmap.seeds import rejection
 from treevmap.seeds.splitmix import scaled, top_bits, wrapped
 from treevmap.watch.interception import applying_in_calls

@@ -15,8 +15,8 @@ from treevmap.compat.devices import is_default
 from treevmap.compat.dispatch import is_in_backward, is_raw_access
 from treevmap.compat.replaceable import GENERATOR_METHODS
 from treevmap.compat.tracing import is_compiler_tracing, never_compiled
-from treevmap.runtime.frame import current_frame, refuse_recording
-from treevmap.runtime.installs import GENERATORS
+from treevmap.core.frame import current_frame, refuse_recording
+from treevmap.core.installs import GENERATORS
 from treevmap.seeds.stream import (
     Stream,
     current_stream,

@@ -24,15 +24,15 @@ from treevmap.compat.transforms import (
     wrap_at,
 )
 from treevmap.core.errors import Problem
-from treevmap.runtime.frame import (
+from treevmap.core.frame import (
     begin_frame,
     current_frame,
     frame_with,
     in_new_frame,
     refuse_recording,
 )
-from treevmap.runtime.installs import GENERATORS, HIDDEN_CALLS, STREAMS
-from treevmap.runtime.level import level_numbered
+from treevmap.core.installs import GENERATORS, HIDDEN_CALLS, STREAMS
+from treevmap.core.level import level_numbered
 from treevmap.seeds.samplers import sample
 from treevmap.seeds.splitmix import GAMMA, TILE, mixed, stride_from, wrapped
 from treevmap.watch.draws import is_in_state, state_of

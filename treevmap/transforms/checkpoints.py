@@ -13,10 +13,10 @@ from treevmap.compat.dispatch import function_modes, only_function_modes
 from treevmap.compat.replaceable import OTHER_CHECKPOINT, REENTRANT_CHECKPOINT
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import current_level, outside_transforms, running_maps
-from treevmap.runtime.frame import current_frame, in_new_frame, is_in_call
-from treevmap.runtime.installs import RULES
-from treevmap.runtime.level import Level
-from treevmap.runtime.switches import with_dtype_rules
+from treevmap.core.frame import current_frame, in_new_frame, is_in_call
+from treevmap.core.installs import RULES
+from treevmap.core.level import Level
+from treevmap.core.switches import with_dtype_rules
 from treevmap.seeds.stream import with_the_same_draws
 from treevmap.watch.interception import applying_in_calls
 from treevmap.watch.storages import tensors_among

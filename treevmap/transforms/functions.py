@@ -46,13 +46,13 @@ from treevmap.compat.transforms import (
     without_dead_wrappers,
     wrap_for_grad,
 )
+from treevmap.containers.flatten import flatten
 from treevmap.core.errors import Problem, is_final
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.lines import is_raised_by_user
+from treevmap.core.frame import current_frame
+from treevmap.core.lines import is_raised_by_user
 from treevmap.transforms.closures import USE_A_LOOP, Closure, is_constant, is_weight
 from treevmap.transforms.kernel import kernel
 from treevmap.transforms.lifting import Tree, is_differentiable
-from treevmap.tree.flatten import flatten
 from treevmap.watch.storages import map_tensors, tensors_among
 from treevmap.watch.writes import WriteTracker
 
@@ -88,7 +88,7 @@ def adapt(function: Any, args: Sequence[Any], outer: Closure | None = None) -> A
 
 
 def through_hooks(tree: Tree, slopes: Sequence[Any]) -> list[Any]:
-    """Call the hooks of the parameters in `tree`, as autograd saw only stand-ins for those."""
+    """Call the hooks of the parameters in `containers`, as autograd saw only stand-ins for those."""
     slopes = [*slopes]
     for place in tree.places.values():
         for hook in gradient_hooks(tree.tensors[place]) if slopes[place] is not None else ():

@@ -15,7 +15,7 @@ from treevmap.compat.tracing import break_graph, constant_while_tracing
 from treevmap.compat.transforms import outside_inference_mode
 from treevmap.compat.wording import forbids_draws, is_refusal_of_vmap, needs_storage
 from treevmap.core.errors import Problem, forget_examples, title_of
-from treevmap.runtime.frame import current_frame
+from treevmap.core.frame import current_frame
 from treevmap.seeds.stream import no_draws_if
 from treevmap.transforms.lifting import Argnums, Lifted, Tree
 from treevmap.transforms.reverse import Pullback, gradient, in_forward_mode, with_rules

@@ -15,14 +15,14 @@ from treevmap.compat.transforms import (
     is_wrapped,
     outside_transforms,
 )
+from treevmap.containers.flatten import flatten
 from treevmap.core.errors import Problem, title_of
 from treevmap.core.events import Cause, timed
+from treevmap.core.frame import in_new_frame, refuse_recording
 from treevmap.core.spec import TreeSpec
-from treevmap.rules.factored.tensor import as_dense
+from treevmap.factored.tensor import as_dense
 from treevmap.rules.shared_functions import has_linear_backward
-from treevmap.runtime.frame import in_new_frame, refuse_recording
 from treevmap.transforms.closures import as_variable
-from treevmap.tree.flatten import flatten
 from treevmap.watch.draws import DrawPolicy, RngSnapshot
 from treevmap.watch.overlap import shares_memory
 from treevmap.watch.writes import WriteTracker

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from treevmap.compat.containers import own_collections, parameters_of
+from treevmap.containers.flatten import flatten
 from treevmap.containers.modules import trainable_parameters
 from treevmap.containers.protocol import as_is
+from treevmap.containers.spec import Constant
 from treevmap.core.errors import Problem
+from treevmap.core.frame import current_frame
 from treevmap.core.spec import Leaf, TreeSpec, are_containers
-from treevmap.runtime.frame import current_frame
-from treevmap.tree.flatten import flatten
-from treevmap.tree.spec import Constant
 
 Argnums = int | tuple[int, ...]
 

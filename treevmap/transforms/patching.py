@@ -8,8 +8,8 @@ from torch.compiler import is_compiling
 
 from treevmap.api import CALL, vmap
 from treevmap.compat.replaceable import VMAP_IMPL
+from treevmap.core.installs import PATCH
 from treevmap.runner import History, Runner
-from treevmap.runtime.installs import PATCH
 from treevmap.seeds.stream import no_draws_if
 
 # The others would change what torch.vmap's callers get back.

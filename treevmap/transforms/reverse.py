@@ -28,9 +28,9 @@ from treevmap.compat.transforms import (
 )
 from treevmap.compat.wording import saves_inference_tensor
 from treevmap.core.errors import Problem
-from treevmap.rules.factored.terms import SMALLEST
-from treevmap.runtime.frame import current_frame, frame_with, in_new_frame, is_in_call
-from treevmap.runtime.installs import FACTORS, HIDDEN_CALLS, RULES
+from treevmap.core.frame import current_frame, frame_with, in_new_frame, is_in_call
+from treevmap.core.installs import FACTORS, HIDDEN_CALLS, RULES
+from treevmap.factored.terms import SMALLEST
 from treevmap.transforms import checkpoints  # noqa: F401 - it adds to HIDDEN_CALLS
 from treevmap.transforms.closures import InnerPasses, ThroughSeed, as_variable
 from treevmap.transforms.functions import adapt, through_hooks

@@ -12,6 +12,8 @@ from treevmap.containers.ensembles import Ensemble, Path
 from treevmap.containers.modules import SCRIPT
 from treevmap.containers.protocol import registered
 from treevmap.containers.registry import ATOMS, container_for
+from treevmap.containers.search import holds_data
+from treevmap.containers.spec import Constant
 from treevmap.core.errors import Problem
 from treevmap.core.spec import TreeSpec
 from treevmap.members.merging import OR_AUTO
@@ -19,8 +21,6 @@ from treevmap.members.slots import Common, Slot, Stateful
 from treevmap.pipeline.bind.inputs import InputReader
 from treevmap.pipeline.bind.restack import stack_trees
 from treevmap.pipeline.bind.unstacked import Unstacked
-from treevmap.tree.search import holds_data
-from treevmap.tree.spec import Constant
 
 # ---------------------------------------------------------------- stacked modules
 # `stack` and `unstack` for modules.

@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 from treevmap.compat.devices import accelerator_generators, default_generator, identity_of
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
 from treevmap.core.errors import Problem
-from treevmap.runtime.frame import current_frame, frame_with
+from treevmap.core.frame import current_frame, frame_with
 from treevmap.watch.random_ops import observing_draws
 
 T = TypeVar("T")

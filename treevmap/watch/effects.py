@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 
 from torch import Tensor, nn
 
-from treevmap.tree.search import held_by
+from treevmap.containers.search import held_by
 
 # The effects of these packages are ops, which the caller watches, but for the parts listed next.
 _TRUSTED = ("builtins", "math", "optree", "tensordict", "torch", "treevmap")

@@ -21,8 +21,8 @@ from treevmap.compat.transforms import (
     physical,
     wrap_at,
 )
-from treevmap.runtime.level import Level
-from treevmap.runtime.lines import is_user_file
+from treevmap.core.level import Level
+from treevmap.core.lines import is_user_file
 
 
 class Escapes:

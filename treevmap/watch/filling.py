@@ -25,7 +25,7 @@ from treevmap.compat.transforms import (
 )
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.core.errors import FILLS_SHARED
-from treevmap.runtime.frame import current_frame
+from treevmap.core.frame import current_frame
 from treevmap.watch.logs import RunLog
 from treevmap.watch.lookups import replace_tensor
 from treevmap.watch.storages import storages_among, tensors_among

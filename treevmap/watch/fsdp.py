@@ -14,10 +14,10 @@ from torch import nn
 from treevmap.compat.dispatch import dispatch_modes, function_modes, no_function_modes
 from treevmap.compat.dtensors import cancel_fsdp_forward, is_dtensor, is_fsdp_root, start_of_fsdp
 from treevmap.compat.transforms import current_level, physical
+from treevmap.containers.search import tensors_in
 from treevmap.core.errors import Refused
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import FSDP
-from treevmap.tree.search import tensors_in
+from treevmap.core.frame import current_frame
+from treevmap.core.installs import FSDP
 from treevmap.watch.interception import Listener
 
 _SHARDED_BATCH = (

@@ -17,8 +17,8 @@ from treevmap.compat.replaceable import (
     SCRIPT_CALLS,
 )
 from treevmap.compat.transforms import current_level
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import HIDDEN_CALLS
+from treevmap.core.frame import current_frame
+from treevmap.core.installs import HIDDEN_CALLS
 
 _APPLY = vars(torch.autograd.Function)["apply"]
 

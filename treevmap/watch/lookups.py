@@ -21,10 +21,10 @@ from treevmap.compat.tensors import (
     take_place,
 )
 from treevmap.compat.transforms import current_level, is_wrapped, vmap_levels, watch_top_level
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.installs import LOOKUPS
-from treevmap.runtime.level import Level
-from treevmap.runtime.switches import ON_DEMAND, add_switched_kernel, switch_on
+from treevmap.core.frame import current_frame
+from treevmap.core.installs import LOOKUPS
+from treevmap.core.level import Level
+from treevmap.core.switches import ON_DEMAND, add_switched_kernel, switch_on
 from treevmap.watch.storages import tensors_among
 
 _SHARED = (

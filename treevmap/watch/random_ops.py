@@ -19,9 +19,9 @@ from treevmap.compat.operators import (
     key_named,
     named_arguments,
 )
-from treevmap.runtime.frame import current_frame, frame_with
-from treevmap.runtime.installs import RANDOM_OPS, RULES, STREAMS
-from treevmap.runtime.kernels import override
+from treevmap.core.frame import current_frame, frame_with
+from treevmap.core.installs import RANDOM_OPS, RULES, STREAMS
+from treevmap.core.kernels import override
 
 _RANDOM_WORDS = (
     *("rand", "normal", "uniform", "bernoulli", "dropout", "multinomial", "poisson", "binomial"),

@@ -14,8 +14,8 @@ from torch import Generator
 from treevmap.compat.devices import identity_of
 from treevmap.compat.transforms import running_maps
 from treevmap.core.errors import Problem
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.level import Level
+from treevmap.core.frame import current_frame
+from treevmap.core.level import Level
 from treevmap.watch.draws import bytes_of, is_unused, state_of
 
 _REPEATS_DRAWS = (

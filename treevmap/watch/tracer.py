@@ -14,9 +14,9 @@ from treevmap.compat.tracing import never_compiled
 from treevmap.compat.transforms import innermost_vmap, is_batched, is_batchedtensor
 from treevmap.compat.wording import is_about_tensors, is_refusal_of_vmap, may_depend_on_values
 from treevmap.core.errors import Problem, first_sentence
-from treevmap.runtime.frame import current_frame, frame_with
-from treevmap.runtime.installs import GRAPH_ATTRIBUTES
-from treevmap.runtime.lines import is_framework_file, is_library_file, is_user_file, is_user_raise
+from treevmap.core.frame import current_frame, frame_with
+from treevmap.core.installs import GRAPH_ATTRIBUTES
+from treevmap.core.lines import is_framework_file, is_library_file, is_user_file, is_user_raise
 from treevmap.watch.traits import GRAPH_NAMES, Trait, Traits, traits_in, traits_near
 
 TraceFunction = Callable[[FrameType, str, Any], Any]

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treevmap.runtime.lines import is_framework_file, is_library_file
-from treevmap.tree.search import captured_by, globals_of, held_by
+from treevmap.containers.search import captured_by, globals_of, held_by
+from treevmap.core.lines import is_framework_file, is_library_file
 
 _TORCH_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 GRAPH_NAMES = frozenset({"requires_grad", "grad_fn", "is_leaf", "register_hook"})

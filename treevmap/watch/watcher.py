@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treevmap.compat.dispatch import function_modes
 from treevmap.compat.tracing import constant_while_tracing
-from treevmap.runtime.level import Level
+from treevmap.core.level import Level
 from treevmap.watch.escapes import Escapes
 from treevmap.watch.interception import Caller
 from treevmap.watch.lookups import with_aliases

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import is_dense, requires_grad, storage_key, version
 from treevmap.compat.transforms import physical
-from treevmap.tree.equality import any_differs, same_values
+from treevmap.containers.equality import any_differs, same_values
 
 # The writes that torch does not count, by storage.
 _updates: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()

@@ -8,18 +8,18 @@ from typing import Any, Final
 
 from torch import Tensor
 
+from treevmap.containers.dims import Dims
+from treevmap.containers.equality import same
 from treevmap.containers.protocol import by_key
 from treevmap.containers.registry import container_for
+from treevmap.containers.search import everything_in, tensors_in
+from treevmap.containers.spec import Node, Passed
 from treevmap.core.errors import Problem, argument_name, listing, parameters_of
 from treevmap.core.program import Source
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.members.slots import Slot, Stack
 from treevmap.pipeline.bind.inputs import InputReader
 from treevmap.seeds.binding import Keys
-from treevmap.tree.dims import Dims
-from treevmap.tree.equality import same
-from treevmap.tree.search import everything_in, tensors_in
-from treevmap.tree.spec import Node, Passed
 
 _Kind = inspect.Parameter
 # An argument's position or keyword, its value, its dims, and whether in_dims singled it out.

@@ -11,7 +11,13 @@ from torch import Tensor
 from treevmap.compat.dispatch import raw_access
 from treevmap.compat.tensors import storage_key
 from treevmap.compat.tracing import DYNAMO_READS_GRAD
+from treevmap.containers.dims import Dims
+from treevmap.containers.search import nearby, tensors_in
+from treevmap.containers.spec import Constant
 from treevmap.core.errors import Problem, name_examples, name_of, title_of
+from treevmap.core.frame import current_frame
+from treevmap.core.level import Level
+from treevmap.core.lines import is_unconditional
 from treevmap.core.output import AllStacked, Assignment, ChunkOutput, OutputLeaf, Reduced, Stacked
 from treevmap.core.program import InGroups, Program, ReadOutput, Watch
 from treevmap.core.rows import Rows
@@ -28,13 +34,7 @@ from treevmap.pipeline.bind.restack import restack_assignments
 from treevmap.pipeline.bind.suspects import warn_of_inputs
 from treevmap.pipeline.chunks.sources import Sources, with_aliases_marked
 from treevmap.pipeline.collect.collector import Collector
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.level import Level
-from treevmap.runtime.lines import is_unconditional
 from treevmap.seeds.binding import Seed, keys_for
-from treevmap.tree.dims import Dims
-from treevmap.tree.search import nearby, tensors_in
-from treevmap.tree.spec import Constant
 
 
 @dataclass(slots=True, eq=False)

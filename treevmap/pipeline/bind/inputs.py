@@ -5,19 +5,19 @@ from numbers import Number
 
 from torch import Tensor
 
+from treevmap.containers.dims import Dims
 from treevmap.containers.ensembles import Ensemble
+from treevmap.containers.flatten import Plan
 from treevmap.containers.protocol import Children, Container
 from treevmap.containers.registry import ATOMS, container_for
+from treevmap.containers.search import captured_by
+from treevmap.containers.spec import Constant, CopiedForEachRun, Passed, accessor
 from treevmap.core.errors import Problem, argument_name
 from treevmap.core.spec import TreeSpec
 from treevmap.members.merging import Merger
 from treevmap.members.slots import Examples, Stack
 from treevmap.pipeline.bind.not_batches import refuse_dataset
 from treevmap.pipeline.bind.reader import Reader
-from treevmap.tree.dims import Dims
-from treevmap.tree.flatten import Plan
-from treevmap.tree.search import captured_by
-from treevmap.tree.spec import Constant, CopiedForEachRun, Passed, accessor
 
 
 class InputReader(Reader):

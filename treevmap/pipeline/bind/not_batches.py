@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from torch.utils.data import DataLoader, Dataset
 
+from treevmap.containers.dims import Dims
+from treevmap.containers.search import holds_data
 from treevmap.core.errors import Problem
-from treevmap.tree.dims import Dims
-from treevmap.tree.search import holds_data
 
 
 def advice_for(value: object) -> str | None:

@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 
 from treevmap.compat.tensors import as_plain_tensor, is_dense, storage_key
+from treevmap.containers.dims import REDUCING, Dims, OutDims, leaves_of, without_lone_tuple
+from treevmap.containers.equality import same_values
+from treevmap.containers.flatten import Plan, flatten
 from treevmap.containers.plain import is_record
 from treevmap.containers.protocol import Children, Container, by_key
 from treevmap.containers.registry import container_for
+from treevmap.containers.search import captured_by, tensors_in
+from treevmap.containers.spec import Constant, Node
 from treevmap.containers.standins import StandIn
 from treevmap.core.errors import OutputMismatchError, Problem, mismatch
+from treevmap.core.level import Level
 from treevmap.core.output import (
     AllStacked,
     Listed,
@@ -22,6 +28,7 @@ from treevmap.core.output import (
     describe_tensor,
 )
 from treevmap.core.spec import FIRST_LEAF, Leaf, TreeSpec
+from treevmap.factored.tensor import as_dense
 from treevmap.members.examples import MemberExamples
 from treevmap.members.merging import stack_behind
 from treevmap.members.slots import is_stateful
@@ -30,13 +37,6 @@ from treevmap.pipeline.bind.arguments import Arguments
 from treevmap.pipeline.bind.reader import Reader
 from treevmap.pipeline.collect.numbers import ReducedNumber, is_number, reduced_number
 from treevmap.pipeline.collect.reductions import reduced
-from treevmap.rules.factored.tensor import as_dense
-from treevmap.runtime.level import Level
-from treevmap.tree.dims import REDUCING, Dims, OutDims, leaves_of, without_lone_tuple
-from treevmap.tree.equality import same_values
-from treevmap.tree.flatten import Plan, flatten
-from treevmap.tree.search import captured_by, tensors_in
-from treevmap.tree.spec import Constant, Node
 
 
 class OutputReader(Reader):

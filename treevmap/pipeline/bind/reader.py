@@ -2,13 +2,13 @@
 
 from torch import nn
 
+from treevmap.containers.dims import LEAF_DIMS, Dims, match
+from treevmap.containers.flatten import Flattener, Plan
 from treevmap.containers.protocol import Children, Container, in_order
+from treevmap.containers.search import holds_data, is_array
+from treevmap.containers.spec import Passed
 from treevmap.core.errors import Problem
 from treevmap.core.spec import TreeSpec
-from treevmap.tree.dims import LEAF_DIMS, Dims, match
-from treevmap.tree.flatten import Flattener, Plan
-from treevmap.tree.search import holds_data, is_array
-from treevmap.tree.spec import Passed
 
 
 class Reader(Flattener):

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 
 from treevmap.containers.registry import ATOMS
+from treevmap.containers.search import reachable
+from treevmap.containers.spec import Nest, Node, Passed
 from treevmap.core.errors import LoopDifferenceWarning, title_of
+from treevmap.core.lines import warn_user
 from treevmap.core.spec import Leaf, TreeSpec
 from treevmap.pipeline.bind.arguments import Arguments
-from treevmap.runtime.lines import warn_user
-from treevmap.tree.search import reachable
-from treevmap.tree.spec import Nest, Node, Passed
 
 _REGISTER = "Teach treevmap the class with treevmap.register, or keep the shape in a property."
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treevmap.compat.devices import device_types
 from treevmap.compat.tensors import is_dense, storage_key
-from treevmap.runtime.frame import current_frame
+from treevmap.core.frame import current_frame
 from treevmap.watch.overlap import span_of
 from treevmap.watch.storages import StorageWatcher
 

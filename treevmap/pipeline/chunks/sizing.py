@@ -12,11 +12,11 @@ from treevmap.compat.transforms import physical
 from treevmap.compat.wording import is_out_of_memory
 from treevmap.core.backoff import Backoff, remember
 from treevmap.core.errors import MemoryBudgetWarning, Problem
+from treevmap.core.lines import warn_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program, Source
 from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.chunks.meter import Cost, Meter, free_memory
-from treevmap.runtime.lines import warn_user
 from treevmap.watch.writes import WriteTracker
 
 log = logging.getLogger("treevmap")

@@ -13,10 +13,10 @@ from torch.compiler import is_compiling
 from treevmap.compat.devices import widest_float
 from treevmap.compat.tensors import has_tangent, is_free_to_reuse, is_true_for_all, requires_grad
 from treevmap.core.errors import Problem, mismatch
+from treevmap.core.frame import frame_with
 from treevmap.core.output import Reduced, TopK, describe_tensor
 from treevmap.core.rows import Rows
-from treevmap.rules.factored.tensor import Factored, add_into, as_dense, lazy_sum
-from treevmap.runtime.frame import frame_with
+from treevmap.factored.tensor import Factored, add_into, as_dense, lazy_sum
 
 State = tuple[Tensor, ...]
 _DENSE_AT_ONCE = 1 << 19  # entries

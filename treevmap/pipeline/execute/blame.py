@@ -20,12 +20,12 @@ from treevmap.core.errors import (
     name_examples,
     notes_on_examples,
 )
+from treevmap.core.frame import current_frame
+from treevmap.core.lines import is_unconditional, line_of
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.execute.vectorized import Factoring, advice_on, vectorized
-from treevmap.runtime.frame import current_frame
-from treevmap.runtime.lines import is_unconditional, line_of
 from treevmap.watch.effects import GiveUp, refusing_side_effects
 from treevmap.watch.storages import Journal, undone
 

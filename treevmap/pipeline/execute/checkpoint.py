@@ -17,10 +17,10 @@ from treevmap.compat.graph import after_backward, hooks_paused
 from treevmap.compat.tensors import is_dense, storage_key
 from treevmap.compat.transforms import current_level, forward_ad_is_on
 from treevmap.core.errors import Problem
+from treevmap.core.frame import in_new_frame
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.pipeline.chunks.meter import release_freed_memory
-from treevmap.runtime.frame import in_new_frame
 from treevmap.watch.draws import RngSnapshot
 from treevmap.watch.storages import Journal
 from treevmap.watch.writes import WriteTracker

@@ -16,12 +16,12 @@ from treevmap.compat.dispatch import DispatchMode, no_function_modes, raw_access
 from treevmap.compat.graph import nodes_behind
 from treevmap.compat.transforms import layers
 from treevmap.core.errors import Problem
+from treevmap.core.frame import frame_with
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
-from treevmap.runtime.frame import frame_with
 from treevmap.watch.interception import Caller
 from treevmap.watch.storages import tensors_among, undone
 

@@ -6,12 +6,12 @@ from itertools import repeat
 from torch import Tensor
 
 from treevmap.core.events import Cause, listeners, timed
+from treevmap.core.frame import current_frame
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.chunks.loans import Lender, Loan, give_back
 from treevmap.pipeline.chunks.sources import Aliased, source_of
-from treevmap.runtime.frame import current_frame
 from treevmap.seeds.stream import Stream, drawing_from
 from treevmap.watch.draws import DrawPolicy
 

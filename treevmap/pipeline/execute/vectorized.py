@@ -12,13 +12,13 @@ from treevmap.compat.replaceable import BACKWARD_OF_GRAD
 from treevmap.compat.transforms import forward_ad_is_on, is_last_derivative, only_maps_are_running
 from treevmap.core.errors import Refused
 from treevmap.core.events import emit, listeners, running_examples
+from treevmap.core.frame import current_frame, frame_with, is_in_call
+from treevmap.core.installs import FACTORS, GRAD_WITHOUT_GRAPH
+from treevmap.core.kernels import mark_trace
+from treevmap.core.level import Level, TracedLevel
+from treevmap.core.lines import is_raised_by_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program, Watch
-from treevmap.runtime.frame import current_frame, frame_with, is_in_call
-from treevmap.runtime.installs import FACTORS, GRAD_WITHOUT_GRAPH
-from treevmap.runtime.kernels import mark_trace
-from treevmap.runtime.level import Level, TracedLevel
-from treevmap.runtime.lines import is_raised_by_user
 from treevmap.watch.draws import one_stream_of_draws
 
 _AUTO = 'treevmap: torch cannot vectorize this. mode="auto" runs it, and gives the loop\'s answer.'

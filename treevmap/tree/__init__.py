@@ -1,1 +1,0 @@
-"""Takes trees of containers apart, and puts them together again."""
