@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from treevmap import cond, scan, vmap, while_loop
 from treevmap.compile import runner
 from treevmap.compile.native import kernels
-from treevmap.compile.native.code import Target
+from treevmap.compile.native.code import Machine
 from treevmap.compile.native.scalars import POINTWISE
 
 pytestmark = host_only
@@ -111,7 +111,7 @@ def test_what_solvers_are_made_of(name, size, counts):
 
 
 @pytest.mark.parametrize(
-    "target", [Target(4, 128, True), Target(8, 128, False), Target(16, 256, False)], ids=str
+    "target", [Machine(4, 128, True), Machine(8, 128, False), Machine(16, 256, False)], ids=str
 )
 def test_other_vector_widths_and_the_portable_math(target, monkeypatch, counts):
     monkeypatch.setattr(kernels, "host", lambda: target)

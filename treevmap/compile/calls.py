@@ -28,7 +28,7 @@ aten = torch.ops.aten
 _PASS_A_CLONE = "Pass a clone of it to the inner grad or vmap."
 
 
-class Closure:
+class StandIns:
     """Stand-ins for the tensors that a body captures from the transforms around it."""
 
     def __init__(self, depth: int, make: Callable[[Tensor], Tensor]) -> None:
@@ -40,7 +40,7 @@ class Calls(Caller):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
-        self.closures: list[Closure] = []  # of the bodies that are being recorded
+        self.closures: list[StandIns] = []  # of the bodies that are being recorded
 
     def listen(self) -> None:
         """Replacing names in torch is slow, and only a new record can show anything new."""

@@ -27,7 +27,7 @@ _MOST_PHASES = 2  # each is another copy of a loop's body
 _COUNT = Var("%count")
 
 
-class _Call:
+class _FlowCall:
     """Not a tuple, which torch's transforms would take apart."""
 
     def __init__(self, op: Flow, samples: Sequence[Tensor] | None) -> None:
@@ -36,7 +36,7 @@ class _Call:
 
 def apply(op: Flow, operands: Sequence[Tensor], samples: Sequence[Tensor] | None = None) -> Any:
     """Record `op`, through whichever transforms are running. `samples` are like its results."""
-    call = _Call(op, samples)
+    call = _FlowCall(op, samples)
     if current_level() is not None:
         return apply_by_torch(FlowFunction, (call, *operands))
     if forward_ad_is_on() or (call.is_grad_enabled and any(t.requires_grad for t in operands)):
@@ -46,7 +46,7 @@ def apply(op: Flow, operands: Sequence[Tensor], samples: Sequence[Tensor] | None
 
 class FlowFunction(torch.autograd.Function):
     @staticmethod
-    def forward(call: _Call, *operands: Tensor) -> tuple[Tensor, ...]:
+    def forward(call: _FlowCall, *operands: Tensor) -> tuple[Tensor, ...]:
         def make_outputs() -> list[Tensor]:
             if call.samples is not None:
                 return [writable_copy(sample, False) for sample in call.samples]
@@ -78,7 +78,7 @@ class FlowFunction(torch.autograd.Function):
         return _push_forward(ctx.flow, ctx.saved_tensors, given)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, call: _Call, *operands: Tensor) -> Any:
+    def vmap(info: Any, dims: Any, call: _FlowCall, *operands: Tensor) -> Any:
         pairs = zip(operands, dims[1:], strict=True)
         moved = [tensor if dim is None else tensor.movedim(dim, 0) for tensor, dim in pairs]
         are_batched = tuple(dim is not None for dim in dims[1:])
@@ -127,7 +127,7 @@ def _in_phases(blocks: Sequence[Block], first: int = 0) -> Block:
 # ---------------------------------------------------------------- reverse mode
 
 
-class Pullback(NamedTuple):
+class PullbackBlock(NamedTuple):
     block: Block
     reached: Positions  # the wanted inputs that a gradient reaches. The others get zeros
 
@@ -135,7 +135,7 @@ class Pullback(NamedTuple):
 @functools.lru_cache(256)
 def pullback_of(
     block: Block, seeded: Positions, wanted: Positions, used: Positions | None = None
-) -> Pullback:
+) -> PullbackBlock:
     """From the inputs and cotangents of the `seeded` results, to those of the `wanted` inputs.
 
     If `used` is given, the other cotangents are ignored.
@@ -160,7 +160,9 @@ def pullback_of(
 
     seeds = block.types_of(block.results[index] for index in seeded)
     derivative = recorded(pull, _like(block, *seeds), wanted)
-    return Pullback(pruned(derivative, keeps_checks=False), tuple(reached))  # forward has made them
+    return PullbackBlock(
+        pruned(derivative, keeps_checks=False), tuple(reached)
+    )  # forward has made them
 
 
 @functools.lru_cache(256)

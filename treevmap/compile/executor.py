@@ -21,7 +21,7 @@ from treevmap.compile.calls import Calls, watching_callees
 from treevmap.compile.ir import Block, pruned
 from treevmap.compile.recorder import Recorder, is_plain_tensor, layout_of
 from treevmap.compile.replay import NotRecordable, Unexpected
-from treevmap.compile.runner import Runner
+from treevmap.compile.runner import BlockRunner
 from treevmap.compile.state import Snapshot
 from treevmap.containers.search import tensors_in
 from treevmap.core.errors import LoopFallbackWarning, first_sentence
@@ -230,7 +230,7 @@ class _Record:
         try:
             # The record holds the casts of autocast, and writes to nothing that a mode watches.
             with without_function_modes(), without_dispatch_modes(), no_autocast():
-                results = Runner(compiler, not self.recorder.has_flow).run(
+                results = BlockRunner(compiler, not self.recorder.has_flow).run(
                     self.block, inputs, count
                 )
             for result in results if self.recorder.is_watched else ():  # tell it that they are new

@@ -98,7 +98,7 @@ def _is_worth(kind: str, part: Block, is_default_compiler: bool) -> bool:
     return True
 
 
-class Runner:
+class BlockRunner:
     """`compiler` gets what has no native kernel. Without one, all runs eagerly.
 
     torch's compiled backward has no derivative itself, so it is used only if `compiles_backward`.
@@ -127,7 +127,7 @@ class Runner:
         if not any(type(step.op) in FLOW for step in part.instructions):
             return by_torch(part, operands, count)
         if len(part.instructions) > 1:
-            return Runner(None).run(part, operands, count)
+            return BlockRunner(None).run(part, operands, count)
         ((op, args, _, _),) = part.instructions
         inputs = [operands[part.inputs.index(var)] for var in args]
         run: Any = {Cond: self._cond, Loop: self._loop, Reverse: self._reverse}[type(op)]
@@ -142,7 +142,7 @@ class Runner:
         if (launch := kernel_of(part, tuple(x.has_rows for x in operands))) is None:
             return None
         if trainable:
-            return _Call(self, part, operands, count, launch).with_gradients(operands)
+            return _BlockCall(self, part, operands, count, launch).with_gradients(operands)
         return [Batched(tensor, True) for tensor in launch([x.tensor for x in operands], count)]
 
     def _step(self, body: Block, inputs: list[Batched], count: int) -> list[Batched]:
@@ -151,8 +151,8 @@ class Runner:
             return self.run(body, inputs, count)
         self.kept += _bytes_of(body) * count
         if self.kept <= _MOST_KEPT:
-            return Runner(None).run(body, inputs, count)
-        return _Call(self, body, inputs, count).with_gradients(inputs)
+            return BlockRunner(None).run(body, inputs, count)
+        return _BlockCall(self, body, inputs, count).with_gradients(inputs)
 
     # ------------------------------------------------------------ control flow, step by step
 
@@ -266,12 +266,12 @@ def _trainable(operands: Sequence[Batched]) -> list[Batched]:
 # ---------------------------------------------------------------- backward() outside the map
 
 
-class _Call:
+class _BlockCall:
     """A kernel's launch, or a step without one. Backward keeps only its inputs."""
 
     def __init__(
         self,
-        runner: Runner,
+        runner: BlockRunner,
         block: Block,
         inputs: Sequence[Batched],
         count: int,
@@ -281,7 +281,7 @@ class _Call:
         self.are_batched = [x.has_rows for x in inputs]
 
     def with_gradients(self, inputs: Sequence[Batched]) -> list[Batched]:
-        results = _Differentiable.apply(self, *[x.tensor for x in inputs])  # type: ignore[no-untyped-call]
+        results = _BlockFunction.apply(self, *[x.tensor for x in inputs])  # type: ignore[no-untyped-call]
         return [Batched(tensor, True) for tensor in results]
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -332,7 +332,9 @@ class _Call:
         with torch.enable_grad():
             # One input may feed another, so each needs a node of its own.
             inputs = [x._replace(tensor=x.tensor.view_as(x.tensor)) for x in inputs]
-            results = [x.rows(self.count) for x in Runner(None).run(self.block, inputs, self.count)]
+            results = [
+                x.rows(self.count) for x in BlockRunner(None).run(self.block, inputs, self.count)
+            ]
         if not (
             live := [(results[i], seed) for i, seed in given.items() if results[i].requires_grad]
         ):
@@ -369,9 +371,9 @@ def _always_reads(block: Block, index: int) -> bool:
     return var in block.results or any(reads(*use) for use in uses)
 
 
-class _Differentiable(torch.autograd.Function):
+class _BlockFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _BlockCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)

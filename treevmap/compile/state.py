@@ -47,7 +47,7 @@ class _Variables:
         del self.globals[name]
 
 
-class _Attributes:
+class _NamedAttributes:
     """Some attributes of a class, a module or an object with slots, as a mapping."""
 
     def __init__(self, owner: object, names: Iterable[str]) -> None:
@@ -60,7 +60,7 @@ class _Attributes:
         setattr(self.owner, name, value)
 
 
-class _Slots(_Attributes):
+class _Slots(_NamedAttributes):
     def items(self) -> Iterator[tuple[str, object]]:
         return ((name, getattr(self.owner, name, _MISSING)) for name in self.names)
 
@@ -114,11 +114,11 @@ class Snapshot:
             variables = self._watch(_Variables(value))
             modules = [held for held in variables.values() if _is_users_module(held)]
             names = value.__code__.co_names
-            found = [self._watch(_Attributes(m, vars(m).keys() & names)) for m in modules]
+            found = [self._watch(_NamedAttributes(m, vars(m).keys() & names)) for m in modules]
             return [*held_by(value), *[held for table in found for held in table.values()]]
         elif isinstance(value, type):
             is_users = value.__module__.partition(".")[0] not in ("builtins", "torch", "treevmap")
-            own = self._watch(_Attributes(value, vars(value))) if is_users else None
+            own = self._watch(_NamedAttributes(value, vars(value))) if is_users else None
             return () if own is None else [*own.values(), *value.__bases__]
         elif isinstance(value, dict):
             self.tables.append((value, dict(value), False))

@@ -19,7 +19,7 @@ from treevmap.factored import handlers  # noqa: F401 - fills the table
 from treevmap.factored.forms import Form, Part
 from treevmap.factored.layout import strides_for
 from treevmap.factored.tensor import Factored, Product, as_dense, may_overflow, view_of
-from treevmap.factored.terms import Block
+from treevmap.factored.terms import MatrixSum
 from treevmap.watch.storages import map_tensors
 
 
@@ -33,7 +33,7 @@ def can_factor() -> bool:
     return frame.is_factoring and frame.recorder is None and all(map(level_numbered, numbers))
 
 
-class Examples:
+class ExampleDim:
     """The examples of all maps that batch any of `tensors`, along one dim."""
 
     def __init__(self, *tensors: Tensor) -> None:
@@ -59,7 +59,7 @@ class Examples:
 class _Catch(DispatchMode):
     """Returns a `Factored` for `op`. It acts below autograd, so the op is recorded as usual."""
 
-    def __init__(self, op: Any, shape: Sequence[int], block_of: Callable[..., Block]) -> None:
+    def __init__(self, op: Any, shape: Sequence[int], block_of: Callable[..., MatrixSum]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.op, self.shape, self.block_of = op, tuple(shape), block_of
 
@@ -76,7 +76,7 @@ class _Catch(DispatchMode):
 
 
 def caught(
-    op: Any, args: Sequence[Any], shape: Sequence[int], block_of: Callable[..., Block]
+    op: Any, args: Sequence[Any], shape: Sequence[int], block_of: Callable[..., MatrixSum]
 ) -> Tensor:
     """`op(*args)`, which has `shape`, held as `block_of(*args)`."""
 

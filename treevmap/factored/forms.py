@@ -25,10 +25,10 @@ from treevmap.factored.layout import (
 )
 from treevmap.factored.terms import (
     SMALLEST,
-    Block,
     Full,
-    Lookup,
+    MatrixSum,
     Outer,
+    SparseRows,
     Term,
     full,
     magnitudes,
@@ -44,7 +44,7 @@ _MOST_EXPONENT = 480  # of 2. The square of such a number, summed, still fits fl
 
 
 class Part(NamedTuple):
-    value: Any  # a `Block`, or a tensor
+    value: Any  # a `MatrixSum`, or a tensor
     dims: Dims
 
 
@@ -83,7 +83,7 @@ def part_of(tensor: Tensor) -> Part:
 class Placed(NamedTuple):
     """A block, with the labels of its three axes."""
 
-    block: Block
+    block: MatrixSum
     examples: Labels
     rows: Labels
     columns: Labels
@@ -121,13 +121,13 @@ class Network:
         return placed, _product(scales).along(placed.examples).expand(sizes).reshape(-1)
 
 
-def _axes(value: Block | Tensor) -> tuple[int, ...]:
-    return (value.shape[1], math.prod(value.shape)) if type(value) is Block else ()
+def _axes(value: MatrixSum | Tensor) -> tuple[int, ...]:
+    return (value.shape[1], math.prod(value.shape)) if type(value) is MatrixSum else ()
 
 
 def _labelled(part: Part, strides: dict[Label, int]) -> Any:
     value = part.value
-    if type(value) is not Block:
+    if type(value) is not MatrixSum:
         sizes = [label[2] for label in strides]
         return Operand(value.as_strided(sizes, [*strides.values()]), tuple(strides))
     bounds = itertools.pairwise((math.inf, *_axes(value)[::-1], 0))
@@ -177,7 +177,7 @@ def plus(a: Form, b: Form) -> Form:
     (ours, our_scale), (theirs, their_scale) = first, second
     if ours.examples != theirs.examples or ours.block.dtype != theirs.block.dtype:
         raise NoFactors
-    if ours[2:] != theirs[2:] and any(type(term) is Lookup for term in theirs.block.terms):
+    if ours[2:] != theirs[2:] and any(type(term) is SparseRows for term in theirs.block.terms):
         (ours, our_scale), (theirs, their_scale) = second, first
     terms = [term.scaled(their_scale) for term in theirs.block.terms]
     if ours[2:] != theirs[2:]:
@@ -185,11 +185,11 @@ def plus(a: Form, b: Form) -> Form:
             raise NoFactors
         terms = [*map(_transposed, terms)]
     terms = [*[term.scaled(our_scale) for term in ours.block.terms], *terms]
-    return ours._replace(block=Block(ours.block.shape, terms)).as_form(net.labels)
+    return ours._replace(block=MatrixSum(ours.block.shape, terms)).as_form(net.labels)
 
 
 def _transposed(term: Term) -> Term:
-    if type(term) is Lookup:
+    if type(term) is SparseRows:
         raise NoFactors
     scale = term.normalized()  # now, as both terms will share the tensors
     return (
@@ -203,9 +203,9 @@ def picked(form: Form, dim: int, rows: Tensor) -> Form:
     def pick(part: Part) -> Part:
         value, digits = part.value, part.dims[dim] or ((1, 0),)
         (size, stride), *others = digits
-        if type(value) is Block and digits == ((value.count, math.prod(value.shape)),):
+        if type(value) is MatrixSum and digits == ((value.count, math.prod(value.shape)),):
             value = value.picked(rows)
-        elif type(value) is Block or others or (stride and value.numel() != size):
+        elif type(value) is MatrixSum or others or (stride and value.numel() != size):
             raise NoFactors
         elif stride:
             value = value.reshape(-1)[rows]
@@ -308,12 +308,12 @@ def _operands(
         block, examples, rows, columns = placed
         scales.append(operand(term.normalized(), examples))
         inner = (*examples, (-1, index, term.right.shape[1]))
-        if type(term) is Lookup and (len(rows) != 1 or rows[0] in kept):
-            unscaled = Block(block.shape, [Lookup(term.left, term.right)])
+        if type(term) is SparseRows and (len(rows) != 1 or rows[0] in kept):
+            unscaled = MatrixSum(block.shape, [SparseRows(term.left, term.right)])
             term = full(unscaled.dense(None, block.dtype))
         if type(term) is Outer:
             operands.append(operand(term.left, (*inner, *rows)))
-        elif type(term) is Lookup:
+        elif type(term) is SparseRows:
             lookups.setdefault(rows[0], []).append(operand(term.left, inner))
         inner = (*examples, *rows) if type(term) is Full else inner
         operands.append(operand(term.right, (*inner, *columns)))
@@ -353,13 +353,13 @@ def _with_weight_in_factor(net: Network, dims: Collection[int]) -> Form | None:
         or len(net.all_labels()) > len(examples) + len(rows) + len(columns) + len(added)
         or any(label not in examples for scale in net.scales for label in scale.labels)
         or any(type(term) is Full for term in terms)
-        or (is_left and not scales_rows and any(type(term) is Lookup for term in terms))
+        or (is_left and not scales_rows and any(type(term) is SparseRows for term in terms))
     ):
         return None
     weight, changed = Operand(weight.tensor.to(block.dtype), weight.labels), []
     for term in terms:
         scale = _product([*net.scales, operand(term.normalized(), examples)]).along(examples)
-        if is_left and type(term) is Lookup:
+        if is_left and type(term) is SparseRows:
             of_rows = weight.along(side).expand([label[2] for label in side]).reshape(-1, 1)
             pair = term.left, term.right * of_rows[term.left]
         else:
@@ -369,5 +369,5 @@ def _with_weight_in_factor(net: Network, dims: Collection[int]) -> Form | None:
             pair = (moved, term.right.clone()) if is_left else (term.left.clone(), moved)
         changed.append(type(term)(*pair).scaled(scale.reshape(-1)))
     rows, columns = (new, columns) if is_left else (rows, new)
-    placed = Placed(Block((size_of(rows), size_of(columns)), changed), examples, rows, columns)
+    placed = Placed(MatrixSum((size_of(rows), size_of(columns)), changed), examples, rows, columns)
     return placed.as_form([labels for dim, labels in enumerate(net.labels) if dim not in dims])

@@ -122,7 +122,7 @@ class Outer(Term):
         self.left[rows] = basis.mT.to(self.left.dtype)
 
 
-class Lookup(Term):
+class SparseRows(Term):
     """Zeros, with each row of `right` added to the row that `left` names.
 
     Once normalized, a row that is named several times gets all of it from the first.
@@ -173,7 +173,7 @@ def are_cheaper(entries: int, shape: Sequence[int]) -> bool:
     return 2 * entries <= shape[0] * shape[1]
 
 
-class Block:
+class MatrixSum:
     """A matrix of `shape` for each example: the sum of `terms`.
 
     Many tensors may share a block. Its terms can be replaced, but its value never changes.
@@ -194,11 +194,11 @@ class Block:
         return _rebuilt(self.terms, lambda terms: full(self._dense(terms, self.dtype)))
 
     def merged_terms(self) -> list[Term]:
-        """One `Full`, or at most one `Outer` and one `Lookup`, in that order."""
+        """One `Full`, or at most one `Outer` and one `SparseRows`, in that order."""
         if len(self.terms) > 1 and any(type(term) is Full for term in self.terms):
             self._hold_in_full()
         elif len(self.terms) > 1:
-            kinds = [[t for t in self.terms if type(t) is kind] for kind in (Outer, Lookup)]
+            kinds = [[t for t in self.terms if type(t) is kind] for kind in (Outer, SparseRows)]
             self.terms = [
                 _rebuilt(terms, self._joined) if len(terms) > 1 else terms[0]
                 for terms in filter(None, kinds)
@@ -223,8 +223,8 @@ class Block:
         for index, term in enumerate(self.merged_terms()):
             term.scaled(scale).add_sum_to(total, is_first and index == 0)
 
-    def picked(self, rows: Tensor) -> "Block":
-        return Block(self.shape, [term.picked(rows) for term in self.merged_terms()])
+    def picked(self, rows: Tensor) -> "MatrixSum":
+        return MatrixSum(self.shape, [term.picked(rows) for term in self.merged_terms()])
 
     @functools.cached_property
     def largest_scale(self) -> float:
@@ -239,12 +239,12 @@ class Block:
         if self.can_cancel():
             self.norms()  # it rewrites the examples whose terms cancel
 
-    def squared(self, dtype: torch.dtype) -> "Block":
+    def squared(self, dtype: torch.dtype) -> "MatrixSum":
         """Entry by entry. Products of different terms could cancel to below zero, so none arise."""
         term = self._in_full() if self.can_cancel() else self.terms[0]
         scale = term.normalized().square()
         left = term.left.to(dtype).square() if type(term) is Outer else term.left
-        return Block(self.shape, [type(term)(left, term.right.to(dtype).square(), scale)])
+        return MatrixSum(self.shape, [type(term)(left, term.right.to(dtype).square(), scale)])
 
     def peak(self) -> Tensor:
         """No entry of any example is larger."""
@@ -264,7 +264,7 @@ class Block:
     def _norms_by_grams(self) -> Tensor:
         term, *others = self.terms
         largest, (total, parts) = term.normalized().abs(), _squares(term)
-        if others:  # the one `Lookup`
+        if others:  # the one `SparseRows`
             largest, (share, other) = _shares(self.terms)
             own = other.square() * _lengths(others[0].right).square()
             mixed = 2 * share * other * _products(term, others[0]).sum(2).sum(1)
@@ -310,7 +310,7 @@ def _gram(a: Tensor, b: Tensor) -> Tensor:
 
 def _products(a: Term, b: Term) -> Tensor:
     """The inner products of the K summands of `a` with those of `b`, without their scales."""
-    if type(b) is Lookup:
+    if type(b) is SparseRows:
         lefts = a.left.gather(2, b.left[:, None].expand(-1, a.left.shape[1], -1))
     else:
         lefts = _gram(a.left, b.left)

@@ -11,7 +11,7 @@ from torch import Tensor
 from treevmap.compat.dispatch import function_modes, no_function_modes, without_function_modes
 from treevmap.compat.tensors import storage_key
 from treevmap.compat.transforms import current_level, layers, peeled, transforms_hidden
-from treevmap.compile.calls import Calls, Closure
+from treevmap.compile.calls import Calls, StandIns
 from treevmap.compile.derivatives import apply
 from treevmap.compile.ir import Block, Cond, Expect, Instruction, Loop, Type, Var, type_of
 from treevmap.compile.recorder import Recorder, Scope
@@ -115,7 +115,7 @@ class FlowRecorder:
         samples = like and recorder.unrecorded(lambda: [*map(_sample, like)])
         requires_grad = torch.is_grad_enabled() and (requires_grad or self.is_transformed)
         snapshot = Snapshot(self.functions) if frame.checks_state else None
-        scope, closure = recorder.open_scope(), Closure(current_level() or 0, self._stand_in)
+        scope, closure = recorder.open_scope(), StandIns(current_level() or 0, self._stand_in)
         lookups, level.lookups = level.lookups, None  # a body cannot write to what is outside it
         try:
             with self._untransformed(closure) if self.is_transformed else contextlib.nullcontext():
@@ -144,7 +144,7 @@ class FlowRecorder:
         return as_number(made) if type(tensor) is NumberTensor else made
 
     @contextlib.contextmanager
-    def _untransformed(self, closure: Closure) -> Iterator[None]:
+    def _untransformed(self, closure: StandIns) -> Iterator[None]:
         """The transforms around a body get to see it only as a whole, through `apply`."""
         self.calls.closures.append(closure)
         try:

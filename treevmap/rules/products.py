@@ -13,8 +13,16 @@ from treevmap.compat.transforms import is_batched, is_gradient_wrapper, physical
 from treevmap.core.frame import current_frame
 from treevmap.core.installs import FACTORS
 from treevmap.core.level import Level
-from treevmap.factored.catching import Examples, can_factor, caught, is_factoring
-from treevmap.factored.terms import SMALLEST, Block, Lookup, Outer, are_cheaper, full, widened
+from treevmap.factored.catching import ExampleDim, can_factor, caught, is_factoring
+from treevmap.factored.terms import (
+    SMALLEST,
+    MatrixSum,
+    Outer,
+    SparseRows,
+    are_cheaper,
+    full,
+    widened,
+)
 from treevmap.rules.registry import before_transforms, factoring_rule
 
 aten = torch.ops.aten
@@ -43,11 +51,11 @@ def _private_copy(factor: Tensor) -> Tensor:
     )
 
 
-def _block_of_product(left: Tensor, right: Tensor) -> Block:
+def _block_of_product(left: Tensor, right: Tensor) -> MatrixSum:
     (_, height, inner), width = left.shape, right.shape[2]
     if not are_cheaper(inner * (height + width), (height, width)):
-        return Block((height, width), [full(torch.bmm(widened(left), widened(right)))])
-    return Block((height, width), [Outer(_private_copy(left.mT), _private_copy(right))])
+        return MatrixSum((height, width), [full(torch.bmm(widened(left), widened(right)))])
+    return MatrixSum((height, width), [Outer(_private_copy(left.mT), _private_copy(right))])
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -59,7 +67,7 @@ def of_matrices(left: Tensor, right: Tensor) -> Any:
     shape = left.shape[0], right.shape[1]
     if left.shape[1] != right.shape[0] or not _applies(math.prod(shape), left, right):
         return NotImplemented
-    examples = Examples(left, right)
+    examples = ExampleDim(left, right)
     return examples.wrap(_product(examples.rows(left), examples.rows(right)), shape)
 
 
@@ -95,13 +103,13 @@ def _table_gradient(
     width = grad.shape[-1]
     if scales or not _applies(count * width, grad):
         return NotImplemented
-    examples = Examples(grad, indices)
+    examples = ExampleDim(grad, indices)
     ids, rows = examples.rows(indices.reshape(-1)).long(), examples.rows(grad.reshape(-1, width))
     rows = rows if padding < 0 else rows.masked_fill((ids == padding)[..., None], 0)
     starts = torch.arange(examples.count, device=ids.device)[:, None] * count
 
-    def block_of(rows: Tensor, places: Tensor, *_: Any) -> Block:
-        return Block((count, width), [Lookup(places % count, _private_copy(rows))])
+    def block_of(rows: Tensor, places: Tensor, *_: Any) -> MatrixSum:
+        return MatrixSum((count, width), [SparseRows(places % count, _private_copy(rows))])
 
     height = examples.count * count
     tables = caught(op, (rows, ids + starts, height, -1, False), (height, width), block_of)
@@ -134,7 +142,7 @@ def _filter_gradient(
     of_x, _, of_bias = op(grad, x, weight, *rest[:-1], others) if any(others) else [None] * 3
     kernel = weight.shape[2:]
     steps = [[*values] * (len(kernel) // len(values)) for values in steps]
-    examples = Examples(grad, x)
+    examples = ExampleDim(grad, x)
     left = examples.rows(grad).transpose(1, 2).flatten(2)
     right = _patches(examples.rows(x), kernel, *steps).mT
     if groups == 1:
@@ -143,9 +151,9 @@ def _filter_gradient(
         left, right = (t.unflatten(1, (groups, -1)).flatten(0, 1) for t in (left, right.mT))
         shape = (len(left), left.shape[1], right.shape[1])
 
-        def block_of(left: Tensor, right: Tensor) -> Block:
+        def block_of(left: Tensor, right: Tensor) -> MatrixSum:
             matrices = torch.bmm(widened(left), widened(right)).view(-1, len(weight), shape[2])
-            return Block((len(weight), shape[2]), [full(matrices)])
+            return MatrixSum((len(weight), shape[2]), [full(matrices)])
 
         rows = caught(aten.bmm.default, (left, right.mT), shape, block_of)
     return of_x, examples.wrap(rows, weight.shape), of_bias

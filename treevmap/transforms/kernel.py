@@ -44,7 +44,7 @@ def _dense(tensor: Any) -> Any:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class _Flat:
+class _FlatKernel:
     """A kernel from flat tensors to flat tensors. `folds` has a flag for each input."""
 
     def __init__(self, run: Callable[..., Sequence[Tensor]], folds: Sequence[bool]) -> None:
@@ -84,7 +84,7 @@ class _Flat:
                 return outputs
         return cast(Sequence[Tensor], _Transformed.apply(self, *tensors))  # type: ignore[no-untyped-call]
 
-    def backward(self, needs: Sequence[bool], used: Sequence[int]) -> "_Flat":
+    def backward(self, needs: Sequence[bool], used: Sequence[int]) -> "_FlatKernel":
         """Its backward as another kernel, of its inputs and the gradients of the `used` outputs."""
         count = len(self.folds)
 
@@ -111,7 +111,7 @@ class _Flat:
 
         # A folded launch would sum a weight's gradient over the examples.
         can_fold = all(fold for fold, need in zip(self.folds, needs, strict=True) if need)
-        return _Flat(run, [fold and can_fold for fold in self.folds])
+        return _FlatKernel(run, [fold and can_fold for fold in self.folds])
 
 
 class _Transformed(torch.autograd.Function):
@@ -120,7 +120,7 @@ class _Transformed(torch.autograd.Function):
     calls_users_backward = True
 
     @staticmethod
-    def forward(kernel: _Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(kernel: _FlatKernel, *tensors: Tensor) -> tuple[Tensor, ...]:
         with RngSnapshot() as draws, torch.enable_grad():
             outputs = kernel.launch([tensor.detach() for tensor in tensors])
         if any(output.requires_grad for output in outputs):
@@ -158,7 +158,7 @@ class _Transformed(torch.autograd.Function):
         raise NotImplementedError("kernel: forward mode is not supported. Use grad or jacrev.")
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, kernel: _Flat, *tensors: Tensor) -> tuple[Any, Any]:
+    def vmap(info: Any, in_dims: Any, kernel: _FlatKernel, *tensors: Tensor) -> tuple[Any, Any]:
         size, dims = info.batch_size, in_dims[1:]
         folds = all(fold for fold, dim in zip(kernel.folds, dims, strict=True) if dim is not None)
         with DrawPolicy(info.randomness, must_repeat=True) as draws:
@@ -170,7 +170,7 @@ class _Transformed(torch.autograd.Function):
         return tuple(outputs), (0,) * len(outputs)
 
 
-def _folded(kernel: _Flat, tensors: Sequence[Tensor], dims: Any, size: int) -> list[Tensor]:
+def _folded(kernel: _FlatKernel, tensors: Sequence[Tensor], dims: Any, size: int) -> list[Tensor]:
     """One launch, with the mapped dim merged into the kernel's own batch dim."""
     inputs, lengths = [], set()
     for tensor, dim, folds in zip(tensors, dims, kernel.folds, strict=True):
@@ -193,7 +193,7 @@ def _folded(kernel: _Flat, tensors: Sequence[Tensor], dims: Any, size: int) -> l
 
 
 def _one_by_one(
-    kernel: _Flat, tensors: Sequence[Tensor], dims: Any, size: int, draws: DrawPolicy
+    kernel: _FlatKernel, tensors: Sequence[Tensor], dims: Any, size: int, draws: DrawPolicy
 ) -> list[Tensor]:
     if size == 0:
         raise Problem("has no example to learn its output's shape from: the batch is empty.")
@@ -229,7 +229,7 @@ def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[s
         return [outputs[index] for index in specs[0].positions_in(spec, "output")]
 
     refuse_recording("it calls a foreign kernel")
-    results = _Flat(run, folds)(*inputs)
+    results = _FlatKernel(run, folds)(*inputs)
     return specs[0].unflatten([*results])
 
 

@@ -50,7 +50,7 @@ class Storage:
             )
 
 
-class Rows(Storage):
+class CallerRows(Storage):
     """A tensor of the caller's with a row for each example. `rows` point to those of the lanes."""
 
     def __init__(self, code: Code, dtype: torch.dtype, rows: Sequence[str]) -> None:
@@ -87,7 +87,7 @@ class Shared(Storage):
         return self.code.splat(scalar, self.stored).to(self.dtype)
 
 
-class Local(Storage):
+class Scratch(Storage):
     """The kernel's own memory, with one vector for each entry."""
 
     def __init__(self, code: Code, dtype: torch.dtype, pointer: str) -> None:
@@ -95,8 +95,8 @@ class Local(Storage):
         self.pointer, self.kind = pointer, code.type_of(self.stored)
 
     @staticmethod
-    def on_stack(code: Code, dtype: torch.dtype, size: int) -> "Local":
-        return Local(code, dtype, code.allocate(f"[{size} x {code.type_of(_in_memory(dtype))}]"))
+    def on_stack(code: Code, dtype: torch.dtype, size: int) -> "Scratch":
+        return Scratch(code, dtype, code.allocate(f"[{size} x {code.type_of(_in_memory(dtype))}]"))
 
     def address(self, lane: int, position: Index) -> str:
         return self._at(
@@ -121,11 +121,11 @@ class Registers(Storage):
         self.gap: list[Any] = []  # right after the values, so that no loop repeats the writes
         code.lines.append(self.gap)
 
-    spilled: Local | None
+    spilled: Scratch | None
 
-    def _local(self) -> Local:
+    def _local(self) -> Scratch:
         if self.spilled is None:
-            self.spilled = Local.on_stack(self.code, self.dtype, len(self.values))
+            self.spilled = Scratch.on_stack(self.code, self.dtype, len(self.values))
             lines, self.code.lines = self.code.lines, self.gap
             for position, value in enumerate(self.values):
                 self.spilled.store(position, value)
@@ -209,7 +209,7 @@ def dense(storage: Storage, shape: Sequence[int]) -> Array:
     return Array(storage, tuple(shape), dense_strides(shape))
 
 
-class _Borrowed(Local):
+class _Borrowed(Scratch):
     """A part of the arena. It goes back when the lowering drops its last view."""
 
     free: list[int]
@@ -229,7 +229,7 @@ class Arena:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Array:
         code, count = self.code, math.prod(shape)
         if count <= UNROLLED:
-            return dense(Local.on_stack(code, dtype, count), shape)
+            return dense(Scratch.on_stack(code, dtype, count), shape)
         size = -(-count * code.lanes * dtype.itemsize // 64) * 64
         if not (free := self.free[size]):
             free.append(self.bytes)

@@ -23,7 +23,7 @@ UNROLLED = 16  # the most entries that get code of their own. More get a loop
 Index = int | str  # a number, or the name of an i64 that is the same for all lanes
 
 
-class Target(NamedTuple):
+class Machine(NamedTuple):
     lanes: int
     bits: int  # of the machine's vector registers
     has_sleef: bool  # whether to call the vector math that torch brings, or the C library's
@@ -158,7 +158,7 @@ class Variable:
 class Code:
     """The body of one function."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Machine) -> None:
         self.target, self.lanes = target, target.lanes
         self.lines: list[str | list[str]] = []  # a list is a gap that may be filled later
         self.allocations: list[str] = []

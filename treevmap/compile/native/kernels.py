@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from treevmap.compile.ir import Block, Loop, Reverse, Type, Var, loop_of
-from treevmap.compile.native.arrays import Array, Rows, Shared, dense, dense_strides
-from treevmap.compile.native.code import UNROLLED, Code, NoLowering, Target
+from treevmap.compile.native.arrays import Array, CallerRows, Shared, dense, dense_strides
+from treevmap.compile.native.code import UNROLLED, Code, Machine, NoLowering
 from treevmap.compile.native.lowering import ANY_LENGTH, Lowering
 from treevmap.compile.native.support import LARGEST
 from treevmap.compile.replay import Unexpected
@@ -27,9 +27,9 @@ _LEAST_WORK = 2_000_000  # lines of code times groups. Less is not worth a threa
 
 
 @functools.cache
-def host() -> Target:
+def host() -> Machine:
     bits = {"AVX512": 512, "AVX2": 256}.get(torch.backends.cpu.get_cpu_capability(), 128)
-    return Target(lanes=max(bits // 32, 8), bits=bits, has_sleef=True)
+    return Machine(lanes=max(bits // 32, 8), bits=bits, has_sleef=True)
 
 
 @functools.lru_cache(256)
@@ -64,7 +64,7 @@ def _for_any_length(block: Block) -> tuple[Block, int]:
 
 
 class Kernel:
-    def __init__(self, block: Block, are_batched: tuple[bool, ...], target: Target) -> None:
+    def __init__(self, block: Block, are_batched: tuple[bool, ...], target: Machine) -> None:
         self.are_batched, self.lanes = are_batched, target.lanes
         self.has_loops = any(loop_of(step.op) is not None for step in block.walk())
         code = Code(target)
@@ -81,7 +81,7 @@ class Kernel:
 
 
 @functools.lru_cache(128)
-def _compiled(block: Block, are_batched: tuple[bool, ...], target: Target) -> Kernel | None:
+def _compiled(block: Block, are_batched: tuple[bool, ...], target: Machine) -> Kernel | None:
     try:
         return Kernel(block, are_batched, target)
     except NoLowering:
@@ -160,7 +160,7 @@ def _write_function(code: Code, block: Block, are_batched: Sequence[bool], has_l
             return dense(Shared(code, dtype, pointer), shape)
         starts = [code.value(f"mul i64 {row}, {stride}") for row in rows]
         pointers = [code.value(f"getelementptr i8, ptr {pointer}, i64 {start}") for start in starts]
-        return dense(Rows(code, dtype, pointers), shape)
+        return dense(CallerRows(code, dtype, pointers), shape)
 
     lowering = Lowering(code, slot(_STOP), read(_STEPS))
     last, size = code.plus(read(_COUNT), -1), len(block.inputs)
@@ -196,7 +196,7 @@ def _machine_code(code: Code) -> Any:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
+    machine = llvm.Machine.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(),
         features=llvm.get_host_cpu_features().flatten(),
         opt=2,

@@ -27,7 +27,7 @@ from treevmap.compile.ir import (
     pruned,
 )
 from treevmap.compile.native import ops
-from treevmap.compile.native.arrays import Arena, Array, Local, Rows, dense
+from treevmap.compile.native.arrays import Arena, Array, CallerRows, Scratch, dense
 from treevmap.compile.native.code import UNROLLED, Code, Index, Variable, Vector
 from treevmap.compile.native.support import decomposition_of, loop_for, rule_for
 from treevmap.seeds.rejection import Repeat
@@ -59,7 +59,7 @@ class Lowering:
     def writable(self, array: Array, *others: Array) -> Array:
         """`array` itself, if nothing else needs its memory. Otherwise a copy."""
         held = [*others, *[value for scope in self.scopes for value in scope.values()]]
-        is_free = isinstance(array.storage, Local) and all(
+        is_free = isinstance(array.storage, Scratch) and all(
             x.storage is not array.storage for x in held
         )
         return (
@@ -117,7 +117,7 @@ class Lowering:
             pairs = zip(step.outputs, types, strict=True)
             results = [given.get(var) or self.arena.empty(*kind[:2]) for var, kind in pairs]
             (self._loop if type(op) is Loop else self._reverse)(op, args, results)
-            return [x if isinstance(x.storage, Rows) else self.written(x) for x in results]
+            return [x if isinstance(x.storage, CallerRows) else self.written(x) for x in results]
         if (rule := rule_for(op)) is not None:
             return rule(self, types, *args, **options)
         inner = decomposition_of(step, block.types)
@@ -162,7 +162,7 @@ class Lowering:
 
     def _slices(self, xs: Sequence[Array], position: Index) -> list[Array]:
         parts = [x.select(position) for x in xs]
-        return [self.arena.snapshot(x) if isinstance(x.storage, Rows) else x for x in parts]
+        return [self.arena.snapshot(x) if isinstance(x.storage, CallerRows) else x for x in parts]
 
     def _length(self, loop: Loop) -> Index:
         return self.steps if loop.steps == ANY_LENGTH else loop.steps or 0
@@ -278,7 +278,7 @@ class _Tape:
         code, start, arrays = self.code, self.code.times(step, self.size), []
         for like, size in zip(self.like, self.sizes, strict=True):
             pointer = code.value(f"getelementptr i8, ptr {self.memory.get()}, i64 {start}")
-            arrays.append(dense(Local(code, like.dtype, pointer), like.shape))
+            arrays.append(dense(Scratch(code, like.dtype, pointer), like.shape))
             start = code.plus(start, size)
         return arrays
 

@@ -48,7 +48,7 @@ def rule_for(op: Op) -> Callable[..., Any] | None:
     return functools.partial(ops.view, op) if is_view(op) else None
 
 
-class _Call:
+class _TypedOp:
     """An op with the types of its tensors. Calls are equal if their texts are."""
 
     def __init__(self, instruction: Instruction, types: Mapping[Var, Type]) -> None:
@@ -60,18 +60,18 @@ class _Call:
         return hash(self.text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Call) and self.text == other.text
+        return isinstance(other, _TypedOp) and self.text == other.text
 
 
 def decomposition_of(instruction: Instruction, types: Mapping[Var, Type]) -> Block | None:
     """Its inputs are those of the instruction, in order."""
-    block = _decomposed(_Call(instruction, types))
+    block = _decomposed(_TypedOp(instruction, types))
     wanted = [types[var] for var in instruction.outputs]
     return block if block is not None and block.types_of(block.results) == wanted else None
 
 
 @functools.lru_cache(1024)
-def _decomposed(call: _Call) -> Block | None:
+def _decomposed(call: _TypedOp) -> Block | None:
     op, args, kwargs, _ = call.instruction
     if (function := DECOMPOSITIONS.get(op) or torchs_decomposition(op)) is None:
         return None
