@@ -26,7 +26,7 @@ LAYERS = [
         "api",
         "call",
         "traced",
-        "streams",
+        "datasets",
         "ranks",
         "runner",
         "options",
@@ -34,7 +34,7 @@ LAYERS = [
         "auto",
         "pipeline",
     ),
-    *("members", "rules", "seeds", "watch", "tree", "containers", "core", "runtime", "compat"),
+    *("members", "rules", "factored", "seeds", "watch", "containers", "core", "compat"),
 ]
 
 
@@ -71,7 +71,7 @@ def test_imports_run_one_way():
 
 
 def test_the_flat_layers_know_no_trees_and_few_know_the_options():
-    assert not layers_that_import("bind", "tree", "containers") & {"chunks", "collect", "core"}
+    assert not layers_that_import("bind", "containers") & {"chunks", "collect", "core"}
     assert "execute" not in layers_that_import("bind")
     assert "chunks" not in layers_that_import("collect")
     assert layers_that_import("options") <= {
@@ -79,7 +79,7 @@ def test_the_flat_layers_know_no_trees_and_few_know_the_options():
         "call",
         "runner",
         "traced",
-        "streams",
+        "datasets",
         "ranks",
         "transforms",
         "flow",
@@ -181,4 +181,4 @@ def test_only_the_frame_holds_state_for_a_thread():
         for n, s in SOURCES.items()
         if re.search(r"threading\.local|ContextVar|set_thread_value", s)
     ]
-    assert {layer_of(name) for name in users} == {"runtime", "compat"}
+    assert {layer_of(name) for name in users} == {"core", "compat"}

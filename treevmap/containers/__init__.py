@@ -1,1 +1,1 @@
-"""The built-in containers. They know the protocol, and nothing of trees, chunks or runners."""
+"""The container protocol, flattening, and a file for each library's types."""

@@ -33,7 +33,7 @@ def flatten(
     is_leaf: Callable[[object], bool] | None = None,
     opens_records: bool = False,
 ) -> tuple[list[Any], TreeSpec]:
-    """`spec.unflatten(leaves)` gives a copy of `containers` around the same leaves.
+    """`spec.unflatten(leaves)` gives a copy of `tree` around the same leaves.
 
     These are the tensors, and whatever else `is_leaf` accepts, though not the settings of a module
     or a tensordict. With `opens_records`, a dataclass is opened even if it holds no tensor.

@@ -1,1 +1,1 @@
-"""The flat types that every other layer speaks in."""
+"""Flat types and errors, the state of a running call, and what treevmap installs in torch."""

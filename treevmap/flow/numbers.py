@@ -255,7 +255,7 @@ def with_numbers_beside(tree: Any, predicate: object) -> Any:
 
 
 def for_the_caller(tree: T, stays_weak: bool = False) -> T:
-    """Outside all loops, the numbers in `containers` become plain tensors.
+    """Outside all loops, the numbers in `tree` become plain tensors.
 
     With `stays_weak`, that waits until the map has run: a loop would get Python numbers here.
     """

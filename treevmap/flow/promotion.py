@@ -77,7 +77,7 @@ def converted(leaf: Tensor, own: LeafType, other: LeafType) -> Tensor:
 
 
 def _meeting(tree: Any, other: TreeType | None) -> Any:
-    """`containers`, with each number `converted` for the leaf that `other` has in its place."""
+    """`tree`, with each number `converted` for the leaf that `other` has in its place."""
     leaves, own = _typed(tree)
     if other is None or other == own or not _has_numbers(own):
         return tree

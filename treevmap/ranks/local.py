@@ -146,7 +146,7 @@ class Locals:
                     raise _not_local(action, _AS_ARGUMENT)
 
     def within(self, tree: Any, among: Iterable[Tensor]) -> Any:
-        """`containers` with local tensors for the DTensors `among` these. Modules stay as they are."""
+        """`tree` with local tensors for the DTensors `among` these. Modules stay as they are."""
         ids = {id(tensor) for tensor in among if type(tensor) is DTensor}
         if not ids:
             return tree

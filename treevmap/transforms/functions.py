@@ -88,7 +88,7 @@ def adapt(function: Any, args: Sequence[Any], outer: Closure | None = None) -> A
 
 
 def through_hooks(tree: Tree, slopes: Sequence[Any]) -> list[Any]:
-    """Call the hooks of the parameters in `containers`, as autograd saw only stand-ins for those."""
+    """Call the hooks of the parameters in `tree`, as autograd saw only stand-ins for those."""
     slopes = [*slopes]
     for place in tree.places.values():
         for hook in gradient_hooks(tree.tensors[place]) if slopes[place] is not None else ():
