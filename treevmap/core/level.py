@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from itertools import repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -26,6 +26,10 @@ from treevmap.core.frame import current_frame
 from treevmap.core.installs import GENERATORS
 from treevmap.core.switches import DTYPES, ON_DEMAND, cast_before_vmap, switch_on
 
+if TYPE_CHECKING:
+    from treevmap.watch.lookups import Lookups
+    from treevmap.watch.reseeding import Reseeding
+
 # The number that each row of a level has in the whole batch. There is a column for each map that
 # the rows run along: one, unless a branch has picked its examples from nested maps.
 Numbers = Sequence[Sequence[int]]
@@ -39,8 +43,8 @@ class Level:
     """
 
     # Few runs need these, so they cost the others nothing.
-    lookups: Any = None  # see `watch.lookups`
-    reseeding: Any = None  # see `watch.reseeding`
+    lookups: "Lookups | None" = None  # see `watch.lookups`
+    reseeding: "Reseeding | None" = None  # see `watch.reseeding`
     gathered: Sequence[Tensor] = ()  # the inputs that were stacked from members
     at_exit: tuple[Callable[[], None], ...] = ()  # see `after_the_run`
     is_traced = False
@@ -94,7 +98,7 @@ class Level:
             set_key_included(key, False)
         if kind is None or current_level() == self.number:  # Ctrl-C may find it off the stack
             close_level()
-        if is_refused:
+        if is_refused and self.reseeding is not None:
             self.reseeding.refuse()
         for action in self.at_exit if kind is None else ():
             action()

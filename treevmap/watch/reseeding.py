@@ -108,4 +108,4 @@ def reseedings() -> list[Reseeding]:
     levels = [level for level in _running_levels() if level.randomness == "different"]
     for level in levels:
         level.reseeding = level.reseeding or Reseeding(level)
-    return [level.reseeding for level in levels]
+    return [level.reseeding for level in levels if level.reseeding]
