@@ -60,15 +60,15 @@ class FlowSupervisor:
 
     def decide(self, predicate: Tensor) -> Tensor | bool:
         level = self.context.level
-        if self.position in self.context.careful and level.maps(predicate):
+        if self.position in self.context.slow_calls and level.maps(predicate):
             return bool(predicate)
-        return level.first_row(predicate) if level.is_alone else predicate
+        return level.first_row(predicate) if level.is_first_only else predicate
 
     def after_branches(self, failure: str, results: list[Tensor], aliased: list[Tensor]) -> None:
         context, maps = self.context, self.level.maps
-        if failure or context.level.is_alone:
+        if failure or context.level.is_first_only:
             stop = Stop(user_line(), failure or "a branch needs one example", redo=(self.position,))
-            context.go_alone(stop)
+            context.keep_first_only(stop)
             context.findings.stop, context.findings.differs_from_loop = stop, True
         for tensor in (results := [*filter(maps, results)]):
             context.escapes.add(tensor)
@@ -114,11 +114,11 @@ class Attempt(Watcher):
                     yield context.first_row_for
             if context.refusal is not None:
                 raise context.refusal
-            if level.reseeding is not None and self.level.is_alone:
+            if level.reseeding is not None and self.level.is_first_only:
                 self._check_generators(level.reseeding)
             if foreign != context.foreign_states():
                 stop = Stop(user_line(), "it draws from Python's or NumPy's generators")
-                context.go_alone(stop)
+                context.keep_first_only(stop)
                 context.findings.drew_outside_torch = True
                 if context.findings.stop is not None and context.findings.stop.labels is not None:
                     context.findings.stop = stop  # groups would draw out of order
@@ -139,15 +139,17 @@ class Attempt(Watcher):
         context = self.context
         if not any(module is member for member in context.members) and not _is_being_made(module):
             reason = f"it assigns to {name}, a buffer that examples share"
-            context.go_alone(Stop(user_line(), reason, may_pass=True))
+            context.keep_first_only(Stop(user_line(), reason, may_pass=True))
             context.log.writes.keep_buffer(module, name)
 
     def on_seed(self, generator: Generator) -> None:
         if self.level.randomness == "different":  # a lazy set-up often has a generator of its own
-            self.context.go_alone(Stop(user_line(), _SEEDS, may_pass=not is_default(generator)))
+            self.context.keep_first_only(
+                Stop(user_line(), _SEEDS, may_pass=not is_default(generator))
+            )
 
     def _before_draw(self, source: Generator | torch.device) -> None:
-        if self.context.draws is not None and not self.level.is_alone:
+        if self.context.draws is not None and not self.level.is_first_only:
             self.context.draws.before_draw()
             if isinstance(source, Generator) and may_be_new(source):
                 self.context.stop(Stop(user_line(), _SEEDS, may_pass=True))
@@ -170,8 +172,8 @@ class Attempt(Watcher):
             return func(*args, **kwargs)
         context, level = self.context, self.level
         kind, number = KINDS.get(func) or kind_of(func), level.number
-        if level.is_alone:
-            return self._alone(func, kind, args, kwargs)
+        if level.is_first_only:
+            return self._call_for_first(func, kind, args, kwargs)
         if kind is _METADATA:
             return func(*args, **kwargs)
         context.position += 1
@@ -209,7 +211,7 @@ class Attempt(Watcher):
                 with no_function_modes():
                     draws.after_call(kind, args, kwargs, result)
         if result is _FAILED:  # outside the handler, so that the function's own error stands alone
-            return self._alone(func, kind, args, kwargs)
+            return self._call_for_first(func, kind, args, kwargs)
         if type(result) is Tensor and level_of(result) == number:
             if kwargs and kwargs.get("requires_grad") and not requires_grad(peeled(result)[0]):
                 result = context.as_made_leaf(result)  # a factory flags only the wrapper
@@ -267,7 +269,7 @@ class Attempt(Watcher):
         self, reason: str, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Find another way to make a call that vmap refused. The function must not see that."""
-        if self.level.is_alone:
+        if self.level.is_first_only:
             return _FAILED
         context = self.context
         targets = [] if kind is Kind.OPAQUE else targets_of(kind, args, kwargs)
@@ -290,7 +292,7 @@ class Attempt(Watcher):
         with contextlib.suppress(Stopped):
             if targets:
                 context.cannot(reason)
-            if not self.level.is_alone:
+            if not self.level.is_first_only:
                 return call_per_row(context, reason, func, args, kwargs)
         return _FAILED
 
@@ -303,15 +305,15 @@ class Attempt(Watcher):
                 continue
             if given is None:
                 given = storages_among((*args, *kwargs.values()))
-            if context.note_new(tensor, given) and context.is_careful() and tensor is result:
+            if context.note_new(tensor, given) and context.takes_slow_path() and tensor is result:
                 result = context.widened(tensor)
                 context.escapes.add(result)
         return result
 
-    def _alone(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_for_first(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> Any:
         """Make the call for the first row, as the loop would."""
         context, level = self.context, self.level
-        if (rule := autograd.ALONE.get(func)) is not None:
+        if (rule := autograd.FIRST_ONLY.get(func)) is not None:
             result = rule(context, func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -327,13 +329,13 @@ class Attempt(Watcher):
             )
         given = tensors_among((*row_args, *keywords.values()))
         watcher: contextlib.AbstractContextManager[object] = (
-            TensorJournal(context.before_write_alone)
+            TensorJournal(context.before_write_for_first)
             if kind is Kind.OPAQUE
             else contextlib.nullcontext()
         )
         context.note_reads([*args, *kwargs.values()], raises=False)
         targets = [] if kind is Kind.OPAQUE else targets_of(kind, row_args, keywords)
-        is_lasting = any([context.before_write_alone(physical(t)) for t in targets])  # noqa: C419
+        is_lasting = any([context.before_write_for_first(physical(t)) for t in targets])  # noqa: C419
         found = context.findings
         is_recorded = is_lasting and torch.is_grad_enabled() and any(map(requires_grad, given))
         if is_recorded and not found.wrote_with_history:
@@ -354,7 +356,7 @@ class Attempt(Watcher):
             if level.maps(tensor):  # as from a backward pass through what ran for all rows
                 context.escapes.add(tensor)
             elif context.note_new(tensor, keys):
-                context.made_alone.append(weakref.ref(tensor))
+                context.made_for_first.append(weakref.ref(tensor))
             elif any(t in level.example_views for t in given[:1]):
                 level.example_views[tensor] = True
         return result

@@ -1,8 +1,7 @@
-"""Classic autograd inside the function.
+"""Rules that keep calls of autograd vectorized in auto mode.
 
-A *real* tensor is the one under vmap's wrapper, which holds all rows. Rows are independent, so each
-row of a real tensor's gradient is that example's own gradient. That does not hold for a gradient
-with respect to a tensor that the examples share.
+They work on the unwrapped tensor, which lies under vmap's wrapper and holds all rows. Rows are
+independent, so each row of its gradient is that example's own gradient.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,9 +53,9 @@ def _is_made_leaf(context: Context, tensor: Tensor) -> bool:
     return context.level.maps(tensor) and any(peeled(tensor)[0] is t for t in context.made_leaves)
 
 
-def _like(context: Context, tensor: Tensor, real: Tensor | None) -> Tensor | None:
-    """Wrap `real` as a mapped tensor, with its rows on the same dim as those of `tensor`."""
-    return None if real is None else context.level.wrap(real, peeled(tensor)[1] or 0)
+def _like(context: Context, tensor: Tensor, unwrapped: Tensor | None) -> Tensor | None:
+    """Wrap `unwrapped` as a mapped tensor, with its rows on the same dim as those of `tensor`."""
+    return None if unwrapped is None else context.level.wrap(unwrapped, peeled(tensor)[1] or 0)
 
 
 def _set_requires_grad(
@@ -69,10 +68,14 @@ def _set_requires_grad(
             context.cannot("it sets requires_grad on a tensor that examples share", may_pass=True)
         with context.level.lifted():
             return func(tensor, requires_grad)
-    real = peeled(tensor)[0]
-    if context.members_of(tensor) or is_wrapped(real) or (real.requires_grad and not requires_grad):
+    unwrapped = peeled(tensor)[0]
+    if (
+        context.members_of(tensor)
+        or is_wrapped(unwrapped)
+        or (unwrapped.requires_grad and not requires_grad)
+    ):
         context.cannot(_DIRECTLY)
-    if requires_grad and not real.requires_grad:
+    if requires_grad and not unwrapped.requires_grad:
         take_place(tensor, context.as_made_leaf(tensor))
     return tensor if func is Tensor.requires_grad_ else None
 
@@ -84,7 +87,9 @@ def _is_flagged_unseen(context: Context, tensor: Tensor) -> bool:
 
 def _check_flag(context: Context, tensor: Tensor) -> None:
     if _is_flagged_unseen(context, tensor):
-        context.go_alone(Stop(user_line(), "it makes a Parameter or Variable of a mapped tensor"))
+        context.keep_first_only(
+            Stop(user_line(), "it makes a Parameter or Variable of a mapped tensor")
+        )
         context.findings.differs_from_loop = True
         raise Stopped
 
@@ -122,11 +127,11 @@ def _graph_attribute(context: Context, func: Any, tensor: Tensor, *value: Any) -
         _needs_rows(context, tensor, _DIRECTLY)
     if not _is_made_leaf(context, tensor):
         return False if func == getter("is_leaf") else context.cannot(_DIRECTLY)
-    real, dim = peeled(tensor)
+    unwrapped, dim = peeled(tensor)
     if value:
         rows = None if value[0] is None else context.level.rows(value[0]).movedim(0, dim or 0)
-        return func(real, None if rows is None else rows.contiguous())
-    return _like(context, tensor, real.grad) if func == getter("grad") else func(real)
+        return func(unwrapped, None if rows is None else rows.contiguous())
+    return _like(context, tensor, unwrapped.grad) if func == getter("grad") else func(unwrapped)
 
 
 def _needs_rows(context: Context, tensor: Tensor, reason: str) -> None:
@@ -150,8 +155,8 @@ def _real_outputs(
     with torch.enable_grad():
         rows = [*map(context.level.rows, outputs)]
         return rows, [
-            torch.ones_like(real) if seed is None else context.level.rows(seed)
-            for real, seed in zip(rows, seeds, strict=True)
+            torch.ones_like(unwrapped) if seed is None else context.level.rows(seed)
+            for unwrapped, seed in zip(rows, seeds, strict=True)
         ]
 
 
@@ -169,7 +174,9 @@ def _grad(
     rows, seeds = _real_outputs(context, outputs, grad_outputs)
     with context.level.lifted():
         found = func(rows, [peeled(tensor)[0] for tensor in inputs], seeds, **options)
-    return tuple(_like(context, tensor, real) for tensor, real in zip(inputs, found, strict=True))
+    return tuple(
+        _like(context, tensor, unwrapped) for tensor, unwrapped in zip(inputs, found, strict=True)
+    )
 
 
 def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -196,7 +203,7 @@ def _backward(context: Context, func: Any, outputs: Any, seeds: Any = None, **op
 
 
 def _is_of_example(context: Context, leaf: Tensor) -> bool:
-    is_made = context.level.is_alone and (
+    is_made = context.level.is_first_only and (
         context.is_made_here(leaf) or leaf in context.level.example_views
     )
     return is_made or any(leaf is made for made in context.made_leaves)
@@ -206,16 +213,16 @@ def _backward_for_later(
     context: Context, outputs: list[Tensor], seeds: Any, leaves: list[Tensor], keeps_graph: Any
 ) -> None:
     are_of_example = [_is_of_example(context, leaf) for leaf in leaves]
-    may_go_alone = not (all(are_of_example) or context.level.is_alone)
+    may_drop_rows = not (all(are_of_example) or context.level.is_first_only)
     with context.level.lifted():
-        keeps = bool(keeps_graph or may_go_alone)
+        keeps = bool(keeps_graph or may_drop_rows)
         found = torch.autograd.grad(outputs, leaves, seeds, retain_graph=keeps, allow_unused=True)
         triples = [
             (leaf, g, made) for leaf, g, made in zip(leaves, found, are_of_example, strict=True)
         ]
         _accumulate([(leaf, grad) for leaf, grad, made in triples if made and grad is not None])
     if sums := [(leaf, grad) for leaf, grad, made in triples if not made and grad is not None]:
-        context.gradients.append(SharedGradients(sums, outputs if may_go_alone else [], seeds))
+        context.gradients.append(SharedGradients(sums, outputs if may_drop_rows else [], seeds))
 
 
 def _accumulate(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -259,11 +266,11 @@ VECTORIZED: dict[Any, Callable[..., Any]] = {
 # ---------------------------------------------------------------- once a run goes on alone
 
 
-def _flag_alone(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _flag_for_first(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if _is_classic(context, [tensor]) else func(tensor, *args, **kwargs)
 
 
-def _attribute_alone(context: Context, func: Any, tensor: Tensor, *value: Any) -> Any:
+def _attribute_for_first(context: Context, func: Any, tensor: Tensor, *value: Any) -> Any:
     context.findings.differs_from_loop |= _is_flagged_unseen(context, tensor)
     if func in _GRADIENT and _is_input(context, tensor):
         context.findings.differs_from_loop = True  # only in a loop does backward update this .grad
@@ -274,11 +281,11 @@ def _attribute_alone(context: Context, func: Any, tensor: Tensor, *value: Any) -
         if tensor.requires_grad and func in _GRADIENT:
             _settle_gradients(context, [tensor])
         return NotImplemented
-    real, dim = peeled(tensor)
+    unwrapped, dim = peeled(tensor)
     if value:
         rows = None if value[0] is None else context.level.first_row(value[0]).unsqueeze(dim or 0)
-        return func(real, None if rows is None else rows.expand(real.shape).contiguous())
-    return _like(context, tensor, real.grad) if func == getter("grad") else func(real)
+        return func(unwrapped, None if rows is None else rows.expand(unwrapped.shape).contiguous())
+    return _like(context, tensor, unwrapped.grad) if func == getter("grad") else func(unwrapped)
 
 
 def _settle_gradients(context: Context, leaves: Sequence[Tensor]) -> None:
@@ -292,24 +299,24 @@ def _settle_gradients(context: Context, leaves: Sequence[Tensor]) -> None:
             context.gradients.pop(0).apply()
 
 
-def _grad_alone(
+def _grad_for_first(
     context: Context, func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
 ) -> Any:
-    """The graph so far leads to the real tensors, and not to their first rows."""
+    """The graph so far leads to the unwrapped tensors, and not to their first rows."""
     outputs, inputs, level = _listed(outputs), _listed(inputs), context.level
     if not _is_classic(context, [*outputs, *inputs]):
         return func(outputs, inputs, grad_outputs, **options)
-    is_real = [level.maps(tensor) and peeled(tensor)[0].requires_grad for tensor in inputs]
+    are_in_graph = [level.maps(tensor) and peeled(tensor)[0].requires_grad for tensor in inputs]
     wanted = [
-        peeled(t)[0] if real else level.first_row(t)
-        for t, real in zip(inputs, is_real, strict=True)
+        peeled(t)[0] if is_in_graph else level.first_row(t)
+        for t, is_in_graph in zip(inputs, are_in_graph, strict=True)
     ]
     outputs, seeds = map_tensors(level.first_row, (outputs, grad_outputs))
     with level.lifted():
         found = [*func(outputs, wanted, seeds, **options)]
     shift = bool(options.get("is_grads_batched"))
     for index, (tensor, grad) in enumerate(zip(inputs, found, strict=True)):
-        if is_real[index] and grad is not None:
+        if are_in_graph[index] and grad is not None:
             with torch.enable_grad():
                 found[index] = grad.select((peeled(tensor)[1] or 0) + shift, 0)
         if grad is not None:
@@ -317,7 +324,7 @@ def _grad_alone(
     return tuple(found)
 
 
-def _backward_alone(
+def _backward_for_first(
     context: Context, func: Any, outputs: Any, seeds: Any = None, **options: Any
 ) -> Any:
     if not _is_classic(context, _listed(outputs)):
@@ -337,9 +344,9 @@ def _backward_alone(
     return None
 
 
-ALONE: dict[Any, Any] = {
-    **dict.fromkeys(_FLAGS, _flag_alone),
-    **dict.fromkeys([*_ATTRIBUTES, getter("requires_grad")], _attribute_alone),
-    torch.autograd.grad: _grad_alone,
-    **dict.fromkeys((Tensor.backward, torch.autograd.backward), _backward_alone),
+FIRST_ONLY: dict[Any, Any] = {
+    **dict.fromkeys(_FLAGS, _flag_for_first),
+    **dict.fromkeys([*_ATTRIBUTES, getter("requires_grad")], _attribute_for_first),
+    torch.autograd.grad: _grad_for_first,
+    **dict.fromkeys((Tensor.backward, torch.autograd.backward), _backward_for_first),
 }

@@ -53,26 +53,28 @@ def _is_hooked(tensor: Tensor) -> bool:
 
 
 class Context:
-    """`careful` numbers the torch calls that must take a safer way, as earlier runs found out."""
+    """The state of one run. `slow_calls` numbers the torch calls whose fast path failed before."""
 
     def __init__(
         self,
         program: Program,
         chunk: Chunk,
         memory: RunAliases,
-        careful: Collection[int],
+        slow_calls: Collection[int],
         findings: Findings,
     ) -> None:
-        self.program, self.chunk, self.memory, self.careful = program, chunk, memory, careful
+        self.program, self.chunk, self.memory, self.slow_calls = program, chunk, memory, slow_calls
         self.findings, self.log = findings, RunLog()
         self.level = FirstRowLevel(program, chunk.rows)
         self.escapes = Escapes(self.level)
-        self.made_alone: list[weakref.ref[Tensor]] = []  # the tensors made since the run went alone
+        self.made_for_first: list[
+            weakref.ref[Tensor]
+        ] = []  # the tensors made since the run went alone
         self.position = 0  # how many torch calls the function has made
         self.refusal: Exception | None = None  # raised again after the run, if the function hid it
         self.reads_hooked = False  # it read a tensor with hooks, which must run for each example
         self.draws: RunDraws | None = None
-        self.keys: tuple[Tensor, Tensor] | None = None  # as from `unasked_keys`, for its rows
+        self.keys: tuple[Tensor, Tensor] | None = None  # as from `implicit_keys`, for its rows
         self.followers: Any = None  # the `Followers`, once some rows only come along
         self.inputs: Sequence[Tensor] = ()
         self.members: Sequence[object] = ()
@@ -107,10 +109,10 @@ class Context:
 
     # ------------------------------------------------------------ going on alone
 
-    def go_alone(self, stop: Stop) -> None:
+    def keep_first_only(self, stop: Stop) -> None:
         if self.findings.stop is None:
             self.findings.stop = stop
-            self.level.go_alone()
+            self.level.keep_first_only()
             self.memory.restore_later_rows()
             with self.level.lifted(), no_function_modes():
                 self.findings.differs_from_loop |= not all(
@@ -118,7 +120,7 @@ class Context:
                 )
 
     def stop(self, stop: Stop) -> NoReturn:
-        self.go_alone(stop)
+        self.keep_first_only(stop)
         raise Stopped
 
     def cannot(self, reason: str, remedy: str = "", may_pass: bool = False) -> NoReturn:
@@ -132,11 +134,11 @@ class Context:
 
     def first_row_for(self, reason: str) -> int:
         """Go on alone, and return the position of the example that the run goes on for."""
-        self.go_alone(Stop(user_line(), reason, is_ragged=True))
+        self.keep_first_only(Stop(user_line(), reason, is_ragged=True))
         return self.chunk.rows.first().start
 
-    def is_careful(self) -> bool:
-        return self.position in self.careful
+    def takes_slow_path(self) -> bool:
+        return self.position in self.slow_calls
 
     def members_of(self, tensor: Tensor) -> Sequence[Tensor]:
         """The members' own tensors, if `tensor` stands for them."""
@@ -171,7 +173,9 @@ class Context:
     def _conflict(self) -> None:
         self.findings.differs_from_loop |= self.memory.is_copy  # the alias missed writes to a copy
         self.findings.wrote_alias = True
-        self.go_alone(Stop(user_line(), "it writes to an input that it also reads in another way"))
+        self.keep_first_only(
+            Stop(user_line(), "it writes to an input that it also reads in another way")
+        )
 
     def note_new(self, tensor: Tensor, given: Collection[int | None]) -> bool:
         is_input = storage_key(tensor) in self.memory.index_of
@@ -243,10 +247,13 @@ class Context:
 
     def _check_frozen(self, key: int | None) -> None:
         if positions := self.memory.frozen.pop(key, None):
-            was_alone, reason = self.level.is_alone, "it writes to a tensor through a view"
-            self.go_alone(Stop(user_line(), reason, redo=tuple(positions)))
+            was_first_only, reason = (
+                self.level.is_first_only,
+                "it writes to a tensor through a view",
+            )
+            self.keep_first_only(Stop(user_line(), reason, redo=tuple(positions)))
             self.findings.differs_from_loop = True
-            if not was_alone:
+            if not was_first_only:
                 raise Stopped
 
     def _before_write_to_rows(self, key: int | None, is_recorded: bool) -> None:
@@ -261,7 +268,7 @@ class Context:
             self.cannot("autograd records an in-place write to an input", may_pass=True)
         memory.keep_input(index)
 
-    def before_write_alone(self, tensor: Tensor) -> bool:
+    def before_write_for_first(self, tensor: Tensor) -> bool:
         """Make a write undoable. True if `tensor` is the caller's, whose history would keep it."""
         memory, key = self.memory, storage_key(tensor)
         self._check_frozen(key)

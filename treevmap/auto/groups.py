@@ -28,12 +28,12 @@ from treevmap.core.lines import line_of
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.core.rows import Rows
-from treevmap.pipeline.chunks.loans import Lender, Loan, give_back
+from treevmap.pipeline.chunks.copies import RowCopier, RowCopy, write_back
 from treevmap.pipeline.chunks.sources import source_of
 from treevmap.pipeline.collect.collector import join_groups
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
-from treevmap.seeds.stream import unasked_keys
+from treevmap.seeds.stream import implicit_keys
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.escapes import become, still_alive
 from treevmap.watch.logs import UndoLog
@@ -59,15 +59,15 @@ def settle_kept(
         is_news = known_lines is not None and line not in known_lines
         if (
             is_news
-            and not (level.is_alone or is_held_by_graph(tensor))
+            and not (level.is_first_only or is_held_by_graph(tensor))
             and _differ(escapes.rows_of(tensor))
         ):
             uneven[id(tensor)] = kept[-1], line
-        if first_row is not None and level.is_alone and level_of(tensor) == level.number:
+        if first_row is not None and level.is_first_only and level_of(tensor) == level.number:
             become(tensor, first_row)
         else:
             is_input = storage_key(tensor) in context.memory.index_of
-            escapes.keep_row(tensor, 0 if level.is_alone else -1, copies=not is_input)
+            escapes.keep_row(tensor, 0 if level.is_first_only else -1, copies=not is_input)
         del tensor
     lines = [uneven[id(tensor)][1] for tensor in still_alive([ref for ref, _ in uneven.values()])]
     return [held for ref in kept if (held := ref()) is not None], lines
@@ -94,17 +94,17 @@ class _Group(NamedTuple):
     positions: Tensor  # within the chunk, ascending
     first: int
     last: int
-    careful: frozenset[int]
+    slow_calls: frozenset[int]
 
 
-def _group_of(positions: Tensor, careful: frozenset[int]) -> _Group:
-    return _Group(positions, int(positions[0]), int(positions[-1]), careful)
+def _group_of(positions: Tensor, slow_calls: frozenset[int]) -> _Group:
+    return _Group(positions, int(positions[0]), int(positions[-1]), slow_calls)
 
 
 class _Result(NamedTuple):
     group: _Group
     output: ChunkOutput
-    loans: list[Loan]
+    copies: list[RowCopy]
     context: Context
 
 
@@ -147,13 +147,13 @@ class Groups:
 
     def _run(self, group: _Group, first_writes: UndoLog | None = None) -> None:
         """Run `group`. A second try gets `first_writes`, the first try's shared writes."""
-        chunk, loans = self._take(group)
+        chunk, copies = self._take(group)
         memory = RunAliases(self.memory, chunk.tensors, is_copy=chunk is not self.chunk)
         is_next = not self.waiting and group.first == self.committed
         found = Findings(
             is_in_order=is_next and self.program.is_in_order, is_second_try=first_writes is not None
         )
-        context = Context(self.program, chunk, memory, group.careful, found)
+        context = Context(self.program, chunk, memory, group.slow_calls, found)
         if self.keys is not None:
             with raw_access():
                 context.keys = self.keys[0][group.positions], self.keys[1]
@@ -170,14 +170,14 @@ class Groups:
         if output is not None and decision is Verdict.ALL_ROWS:
             if followers is not None:
                 group = self._without_followers(group, followers)
-            self.waiting.append(_Result(group, output, loans, context))
+            self.waiting.append(_Result(group, output, copies, context))
             return
         self.is_ordered = found.order_matters or found.drew_outside_torch
         if output is not None and decision is Verdict.FIRST_ROW:
-            for loan in loans:
-                loan.rows = loan.rows.first()
-            alone = _Group(group.positions[:1], group.first, group.first, group.careful)
-            self.waiting.append(_Result(alone, output, loans, context))
+            for copy in copies:
+                copy.rows = copy.rows.first()
+            first = _Group(group.positions[:1], group.first, group.first, group.slow_calls)
+            self.waiting.append(_Result(first, output, copies, context))
             if found.is_in_order:
                 self._commit()
             self._regroup(group, _cause(found), done=1)
@@ -194,10 +194,10 @@ class Groups:
     def _without_followers(self, group: _Group, followers: Followers) -> _Group:
         """Plan a run for the followers, and give the rest of their group."""
         with raw_access():
-            self.pending.append(_group_of(group.positions[~followers.leads], group.careful))
+            self.pending.append(_group_of(group.positions[~followers.leads], group.slow_calls))
             if listeners:
                 self._tell_of_split(group, followers.stop)
-            return _group_of(group.positions[followers.leads], group.careful)
+            return _group_of(group.positions[followers.leads], group.slow_calls)
 
     def _tell_of_split(self, group: _Group, stop: Stop) -> None:
         rows = Rows(self.chunk.rows.start, len(group.positions), group.positions)
@@ -215,14 +215,14 @@ class Groups:
             self.waiting = [r for r in self.waiting if r.group.last <= least]
             self.keeps = None
 
-    def _take(self, group: _Group) -> tuple[Chunk, list[Loan]]:
+    def _take(self, group: _Group) -> tuple[Chunk, list[RowCopy]]:
         rows, count = self.chunk.rows, len(group.positions)
         if count == rows.count:
             return self.chunk, []
         tensors, within = list(self.chunk.tensors), Rows(0, count, group.positions)
         sources = [*map(source_of, tensors, self.program.dims)]
-        loans = Lender(sources, range(len(sources)), within, count).lend(within, tensors)
-        return Chunk(Rows(rows.start, count, group.positions), tensors), loans
+        copies = RowCopier(sources, range(len(sources)), within, count).copy_next(within, tensors)
+        return Chunk(Rows(rows.start, count, group.positions), tensors), copies
 
     def _attempt(self, context: Context) -> ChunkOutput | None:
         """The run's output, or None if it raised. A loop then shows whether vmap was at fault."""
@@ -245,7 +245,7 @@ class Groups:
         kept, lines = settle_kept(context, known_lines)
         self.kept.update(lines)
         context.has_kept = bool(kept)
-        plain = (tensor for ref in context.made_alone if (tensor := ref()) is not None)
+        plain = (tensor for ref in context.made_for_first if (tensor := ref()) is not None)
         if self.keeps is not None and output is not None:
             self.keeps |= bool(kept) or not all(map(is_held_by_graph, plain))
         for watcher in watchers() if kept else ():
@@ -263,7 +263,7 @@ class Groups:
     def _regroup(self, group: _Group, stop: Stop, done: int) -> None:
         """Plan for the rows of a group whose run stopped, after the first `done`."""
         with raw_access():
-            parts, careful = [group.positions[done:]], group.careful
+            parts, slow_calls = [group.positions[done:]], group.slow_calls
             if stop.labels is not None:
                 labels, order = stop.labels[done:].sort(stable=True)
                 counts = labels.unique_consecutive(return_counts=True)[1]
@@ -273,15 +273,15 @@ class Groups:
             elif stop.needs_streams:
                 can_go_on = self._start_streams()
             elif stop.redo:
-                can_go_on = not careful.issuperset(stop.redo) and self.runs_left > 0
-                careful |= {*stop.redo}
+                can_go_on = not slow_calls.issuperset(stop.redo) and self.runs_left > 0
+                slow_calls |= {*stop.redo}
             else:
                 can_go_on = stop.may_pass and stop.place not in self.passed
                 self.passed.add(stop.place)
             if can_go_on and listeners and stop.labels is not None:
                 self._tell_of_split(group, stop)
             if can_go_on:
-                self.pending += [_group_of(part, careful) for part in parts if len(part)]
+                self.pending += [_group_of(part, slow_calls) for part in parts if len(part)]
             else:
                 self.stop = stop
 
@@ -289,13 +289,13 @@ class Groups:
         """The examples of an outer map would all get the same ones."""
         if self.chunk.rows.count < _ROWS_PER_RUN or is_any_map_running():
             return False
-        self.keys = unasked_keys(self.chunk.rows.count)
+        self.keys = implicit_keys(self.chunk.rows.count)
         self.draws = DrawPolicy(self.program.randomness)  # the keys must not be drawn again
         return True
 
     def _commit(self) -> None:
-        for _, output, loans, context in self.waiting:
-            give_back(self.program, loans)
+        for _, output, copies, context in self.waiting:
+            write_back(self.program, copies)
             for gradients in context.gradients:
                 gradients.apply()
             self.outputs.append(output)

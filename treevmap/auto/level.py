@@ -41,7 +41,7 @@ class FirstRowLevel(Level):
     def __init__(self, program: Program, rows: Rows) -> None:
         super().__init__(rows.count, program.randomness, lambda: program.numbers_of(rows))
         self.is_selecting = False  # whether a squeeze stands for taking the first row
-        self.is_alone = False
+        self.is_first_only = False
         self.picked: Tensor | None = None  # the rows that count, if others only follow them
         self.first_row_storages: set[int | None] = set()  # the storages of the first rows
         self.first_rows = WeakTensorKeyDictionary()
@@ -71,7 +71,7 @@ class FirstRowLevel(Level):
         return row
 
     def remaining(self, tensor: Tensor) -> Tensor:
-        return self.first_row(tensor) if self.is_alone else tensor
+        return self.first_row(tensor) if self.is_first_only else tensor
 
     def _select(self, tensor: Tensor) -> Tensor:
         if level_of(tensor) == self.number:
@@ -92,19 +92,19 @@ class FirstRowLevel(Level):
         self.first_rows[tensor], self.example_views[row] = row, True
         self.first_row_storages.add(storage_key(tensor))
 
-    def go_alone(self) -> None:
-        self.is_alone, self.size, self.picked = True, 1, None
+    def keep_first_only(self) -> None:
+        self.is_first_only, self.size, self.picked = True, 1, None
 
     def finished(self, rows: Rows) -> Rows:
         if self.picked is None:
-            return rows.first() if self.is_alone else rows
+            return rows.first() if self.is_first_only else rows
         self.size = len(self.picked)
         with raw_access():
             picked = self.picked if rows.picked is None else rows.picked[self.picked]
         return Rows(rows.start, self.size, picked)
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
-        if self.is_alone:  # a copy, as a later example may overwrite it
+        if self.is_first_only:  # a copy, as a later example may overwrite it
             return torch.stack([self.first_row(tensor)]), 0
         rows, dim = super().unwrap(tensor)
         if self.picked is None or dim is None:
@@ -112,6 +112,6 @@ class FirstRowLevel(Level):
         return rows.index_select(dim, self.picked.to(rows.device)), dim
 
     def unwrap_all(self, tensors: Sequence[Tensor]) -> Iterable[Sequence[Any]]:
-        if self.is_alone or self.picked is not None:
+        if self.is_first_only or self.picked is not None:
             return zip(*map(self.unwrap, tensors), strict=True) if tensors else ((), ())
         return super().unwrap_all(tensors)

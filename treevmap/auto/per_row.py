@@ -26,7 +26,7 @@ def call_per_row(
 ) -> Any:
     level = context.level
     mapped = {id(t): t for t in tensors_among((*args, *kwargs.values())) if level.maps(t)}
-    if not level.is_innermost() or context.is_careful():
+    if not level.is_innermost() or context.takes_slow_path():
         context.cannot(reason)
     refuse_recording("it makes a call there for each example")
     with timed("hidden loop", Cause("", reason, _IN_TORCH_OPS)), level.lifted():

@@ -94,7 +94,7 @@ def _extreme(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _read_data(context: Context, func: Any, tensor: Tensor) -> Any:
     if storage_key(tensor) in context.saved_for_extremes:
-        if context.is_careful():
+        if context.takes_slow_path():
             context.cannot("it writes through .data after max() or min()")
         context.memory.freeze([tensor], context.position)
     if is_batchedtensor(tensor) and level_of(tensor) == context.level.number:
@@ -122,7 +122,7 @@ def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any
     result = in_format(func, *args, **kwargs) if func in FORMATTING else NotImplemented
     if not args or not context.memory.chunk.has_strided_rows or not context.level.maps(args[0]):
         return result
-    if context.is_careful():
+    if context.takes_slow_path():
         context.cannot("it writes to a reshaped tensor, and an input is not contiguous")
     result = func(*args, **kwargs) if result is NotImplemented else result
     context.memory.freeze([args[0], result], context.position)

@@ -96,7 +96,7 @@ def _agreed(op: Op, args: Any, kwargs: Any) -> Any:
     if context is None or not context.level.is_innermost() or tensor.numel() != 1:
         return NotImplemented
     rows = context.level.rows(tensor).reshape(-1)
-    if context.level.is_alone:  # in a backward pass through what ran for all rows
+    if context.level.is_first_only:  # in a backward pass through what ran for all rows
         return op(rows[0])
     if is_random(context, tensor) or vmap_levels(rows) or type(physical(rows)) is not Tensor:
         return NotImplemented

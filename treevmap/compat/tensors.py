@@ -174,7 +174,9 @@ def is_held_by_graph(tensor: Tensor) -> bool:
 
 def uncounted_writes(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
     """Autograd misses the writes to `tensors` in this context, as it does those through .data."""
-    counted = tuple(real for real in map(physical, tensors) if not real.is_inference())
+    counted = tuple(
+        unwrapped for unwrapped in map(physical, tensors) if not unwrapped.is_inference()
+    )
     return torch.autograd._unsafe_preserve_version_counter(counted)  # type: ignore[attr-defined]
 
 

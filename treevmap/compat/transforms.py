@@ -238,15 +238,17 @@ def running_maps() -> list[tuple[int, int, str]]:
 
 
 def all_rows(tensor: Tensor) -> tuple[dict[int, int], Tensor]:
-    """The size of each level that batches `tensor`, and the real tensor with their dims first."""
-    if not is_wrapped(real := get_unwrapped(tensor)) and real.dim() == 1:  # the usual case
-        return {maybe_get_level(tensor): real.shape[0]}, real
-    *wrappers, real = layers(tensor)
-    rest, dims = [*range(real.dim())], {}
+    """The size of each level that batches `tensor`, and its unwrapped form, batch dims first."""
+    if (
+        not is_wrapped(unwrapped := get_unwrapped(tensor)) and unwrapped.dim() == 1
+    ):  # the usual case
+        return {maybe_get_level(tensor): unwrapped.shape[0]}, unwrapped
+    *wrappers, unwrapped = layers(tensor)
+    rest, dims = [*range(unwrapped.dim())], {}
     for wrapper in filter(is_batchedtensor, reversed(wrappers)):
         dims[maybe_get_level(wrapper)] = rest.pop(maybe_get_bdim(wrapper))
-    sizes = {level: real.shape[dim] for level, dim in dims.items()}
-    return sizes, real.permute(*dims.values(), *rest)
+    sizes = {level: unwrapped.shape[dim] for level, dim in dims.items()}
+    return sizes, unwrapped.permute(*dims.values(), *rest)
 
 
 @contextlib.contextmanager

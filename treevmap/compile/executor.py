@@ -31,7 +31,7 @@ from treevmap.core.level import Level, PlainLevel
 from treevmap.core.lines import line_of, user_line, warn_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
-from treevmap.seeds.stream import drawing_from, unasked_keys
+from treevmap.seeds.stream import drawing_from, implicit_keys
 from treevmap.watch.draws import state_of
 
 T = TypeVar("T")
@@ -221,7 +221,7 @@ class _Record:
         tensors = [tensor.movedim(dim, 0) if dim else tensor for tensor, dim in pairs]
         if self.needs_keys:
             tensors.append(
-                unasked_keys(count)[0]
+                implicit_keys(count)[0]
                 if self.draws
                 else torch.zeros(count, dtype=torch.int64, device="cpu")
             )

@@ -348,8 +348,13 @@ class Recorder(DispatchMode):
 
         That takes a third of the time. None if anything else may step in, or if the call fails.
         """
-        is_alone = count_of_dispatch_modes() == 1 and not count_of_function_modes()
-        if not is_alone or current_level() is not None or autocast_is_on() or forward_ad_is_on():
+        is_only_mode = count_of_dispatch_modes() == 1 and not count_of_function_modes()
+        if (
+            not is_only_mode
+            or current_level() is not None
+            or autocast_is_on()
+            or forward_ad_is_on()
+        ):
             return None
         scope, tensors = self.scope, args[0] if type(args[0]) is list else args
         for tensor in tensors:

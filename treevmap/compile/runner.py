@@ -31,7 +31,9 @@ from treevmap.compile.native.support import LARGEST, can_lower, is_view
 from treevmap.core.frame import in_new_frame
 from treevmap.seeds.rejection import Repeat
 
-_LARGEST_ALONE = 64  # entries. Outside a loop, torch's own kernels are faster on larger tensors
+_LARGEST_OUTSIDE_LOOP = (
+    64  # entries. Outside a loop, torch's own kernels are faster on larger tensors
+)
 _MOST_KEPT = 256 << 20  # bytes of activations, in loops that run step by step
 _MOST_SLOPES = 1 << 22  # entries of shared tensors' gradients that are held for single examples
 
@@ -56,7 +58,7 @@ def _parts_of(block: Block, may_be_native: bool, may_compile: bool) -> list[_Par
             is_native = can_lower(instruction, block.types, LARGEST, has_any_length=True)
             return "native" if is_native else "flow", instruction.outputs
         is_per_step = any(not lengths.isdisjoint(kind.shape) for kind in types)
-        largest = 0 if is_per_step else _LARGEST_ALONE
+        largest = 0 if is_per_step else _LARGEST_OUTSIDE_LOOP
         largest = LARGEST if is_flow or type(instruction.op) is Repeat else largest
         if may_be_native and largest and can_lower(instruction, block.types, largest):
             return "native", None

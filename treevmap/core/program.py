@@ -141,7 +141,7 @@ class Program:
     has_uneven_gradients: Final[bool] = False
     # Some leaves are yet to be initialized, which takes one vectorized run of all rows.
     is_lazy: Final[bool] = False
-    checks_values: Final[bool] = False  # compare loans by value, to see uncounted writes
+    checks_values: Final[bool] = False  # compare copies by value, to see uncounted writes
     # Given if all members of a stack hold some tensors, which then lack rows. It binds again.
     stacking_common: Final["Callable[[], Program] | None"] = None
     is_in_order: Final[bool] = True  # False if other examples lie between its rows

@@ -37,17 +37,17 @@ class WithStacks(Protocol):
 
 
 class Refusals:
-    """Decides what a use of a stand-in does: it raises, or in auto mode it calls `go_alone`."""
+    """Decides what a use of a stand-in does: raise, or in auto mode call `keep_first_only`."""
 
     def __init__(self, arguments: WithStacks) -> None:
         self.arguments = arguments
-        self.go_alone: Callable[[str], int] | None = None
+        self.keep_first_only: Callable[[str], int] | None = None
 
     def value_among(self, values: Sequence[object]) -> object:
         slot = next(slot for slot in self.arguments.slots if slot.members is values)
         text = f"{self.arguments.path_of(slot)} differs between examples"
-        if self.go_alone is not None:
-            return values[self.go_alone(text)]
+        if self.keep_first_only is not None:
+            return values[self.keep_first_only(text)]
         raise PerExampleValueError(
             f"vmap: {text} (in value, shape or presence) and cannot be stacked, so vectorized code "
             'can only pass it on. To read it, use mode="auto" or mode="loop", or store it as one '

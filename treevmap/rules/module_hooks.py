@@ -33,8 +33,8 @@ def _guarded(module: nn.Module, value: Any) -> Any:
     if not (isinstance(value, Tensor) and is_batchedtensor(value) and requires_grad_here(value)):
         return value
     view = value.view_as(value)  # the hook must not stay on a tensor of the caller's
-    real = next(layer for layer in layers(view) if not is_batchedtensor(layer))
-    real.register_hook(partial(_refuse, type(module).__name__))
+    unwrapped = next(layer for layer in layers(view) if not is_batchedtensor(layer))
+    unwrapped.register_hook(partial(_refuse, type(module).__name__))
     return view
 
 

@@ -49,15 +49,15 @@ class Bookmark(NamedTuple):
     serial: int  # of the stream
     offset: int
     level: int
-    is_unasked: bool
+    is_implicit: bool
     sizes: dict[int, int]  # of each vmap level that has its own keys
-    keys: Tensor  # the real ones, with a dim for each of those levels
+    keys: Tensor  # the unwrapped ones, with a dim for each of those levels
 
 
 def with_bookmark(state: Tensor, bookmark: Bookmark) -> Tensor:
     """The state, then as int64: the keys, the levels, their sizes, and seven single numbers."""
-    serial, offset, level, is_unasked, sizes, keys = bookmark
-    numbers = [*sizes, *sizes.values(), serial, offset, level, is_unasked, len(sizes), len(state)]
+    serial, offset, level, is_implicit, sizes, keys = bookmark
+    numbers = [*sizes, *sizes.values(), serial, offset, level, is_implicit, len(sizes), len(state)]
     with raw_access(), no_dispatch_modes():
         keys = torch.zeros_like(keys, device="cpu") if keys.is_meta else keys.cpu()
         words = torch.cat([keys.flatten(), torch.tensor([*numbers, _SIGNATURE], device="cpu")])
@@ -68,18 +68,22 @@ def split_off_bookmark(state: object) -> tuple[object, Bookmark | None]:
     if not isinstance(state, Tensor):  # torch will refuse it
         return state, None
     with raw_access(), no_dispatch_modes():
-        real = physical(state)
-        if (real.dtype, real.dim(), real.is_cpu) != (torch.uint8, 1, True) or len(real) < 8 * _WORD:
+        unwrapped = physical(state)
+        if (unwrapped.dtype, unwrapped.dim(), unwrapped.is_cpu) != (torch.uint8, 1, True) or len(
+            unwrapped
+        ) < 8 * _WORD:
             return state, None
-        *numbers, signature = _words(real[-7 * _WORD :]).tolist()
+        *numbers, signature = _words(unwrapped[-7 * _WORD :]).tolist()
         if signature != _SIGNATURE:
             return state, None
-        serial, offset, level, is_unasked, depth, length = numbers
-        words = _words(real[length : -7 * _WORD])
+        serial, offset, level, is_implicit, depth, length = numbers
+        words = _words(unwrapped[length : -7 * _WORD])
         keys, levels, sizes = words.split([len(words) - 2 * depth, depth, depth])
         by_level = dict(zip(levels.tolist(), sizes.tolist(), strict=True))
         keys = keys.view(sizes.tolist())
-        return real[:length], Bookmark(serial, offset, level, bool(is_unasked), by_level, keys)
+        return unwrapped[:length], Bookmark(
+            serial, offset, level, bool(is_implicit), by_level, keys
+        )
 
 
 def _words(part: Tensor) -> Tensor:
@@ -116,8 +120,8 @@ class Stream:
     def bookmark(self) -> Bookmark:
         with raw_access(), no_dispatch_modes():
             sizes, keys = all_rows(self.key) if is_batched(self.key) else ({}, physical(self.key))
-        is_unasked = self.torchs_state is not None
-        return Bookmark(self.serial, self.offset, self.level, is_unasked, sizes, keys)
+        is_implicit = self.torchs_state is not None
+        return Bookmark(self.serial, self.offset, self.level, is_implicit, sizes, keys)
 
     def go_to(self, bookmark: Bookmark) -> None:
         """The bookmark may be another stream's, as when backward repeats the draws of a branch."""
@@ -180,10 +184,10 @@ class Stream:
         return [found for found in maps if found[0] > self.level and not level_numbered(found[0])]
 
     def keys(self) -> tuple[dict[int, int], Tensor]:
-        """The size of each level that has its own keys, and the real keys, with a dim for each."""
+        """The size of each level that has its own keys, and the unwrapped keys, a dim for each."""
         sizes, keys = all_rows(self.key) if is_wrapped(self.key) else ({}, self.key)
         for dim, number in reversed([*enumerate(sizes)]):
-            if getattr(level_numbered(number), "is_alone", False):
+            if getattr(level_numbered(number), "is_first_only", False):
                 keys = keys.select(dim, 0)
                 del sizes[number]
         if max(sizes, default=0) > (current_level() or 0):
@@ -264,7 +268,7 @@ def draw_in_backward_from(bookmark: Bookmark, until: bytes) -> None:
 
     If it never does, autograd resets the thread's state when the running node returns.
     """
-    state = state_of(torch.default_generator) if bookmark.is_unasked else None
+    state = state_of(torch.default_generator) if bookmark.is_implicit else None
     stream = Stream(bookmark.keys, torchs_state=state)
     stream.go_to(bookmark)
     observers = current_frame().draw_observers
@@ -306,7 +310,7 @@ def no_draws_if(randomness: str) -> contextlib.AbstractContextManager[None]:
     return frame_with(stream=None) if is_needed else contextlib.nullcontext()
 
 
-def unasked_keys(count: int) -> tuple[Tensor, Tensor]:
+def implicit_keys(count: int) -> tuple[Tensor, Tensor]:
     """Keys from torch's generator, and the state in which that is left."""
     keys = torch.empty(count, dtype=torch.int64, device="cpu").random_()
     return keys, state_of(torch.default_generator)

@@ -155,14 +155,16 @@ class BoundFunction:
                 gradients.give(leaves)
             value = arguments.call(leaves if members is None else members.leaves)
         else:
-            with watch(level, leaves, () if members is None else members.examples()) as go_alone:
+            with watch(
+                level, leaves, () if members is None else members.examples()
+            ) as keep_first_only:
                 if gradients is not None:
                     gradients.give(leaves)
                 if members is not None:
-                    members.refusals.go_alone = None if self.portable else go_alone
+                    members.refusals.keep_first_only = None if self.portable else keep_first_only
                 value = arguments.call(leaves if members is None else members.leaves)
             if members is not None:
-                members.refusals.go_alone = None
+                members.refusals.keep_first_only = None
             rows = rows if self.portable else level.finished(rows)
         return self._output(value, members, leaves, rows, level)
 

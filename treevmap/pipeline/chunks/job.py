@@ -12,10 +12,10 @@ from treevmap.core.events import emit, listeners
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program, Source
 from treevmap.core.rows import Rows
-from treevmap.pipeline.chunks.loans import Lender, give_back
+from treevmap.pipeline.chunks.copies import RowCopier, write_back
 from treevmap.watch.storages import Unread
 
-_LENT = torch.empty(0, device="cpu")  # holds the place of a copy
+_PLACEHOLDER = torch.empty(0, device="cpu")  # holds the place of a copy
 
 
 class Job:
@@ -34,26 +34,26 @@ class Job:
         execute: Executor,
         size: int,
         count: int | None = None,
-        copies: Callable[[Source], bool] | None = None,
+        wants_copy: Callable[[Source], bool] | None = None,
     ) -> None:
-        """Run the next `count` rows, or all, `size` at a time. `copies` picks sources to copy."""
+        """Run the next `count` rows, or all, `size` at a time. `wants_copy` forces a copy."""
         program, deliver, sources = self.program, self.deliver, self.sources
         start = self.rows.start + self.rows.count - self.left
         span = Rows(start, self.left if count is None else count)
-        lent: list[int] = []
+        copied: list[int] = []
         columns: list[Iterator[Tensor]] = []
         for index, source in enumerate(sources):
-            if source.must_copy(span, size) or (copies is not None and copies(source)):
-                lent.append(index)
-                columns.append(repeat(_LENT))
+            if source.must_copy(span, size) or (wants_copy is not None and wants_copy(source)):
+                copied.append(index)
+                columns.append(repeat(_PLACEHOLDER))
             else:
                 columns.append(self._views(index, span, size))
-        lender = Lender(sources, lent, span, size, program.checks_values) if lent else None
+        copier = RowCopier(sources, copied, span, size, program.checks_values) if copied else None
         left = span.count
         while True:  # an empty batch has one chunk too
             rows = Rows(start, size if left > size else left)  # min() would fix a symbolic size
             tensors = [*map(next, columns)]
-            loans = () if lender is None else lender.lend(rows, tensors)
+            copies = () if copier is None else copier.copy_next(rows, tensors)
             if not is_compiling() and listeners:
                 emit("chunk", program.numbers_of(rows)[0])
             if program.shared_members:
@@ -61,14 +61,14 @@ class Job:
                     output = execute(program, Chunk(rows, tensors))
             else:
                 output = execute(program, Chunk(rows, tensors))
-            if loans:
+            if copies:
                 if output.ran_on_members:
-                    loans = [loan for loan in loans if not loan.source.gathers]
-                give_back(program, loans, unread.keys if program.shared_members else ())
+                    copies = [copy for copy in copies if not copy.source.gathers]
+                write_back(program, copies, unread.keys if program.shared_members else ())
             deliver(output)
             for assignment in output.assignments:
                 assignment()
-            del output, loans, tensors  # before the next chunk allocates
+            del output, copies, tensors  # before the next chunk allocates
             self.left = self.left - rows.count  # torch.jit.trace makes sizes tensors, so no `-=`
             if left <= size:
                 return

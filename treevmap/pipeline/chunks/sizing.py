@@ -176,7 +176,7 @@ class Sizer:
                 raise
 
         try:
-            job.advance(guarded, size, count, copies=_hides_writes)
+            job.advance(guarded, size, count, wants_copy=_hides_writes)
         except Exception as error:  # from the function, or from stacking a chunk for it
             size = min(size, job.left - stop) // 2
             if spoiled == job.left or not size or not is_out_of_memory(error):

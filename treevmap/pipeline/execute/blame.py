@@ -112,15 +112,15 @@ class _Failure:
 class _Ops(Journal):
     """Counts the ops of a run, and gives up after `limit`, or at one whose effects are unknown."""
 
-    def __init__(self, limit: float, is_careful: bool) -> None:
+    def __init__(self, limit: float, forbids_effects: bool) -> None:
         super().__init__()
-        self.limit, self.is_careful, self.count = limit, is_careful, 0
+        self.limit, self.forbids_effects, self.count = limit, forbids_effects, 0
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         self.count += 1
         # An op on a DTensor may wait for ranks that have not failed.
         is_foreign = op.namespace not in _OP_LIBRARIES or any(map(is_dtensor, inputs))
-        if self.count > self.limit or (self.is_careful and is_foreign):
+        if self.count > self.limit or (self.forbids_effects and is_foreign):
             raise GiveUp
         super().before(op, inputs, written)
 
@@ -131,8 +131,8 @@ class _Search:
     def __init__(self, program: Program, chunk: Chunk) -> None:
         self.program, self.chunk = program, chunk
         # `map_over` promises a number, so it repeats side effects to find that.
-        self.is_careful = not program.function.is_part_of_stream()
-        self.ops_left = _MOST_OPS if self.is_careful else math.inf
+        self.forbids_effects = not program.function.is_part_of_stream()
+        self.ops_left = _MOST_OPS if self.forbids_effects else math.inf
 
     def result(self) -> _Failure | None:
         """None if the chunk does not raise again, as when only compiled code raises."""
@@ -168,17 +168,17 @@ class _Search:
         with (
             warnings.catch_warnings(action="ignore"),
             torch.autograd.set_multithreading_enabled(False),  # only this thread is traced
-            undone(ops := _Ops(min(limit, self.ops_left), self.is_careful)) as had_effects,
+            undone(ops := _Ops(min(limit, self.ops_left), self.forbids_effects)) as had_effects,
         ):
             try:
                 part = Chunk(rows, [tensor.narrow(dim, start, count) for tensor, dim in pairs])
-                with refusing_side_effects() if self.is_careful else contextlib.nullcontext():
+                with refusing_side_effects() if self.forbids_effects else contextlib.nullcontext():
                     Factoring(vectorized, self.program.size)(self.program, part)
             except Exception as error:
                 kind = type(error), line_of(error)
                 found = _Failure(start, count, kind, ops.count, (*notes_on_examples(error),))
             finally:
                 self.ops_left -= ops.count
-            if self.is_careful and had_effects():
+            if self.forbids_effects and had_effects():
                 raise GiveUp  # the failed run has changed what this one started from
         return found

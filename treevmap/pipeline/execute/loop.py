@@ -10,7 +10,7 @@ from treevmap.core.frame import current_frame
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, InGroups, Program
 from treevmap.core.rows import Rows
-from treevmap.pipeline.chunks.loans import Lender, Loan, give_back
+from treevmap.pipeline.chunks.copies import RowCopier, RowCopy, write_back
 from treevmap.pipeline.chunks.sources import Aliased, source_of
 from treevmap.seeds.stream import Stream, drawing_from
 from treevmap.watch.draws import DrawPolicy
@@ -31,7 +31,7 @@ def loop(
 ) -> ChunkOutput:
     """With `in_groups`, examples that agree in their shapes still run as one batch.
 
-    `keys` are those of `unasked_keys`.
+    `keys` are those of `implicit_keys`.
     """
     if not listeners or in_groups is not None:  # groups tell of their own runs
         return _loop(program, chunk, in_groups, keys)
@@ -42,9 +42,9 @@ def loop(
 def _loop(
     program: Program, chunk: Chunk, in_groups: InGroups | None, keys: tuple[Tensor, Tensor] | None
 ) -> ChunkOutput:
-    loans: list[Loan] = []
+    copies: list[RowCopy] = []
     rows, run = chunk.rows, program.function.on_examples
-    examples = _examples(program, chunk, loans)
+    examples = _examples(program, chunk, copies)
     current_frame().inputs = chunk.tensors
     if keys is not None:
         with drawing_from(*keys):
@@ -54,7 +54,7 @@ def _loop(
     else:
         with DrawPolicy(program.randomness) as draws:
             output = run(_each_as_a_run(examples, draws), rows)
-    give_back(program, loans)
+    write_back(program, copies)
     return output
 
 
@@ -74,11 +74,11 @@ def _each_as_a_run(
         yield leaves
 
 
-def _examples(program: Program, chunk: Chunk, loans: list[Loan]) -> Iterator[Sequence[Tensor]]:
-    """The leaves of each example. Those that have to be copies are added to `loans`."""
+def _examples(program: Program, chunk: Chunk, copies: list[RowCopy]) -> Iterator[Sequence[Tensor]]:
+    """The leaves of each example. Those that have to be copies are added to `copies`."""
     dims, within = program.dims, Rows(0, chunk.rows.count)
     parts = [*map(source_of, chunk.tensors, dims)]
-    lent = [
+    copied = [
         index
         for index, part in enumerate(parts)
         if part.must_copy(within, 1) and not isinstance(program.sources[index], Aliased)
@@ -86,12 +86,12 @@ def _examples(program: Program, chunk: Chunk, loans: list[Loan]) -> Iterator[Seq
     pairs = zip(program.sources, chunk.tensors, strict=True)
     columns = [source.examples(tensor, chunk.rows) for source, tensor in pairs]
     examples = zip(*columns, strict=True) if columns else repeat((), within.count)
-    if not lent:
+    if not copied:
         yield from examples
         return
-    lender = Lender(parts, lent, within, 1, by_value=True)
+    copier = RowCopier(parts, copied, within, 1, by_value=True)
     for row, example in enumerate(examples):
         leaves = [*example]
-        loans += lender.lend(Rows(row, 1), leaves)
-        squeezed = {id(leaves[index]): leaves[index].squeeze(dims[index]) for index in lent}
+        copies += copier.copy_next(Rows(row, 1), leaves)
+        squeezed = {id(leaves[index]): leaves[index].squeeze(dims[index]) for index in copied}
         yield [squeezed.get(id(leaf), leaf) for leaf in leaves]

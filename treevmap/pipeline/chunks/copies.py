@@ -17,7 +17,7 @@ from treevmap.watch.overlap import overlapping
 from treevmap.watch.writes import WriteTracker, count_write, countable, were_written
 
 
-class Loan:
+class RowCopy:
     """A copy of `rows` of `source`, which is, or is a chunk of, source `index` of a program."""
 
     __slots__ = ("history", "index", "rows", "source", "tensor", "tracker", "version")
@@ -33,7 +33,7 @@ class Loan:
         with no_function_modes():
             return physical(self.tensor).grad_fn
 
-    def give_back(self) -> None:
+    def write_back(self) -> None:
         """Write the copy back. Autograd records and counts that only as it did the function's."""
         is_unrecorded = layers(self.tensor)[-1].requires_grad and self._history() is self.history
         value, targets = self.tensor, self.source.tensors()
@@ -46,10 +46,10 @@ class Loan:
                 value = value.narrow(self.source.dim, 0, self.rows.count)
             self.source.write_back(self.rows, value)
         for target in targets if is_uncounted and not self.source.gathers else ():
-            count_write(target)  # the target may itself be a loan, whose tracker must see this
+            count_write(target)  # the target may itself be a copy, whose tracker must see this
 
 
-class Lender:
+class RowCopier:
     """Makes copies of `rows` of the sources at `indices`, `size` rows at a time."""
 
     def __init__(
@@ -66,35 +66,39 @@ class Lender:
         for index in indices:
             source = sources[index]
             ties.setdefault((source.dim, *map(id, source.tensors())), []).append(index)
-        self.copies = [(tied, sources[tied[0]].copies(rows, size)) for tied in ties.values()]
+        self.iterators = [(tied, sources[tied[0]].copies(rows, size)) for tied in ties.values()]
 
-    def lend(self, rows: Rows, tensors: list[Tensor]) -> list[Loan]:
+    def copy_next(self, rows: Rows, tensors: list[Tensor]) -> list[RowCopy]:
         """Put the copies of the next chunk, which has these `rows`, into `tensors`."""
-        loans = []
-        for tied, copies in self.copies:
-            copy = countable(functools.partial(next, copies))
+        copies = []
+        for tied, iterator in self.iterators:
+            tensor = countable(functools.partial(next, iterator))
             source = self.sources[tied[0]]
-            loans.append(Loan(tied[0], source, rows, copy, self.by_value and not source.gathers))
+            copies.append(
+                RowCopy(tied[0], source, rows, tensor, self.by_value and not source.gathers)
+            )
             for index in tied:
-                tensors[index] = copy
-        return loans
+                tensors[index] = tensor
+        return copies
 
 
-def give_back(program: Program, loans: Sequence[Loan], unread: Collection[int | None] = ()) -> None:
+def write_back(
+    program: Program, copies: Sequence[RowCopy], unread: Collection[int | None] = ()
+) -> None:
     """Write back all that was changed, or else nothing.
 
     `unread` are storages that the function never read, so they cannot have missed a write.
     """
-    answers = were_written([loan.tracker for loan in loans])
-    written = [loan for loan, was_written in zip(loans, answers, strict=True) if was_written]
+    answers = were_written([copy.tracker for copy in copies])
+    written = [copy for copy, was_written in zip(copies, answers, strict=True) if was_written]
     if not written:
         return
-    aliased = _aliased(program, [program.sources[loan.index] for loan in written], unread)
-    for index in {loan.index: None for loan in written}:
+    aliased = _aliased(program, [program.sources[copy.index] for copy in written], unread)
+    for index in {copy.index: None for copy in written}:
         if (text := program.sources[index].refuse_write_back(aliased)) is not None:
             raise WriteToAlias(text, path=program.function.path_of(index))
-    for loan in written:
-        loan.give_back()
+    for copy in written:
+        copy.write_back()
 
 
 def _aliased(
