@@ -35,7 +35,7 @@ class MappedFunction:
         self.may_plan = self.runner.is_plain and not self.runner.keeps_factors and ranks is None
 
     def __reduce__(self) -> tuple[object, ...]:
-        """What was learned holds for one machine, and compiled code cannot be pickled."""
+        """Pickle without the history, which holds for one machine and has compiled code."""
         return MappedFunction, (self.runner.func, self.runner.options, self.ranks)
 
     def enter(self, args: Args, kwargs: Keywords) -> object:

@@ -1,4 +1,4 @@
-"""Listens to the calls in a `with` block, and sees what no event tells of."""
+"""`explain`: listens to the calls in a `with` block, and reports where their time went."""
 
 import collections
 import contextlib

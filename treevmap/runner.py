@@ -46,7 +46,8 @@ class History:
         self.ragged = AutoHistory()  # of the groups that examples of different shapes run in
         self.fingerprint: object = None  # of the function's code
         self.traits: Traits | None = None  # of that code, when no argument is a callable
-        self.keeps_common = True  # whether the function can run on members' common tensors
+        # False once the function needs the members' common tensors stacked.
+        self.keeps_common = True
 
 
 class Runner:
@@ -81,7 +82,7 @@ class Runner:
         try:
             return self._result(program)
         except RuntimeError as error:
-            # What comes from common tensors alone has no rows, so `+=` cannot add a member's to it.
+            # A result of common tensors only is unbatched, so `+=` cannot add a batched one to it.
             if not is_refusal_of_vmap(error) or is_raised_by_user(error) or inputs.written():
                 raise
         result = self._result(program.stacking_common())

@@ -57,7 +57,7 @@ def _as_auto(program: Program, chunk: Chunk) -> ChunkOutput:
 
 
 class _BreaksGraph(TorchFunctionMode):
-    """Breaks the graph where torch's vmap would differ in silence. The call then runs eagerly."""
+    """Breaks the graph where torch's vmap would silently be wrong. The call then runs eagerly."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

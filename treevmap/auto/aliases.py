@@ -23,7 +23,7 @@ class ChunkAliases:
         self.program, self.tensors = program, chunk.tensors
         self.originals = {storage_key(tensor): index for index, tensor in enumerate(chunk.tensors)}
         self.originals.pop(None, None)
-        self.peeked: set[int] = set()  # read as a whole, as through a closure
+        self.peeked: set[int] = set()  # read as a whole batch, as through a closure
         self.written: set[int] = set()
 
     @functools.cached_property
@@ -51,7 +51,10 @@ class ChunkAliases:
 
 
 class RunAliases:
-    """What one run knows about its inputs and their aliases. `is_copy`: the inputs are copies."""
+    """What one run knows about its inputs and their aliases.
+
+    With `is_copy`, the run works on copies of the inputs.
+    """
 
     def __init__(self, chunk: ChunkAliases, inputs: Sequence[Tensor], is_copy: bool) -> None:
         self.chunk, self.inputs, self.is_copy = chunk, inputs, is_copy
@@ -61,12 +64,13 @@ class RunAliases:
         self.input_writes = UndoLog()
 
     def may_write(self, index: int) -> bool:
-        # A group's copy is dense, so it would alias where a strided input does not.
+        # A group's copy is contiguous, so `reshape` gives a view of it where it copies a strided
+        # input.
         is_alike = not self.is_copy or self.chunk.tensors[index].is_contiguous()
         return is_alike and index in self.chunk.writable and index not in self.chunk.peeked
 
     def keep_input(self, index: int) -> None:
-        """Before a write to an input, so that it can be taken back."""
+        """Save an input before it is written to, so that the write can be undone."""
         if index not in self.written:
             self.written.add(index)
             self.chunk.written.add(index)
@@ -87,7 +91,10 @@ class RunAliases:
         first_rows.undo()
 
     def freeze(self, tensors: Sequence[Tensor], position: int) -> None:
-        """The torch call at `position` made a copy where a loop has a view, so writes must wait."""
+        """Mark `tensors` so that a write to one of them discards the run.
+
+        The torch call at `position` made a copy where a loop has a view, which a write would show.
+        """
         for tensor in tensors:
             key = storage_key(tensor)
             self.frozen.setdefault(key, []).append(position)

@@ -1,7 +1,7 @@
 """One vectorized run of `mode="auto"`, under a mode that sees each of the function's torch calls.
 
-A run is never cut short, as that would skip the function's own cleanup. Where it cannot go on for
-all rows, it goes on for the first alone, and counts as that example's run.
+A run is never cut short, as that would skip the function's own cleanup. Where it cannot stay
+batched, it continues for its first example only, and may count as that example's run.
 """
 
 import contextlib
@@ -44,14 +44,13 @@ from treevmap.watch.storages import TensorJournal, map_tensors, storages_among, 
 from treevmap.watch.watcher import KINDS, Kind, Supervisor, Watcher, kind_of, targets_of
 
 # ---------------------------------------------------------------- flow
-# Auto mode's part in a `cond` or a `while_loop`.
 
 
 class FlowSupervisor:
-    """Auto mode cannot look inside a branch.
+    """Auto mode's part in a `cond` or a `while_loop`, whose branches it cannot look into.
 
-    If the code there needs its help, the run does not count. The next one makes that `cond` a
-    plain `if`, or that `while_loop` a plain `while`.
+    If the code there needs auto mode, the run is discarded. The next one makes that `cond` a plain
+    `if`, or that `while_loop` a plain `while`.
     """
 
     def __init__(self, context: Context) -> None:
@@ -133,7 +132,7 @@ class Attempt(Watcher):
         self.context.position += 1
         return FlowSupervisor(self.context)
 
-    # ------------------------------------------------------------ what no mode sees
+    # ------------------------------------------------------------ hooks for what is no torch call
 
     def on_buffer(self, module: nn.Module, name: str) -> None:
         context = self.context
@@ -155,7 +154,7 @@ class Attempt(Watcher):
                 self.context.stop(Stop(user_line(), _SEEDS, may_pass=True))
 
     def _check_generators(self, reseeding: Reseeding) -> None:
-        """After a run that went on alone. The level itself checks any other."""
+        """Check a first-only run for seeding. The level itself checks a run that stayed batched."""
         found, draws = self.context.findings, self.context.draws
         found.differs_from_loop |= bool(reseeding.has_changed_size and draws and draws.has_drawn)
         if found.stop is not None and found.stop.needs_streams and reseeding.repeats_draws():
@@ -168,7 +167,7 @@ class Attempt(Watcher):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
-        if is_dynamo_compiling():  # the graph that it makes is watched when it runs
+        if is_dynamo_compiling():  # Dynamo's graph is watched later, when it runs
             return func(*args, **kwargs)
         context, level = self.context, self.level
         kind, number = KINDS.get(func) or kind_of(func), level.number
@@ -210,11 +209,12 @@ class Attempt(Watcher):
             if draws is not None and draws.has_drawn:
                 with no_function_modes():
                     draws.after_call(kind, args, kwargs, result)
-        if result is _FAILED:  # outside the handler, so that the function's own error stands alone
+        if result is _FAILED:  # outside the `except`, or vmap's error would be chained on
             return self._call_for_first(func, kind, args, kwargs)
         if type(result) is Tensor and level_of(result) == number:
             if kwargs and kwargs.get("requires_grad") and not requires_grad(peeled(result)[0]):
-                result = context.as_made_leaf(result)  # a factory flags only the wrapper
+                # A factory sets requires_grad only on vmap's wrapper.
+                result = context.as_made_leaf(result)
             frame = _caller(1)  # a quicker `escapes.add`, for a call on the user's own line
             if is_user_file((code := frame.f_code).co_filename):
                 context.escapes.made.append((weakref.ref(result), code, frame.f_lasti))
@@ -224,7 +224,7 @@ class Attempt(Watcher):
         return self._made(result, args, kwargs)
 
     def _check_dtypes(self, value: object) -> None:
-        """The rules for dtypes are off until a call gets another one than the usual ones."""
+        """Switch the dtype rules on once a call meets a dtype other than the default ones."""
         dtypes = (
             {value} if type(value) is torch.dtype else {t.dtype for t in tensors_among([value])}
         )
@@ -339,7 +339,8 @@ class Attempt(Watcher):
         found = context.findings
         is_recorded = is_lasting and torch.is_grad_enabled() and any(map(requires_grad, given))
         if is_recorded and not found.wrote_with_history:
-            # Autograd cannot forget a write, so it may see one only in a run that will count.
+            # Autograd cannot undo a recorded write, so it may record one only in a run that is
+            # kept.
             found.differs_from_loop |= not found.is_in_order
             found.wrote_with_history = not found.differs_from_loop
             watcher = torch.no_grad() if found.differs_from_loop else watcher

@@ -42,7 +42,7 @@ def _listed(tensors: Any) -> list[Any]:
 
 
 def _is_classic(context: Context, tensors: Sequence[Any]) -> bool:
-    """Whether this is plain autograd. A call from inside torch.func is left to vmap."""
+    """Whether this is plain autograd. A call from inside torch.func is left to vmap's own rules."""
     are_tensors = all(isinstance(tensor, Tensor) for tensor in tensors)
     return (
         are_tensors and context.level.is_innermost() and not any(map(is_gradient_wrapper, tensors))
@@ -81,7 +81,7 @@ def _set_requires_grad(
 
 
 def _is_flagged_unseen(context: Context, tensor: Tensor) -> bool:
-    """`Parameter(x)` and `Variable(x)` flag only the wrapper, so autograd has missed its uses."""
+    """`Parameter(x)` and `Variable(x)` set requires_grad on the wrapper, unseen by autograd."""
     return level_of(tensor) == context.level.number and tensor.requires_grad
 
 
@@ -135,7 +135,7 @@ def _graph_attribute(context: Context, func: Any, tensor: Tensor, *value: Any) -
 
 
 def _needs_rows(context: Context, tensor: Tensor, reason: str) -> None:
-    """Go on alone. If this run made the unmapped `tensor`, the next run makes it mapped."""
+    """Drop to the first example. If this run made `tensor`, the next run makes it batched."""
     position = context.log.made.get(storage_key(tensor))
     context.stop(Stop(user_line(), reason, redo=() if position is None else (position,)))
 
@@ -185,7 +185,7 @@ def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _backward(context: Context, func: Any, outputs: Any, seeds: Any = None, **options: Any) -> Any:
-    """Shared tensors get the sum over the rows, but only once the run is known to count."""
+    """`backward()` for all rows. Shared tensors get their sum only if the run is kept."""
     outputs, seeds = _listed(outputs), options.get("gradient", options.get("grad_tensors", seeds))
     if not _is_classic(context, outputs):
         return NotImplemented
@@ -263,7 +263,7 @@ VECTORIZED: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.backward, torch.autograd.backward), _backward),
 }
 
-# ---------------------------------------------------------------- once a run goes on alone
+# ---------------------------------------------------------------- once a run is first-only
 
 
 def _flag_for_first(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

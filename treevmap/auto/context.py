@@ -67,22 +67,20 @@ class Context:
         self.findings, self.log = findings, RunLog()
         self.level = FirstRowLevel(program, chunk.rows)
         self.escapes = Escapes(self.level)
-        self.made_for_first: list[
-            weakref.ref[Tensor]
-        ] = []  # the tensors made since the run went alone
+        self.made_for_first: list[weakref.ref[Tensor]] = []  # since the other rows were dropped
         self.position = 0  # how many torch calls the function has made
-        self.refusal: Exception | None = None  # raised again after the run, if the function hid it
+        self.refusal: Exception | None = None  # raised after the run, if the function caught it
         self.reads_hooked = False  # it read a tensor with hooks, which must run for each example
         self.draws: RunDraws | None = None
-        self.keys: tuple[Tensor, Tensor] | None = None  # as from `implicit_keys`, for its rows
-        self.followers: Any = None  # the `Followers`, once some rows only come along
+        self.keys: tuple[Tensor, Tensor] | None = None  # the rows' keys, from `implicit_keys`
+        self.followers: Any = None  # the `Followers`, once some rows follow the first row's path
         self.inputs: Sequence[Tensor] = ()
         self.members: Sequence[object] = ()
         self.saved_for_extremes: set[int | None] = set()  # storages that max() or min() has read
         self.has_kept = False  # whether Python still holds a mapped tensor after the run
         self.uses_input_gradients = False
         self.made_leaves: list[Tensor] = []  # all rows of each tensor set to require grad here
-        self.gradients: list[PendingGradients] = []  # that shared tensors have yet to get
+        self.gradients: list[PendingGradients] = []  # yet to be added to shared tensors' `.grad`
         self.is_under_grad = inside_reverse_mode_transform()
         shares_draws = program.randomness == "same"
         self.foreign_states = list if shares_draws else foreign_states(program.function.captured())
@@ -107,7 +105,7 @@ class Context:
     def end(self) -> None:
         self.inputs, self.members, self.draws = (), (), None
 
-    # ------------------------------------------------------------ going on alone
+    # ------------------------------------------------------------ dropping rows
 
     def keep_first_only(self, stop: Stop) -> None:
         if self.findings.stop is None:
@@ -127,13 +125,16 @@ class Context:
         self.stop(Stop(user_line(), reason, remedy, may_pass=may_pass))
 
     def refuse_draw(self) -> NoReturn:
-        """Python reads a random value. Groups would draw anew until they agree, which is biased."""
+        """Stop because Python reads a random value.
+
+        Splitting on it would make groups draw again until they agree, which biases the samples.
+        """
         self.findings.read_a_draw = True
         reason = "it reads a value that depends on a random draw"
         self.stop(Stop(user_line(), reason, FLOW, needs_streams=self.keys is None))
 
     def first_row_for(self, reason: str) -> int:
-        """Go on alone, and return the position of the example that the run goes on for."""
+        """Continue for the first example only, and return that example's position."""
         self.keep_first_only(Stop(user_line(), reason, is_ragged=True))
         return self.chunk.rows.first().start
 
@@ -154,7 +155,7 @@ class Context:
     # ------------------------------------------------------------ reads and new tensors
 
     def note_reads(self, value: object, raises: bool = True) -> None:
-        """Note reads of a whole input, as by a closure: they would see later rows' writes early."""
+        """Note reads of a whole input, as by a closure, which would see writes too early."""
         chunk = self.memory.chunk
         for tensor in tensors_among((value,)):
             self.reads_hooked = self.reads_hooked or _is_hooked(tensor)
@@ -247,10 +248,8 @@ class Context:
 
     def _check_frozen(self, key: int | None) -> None:
         if positions := self.memory.frozen.pop(key, None):
-            was_first_only, reason = (
-                self.level.is_first_only,
-                "it writes to a tensor through a view",
-            )
+            was_first_only = self.level.is_first_only
+            reason = "it writes to a tensor through a view"
             self.keep_first_only(Stop(user_line(), reason, redo=tuple(positions)))
             self.findings.differs_from_loop = True
             if not was_first_only:
@@ -285,7 +284,7 @@ class Context:
         return True
 
     def is_made_here(self, tensor: Tensor) -> bool:
-        """Once alone: whether this run made the memory of `tensor`."""
+        """In a first-only run: whether the run itself allocated the memory of `tensor`."""
         key = storage_key(tensor)
         return key in self.log.made or (
             key in self.level.first_row_storages and key not in self.memory.index_of

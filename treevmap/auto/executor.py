@@ -28,7 +28,8 @@ class AutoHistory:
         self.cause: Cause | None = None  # of the latest loop
         self.kept: set[str] = set()
         self.replaces_strict = False  # whether a strict run has differed from the loop
-        self.hopeless = Backoff(shortest=4)  # the settings of calls that loop without trying
+        # The settings for which calls loop without trying to batch.
+        self.hopeless = Backoff(shortest=4)
 
 
 class Auto:
@@ -68,7 +69,7 @@ class Auto:
 
     def _fell_back(self, program: Program, stop: Stop, is_replay: bool) -> None:
         self.history.cause = Cause(stop.place, stop.reason, stop.remedy)
-        if stop.reason == TOO_FEW and not is_replay:  # finding that out again would take many runs
+        if stop.reason == TOO_FEW and not is_replay:  # finding that out again would waste many runs
             self.history.hopeless.note(_settings(program))
         if stop.place not in self.history.looped:
             self.history.looped.add(stop.place)
@@ -95,11 +96,13 @@ def _kept(program: Program, line: str) -> LoopDifferenceWarning:
 
 
 # ---------------------------------------------------------------- strict
-# `mode="strict"`: one vectorized run, unless that would silently differ from the loop.
 
 
 class Strict:
-    """Where the function could tell a batch from an example, auto mode runs it instead."""
+    """`mode="strict"`: one vectorized run, unless that would silently differ from the loop.
+
+    Where the function could tell a batch from an example, auto mode runs it instead.
+    """
 
     def __init__(self, execute: Executor, auto: Auto, traits: Traits) -> None:
         self.execute, self.auto, self.traits = execute, auto, traits
@@ -127,7 +130,7 @@ class Strict:
                 return output
             del output
         except RuntimeError as error:
-            # A distribution fails to print mapped values, and so raises another type of error.
+            # A distribution cannot print batched values, so its failed check raises a RuntimeError.
             if not tracer.differences or failed_check(error) is None:
                 raise
         if any(map(inputs.was_written, range(len(chunk.tensors)))):

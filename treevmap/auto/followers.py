@@ -1,8 +1,8 @@
-"""Lets a run that takes a gradient go on past a branch on which nearly all rows agree.
+"""Lets a run that takes a gradient stay batched past a branch on which nearly all rows agree.
 
-Going on alone would waste a backward pass. So the few rows that disagree become followers: from
-here on they compute with the first row's values, and their results are dropped. They then get a
-run of their own.
+Dropping to the first example would waste a backward pass. So the few rows that disagree become
+followers: from here on they compute with the first row's values, and their results are dropped.
+They then get a run of their own.
 """
 
 from collections.abc import Iterable
@@ -44,7 +44,7 @@ class Followers:
             self.level.picked = self.leads.nonzero()[:, 0]
 
     def with_leaders_values(self, arguments: Any) -> Any:
-        """So followers meet no bad index or matrix on a path that they would not have taken."""
+        """Give followers the first row's values, as their own could raise on this path."""
         return map_tensors(self._replaced, arguments)
 
     def _replaced(self, tensor: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Followers:
         own = next(layer for layer in layers(tensor) if level_of(layer) == level.number)
         with raw_access():
             first, leads = level.rows(own)[0].detach(), self.leads.to(tensor.device)
-        # A checkpoint must not count what this saves: it may have begun before the rows followed.
+        # Hide what this op saves from a checkpoint, whose recomputation may not include the op.
         hidden = saved_tensors_hooks(as_is, as_is) if saved_tensor_hooks(True) else nullcontext()
         with no_function_modes(), hidden:
             copy = torch.where(level.wrap(leads), tensor, first)

@@ -39,16 +39,16 @@ from treevmap.watch.escapes import become, still_alive
 from treevmap.watch.logs import UndoLog
 from treevmap.watch.watcher import watchers
 
-# ---------------------------------------------------------------- kept
-# A mapped tensor that Python keeps after a run becomes what a loop would leave: the last row.
+# ---------------------------------------------------------------- tensors that Python keeps
 
 
 def settle_kept(
     context: Context, known_lines: Collection[str] | None
 ) -> tuple[list[Tensor], list[str]]:
-    """The tensors that were kept, and the lines of those whose rows differ.
+    """Turn each batched tensor that Python still holds into what a loop would leave: its last row.
 
-    Rows are compared only for lines that are not known yet, and with None not at all.
+    Gives those tensors, and the source lines of the ones whose rows differ. Rows are compared only
+    for lines that are not known yet, and with None not at all.
     """
     level, escapes = context.level, context.escapes
     kept: list[weakref.ref[Tensor]] = []
@@ -125,7 +125,7 @@ class Groups:
         self.waiting: list[_Result] = []
         self.pending: list[_Group] = []
         self.runs_left = _FREE_RUNS + chunk.rows.count // _ROWS_PER_RUN
-        self.passed: set[str] = set()  # the user's lines whose stop has had its one retry
+        self.passed: set[str] = set()  # the user's lines at which a run has already been retried
         self.keeps: bool | None = False  # whether Python keeps tensors. None once that is settled
         self.draws = DrawPolicy(program.randomness)  # as of the last commit
         self.keys: tuple[Tensor, Tensor] | None = None  # of all rows, once the function reads draws
@@ -164,7 +164,7 @@ class Groups:
             found.has_graph = _has_graph(context, output)
         if followers is not None:
             has_effects = output is None or output.assignments or memory.written or context.has_kept
-            if found.stop or found.has_graph or has_effects:  # again, with the rows split
+            if found.stop or found.has_graph or has_effects:  # discard the run, and split the rows
                 found.stop, found.raised, found.differs_from_loop = followers.stop, False, True
         decision = verdict(found)
         if output is not None and decision is Verdict.ALL_ROWS:
@@ -286,7 +286,7 @@ class Groups:
                 self.stop = stop
 
     def _start_streams(self) -> bool:
-        """The examples of an outer map would all get the same ones."""
+        """Give each example a random stream, unless an outer map's examples would share them."""
         if self.chunk.rows.count < _ROWS_PER_RUN or is_any_map_running():
             return False
         self.keys = implicit_keys(self.chunk.rows.count)
@@ -315,7 +315,8 @@ class Groups:
         assert self.stop is not None
         if self.is_ordered and not program.is_in_order:
             raise OrderMatters(self.stop)
-        # A loop works on the members themselves, so their stacked copies must not go back later.
+        # A loop writes to the members themselves. So write their stacked copies back now, not after
+        # it.
         for index in self.memory.written if done else ():
             if (source := program.sources[index]).gathers:
                 with torch.no_grad():
@@ -331,7 +332,8 @@ class Groups:
             rest = {key: t.narrow(key[1], done, rows.count - done) for key, t in tied.items()}
             tensors = [rest[key] for key in keys]
             later_rows = Chunk(Rows(rows.start + done, rows.count - done), tensors)
-            # The draws have had a say in giving up, so new ones would be biased.
+            # Reuse the keys: the fallback depended on these draws, so redrawing would bias the
+            # samples.
             streams = self.keys and (self.keys[0][done:], self.keys[1])
             in_groups = self.in_groups if self.is_ragged() and streams is None else None
             self.outputs.append(loop(program, later_rows, in_groups, streams, self.stop))

@@ -43,7 +43,7 @@ def _index(context: Context, func: Any, tensor: Tensor, index: Any) -> Any:
 
 
 def _check_bounds(context: Context, tensor: Tensor, index: Any) -> None:
-    """The loop checks an integer on the host. In a GPU's kernel, a bad one ends the process."""
+    """Check integer indices on the host, as a loop does. On a GPU, a bad one ends the process."""
     integers = [item for item in tensors_among([index]) if _is_mapped_int(context, item)]
     if tensor.is_cpu or not integers or tensor.is_meta:
         return

@@ -1,4 +1,4 @@
-"""A vmap level that can go on with its first row alone in the middle of a run."""
+"""A vmap level that can drop all rows but the first in the middle of a run."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ from treevmap.core.rows import Rows
 
 
 def _view_of_first_row(op: Op, args: Any, kwargs: Any) -> Any:
-    """Takes the first row from under inner transforms, to which this is a squeeze of no dims."""
+    """Select the first row below inner transforms, which see only a squeeze of no dims."""
     level = level_numbered(level_of(args[0]))
     if not isinstance(level, FirstRowLevel) or not level.is_selecting or not level.is_innermost():
         return NotImplemented
@@ -42,7 +42,7 @@ class FirstRowLevel(Level):
         super().__init__(rows.count, program.randomness, lambda: program.numbers_of(rows))
         self.is_selecting = False  # whether a squeeze stands for taking the first row
         self.is_first_only = False
-        self.picked: Tensor | None = None  # the rows that count, if others only follow them
+        self.picked: Tensor | None = None  # the rows whose results are kept, if it has followers
         self.first_row_storages: set[int | None] = set()  # the storages of the first rows
         self.first_rows = WeakTensorKeyDictionary()
         self.example_views = WeakTensorKeyDictionary()  # the first rows, and views of them
@@ -55,13 +55,13 @@ class FirstRowLevel(Level):
         return without_top_level() if self.is_innermost() else contextlib.nullcontext()
 
     def as_one_example(self) -> contextlib.AbstractContextManager[None]:
-        """Like `lifted`. Inside another transform, at least a draw does not get a row for each."""
+        """Like `lifted`. Inside another transform the level stays, but shares its draws."""
         if self.randomness == "different" and not self.is_innermost():
             return sharing_draws([self.number])
         return self.lifted()
 
     def first_row(self, tensor: Tensor) -> Tensor:
-        """A view, and always the same one, so that aliases and autograd flags stay exact."""
+        """The first row: always the same view, so that aliases and autograd flags stay exact."""
         if not self.maps(tensor):
             return tensor
         if tensor not in self.first_rows:

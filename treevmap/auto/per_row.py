@@ -52,7 +52,7 @@ def call_per_row(
     given = storages_among((*args, *kwargs.values()))
     for tensor, first in zip(tensors_among([result]), tensors_among(results[:1]), strict=True):
         if storage_key(first) in given:  # the loop has a view here
-            level.set_first_row(tensor, first)  # should the run go on alone
+            level.set_first_row(tensor, first)  # in case the run drops to its first row later
             context.memory.freeze([tensor, first], context.position)
     return result
 
@@ -98,7 +98,7 @@ def _results(
 
 
 def _kind(result: Any) -> Any:
-    """Equal for the results of rows that can go on together."""
+    """A key that is equal for rows whose results can stay in one batch."""
     if isinstance(result, Tensor):
         return result.shape, result.dtype, result.device, result.requires_grad
     if isinstance(result, (list, tuple)):

@@ -65,7 +65,7 @@ def _all_close(compare: Callable[..., Tensor]) -> Callable[..., Any]:
 
 
 def _check_of_all_rows(context: Context, func: Any, flags: Tensor) -> Any:
-    """A distribution checks its parameters so. If that fails, only some rows may be at fault."""
+    """A distribution validates its parameters with this call. Only some rows may be at fault."""
     if not context.level.maps(flags):
         return NotImplemented
     if bool(found := func(flags)) is (passes := CHECKS_OF_ALL_ROWS[func]):
@@ -86,7 +86,7 @@ def _new_from_scalars(context: Context, func: Any, like: Tensor, data: Any, **kw
 
 
 def _extreme(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """If `.data` then changes the tensor, a batch's gradient is NaN where one example's is zero."""
+    """Note what `max` or `min` reads: a write through `.data` would make its gradient NaN."""
     if len(args) == 1 and not kwargs and torch.is_grad_enabled() and requires_grad(args[0]):
         context.saved_for_extremes.add(storage_key(args[0]))
     return NotImplemented
@@ -151,7 +151,7 @@ def _export(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: A
 
 
 def _detach_in_place(context: Context, func: Any, tensor: Tensor) -> Any:
-    """In a loop this detaches only the example's view of an input, so the run goes on alone."""
+    """In a loop this detaches only one example's view of an input, so drop to the first example."""
     is_input = storage_key(tensor) in context.memory.index_of
     return context.cannot("it calls detach_ on an input") if is_input else NotImplemented
 

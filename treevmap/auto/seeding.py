@@ -26,7 +26,7 @@ def foreign_states(held: Iterable[object]) -> Callable[[], list[object]]:
         readers.append(lambda: _comparable(numpy.get_state(legacy=False)))
     for value in held:
         if isinstance(value, random.SystemRandom):
-            readers.append(object)  # it has no state to compare, so it always counts as used
+            readers.append(object)  # it has no state to compare, so assume that it was used
         elif isinstance(value, random.Random):
             readers.append(value.getstate)
         elif numpy is not None and isinstance(value, numpy.RandomState):
@@ -43,10 +43,10 @@ def _comparable(state: Any) -> object:
 
 
 class RunDraws:
-    """For `randomness="different"`: knows what depends on no draw.
+    """For `randomness="different"`: tracks which tensors depend on no random draw.
 
-    It sees torch calls and not single ops, which would be slow. So when in doubt, a value counts
-    as random.
+    It sees torch calls and not single ops, which would be slow. So when in doubt, a value counts as
+    random.
     """
 
     def __init__(self, escapes: Escapes) -> None:
@@ -90,5 +90,5 @@ class RunDraws:
 
 
 def may_be_new(generator: Generator) -> bool:
-    """Whether the function may have just made it. Nothing sees that, as long as it sets no seed."""
+    """Whether the function may have just made this generator. Only seeding it would be seen."""
     return generator.initial_seed() == _DEFAULT_SEED and is_unused(generator)

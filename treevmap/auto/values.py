@@ -1,4 +1,4 @@
-"""Answers Python when it asks for the value of a mapped tensor."""
+"""Answers Python when it asks for a mapped tensor's value, or a shape that depends on it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +31,7 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
     if is_random(context, tensor):
         context.refuse_draw()
     rows = convert(as_dense(context.level.rows(_at_level(tensor, number))))
-    # If an outer map batches the values too, its run answers in turn.
+    # If an outer map also batches the values, the run of that map answers the read.
     if vmap_levels(rows) or type(physical(rows)) is not Tensor:
         answered = [_read(row) for row in rows] if not vmap_levels(rows) else rows.tolist()
         with raw_access():
@@ -41,7 +41,7 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
         if (labels := _labels(rows)) is None:
             return rows[0].tolist()
         is_truth, first = convert is Tensor.bool, rows[0].tolist()
-    # After a branch the rows may well agree again, which they hardly will after `item()`.
+    # Follow only at a branch: after `item()`, the rows are unlikely to agree again.
     if is_truth and follow(context, Stop(user_line(), TOO_FEW, FLOW, labels=labels)):
         return first
     split(context, labels)
@@ -52,12 +52,12 @@ def _on_host(rows: Tensor) -> Tensor:
 
 
 def _at_level(tensor: Tensor, number: int) -> Tensor:
-    """Without the wrappers of inner `grad`s."""
+    """`tensor` without the wrappers of inner `grad` transforms."""
     return next(layer for layer in layers(tensor) if level_of(layer) == number)
 
 
 def _read(row: Tensor) -> Any:
-    """A wrapper subclass may answer only `item`."""
+    """The values as Python numbers. A wrapper subclass may support only `item`."""
     return [*map(_read, row)] if row.dim() else row.item()
 
 

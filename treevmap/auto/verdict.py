@@ -1,4 +1,4 @@
-"""What becomes of a run of auto mode, as a pure function of what the run saw."""
+"""What a run of auto mode saw, why it stopped being batched, and what follows from that."""
 
 import enum
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 from treevmap.core.events import Cause
 
 # ---------------------------------------------------------------- stops
-# Why a vectorized run went on with its first example alone.
+# Why a vectorized run continued for its first example only.
 
 KERNEL = "Wrap that code in treevmap.kernel(...) to loop over it alone."
 FLOW = "An if or a while stays vectorized as treevmap.cond or treevmap.while_loop."
@@ -18,10 +18,10 @@ FLOW = "An if or a while stays vectorized as treevmap.cond or treevmap.while_loo
 @dataclass(slots=True, eq=False)
 class Stop(Cause):
     labels: Final[Tensor | None] = None  # one for each row: those with equal ones can run together
-    redo: Final[tuple[int, ...]] = ()  # the numbers of the torch calls that must take a safer way
+    redo: Final[tuple[int, ...]] = ()  # the numbers of the torch calls that must take a slow path
     may_pass: Final[bool] = False  # whether later rows may get past it, as after a lazy set-up
     is_ragged: Final[bool] = False  # it read an entry that differs in shape, or a string
-    needs_streams: Final[bool] = False  # with which another run would see the same draws
+    needs_streams: Final[bool] = False  # with per-example streams, a rerun sees the same draws
 
     def has_plan(self) -> bool:
         """Whether it says how the same rows could still run vectorized."""
@@ -41,7 +41,7 @@ class Findings:
 
     is_in_order: bool = False  # all examples before its first have run, and none after it
     is_second_try: bool = False  # it repeats a run that wrote to shared tensors
-    stop: Stop | None = None  # why it could not go on for all rows
+    stop: Stop | None = None  # why it could not stay batched
     raised: bool = False
     differs_from_loop: bool = False  # not even the first example's result can be trusted
     read_a_draw: bool = False  # Python read a random value, so a loop has to draw it anew
@@ -57,10 +57,10 @@ class Findings:
 
 
 class Verdict(enum.Enum):
-    ALL_ROWS = enum.auto()  # the run counts for all its examples
-    FIRST_ROW = enum.auto()  # it counts for the first. The others are planned anew
-    TRY_AGAIN = enum.auto()  # it does not count. A second one shows which of its writes recur
-    REGROUP = enum.auto()  # it does not count, but other groups or more care may work
+    ALL_ROWS = enum.auto()  # keep the results of all its examples
+    FIRST_ROW = enum.auto()  # keep the first example's result, and regroup the others
+    TRY_AGAIN = enum.auto()  # discard it, and run again to see which writes recur
+    REGROUP = enum.auto()  # discard it. Other groups or a slow path may work
     LOOP = enum.auto()
 
 
@@ -86,6 +86,6 @@ def _first_row_counts(run: Findings, stop: Stop) -> bool:
     if run.read_a_draw:
         return False
     # The graph holds the other rows too, and their zero gradients may turn into NaN. So such a run
-    # counts only if it has had effects that a new run would repeat.
+    # is kept only if it has had effects that a new run would repeat.
     has_effects = stop.may_pass or run.drew_outside_torch or run.wrote_with_history
     return has_effects or not run.has_graph

@@ -23,7 +23,7 @@ _MISSING = object()
 _IS_TESTED = torch.__version__.partition("+")[0] in ("2.11.0", "2.13.0", "2.16.0")
 _is_private = re.compile(r"_[a-zA-Z]\w*").fullmatch
 _is_field = re.compile(r"_[a-z]\w*").fullmatch
-# Names that only other releases than this one need, or have.
+# Names that only other releases of torch have or need.
 _UNUSED = {
     "_bind_default_args": torch.__version__ < "2.16",
     "pop_dynamic_layer_stack_and_undo_to_depth": torch.__version__ >= "2.13",

@@ -19,7 +19,7 @@ def device_types() -> tuple[str, ...]:
 
 
 def autocast_test(types: tuple[str, ...]) -> Callable[[], bool]:
-    """torch's own test is the fastest, but leaves out some devices, such as MPS."""
+    """A test for whether autocast is on. torch's own is the fastest, but misses MPS and others."""
     if types == ("cpu",):
         return _is_any_autocast_enabled
     return lambda: _is_any_autocast_enabled() or torch.is_autocast_enabled(types[-1])
@@ -54,7 +54,6 @@ def multiplies_in_full_precision(device: torch.device) -> bool:
 
 
 # ---------------------------------------------------------------- generators
-# The default random generators of devices.
 
 
 class _BehindModule:
@@ -76,7 +75,7 @@ class _BehindModule:
 _behind_module: Any = functools.cache(_BehindModule)
 
 
-# Bound now, so that it passes by what treevmap puts in its place. Each random run calls it.
+# Bound now, so that it bypasses our patch of `Generator`. Each random run calls it.
 cpu_state = torch.default_generator.get_state
 
 

@@ -94,7 +94,7 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """With True, torch imports Dynamo, which takes a second, and then slows every op."""
+        """False: True makes torch import Dynamo, which takes a second and slows every op."""
         return False
 
     def __enter__(self) -> Self:

@@ -53,7 +53,7 @@ def functions_behind(tensors: Iterable[Tensor], first_number: int) -> list[Any]:
     return [node for node in found if not is_custom_node(node) or backward_of(node._forward_cls)]
 
 
-# The second is what `once_differentiable` leaves behind, to raise.
+# The second is the node that `once_differentiable` adds, which raises if it is run.
 _PYTHON_NODES = (BackwardCFunction, torch._C._functions.Error)  # type: ignore[attr-defined]
 
 
@@ -79,7 +79,7 @@ def is_custom_node(node: object) -> bool:
 
 
 def has_setup_context(function: Any) -> bool:
-    """Not by the attribute, which on the newest torch we answer for as long as we watch."""
+    """Whether the class defines it. Not by the attribute, which we patch on the newest torch."""
     classes = {*function.__mro__} - {*torch.autograd.Function.__mro__}
     found = [vars(cls)["setup_context"] for cls in classes if "setup_context" in vars(cls)]
     default = _SingleLevelFunction.setup_context
@@ -112,7 +112,7 @@ def new_context(function: Any, needs_input_grad: tuple[bool, ...]) -> Any:
     """A `ctx` of torch's own class for `function`, which is not a node of any graph."""
     cls = function._backward_cls
     if "unattached" not in vars(cls):
-        # These would ask the node. Hidden like this, they are plain attributes.
+        # These properties would read the graph node, so shadow them with plain attributes.
         plain = dict.fromkeys(["needs_input_grad", "saved_tensors", "materialize_grads"])
         methods = {"name": lambda ctx: cls.__name__, "next_functions": (), "metadata": None}
         methods["saved_variables"] = property(lambda ctx: ctx.saved_tensors)
@@ -158,7 +158,7 @@ def is_formula_of_op(function: type) -> bool:
 
 
 def apply_as_formula(function: Any, args: Any) -> Any:
-    """Record `function` for the innermost transform alone, as a built-in op's formula is.
+    """Record `function` for the innermost transform only, as a built-in op's formula is.
 
     Its forward sends the op on to the other transforms, which see it as one op.
     """

@@ -43,7 +43,7 @@ def autograd_forbids_writes(tensor: Tensor) -> bool:
 
 
 def as_single_view(view: Tensor) -> Tensor:
-    """One of the views of `split`, as if made alone: autograd then follows writes to its base."""
+    """Mark a view from `split` as an ordinary view, so that autograd follows writes to its base."""
     if is_compiling():
         return view
     view = view[...]

@@ -33,8 +33,7 @@ from torch._C._functorch import (
 )
 from torch.overrides import _get_current_function_mode_stack
 
-# ---------------------------------------------------------------- ambient
-# The state that torch keeps for each thread.
+# ---------------------------------------------------------------- saving and restoring
 
 saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while Dynamo traces
 
@@ -109,7 +108,7 @@ def restore_ambient_state(state: AmbientState, *errors: BaseException) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(guard))  # leak it: freeing resets the keys
 
 
-# ---------------------------------------------------------------- threads
+# ---------------------------------------------------------------- stored values
 # Values in torch's own thread state, which a device's backward thread inherits.
 
 __all__ = ["thread_value"]

@@ -74,7 +74,7 @@ def gradient_level() -> Iterator[int]:
 
 @contextlib.contextmanager
 def outside_inference_mode() -> Iterator[None]:
-    """In it, torch before 2.13 gives zeros for every derivative. The grad mode stays as it is."""
+    """Leave inference mode, where torch before 2.13 gives zero derivatives. Keeps the grad mode."""
     if not torch.is_inference_mode_enabled():
         yield
         return

@@ -1,4 +1,4 @@
-"""The wording of torch's errors, which have no classes of their own."""
+"""Recognizes torch's errors by their wording or traceback, as they have no classes of their own."""
 
 import traceback
 from typing import NamedTuple

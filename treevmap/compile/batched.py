@@ -25,7 +25,7 @@ from treevmap.core.switches import switched_off
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 _ON_DEMAND = {torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.squeeze.dim}
 _numbers = itertools.count()
-_failed: set[tuple[Compiler, Block]] = set()  # to try again would take as long
+_failed: set[tuple[Compiler, Block]] = set()  # remembered, as failing again takes as long
 
 
 class Batched(NamedTuple):
@@ -64,7 +64,7 @@ def _rows_first(tensor: Tensor, dim: int | None) -> tuple[Tensor, bool]:
 
 @functools.lru_cache(256)
 def _check_rules(block: Block) -> None:
-    """One example's run can pick a fused kernel that vmap would have avoided."""
+    """Check that vmap can batch the ops: one example's run may pick a kernel that vmap avoids."""
     for op in (instruction.op for instruction in block.instructions):
         if type(op) is Op and "rnn" in op.name() and not has_batching_rule(op.name()):
             raise NotRecordable(f"torch cannot vectorize {op}")
@@ -90,7 +90,7 @@ def _is_undemanding(block: Block) -> bool:
 
 
 def is_for_compiler(instruction: Instruction, block: Block) -> bool:
-    """Compiled code may end the process at a bad index, and has no rules for narrow scalars."""
+    """Whether to compile the op. Compiled code may crash on a bad index, and lacks dtype rules."""
     op, operands = instruction.op, block.types_of(instruction.inputs())
     if type(op) is not Op or can_fail(instruction, block) or "rnn" in op.name():
         return False
@@ -123,7 +123,7 @@ def _compiled(compiler: Compiler, block: Block, layout: object) -> Callable[...,
 def by_compiler(
     compiler: Compiler, block: Block, inputs: Sequence[Batched], count: int
 ) -> list[Batched]:
-    is_one_row = count < 2 or not any(x.has_rows for x in inputs)  # Dynamo would compile again
+    is_one_row = count < 2 or not any(x.has_rows for x in inputs)  # Dynamo recompiles for size 1
     if is_one_row or (compiler, block) in _failed:
         return by_torch(block, inputs, count)
     tensors = [(for_any_size(x.tensor, 0 if x.has_rows else None), x.has_rows) for x in inputs]

@@ -43,7 +43,7 @@ class Calls(Caller):
         self.closures: list[StandIns] = []  # of the bodies that are being recorded
 
     def listen(self) -> None:
-        """Replacing names in torch is slow, and only a new record can show anything new."""
+        """Intercept calls only when checking a new record, as patching torch is slow."""
         if current_frame().checks_state:
             super().listen()
 
@@ -68,7 +68,7 @@ class Calls(Caller):
         return closure.stand_ins[id(tensor)][1]
 
     def on_function(self, cls: Any) -> None:
-        """Such a rule gets the real tensors, and may reach their memory without an op."""
+        """Refuse a Function's own vmap rule: it gets unwrapped tensors, and may bypass all ops."""
         if self.closures and not cls.__module__.startswith("treevmap."):
             self.recorder.refuse(f"a transform passes {cls.__name__} in a branch or a step")
         if not cls.vmap.__module__.startswith(("torch.", "treevmap.")):
@@ -191,7 +191,7 @@ def _refusing(reason: str) -> Callable[..., Any]:
 
 
 def _backward(calls: Calls, func: Any, *args: Any, **kwargs: Any) -> None:
-    """It is skipped, since the eager run that follows adds to `.grad`."""
+    """Skip `backward()` while recording, since the eager run that follows adds to `.grad`."""
     calls.recorder.refuse("it calls backward()", "Use treevmap.grad.")
 
 

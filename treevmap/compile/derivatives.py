@@ -28,7 +28,7 @@ _COUNT = Var("%count")
 
 
 class _FlowCall:
-    """Not a tuple, which torch's transforms would take apart."""
+    """The non-tensor arguments of `FlowFunction`. torch's transforms would take a tuple apart."""
 
     def __init__(self, op: Flow, samples: Sequence[Tensor] | None) -> None:
         self.op, self.samples, self.is_grad_enabled = op, samples, torch.is_grad_enabled()
@@ -112,7 +112,7 @@ def _growing(first: Positions, reach: Callable[[Positions], Iterable[int]]) -> l
 
 
 def _in_phases(blocks: Sequence[Block], first: int = 0) -> Block:
-    """Its last input counts the steps, and picks one of `blocks`, which lack that input."""
+    """A block that picks among `blocks` by the step count, which is its extra last input."""
 
     def counted(block: Block) -> Block:
         return replace(block, inputs=[*block.inputs, _COUNT], types=block.types | {_COUNT: kind})
@@ -307,7 +307,7 @@ def _tangent_loop(loop: Loop, given: Positions) -> tuple[Loop, Positions, Positi
 
 @functools.lru_cache(256)
 def _batch_of(block: Block, are_batched: tuple[bool, ...], size: int) -> Block:
-    """Its results all have the batch along dim 0."""
+    """The block for a batch of `size` inputs. Its results all have the batch along dim 0."""
 
     def run(*tensors: Tensor) -> list[Tensor]:
         dims = (0, *[0 if is_batched else None for is_batched in are_batched])
@@ -324,7 +324,7 @@ def _along(flags: Tensor, tensor: Tensor) -> Tensor:
 
 
 def _only_where(flags: Tensor, tensors: Sequence[Tensor], are_batched: Sequence[bool]) -> Any:
-    """The other rows get the values of one that has its flag, so they cannot fail on their own."""
+    """Give unflagged rows the values of a flagged one, so that their own values cannot raise."""
     donor = flags.long().argmax(0, keepdim=True)
     pairs = zip(tensors, are_batched, strict=True)
     return [t.where(_along(flags, t), t[donor].detach()) if b else t for t, b in pairs]

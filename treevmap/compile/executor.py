@@ -1,6 +1,6 @@
 """The executor of `compile=`. Each call records its first example, and runs that record for all.
 
-A record is the key of its compiled code, so that code cannot be stale.
+Compiled code is looked up by the record, so a function that runs other ops gets other code.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ class CompileHistory:
 
 
 def can_compile(history: CompileHistory, program: Program) -> bool:
-    """A member that is also a shared argument may be written to only if no op reads it."""
+    """Whether the call can be compiled. Only eager runs track members that are also shared."""
     if program.shared_members or program.is_uneven or history.has_factors:
         return False
     is_transformed = current_level() is not None or forward_ad_is_on() or is_jit_tracing()
@@ -211,11 +211,12 @@ class _Record:
         if self.needs_keys:
             used = [var for step in pruned(self.block).instructions for var in step.inputs()]
             self.draws = scope.parameters[-1] in used
-            if self.draws and recorder.first_read:  # to run again at a mismatch would be biased
+            # Rerunning after a mismatch would bias the draws.
+            if self.draws and recorder.first_read:
                 recorder.refusal = Cause(recorder.first_read, "it draws, and Python reads a value")
 
     def run(self, compiler: Compiler, chunk: Chunk) -> ChunkOutput | None:
-        """None if the recorder then has a refusal."""
+        """Run the record for all rows. None if that fails, and the recorder then says why."""
         count, dims = chunk.rows.count, self.program.dims
         pairs = [(chunk.tensors[index], dims[index]) for index in self.positions]
         tensors = [tensor.movedim(dim, 0) if dim else tensor for tensor, dim in pairs]
@@ -244,7 +245,7 @@ class _Record:
 
 
 def _place_of(tensor: Tensor) -> tuple[object, ...]:
-    """The same for a tensor and for an alias of another class."""
+    """A key that is equal for a tensor and for its alias of another class."""
     return storage_key(tensor), *layout_of(tensor), tensor.requires_grad
 
 

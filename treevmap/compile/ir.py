@@ -74,7 +74,7 @@ class Block:
     text: str = field(default="", init=False)
 
     def __repr__(self) -> str:
-        """Unlike the numbers themselves, text tells 1 from 1.0 and 0.0 from -0.0."""
+        """Blocks are compared as text, which tells 1 from 1.0 and 0.0 from -0.0, unlike `==`."""
         if not self.text:
             lines = [f"{var}:{_text_of(self.types[var])}" for var in self.inputs]
             for op, args, kwargs, outputs in self.instructions:

@@ -1,4 +1,4 @@
-"""Takes down the ops that run on one example's plain tensors.
+"""Records the ops that run on one example's plain tensors.
 
 Only ops that depend on the example are recorded. The others simply run, and their results become
 inputs of the record, as weights do. So no value in a record can go stale.
@@ -149,7 +149,7 @@ def layout_of(tensor: Tensor) -> tuple[Any, ...]:
 
 @functools.cache
 def _is_ordinary(op: Any) -> bool:
-    """Whether `op` needs none of the care in `Recorder._take_down`."""
+    """Whether `op` needs none of the special cases in `Recorder._take_down`."""
     if type(op) is not Op or op in CHECKS or op in READS or op is DETACH:
         return False
     tags = (torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape)
@@ -159,13 +159,14 @@ def _is_ordinary(op: Any) -> bool:
 
 
 class Recorder(DispatchMode):
-    """It never interrupts the function. What it cannot record leaves a `refusal`."""
+    """Records without ever interrupting the function. What it cannot record sets `refusal`."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.scope = Scope(None)
         self.memories: dict[int | None, Memory] = {}
-        self.fresh: dict[int | None, tuple[Scope, Tensor]] = {}  # new, and the same for all
+        # New tensors that all examples share.
+        self.fresh: dict[int | None, tuple[Scope, Tensor]] = {}
         self.zeros: set[int | None] = set()  # see `_known_zeros`
         self.stop: object = None  # see `stopping_gradient`
         self.shared_writes = UndoLog()
@@ -174,9 +175,9 @@ class Recorder(DispatchMode):
         self.has_flow = False  # from then on, the example's values are made up
         self.reads, self.is_paused = 0, False
         self.is_watched = bool(count_of_dispatch_modes())  # as by a checkpoint
-        self.draws: RngSnapshot | None = None  # of the draws that made it refuse
+        self.draws: RngSnapshot | None = None  # for draws that caused the refusal
         self.may_change_state = False  # whether a body has code for that, even if it did not run
-        self.has_factors = False  # whether it is refused only since eager code is faster
+        self.has_factors = False  # whether it refused only because eager code keeps factors
 
     def refuse(self, reason: str, remedy: str = "") -> None:
         self.refusal = self.refusal or Cause(user_line(), reason, remedy)
@@ -449,7 +450,7 @@ class Recorder(DispatchMode):
         return result
 
     def _alias(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """`as_strided` is found by its layout when it is used."""
+        """`as_strided` is not recorded: its result is recognized by its layout when it is used."""
         result: Tensor = op(*args, **kwargs)
         known = self.scope.known.get(id(args[0]))
         if op is DETACH and known is not None:
@@ -486,7 +487,7 @@ class Recorder(DispatchMode):
     # ------------------------------------------------------------ writes
 
     def _write(self, op: Op, args: Any, kwargs: dict[str, Any], targets: list[Tensor]) -> Any:
-        """An op in place is recorded as its twin that makes a new tensor."""
+        """An in-place op is recorded as its out-of-place variant."""
         is_shared = not any(map(self.has, tensors_among((*args, *kwargs.values()))))
         if torch.Tag.inplace_view in op.tags:
             return self._change_of_view(op, args, kwargs)
@@ -650,7 +651,7 @@ def _is_among(value: object, tensors: Sequence[Tensor]) -> bool:
 
 
 def _made_up(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of an op that failed on this example's values, which may never get there."""
+    """A dummy result for an op that failed on this example, which may never take this path."""
     device = tensors_among(args)[0].device
     args, kwargs = map_tensors(lambda tensor: tensor.to("meta"), (args, kwargs))
     result = op(*args, **kwargs)

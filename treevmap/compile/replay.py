@@ -35,7 +35,7 @@ class Unexpected(Exception):
 
 
 class NotRecordable(Exception):
-    """Its text says why."""
+    """The function cannot be recorded. The message says why."""
 
 
 @functools.lru_cache(256)

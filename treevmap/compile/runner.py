@@ -31,9 +31,7 @@ from treevmap.compile.native.support import LARGEST, can_lower, is_view
 from treevmap.core.frame import in_new_frame
 from treevmap.seeds.rejection import Repeat
 
-_LARGEST_OUTSIDE_LOOP = (
-    64  # entries. Outside a loop, torch's own kernels are faster on larger tensors
-)
+_LARGEST_OUTSIDE_LOOP = 64  # entries. On larger tensors, torch's own kernels are faster
 _MOST_KEPT = 256 << 20  # bytes of activations, in loops that run step by step
 _MOST_SLOPES = 1 << 22  # entries of shared tensors' gradients that are held for single examples
 
@@ -136,7 +134,7 @@ class BlockRunner:
         return [*run(op, inputs, count)]
 
     def _native(self, part: Block, operands: list[Batched], count: int) -> list[Batched] | None:
-        """None if it has no kernel after all."""
+        """Run `part` as a native kernel. None if it has no kernel after all."""
         trainable = _trainable(operands)
         # Each example would get a gradient of its own for a large weight.
         if any(not x.has_rows and x.tensor.numel() > LARGEST for x in trainable):
@@ -148,7 +146,7 @@ class BlockRunner:
         return [Batched(tensor, True) for tensor in launch([x.tensor for x in operands], count)]
 
     def _step(self, body: Block, inputs: list[Batched], count: int) -> list[Batched]:
-        """Computing a step again costs a third more time, so the first ones keep their graph."""
+        """Run one step. Recomputing it costs a third more, so early steps keep their graph."""
         if self.compiler is None or not _trainable(inputs):
             return self.run(body, inputs, count)
         self.kept += _bytes_of(body) * count
@@ -256,7 +254,7 @@ def _stacked(steps: Sequence[Batched], count: int, reverse: bool) -> Batched:
 
 @functools.lru_cache(256)
 def _bytes_of(block: Block) -> int:
-    """That one example's run allocates."""
+    """The bytes that one example's run of `block` allocates."""
     made = [var for step in block.instructions if not is_view(step.op) for var in step.outputs]
     return sum(kind.numel() * kind.dtype.itemsize for kind in block.types_of(made))
 
@@ -269,7 +267,7 @@ def _trainable(operands: Sequence[Batched]) -> list[Batched]:
 
 
 class _BlockCall:
-    """A kernel's launch, or a step without one. Backward keeps only its inputs."""
+    """A kernel's launch, or a step without a kernel. It saves only its inputs for backward."""
 
     def __init__(
         self,

@@ -66,7 +66,7 @@ class _Slots(_NamedAttributes):
 
 
 def _position(value: Any) -> object:
-    """Of an iterator or an array, whose state is kept in C."""
+    """The state of an iterator or an array, which is kept in C."""
     if isinstance(value, types.GeneratorType):
         frame = value.gi_frame
         return frame and (frame.f_lasti, [*map(id, frame.f_locals.values())])
@@ -108,7 +108,7 @@ class Snapshot:
         self.generators = self.read_generators()
 
     def _note(self, value: Any) -> Iterable[object]:
-        """Gives what `value` holds."""
+        """Save the contents of `value`, and return the objects that it holds."""
         cls = type(value)
         if cls is types.FunctionType:
             variables = self._watch(_Variables(value))

@@ -59,7 +59,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     found = {k: v for k, v in getattr(obj, "__dict__", {}).items() if not _is_cache(cls, k)}
     for name in _slot_names(cls):
         try:
-            # Dynamo cannot trace the first form, which alone skips a __getattr__.
+            # Only the first form skips a __getattr__, but Dynamo cannot trace it.
             found[name] = (
                 getattr(obj, name) if is_compiling() else object.__getattribute__(obj, name)
             )
@@ -84,7 +84,7 @@ def set_attributes(obj: Any, attributes: dict[str, Any]) -> Any:
     return obj
 
 
-# ---------------------------------------------------------------- plain
+# ---------------------------------------------------------------- built-in bases
 
 _NO_INSTANCES, _HEAP_TYPE = 1 << 7, 1 << 9  # CPython's type flags
 _RECORD_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__")

@@ -49,7 +49,7 @@ class StandIn:
 
 
 def class_of(values: Sequence[object]) -> type | None:
-    """The class of strings or numbers of one kind. Nobody compares those with `is`."""
+    """The one class of these strings or numbers, if any. Nobody compares those with `is`."""
     classes = {value.__class__ for value in values}  # they may be an outer map's stand-ins
     return classes.pop() if len(classes) == 1 and classes <= {str, int, float} else None
 

@@ -187,7 +187,8 @@ def _lock(td: Any) -> None:
     """`lock_()` would lock each nested tensordict again, though that was rebuilt locked."""
     entries: Any = td._tensordict.values() if type(td) is TensorDict else [None]
     for entry in entries:
-        if type(entry) is TensorDict and entry._is_locked:  # it must refuse to be unlocked alone
+        # It must refuse to be unlocked on its own.
+        if type(entry) is TensorDict and entry._is_locked:
             entry._lock_parents_weakrefs.append(weakref.ref(td))
         elif type(entry) is not torch.Tensor:
             td.lock_()

@@ -1,4 +1,4 @@
-"""Exceptions and warnings. Paths and names are worked out only on failure."""
+"""Exceptions and warnings, and the names in them. Those are worked out only on failure."""
 
 import functools
 import inspect
@@ -113,7 +113,7 @@ def notes_on_examples(error: BaseException) -> list[str]:
 
 
 def forget_examples(error: BaseException) -> None:
-    """For a map whose rows are not the user's examples."""
+    """Remove the note of `name_examples`, for a map whose rows are not the user's examples."""
     notes = getattr(error, "__notes__", [])
     notes[:] = [note for note in notes if not note.startswith(_RAISED_FOR)]
 

@@ -34,7 +34,7 @@ class Cause:
 class Call:
     func: object
     title: str
-    thread: int  # that made the outermost call. A device's backward pass runs on another
+    thread: int  # of the outermost call. A GPU's backward pass runs on another thread
     is_inner: bool
 
 

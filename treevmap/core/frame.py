@@ -45,12 +45,12 @@ class Frame:
     handled: BaseException | None = None  # what the caller was handling when the call began
     level: "Level | None" = None  # the innermost that treevmap has opened
     inputs: Sequence[Tensor] = ()  # of the run
-    is_made_up = False  # whether the example only stands in, as for an empty batch
+    is_made_up = False  # whether the example is a dummy, as for an empty batch
 
     # Modes
-    tracers: "tuple[Tracer, ...]" = ()  # of the strict runs that have one
-    has_default_dtypes = False  # whether the call is known to meet no others
-    is_undemanding = False  # whether the kernels on demand can stay off
+    tracers: "tuple[Tracer, ...]" = ()  # of the running strict runs
+    has_default_dtypes = False  # whether the call is known to meet only default dtypes
+    is_undemanding = False  # whether the kernels under `ON_DEMAND` can stay off
     auto_runs: "tuple[Context, ...]" = ()
     mapped_rnns: "list[nn.RNNBase] | None" = None  # those that have cached mapped weights
 
@@ -109,7 +109,7 @@ def in_new_frame(is_call: bool, work: Callable[..., T], *args: Any) -> T:
         return result
     except BaseException as error:
         interrupt = interrupt_behind(error)
-        if interrupt is not None:  # it may have come between a change and its undoing
+        if interrupt is not None:  # Ctrl-C may have come between a change and its undoing
             restore_ambient_state(found, interrupt, error)
             set_key_included(AT_RANDOM_OPS, bool(outer.draw_observers))
             for key in SPARE_KEYS if outer.level is None else ():
@@ -124,7 +124,7 @@ def in_new_frame(is_call: bool, work: Callable[..., T], *args: Any) -> T:
 
 
 def begin_frame(**values: object) -> Callable[[], None]:
-    """A frame for code that has no block to put it around. The result ends it."""
+    """Open a frame where no `with` block fits. Call the result to close it."""
     frame, outer = Frame(), current_frame()
     vars(frame).update(vars(outer), **values)
     set_thread_value(_KEY, frame)

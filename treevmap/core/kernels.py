@@ -105,7 +105,7 @@ def _replace_tracing() -> None:
 
 @DYNAMO.part
 def _replace_cleanup() -> None:
-    """Dynamo ends the levels of a graph that raised. If it fails to, their mark stays on."""
+    """Replace Dynamo's cleanup after a graph has raised. If that fails, `mark_trace` stays on."""
     if not TORCH_LEAVE_WORKS:
         DYNAMO.replace(TORCH_LEAVE, lambda _: never_compiled(leave_transforms))
 

@@ -42,7 +42,7 @@ class Level:
     vmap, even if plain `torch.vmap` opened that.
     """
 
-    # Few runs need these, so they cost the others nothing.
+    # Few runs set these, so they are class attributes, which cost nothing to create.
     lookups: "Lookups | None" = None  # see `watch.lookups`
     reseeding: "Reseeding | None" = None  # see `watch.reseeding`
     gathered: Sequence[Tensor] = ()  # the inputs that were stacked from members
@@ -69,7 +69,7 @@ class Level:
         return rows
 
     def remaining(self, tensor: Tensor) -> Tensor:
-        """`tensor` for the examples that the run still goes on for."""
+        """`tensor` for the examples that are still in the run."""
         return tensor
 
     def __enter__(self) -> int:
@@ -157,7 +157,7 @@ class PlainLevel(Level):
 
 
 class TracedLevel(Level):
-    """Dynamo and export trace only these twins of the primitives, which cost three times as much.
+    """A level for Dynamo and export, which trace only slower variants of the primitives.
 
     A trace cannot read levels, so a tensor of an outer level counts as mapped by this one too.
     """

@@ -108,7 +108,7 @@ class Reduced(OutputLeaf):
         raise NotImplementedError
 
     def settled(self) -> "Reduced":
-        """The same state, without work put off. That would keep its chunk's memory alive."""
+        """The same state with deferred work done, so that its chunk's memory can be freed."""
         return self
 
 
@@ -165,7 +165,7 @@ class ChunkOutput:
     spec: Final[TreeSpec]
     leaves: Final[Sequence[OutputLeaf]]
     assignments: Final[Sequence[Assignment]] = ()
-    ran_on_members: Final[bool] = False  # if so, the members' stacked copies must not go back
+    ran_on_members: Final[bool] = False  # if so, stacked copies are not written back
 
     def results(self, root: str = "output") -> list[object]:
         if type(self.leaves) is AllStacked:

@@ -54,8 +54,8 @@ class Source:
 
 
 # Gives a context for the user's function to run in, from its leaves and the examples of members.
-# The context may give a function that takes a reason, makes the run go on with its first example
-# alone, and returns the position of that example.
+# The context may yield a function that takes a reason, drops all examples but the first from the
+# run, and returns the position of that example.
 Watch = Callable[[Level, Sequence[Tensor], Sequence[object]], AbstractContextManager[Any]]
 
 
@@ -142,7 +142,7 @@ class Program:
     # Some leaves are yet to be initialized, which takes one vectorized run of all rows.
     is_lazy: Final[bool] = False
     checks_values: Final[bool] = False  # compare copies by value, to see uncounted writes
-    # Given if all members of a stack hold some tensors, which then lack rows. It binds again.
+    # Binds again with every tensor stacked. Given if all members of a stack hold some tensor.
     stacking_common: Final["Callable[[], Program] | None"] = None
     is_in_order: Final[bool] = True  # False if other examples lie between its rows
     # The storages that hold both a member's tensor and a shared argument.

@@ -1,6 +1,7 @@
-"""Two spare dispatch keys that come before vmap's. Their kernels cost nothing while they are off.
+"""Two spare dispatch keys that come before vmap's, and the autocast kernels under one of them.
 
-A key is switched on for one thread, by the first op that needs it, until the running level ends.
+A key's kernels cost nothing while it is off. It is switched on for one thread, by the first op that
+needs it, until the running level ends.
 """
 
 import contextlib
@@ -54,9 +55,10 @@ def _without_our_keys(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @RULES.part
 def _spare_torchs_derivatives() -> None:
-    """Under `grad`, they pass on Python numbers in a form that no kernel in Python can receive.
+    """Switch the dtype rules off in torch's backward formulas.
 
-    They need no rule for dtypes, as the forward pass has made the casts.
+    Under `grad`, those pass Python numbers in a form that no Python kernel can receive. They need
+    no such rule, as the forward pass has made the casts.
     """
     RULES.replace(RUN_BACKWARD, functools.partial(_with_dtype_rules, False))
     RULES.replace(BACKWARD_OF_FUNCTION, with_dtype_rules)

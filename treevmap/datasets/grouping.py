@@ -27,8 +27,7 @@ from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.overlap import overlapping
 from treevmap.watch.writes import WriteTracker
 
-# ---------------------------------------------------------------- part
-# Runs some examples of a stream as one batch.
+# ---------------------------------------------------------------- one group
 
 DeliverNumbered = Callable[[Sequence[int], ChunkOutput], None]  # with the numbers of the examples
 
@@ -74,8 +73,8 @@ class Grouping:
 
     def run(self, window: Window, deliver: DeliverNumbered) -> None:
         groups = [group for group in window.groups.values() if len(group) > 1]
-        # Grouping reorders examples, and auto mode cannot check that in unwatched plain calls.
-        # So it groups only if at least half of the examples would gain.
+        # Grouping reorders examples, and auto mode cannot check that this is harmless for those
+        # that run as plain calls. So it groups only if at least half of the examples would gain.
         if self.mode == "auto" and 2 * sum(map(len, groups)) < len(window.rows):
             groups = []
         left = dict.fromkeys(range(len(window.rows)))

@@ -36,7 +36,7 @@ class _Joined:
     """One tree for all examples, as `vmap` would give it."""
 
     def __init__(self) -> None:
-        self.collector = Collector(Rows(0, -1), frees_chunks=False)  # nobody knows how many come
+        self.collector = Collector(Rows(0, -1), frees_chunks=False)  # the length is not known
         self.count = 0
         self.numbers: list[int] = []  # in the order of their runs, if any leaf keeps its rows
 

@@ -1,4 +1,4 @@
-"""Reads iterables once, a bounded number of examples at a time."""
+"""Reads iterables once, a window at a time, and tells which examples can run together."""
 
 import copy
 import itertools
@@ -84,7 +84,7 @@ class Snapshots:
         return True
 
     def _value_of(self, tensor: Tensor) -> WriteTracker:
-        """A stream can write in ways that torch does not count, so only values tell."""
+        """Track a tensor by value: a stream can write in ways that torch does not count."""
         earlier = self.latest.get(id(tensor))
         if earlier is None or not same_values(tensor, earlier.values[0]):
             self.latest[id(tensor)] = tracker = WriteTracker([tensor])
@@ -204,7 +204,7 @@ def zipped(iterables: Sequence[Any]) -> Iterator[Items]:
 
 
 def _items(iterable: Any) -> Any:
-    """Many a Dataset never raises IndexError, and relies on its length."""
+    """Iterate by length where there is one: many Datasets never raise IndexError."""
     is_indexed = issubclass(type(iterable), Dataset) and not hasattr(iterable, "__iter__")
     if is_indexed and hasattr(iterable, "__len__"):
         return map(iterable.__getitem__, range(len(iterable)))

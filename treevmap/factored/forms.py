@@ -1,6 +1,7 @@
-"""The algebra. A form is an entrywise product of one or two blocks, of scales and of weights.
+"""The algebra of factored gradients.
 
-Three operations make all others: `times`, `plus` and `contracted`.
+A form is an entrywise product of one or two blocks, of scales and of weights. All operations on
+forms are made of three: `times`, `plus` and `contracted`.
 """
 
 import functools
@@ -63,7 +64,7 @@ class Form(NamedTuple):
         return form
 
     def peak(self) -> Tensor:
-        """No entry is larger."""
+        """An upper bound on the size of its entries."""
         peaks: list[Tensor] = [part.value.abs().amax() for part in (*self.scales, *self.weights)]
         peaks += [part.value.peak() for part in self.blocks]
         return functools.reduce(torch.mul, peaks)
@@ -148,7 +149,7 @@ def _product(operands: Sequence[Operand]) -> Operand:
 
 
 def times(form: Form, factor: Tensor, dtype: torch.dtype, divides: bool = False) -> Form:
-    """By a dense tensor of the same shape. The user may write to it later, so it is copied."""
+    """Multiply by a dense tensor of the same shape. That is copied, as the user may write to it."""
     net = Network(form, Form(weights=(part_of(factor),)))
     values, labels = net.forms[1][2][0]
     is_scale = not any(placed.entries().intersection(labels) for placed in net.blocks)
@@ -158,7 +159,7 @@ def times(form: Form, factor: Tensor, dtype: torch.dtype, divides: bool = False)
     values = widest(values) if is_scale else widened(values)
     values = (values.reciprocal() if divides else values).contiguous()
     bounds = values if is_scale else torch.stack(values.aminmax())
-    # Factors would misplace the NaNs of an infinite scale. On a device, asking would mean waiting.
+    # Factors would misplace the NaNs of an infinite scale. On a GPU, checking would force a sync.
     if values.is_cpu and not math.isfinite(bounds.sum()):
         raise NoFactors
     dims = dims_for(net.labels, labels)
@@ -263,7 +264,7 @@ def _values(net: Network, dims: Collection[int], dtype: torch.dtype) -> Tensor:
 
 def _is_huge(net: Network) -> bool:
     """Whether entries that matter could underflow in a product of normalized operands."""
-    if net.blocks[0].block.device.type != "cpu":  # asking would mean waiting
+    if net.blocks[0].block.device.type != "cpu":  # checking would force a sync
         return False
     sizes = [scale.tensor.abs().max().item() for scale in net.scales]
     return not math.prod(sizes + [placed.block.largest_scale for placed in net.blocks]) < _HUGE

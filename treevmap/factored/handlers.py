@@ -103,7 +103,7 @@ def _layout_after(
 
 @_handles(aten.select.int)
 def _example(op: Any, x: Factored, dim: int, index: int) -> Any:
-    """Selects one example's values, as auto mode does when a run goes on alone."""
+    """Selects one example's values, as auto mode does when it drops the other rows."""
     count = x.shape[dim := dim % x.dim()]
     _require(-count <= index < count > 1 and count * x.stride(dim) == x.product.size)
     values = x.product.example(index % count, count)
@@ -123,7 +123,7 @@ def _examples(op: Any, x: Any, dim: int, rows: Tensor) -> Any:
 
 @_handles(aten.clone.default, aten._to_copy.default)
 def _copy(op: Any, x: Factored, memory_format: Any = None, dtype: Any = None, **rest: Any) -> Any:
-    """A cast that rounds has to be real, or `g - g.half()` would be zero."""
+    """A cast that rounds needs the dense value, or `g - g.half()` would be zero."""
     dtype, keeps_order = dtype or x.dtype, memory_format in (None, torch.preserve_format)
     _require(dtype.is_floating_point and torch.promote_types(x.dtype, dtype) == dtype)
     _require((rest.get("device") or x.device) == x.device and not rest.get("pin_memory"))
@@ -285,7 +285,7 @@ def _unexpanded(x: Tensor) -> Tensor:
 
 def _reduced(x: Tensor, dims: Sequence[int] | None) -> set[int]:
     found = {dim % x.dim() for dim in dims or range(x.dim()) if -x.dim() <= dim < x.dim()}
-    _require(not dims or len(found) == len(dims))  # torch has the words for that
+    _require(not dims or len(found) == len(dims))  # let torch raise its own error
     return found
 
 

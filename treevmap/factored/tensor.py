@@ -103,7 +103,7 @@ class Factored(WrapperTensor):
         return self.product.dense().as_strided(self.shape, self.stride(), self.storage_offset())
 
     def content(self) -> Form | Joined | None:
-        """What stands for its memory, unless the user may have written there."""
+        """The factors or values that it holds, unless the user may have written to its memory."""
         return self.product.content if self.product.taken is None else None
 
     def form(self) -> Form:
@@ -176,7 +176,7 @@ def factored(
 
 
 def may_overflow(form: Form, dtype: torch.dtype) -> bool:
-    """Loss scaling relies on float16 overflowing where a loop's would."""
+    """Whether float16 could overflow. Loss scaling needs that to happen as in a loop."""
     if dtype is not torch.float16 or form.blocks[0].value.device.type == "meta":
         return False
     return not form.peak() < torch.finfo(dtype).max

@@ -169,7 +169,7 @@ def full(matrices: Tensor, scale: Tensor | None = None) -> Full:
 
 
 def are_cheaper(entries: int, shape: Sequence[int]) -> bool:
-    """Whether factors beat their matrix. A norm and a sum each multiply them, hence the 2."""
+    """Whether factors cost less than their matrix. A norm and a sum each multiply them once."""
     return 2 * entries <= shape[0] * shape[1]
 
 
@@ -240,18 +240,18 @@ class MatrixSum:
             self.norms()  # it rewrites the examples whose terms cancel
 
     def squared(self, dtype: torch.dtype) -> "MatrixSum":
-        """Entry by entry. Products of different terms could cancel to below zero, so none arise."""
+        """The entrywise square, without products of different terms, which could cancel."""
         term = self._in_full() if self.can_cancel() else self.terms[0]
         scale = term.normalized().square()
         left = term.left.to(dtype).square() if type(term) is Outer else term.left
         return MatrixSum(self.shape, [type(term)(left, term.right.to(dtype).square(), scale)])
 
     def peak(self) -> Tensor:
-        """No entry of any example is larger."""
+        """An upper bound on the entries of all examples."""
         return torch.stack([_peak(term) for term in self.merged_terms()]).sum()
 
     def norms(self) -> Tensor:
-        """Privacy rests on these, so they are those of the very values that a sum will add."""
+        """The norms of exactly the values that a sum will add, as private clipping needs."""
         if self.known_norms is None:
             if self.can_cancel():
                 self.known_norms = self._norms_by_grams()
@@ -324,6 +324,6 @@ def _squares(term: Term) -> tuple[Tensor, Tensor]:
 
 
 def _lengths(matrices: Tensor) -> Tensor:
-    """In two steps: one long sum of squares loses digits on a CPU."""
+    """Norms, in two steps, since one long sum of squares loses digits on a CPU."""
     norms: Tensor = torch.linalg.vector_norm(matrices, dim=2)
     return norms[:, 0] if norms.shape[1] == 1 else torch.linalg.vector_norm(norms, dim=1)

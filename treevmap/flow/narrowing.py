@@ -53,7 +53,7 @@ _NO_TENSORS = frozenset({int, float, bool, str, type(None), torch.dtype})
 
 
 class _Descend(Move):
-    """Down to the narrowed level, through the transforms that the code has entered since."""
+    """Moves a tensor down to the narrowed level, through the transforms entered since."""
 
     __slots__ = ("narrowing", "remaining")
 
@@ -124,7 +124,7 @@ class Narrowing(Watcher):
             return spec.unflatten(moved)  # type: ignore[return-value]
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        """Always the same one, so that it shows what was written to it."""
+        """The narrowed copy of a captured tensor. It is cached, so reads see earlier writes."""
         if id(tensor) not in self.copies:
             with torch.enable_grad():
                 self.copies[id(tensor)] = tensor, self.subset.take(tensor)

@@ -40,7 +40,7 @@ _LARGE_INT, _COUNTING_STEP = 2**62, 2**16
 
 
 class NumberTensor(PlainSubclass):
-    """A tensor that stands for a Python number. Like that, it is a value: `t += 1` makes a new one.
+    """A tensor that stands for a Python number, and is as immutable: `t += 1` makes a new one.
 
     Arithmetic among numbers gives a number. Anything else gives a plain tensor.
     """
@@ -50,7 +50,7 @@ class NumberTensor(PlainSubclass):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if len(types) > 1 and (others := tuple(t for t in types if t not in (cls, Tensor))):
-            # Their override would decline a class that it does not know.
+            # Another subclass's override would decline our class, which it does not know.
             return others[0].__torch_function__(func, others, args, kwargs or {})
         name = getattr(func, "__name__", "")
         is_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
@@ -63,7 +63,7 @@ class NumberTensor(PlainSubclass):
 
 
 def as_number(tensor: Tensor, exact: Any = None) -> Tensor:
-    """Only for a tensor that nobody else holds yet."""
+    """Mark a tensor as a number, in place. Nobody else may hold it yet."""
     tensor.__class__ = NumberTensor
     if exact is not None:
         vars(tensor)["exact"] = exact
@@ -107,7 +107,7 @@ def cast(number: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _weakly(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call a function that promotes dtypes, with no say for the numbers in that of the result."""
+    """Call a function that promotes dtypes, so that only the tensors decide the result's dtype."""
     with no_function_modes():
         given = tensors_among((*args, *kwargs.values()))
         numbers = {t.dtype for t in given if type(t) is NumberTensor}
@@ -165,7 +165,7 @@ def _by_torch(name: str, first: Any, *others: Any) -> Any:
 
 
 def _check_range(name: str, operands: Sequence[Any], values: list[Any], result: Tensor) -> None:
-    """Python's ints do not wrap around. The same step in floats shows whether `result` has."""
+    """Raise if `result` overflowed, as Python's ints never do. The same op in floats tells."""
     frame, step = current_frame(), values[0] or values[-1]
     is_counting = name in ("__add__", "__sub__") and step and abs(step) <= _COUNTING_STEP
     if ((is_counting or len(operands) == 1) and not frame.has_large_ints) or result.is_meta:
@@ -206,7 +206,7 @@ for _name in ("__neg__", "__abs__"):
 
 
 def _precision(beside: Sequence[Tensor]) -> torch.dtype:
-    """That of the tensors `beside` a float. Without any, float64 if all the map's inputs are."""
+    """The dtype for a Python float: that of the tensors `beside` it, or of the map's inputs."""
     with no_function_modes():
         reals = {t.dtype.to_real() for t in beside if _is_inexact(t.dtype)}
         if not reals:
@@ -220,7 +220,7 @@ def _is_python_number(value: object) -> bool:
 
 
 def with_tensors_for_numbers(tree: Any, beside: Sequence[Tensor] = ()) -> Any:
-    """They take the precision and the device of the tensors in the tree and `beside` it."""
+    """Numbers become tensors, with the precision and device of those in `tree` and `beside`."""
     if isinstance(tree, Tensor) or (
         type(tree) is tuple and {*map(type, tree)} <= {Tensor, NumberTensor}
     ):
@@ -244,7 +244,7 @@ def with_tensors_for_numbers(tree: Any, beside: Sequence[Tensor] = ()) -> Any:
 
 
 def with_numbers_beside(tree: Any, predicate: object) -> Any:
-    """For a state of numbers alone, only the predicate tells the device."""
+    """If the state holds only numbers, only the predicate tells the device."""
     with without_function_modes():
         if not isinstance(predicate, Tensor) or predicate.is_cpu:
             return tree

@@ -24,7 +24,7 @@ from treevmap.watch.draws import RngSnapshot
 from treevmap.watch.escapes import Escapes, still_alive
 from treevmap.watch.watcher import watchers
 
-# ---------------------------------------------------------------- watchers
+# ---------------------------------------------------------------- supervisors
 # Control flow within `mode="auto"`, which runs the function again if a branch fails.
 
 FAILED: Any = object()
@@ -36,10 +36,10 @@ class BranchRecord:
     def __init__(self, is_wanted: bool) -> None:
         self.is_wanted = is_wanted
         self.kept: list[weakref.ref[Tensor]] = []
-        self.handed_back: list[Tensor] = []  # a loop's result would alias these, and ours is a copy
+        self.handed_back: list[Tensor] = []  # results that a loop would alias, but we copy
 
     def settle(self, escapes: Escapes) -> None:
-        """After a branch. The run will not count if Python has kept one of its tensors."""
+        """Call after a branch. If Python has kept one of its tensors, the run must be discarded."""
         if not self.is_wanted:
             escapes.disable()
         for tensor, _ in escapes.take_escaped() if self.is_wanted else ():
@@ -48,11 +48,11 @@ class BranchRecord:
 
 
 class Supervisors:
-    """Those of one `cond` or `while_loop`."""
+    """The supervisors of one `cond` or `while_loop`."""
 
     def __init__(self) -> None:
         self.all = [*filter(None, (watcher.begin_flow() for watcher in watchers()))]
-        self.tries_left = len(self.all)  # each failure makes at least one of them go on alone
+        self.tries_left = len(self.all)  # each failure drops at least one run to its first example
 
     def decide(self, predicate: Tensor | bool) -> Tensor | bool:
         for supervisor in self.all:
@@ -127,7 +127,7 @@ def decide(
     if current_frame().is_made_up and isinstance(predicate, Tensor):
         predicate = predicate.clone()  # a dry run makes up the result, and so reads no real value
     elif type(predicate) is Tensor and not is_wrapped(predicate) and not supervisors.all:
-        with no_function_modes():  # they would take longer than the step of a counter
+        with no_function_modes():  # the modes would cost more than a counter's whole step
             return bool(predicate)
     is_mapped = isinstance(predicate, Tensor) and is_batched(predicate)
     return split_by(predicate) if is_mapped else bool(predicate)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """The dtype of a leaf that is a Python number on some paths through the code.
 
 It must not depend on which paths the examples of a chunk take. So a path that none takes has a dry
-run, on made-up tensors and without side effects. If it does not get through that, it has no say.
+run, on made-up tensors and without side effects. A path whose dry run fails is ignored.
 """
 
 import functools
@@ -101,7 +101,7 @@ def meeting_untaken(result: Any, branch: Callable[..., Any], operands: Sequence[
 
 
 def meeting_each_other(trees: Sequence[Any]) -> Sequence[Any]:
-    """For the outputs of all steps of a scan."""
+    """Promote the numbers in the outputs of a scan's steps, so that all steps agree."""
     kinds = [_typed(tree)[1] for tree in trees]
     for kind in {(*kind.leaves,): kind for kind in kinds}.values():
         trees = [_meeting(tree, kind) for tree in trees]
@@ -109,9 +109,9 @@ def meeting_each_other(trees: Sequence[Any]) -> Sequence[Any]:
 
 
 class Body:
-    """Takes a loop's steps. A number in the new state meets what the old one had in its place.
+    """Runs a loop's steps. A number in the new carry is promoted with the old carry's leaf.
 
-    With `has_output`, `function` gives the new state and an output, as in a scan.
+    With `has_output`, `function` gives the new carry and an output, as in a scan.
     """
 
     def __init__(self, function: Callable[..., Any], has_output: bool = False) -> None:
@@ -162,7 +162,7 @@ class _DryRun(FunctionMode):
 
 
 def _ordinary(like: Tensor) -> Tensor:
-    """Ones, which pass most checks. Integers are zeros, which are valid indices."""
+    """A made-up tensor: ones, which pass most checks, or integer zeros, which are valid indices."""
     with no_function_modes():
         if like.numel() > _MOST_ENTRIES:
             raise GiveUp
@@ -217,7 +217,8 @@ def _inferred(function: Callable[..., Any], args: Sequence[Any]) -> TreeType | N
     if any(type(mode) is _DryRun for mode in function_modes()):  # a branch within a dry run
         return _result_type(function, args)
     frame = current_frame()
-    if not frame.is_call or torch.is_autocast_enabled():  # on a GPU, so not on made-up tensors
+    # Autocast would not act on the dry run's CPU tensors.
+    if not frame.is_call or torch.is_autocast_enabled():
         return None
     with no_function_modes():
         key = _signature((function, *args, torch.is_autocast_enabled("cpu")))

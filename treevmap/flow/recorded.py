@@ -145,7 +145,7 @@ class FlowRecorder:
 
     @contextlib.contextmanager
     def _untransformed(self, closure: StandIns) -> Iterator[None]:
-        """The transforms around a body get to see it only as a whole, through `apply`."""
+        """Hide the running transforms from a body. They see it only as one op, through `apply`."""
         self.calls.closures.append(closure)
         try:
             with transforms_hidden(), frame_with(derivative=None):
@@ -158,7 +158,7 @@ class FlowRecorder:
             self.recorder.refuse("a branch or a step changes Python state", _INTO_THE_CARRY)
 
     def _note_failure(self, error: Exception) -> None:
-        """The example may never get there, so the function must not see the error."""
+        """Note a body's error, but hide it from the function: no example may ever run that body."""
         if is_final(error):
             raise error
         reason = f"a branch or a step raises {first_sentence(error)}"
@@ -181,7 +181,7 @@ class FlowRecorder:
         return results
 
     def _note_aliases(self, results: list[Tensor], body: _Body, given: dict[Any, Tensor]) -> None:
-        """Where a body hands back what it was given, a loop has one tensor, and a record two."""
+        """Note results that are a body's inputs. A loop has one tensor there, and a record two."""
         memories = self.recorder.memories
         for result, inner in zip(results, body.results(), strict=True):
             outer = given.setdefault(storage_key(inner), result)  # it may return one tensor twice
@@ -246,7 +246,7 @@ class FlowRecorder:
     def _steady(
         self, run: Callable[[_Tree, list[Tensor]], list[_Tree]], carry: _Tree, xs: Sequence[Tensor]
     ) -> tuple[_Tree, _Body | None]:
-        """The first carry with the types that a step keeps, and that step, if there is one."""
+        """The initial carry, in the types that a step keeps, and that step if there is one."""
         requires_grad = any(tensor.requires_grad for tensor in (*carry.leaves, *xs))
         for _ in range(_MOST_TRIES):
             body = self._record(functools.partial(run, carry), [*carry.leaves, *xs], requires_grad)

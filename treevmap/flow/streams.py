@@ -27,7 +27,7 @@ def branches(stream: Stream, *functions: Function) -> list[Function]:
 
 
 def while_functions(stream: Stream, cond_fn: Function, body_fn: Function) -> list[Function]:
-    """Their state is the user's and a key."""
+    """Wrap a `while_loop`'s two functions, so that the carry also holds a random key."""
     of_cond, of_body, stride = stream.split(), stream.split(), stream.stride()
     return [
         lambda pair: _in_stream(stream, pair[1], of_cond, cond_fn, pair[0]),
@@ -36,7 +36,7 @@ def while_functions(stream: Stream, cond_fn: Function, body_fn: Function) -> lis
 
 
 def scan_step(stream: Stream, step: Function) -> Function:
-    """Its carry is the user's and a key."""
+    """Wrap a `scan`'s step, so that the carry also holds a random key."""
     offset, stride = stream.split(), stream.stride()
 
     def with_key(pair: Any, x: Any) -> Any:

@@ -87,7 +87,7 @@ class Subset:
 
     @functools.cached_property
     def inverse(self) -> Tensor:
-        """For a subset of all examples: where it has each."""
+        """For a subset that has all examples: the row at which it has each one."""
         with raw_access():
             positions = torch.arange(self.count, device=self.positions.device)
             return torch.empty_like(positions).index_copy_(0, self.positions, positions)
@@ -97,7 +97,7 @@ class Subset:
         return Take(self, self.levels, ())(tensor)
 
     def put(self, rows: Tensor) -> Tensor:
-        """The reverse. Other examples get zeros."""
+        """The inverse of `take`. Examples outside the subset get zeros."""
         return Put(self, self.levels, ())(rows)
 
 
@@ -151,7 +151,7 @@ class Move:
         raise NotImplementedError
 
     def marker(self) -> Tensor:
-        """A tensor that the remaining levels batch, as torch calls a rule only for such."""
+        """A dummy that the remaining levels batch, or torch would not call the vmap rule."""
         with raw_access():
             marker = torch.empty([*map(self.size_of, self.remaining)], device="meta")
         for level in self.remaining:

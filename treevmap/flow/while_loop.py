@@ -43,7 +43,7 @@ def while_loop(cond_fn: Callable[[T], Tensor | bool], body_fn: Callable[[T], T],
     >>> treevmap.vmap(halvings)(torch.tensor([8.0, 1.0]))
     (tensor([1., 1.]), tensor([3, 0]))
 
-    An example that has finished costs no more work. The state is any container, and the Python
+    An example leaves the batch once it has finished. The state is any container, and the Python
     numbers in it become tensors. All examples must end with one structure, shapes and dtypes.
     """
     result: T = enter_flow("while_loop", _while_loop, cond_fn, body_fn, state)
@@ -100,7 +100,7 @@ class _Loop:
                 self.split = going or None
                 return state
             state = self._step(state)
-            if current_frame().is_made_up:  # for such values the loop may never end
+            if current_frame().is_made_up:  # on made-up values, the loop may never end
                 return state
 
     def _diverge(
@@ -129,6 +129,6 @@ class _Loop:
         state = active.spec.unflatten([wrapped.get(id(leaf), leaf) for leaf in active.leaves])
         state = self._while_all_agree(self._step(state), narrowing)
         if self.split is not None and self.split.true.levels != (narrowing.level.number,):
-            # Now it also differs along another map, so the rest is a loop within this level.
+            # The predicate now also differs along another map, so nest a new loop in this level.
             state, self.split = self._diverge(self.split, state, narrowing, record), None
         return state

@@ -93,7 +93,7 @@ class MemberExamples:
         return example
 
     def _guarded(self, slot: Common) -> object:
-        """A common tensor, copied if that is cheap: a write is refused only after the run."""
+        """A common tensor, cloned if small, since a write is noticed only after the run."""
         tensor = cast(Tensor, slot.members[0])
         if is_compiling():
             return tensor
@@ -104,7 +104,7 @@ class MemberExamples:
         return tensor
 
     def made(self, stand_in: StandIn) -> bool:
-        """False for a stand-in of an outer map."""
+        """Whether this run made the stand-in, and not an outer map."""
         return origin_of(stand_in) is self.refusals
 
     def examples(self) -> list[object]:

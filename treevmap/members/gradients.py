@@ -118,7 +118,7 @@ class InputGradients:
 
 
 def _only_in_backward(ref: "weakref.ref[Tensor]", weight: Tensor, _: Tensor) -> None:
-    """`retain_grad` acts in `autograd.grad` too. Undo it unless `weight.grad` changed too."""
+    """`retain_grad` also acts in `autograd.grad`. Undo that, unless `weight.grad` changed."""
 
     def state() -> object:
         return weight.grad is None or (id(weight.grad), version(weight.grad))
@@ -160,7 +160,7 @@ def _is_watched(leaf: Any) -> bool:
 
 
 def _has_gradient_field(tensor: Tensor) -> bool:
-    """torch warns when `.grad` of any other tensor is read."""
+    """Whether `.grad` can be read without a warning from torch."""
     try:
         return tensor.retains_grad or tensor.is_leaf
     except RuntimeError:  # it is a view that was made and written to under no_grad
@@ -178,7 +178,7 @@ def _read_gradient(tensor: Tensor) -> Tensor | None:
 def _gradient_of(leaf: Any) -> Tensor | Members | None:
     """A member without a gradient counts as having zeros, if another has one."""
     tensors = leaf.members if type(leaf) is Members else [leaf]
-    # Auto mode loops when it sees `.grad` read. That is needed only if it holds gradients back.
+    # Auto mode loops if it sees `.grad` being read. It needs to only while it defers gradients.
     runs = () if is_compiling() else current_frame().auto_runs
     if not runs and type(leaf) is not Members and _read_gradient(leaf) is None:
         return None

@@ -56,7 +56,7 @@ class Merger:
         self.ties: dict[tuple[int, ...], TreeSpec] = {}  # tied tensors and modules stay tied
         self.ancestors: list[Sequence[object]] = []  # the members' objects that are being opened
         self.blanks: dict[int, Blank] = {}  # by the depth of the ancestor
-        # Of the stack at hand:
+        # These describe the stack that is being merged:
         self.is_stateful = self.is_listed = False
         self.common: Collection[int] | None = None  # for an ensemble, the ids of its common parts
 
@@ -199,7 +199,7 @@ def _difference(first: object, other: object, row: int) -> Problem:
 
 
 def _without_differing_labels(values: Sequence[Any]) -> list[Tensor] | None:
-    """Tensors that differ in their class or attributes still stack, as they do in torch."""
+    """Drop the class and attributes of tensors that differ in them, as `torch.stack` does."""
     if {*map(type, values)} <= PLAIN_TENSORS or not all(map(is_tensor, values)):
         return None
     labels = [SUBCLASS.flatten(v)[1] if _container_of(v) is SUBCLASS else None for v in values]
@@ -239,7 +239,7 @@ def _show(value: object) -> str:
     return shorten(" ".join(repr(value).split()))
 
 
-# ---------------------------------------------------------------- lineage
+# ---------------------------------------------------------------- stacks behind outputs
 # Tells which outputs come from a stack, since metadata does not travel through user code.
 
 

@@ -109,7 +109,7 @@ class Stack(Slot):
         self.container, self.problem = container, problem
 
     def in_row(self, row: int) -> object:
-        """The member itself if stateful or listed. Else it is rebuilt, to keep new keys off it."""
+        """The member itself if stateful or listed. Else a copy, so that new keys stay off it."""
         member = self.members[row]
         if self.container is None or is_stateful(member):
             return member
@@ -149,7 +149,6 @@ def _has_batch_shape(value: object) -> bool:
 
 
 # ---------------------------------------------------------------- source
-# The source of a leaf that each member holds for itself.
 
 WRITE_TO_COMMON = (
     "is one tensor in several members, and the function writes to it. Give each member its own, "

@@ -1,4 +1,4 @@
-"""Vectorized values that have yet to come apart into one object for each row."""
+"""Batched values that are later split into one object for each row."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence

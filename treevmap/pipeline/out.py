@@ -180,7 +180,7 @@ class Target:
 
 
 def _is_left_alone(ours: TreeSpec, leaf: OutputLeaf, path: str) -> bool:
-    """Whether `out` holds the very number that each example returns. It cannot be written to."""
+    """Whether `out` already holds the number that each example returns, so needs no write."""
     if not (isinstance(leaf, ReducedNumber) and isinstance(ours, Constant)):
         return False
     is_held = is_number(ours.value) and leaf.constant == ours.value

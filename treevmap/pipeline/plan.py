@@ -1,4 +1,4 @@
-"""Runs a call of plain tensors on what binding decided for an earlier such call."""
+"""A fast path for calls on plain tensors, which reuses what binding decided for an earlier call."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -73,7 +73,7 @@ def used_anywhere(all_ranks: Sequence[Uses], known: Sequence[DTensor]) -> list[D
 
 
 class _Tied(torch.autograd.Function):
-    """Passes the first `count` tensors on. Backward visits the others too."""
+    """Returns the first `count` tensors, and makes backward reach the other inputs too."""
 
     @staticmethod
     def forward(ctx: Any, count: int, zeroed: int, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -90,7 +90,7 @@ class _Tied(torch.autograd.Function):
 def tied(
     results: Sequence[Tensor], discarded: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    """`results`, which all require grad then, and lead to all `inputs`.
+    """`results`, made to require grad and to lead to all `inputs` in the graph.
 
     The `discarded` results of an idle rank get zeros, as DDP waits for each weight's gradient.
     """

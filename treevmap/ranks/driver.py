@@ -115,7 +115,7 @@ def _run_share(placement: BatchPlacement, program: Program, rows: Rows) -> Chunk
     return collector.output()
 
 
-# ---------------------------------------------------------------- targets
+# ---------------------------------------------------------------- out=
 # `out=` for a sharded batch. The usual way copies into slices, which DTensor would gather.
 
 

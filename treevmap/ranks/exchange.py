@@ -163,7 +163,7 @@ def _gathered(ranks: Ranks, shares: list[Rows], leaf: Stacked) -> Stacked:
 
 
 def _reduced(ranks: Ranks, shares: list[Rows], leaf: Reduction) -> Reduction:
-    """Gradients flow to this rank's part. Each rank has those of the result, so none are sent."""
+    """Merge the ranks' states. Backward sends nothing: each rank has the gradient of the result."""
     if leaf.adds:
         state = leaf.state if shares[ranks.rank].count else map(torch.zeros_like, leaf.state)
         # The sum is taken in place, and autograd may have saved a part.

@@ -15,7 +15,7 @@ from treevmap.watch.draws import RngSnapshot, state_of
 
 
 def states_to_share(ranks: Ranks, randomness: str) -> list[Tensor]:
-    """What this rank sends, of which that of rank 0 is the `first_states` of `seeded`."""
+    """The generator states that this rank sends. Rank 0's become `first_states` of `seeded`."""
     is_source = randomness == "same" and ranks.rank == 0
     return [*map(state_of, _default_generators(ranks))] if is_source else []
 

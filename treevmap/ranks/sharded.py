@@ -1,4 +1,4 @@
-"""Picks the way of a call once DTensors can exist. Importing this does not import them."""
+"""Chooses how to run a call that may have DTensors. Importing this does not import them."""
 
 import sys
 from collections.abc import Sequence

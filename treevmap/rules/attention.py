@@ -25,7 +25,7 @@ from treevmap.rules.registry import (
 
 _IN_PLAIN_OPS: Any = aten_op("_scaled_dot_product_attention_math")
 _CPU_KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
-_LARGEST_BATCH = 65_535  # that CUDA's fused kernels can launch
+_LARGEST_BATCH = 65_535  # the most that CUDA's fused kernels can launch
 
 
 def _folded_mask(level: Level, mask: Tensor | None, query: Tensor) -> Tensor | None:

@@ -60,7 +60,7 @@ def _with_promoted_scalars(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_floats(op: Op, *operands: Any, **kwargs: Any) -> Any:
-    """torch turns ints into floats at once. vmap would first give both the narrower int dtype."""
+    """Cast ints to floats first, as torch does. vmap would give both the narrower int dtype."""
     dtype = torch.result_type(*operands)
     if dtype.is_floating_point or dtype.is_complex:
         return NotImplemented
@@ -133,6 +133,6 @@ def _add_kernels() -> None:
 
 @TRACED_RULES.part
 def _add_kernels_for_traces() -> None:
-    """Not for the others: there such a kernel could not hand on a Python number."""
+    """Add the rules that a trace can use. The others could not pass on a Python number."""
     for op in filter(None, map(aten_op, _PROMOTING.split())):
         override(TRACED_RULES, op, BATCHED, functools.partial(_apply, _with_promoted_scalars))

@@ -46,7 +46,7 @@ _DECOMPOSED = """
     stft stft.center subtract.Scalar trace_backward triplet_margin_loss vander
     ctc_loss.IntList ctc_loss.Tensor _fused_rms_norm_backward
 """
-# The same, though torch has a rule: it mixes up the examples of nested maps, as in one of `jacrev`.
+# Decomposed though torch has a rule, which mixes up the examples of nested maps, as in `jacrev`.
 _DECOMPOSED_INSTEAD = "_prelu_kernel_backward"
 # Pointwise, though not tagged so.
 _POINTWISE = (
@@ -79,7 +79,7 @@ def _pointwise(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _through_twin(level: Level, op: Op, target: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """An in-place op as its out-of-place twin, and a copy."""
+    """Run an in-place op as its out-of-place variant, followed by a copy."""
     twin = _twin_of(op)
     if twin is None or not level.maps(target):
         return NotImplemented

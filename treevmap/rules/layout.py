@@ -38,7 +38,7 @@ def _refuse(op: Op, what: str, remedy: str) -> None:
 
 
 def _inputs() -> Iterator[Tensor]:
-    """Those of all running maps."""
+    """The inputs of all running maps."""
     frame = current_frame()
     yield from frame.inputs
     level = frame.level
@@ -55,7 +55,7 @@ def _is_of_members(tensor: Tensor) -> bool:
 
 
 def _become(op: Op, tensor: Tensor, view: Tensor) -> Tensor:
-    """Make the Python object `tensor` stand for `view`, and leave the tensor of all rows alone."""
+    """Make the Python object `tensor` stand for `view`, without changing the unwrapped tensor."""
     if _is_of_members(tensor):
         _refuse(op, "cannot change the shape of a member's own tensor", "Take a view instead")
     change_view(tensor, view)
@@ -75,7 +75,7 @@ def _change_of_view(op: Op, tensor: Tensor, *args: Any) -> Any:
 
 @RULES.part
 def _see_squeeze() -> None:
-    """`matmul` calls `squeeze_.dim` itself, so that kernel is off until Python calls the method."""
+    """The `squeeze_.dim` kernel would slow `matmul`, so it is off until Python calls it."""
 
     def switching(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def squeeze_(*args: Any, **kwargs: Any) -> Tensor:

@@ -30,7 +30,7 @@ _LEAST_SAVED = 1 << 19  # entries of all examples. Computing fewer is quicker th
 
 
 def _examples() -> int:
-    """In a full chunk. The small ones that measure memory have to keep the same factors."""
+    """The examples of a full chunk. Small chunks that measure memory must keep the same factors."""
     return max(current_frame().chunk_size, math.prod(size for _, size, _ in running_maps()))
 
 

@@ -171,7 +171,7 @@ for _name, _step in _STEPS.items():
         while_observing_draws(_op, _with_dropout_apart)
 
 
-# ---------------------------------------------------------------- rnn caches
+# ---------------------------------------------------------------- cached weights
 # An RNN caches its weights, and hands their addresses to cuDNN. Mapped weights have none.
 
 

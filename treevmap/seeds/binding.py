@@ -31,7 +31,7 @@ def check_seed(seed: Any) -> Seed:
 
 @contextlib.contextmanager
 def as_inner_map(randomness: str) -> Iterator[None]:
-    """A map within a seeded one takes one place in its stream, however it then runs."""
+    """A map within a seeded map advances the outer stream by one step, however it then runs."""
     stream = current_stream()
     if stream is None:
         yield

@@ -17,7 +17,7 @@ from treevmap.compat.transforms import all_rows, is_wrapped, wrap_at
 from treevmap.core.frame import current_frame
 from treevmap.seeds.splitmix import GAMMA, TILE, mixed, top_bits, wrapped
 
-_LEAST_MEAN = 10  # from which Hörmann's methods hold
+_LEAST_MEAN = 10  # the least mean for which Hörmann's methods hold
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Repeat:
 
 
 def _with_the_same_rows(tensors: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:
-    """The vmap levels of any of them, and the real tensors with a dim for each of those."""
+    """The vmap levels of any of them, and the unwrapped tensors with a dim for each of those."""
     found = [all_rows(tensor) if is_wrapped(tensor) else ({}, tensor) for tensor in tensors]
     levels = sorted({level for sizes, _ in found for level in sizes})
     if not levels:

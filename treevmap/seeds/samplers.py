@@ -64,7 +64,7 @@ def _digits(dtype: torch.dtype) -> int:
 
 
 def _last_whole(dtype: torch.dtype) -> int:
-    """The dtype holds all integers from 0 to this one."""
+    """The largest integer up to which the dtype holds all integers exactly."""
     if dtype.is_floating_point:
         return 1 << _digits(dtype)
     return 1 if dtype is torch.bool else torch.iinfo(dtype).max
@@ -133,7 +133,7 @@ def _normal(stream: Words, like: Like) -> Tensor:
 
 def _integers(stream: Words, like: Like, low: int, high: int) -> Tensor:
     span = high - low
-    is_narrow = span <= 1 << 16  # half a word is then even to within 2**-15
+    is_narrow = span <= 1 << 16  # half a word is then uniform to within 2**-15
 
     def convert(words: Tensor) -> Tensor:
         if is_narrow:  # a product is faster than a remainder
@@ -221,7 +221,7 @@ def _check_as_torch_does(name: str, dtype: torch.dtype, *parameters: object) -> 
 
 
 def _dtype_of(given: Given) -> torch.dtype | None:
-    """A schema's own default is a number."""
+    """The dtype that the op was given. A default from its schema is an int, and not a dtype."""
     return dtype if isinstance(dtype := given.get("dtype"), torch.dtype) else None
 
 

@@ -122,7 +122,7 @@ def _check_seed(seed: int, stream: Stream | None) -> None:
             raise RuntimeError(_SEEDED_AGAIN)
     elif _is_seeded(stream) and not is_known:
         _ignored_seeds.append(seed)
-    elif is_known and not _is_seeded(stream):  # from now on it stands for torch's own draws
+    elif is_known and not _is_seeded(stream):  # from now on, this seed refers to torch's own draws
         _ignored_seeds.remove(seed)
 
 

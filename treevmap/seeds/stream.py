@@ -102,8 +102,8 @@ _OF_OTHER_EXAMPLES = (
 class Stream:
     """`key` is an int64 for each example. `offset` is the same for all, and moves with each draw.
 
-    Auto mode starts streams that nobody asked for. These have `torchs_state`, and step aside for a
-    function that seeds torch or names a generator.
+    Auto mode also starts implicit streams, without `seed=`. These have `torchs_state`, and leave
+    the draws to torch if the function seeds it or names a generator.
     """
 
     def __init__(self, key: Tensor, offset: int = 0, torchs_state: Tensor | None = None) -> None:
@@ -124,7 +124,7 @@ class Stream:
         return Bookmark(self.serial, self.offset, self.level, is_implicit, sizes, keys)
 
     def go_to(self, bookmark: Bookmark) -> None:
-        """The bookmark may be another stream's, as when backward repeats the draws of a branch."""
+        """Go to a bookmark. It may be another stream's, as when backward repeats a branch."""
         if bookmark.serial != self.serial:
             refuse_recording("it restores a generator's state across a branch or a step")
             running = {number: size for number, size, _ in running_maps()}

@@ -27,17 +27,17 @@ def _derivative() -> Any:
 
 
 def _is_recording() -> bool:
-    """A compiled loop recomputes each step anyway."""
+    """Whether a loop is being recorded. It needs no checkpoint, as it recomputes each step."""
     return current_frame().recorder is not None
 
 
 def _is_in_plain_maps() -> bool:
-    """Whether backward could return to the running maps. Branches and auto mode rely on modes."""
+    """Whether backward could reopen the running maps. It cannot for branches and auto mode."""
     return len(running_maps()) == current_level() and not function_modes()
 
 
 def _in_these_maps(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A batched tensor holds only the number of its level, so it works in a new one like it."""
+    """Reopen these vmap levels. A batched tensor works in any level that has its number."""
     maps = running_maps()
 
     def in_levels(args: Any, kwargs: Any) -> None:
@@ -50,7 +50,7 @@ def _in_these_maps(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reentrant(original: Any) -> Any:
-    """Its backward calls `backward()`, which no transform allows. The other kind does the same."""
+    """Use the non-reentrant kind, as transforms forbid the `backward()` that this one calls."""
 
     def apply(function: Callable[..., Any], keeps_draws: bool, *args: Any) -> Any:
         if _derivative() is None and current_level() is None and not _is_recording():
@@ -67,7 +67,7 @@ def _reentrant(original: Any) -> Any:
 
 
 def _where_it_can_recompute(original: Callable[..., Any]) -> Callable[..., Any]:
-    """torch calls the function between the one step of `original` and its end."""
+    """Wrap torch's checkpoint generator. The function runs between its one `yield` and its end."""
 
     def around_function(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not ((derivative := _derivative()) or is_in_call()):
@@ -104,7 +104,7 @@ def _without_early_stop(steps: Generator[None, None, None]) -> Iterator[None]:
 
 
 def _is_in_functional_call() -> bool:
-    """That takes its tensors out of the module before backward, so recomputing would use others."""
+    """Whether `functional_call` is running. It removes its tensors before backward recomputes."""
     code = torch.func.functional_call.__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 

@@ -44,7 +44,7 @@ def _is_over(args: Sequence[Any]) -> bool:
 
 
 class ThroughSeed(RuntimeError):
-    """An inner pass has come to the history of the gradient that its Function was given."""
+    """An inner backward pass has reached the graph of the gradient that its Function got."""
 
 
 class InnerPasses(Caller):
@@ -161,7 +161,7 @@ class _Pushed:
 
 
 class Closure(InnerPasses):
-    """Puts a variable in the place of each tensor from outside, however the code has come by it.
+    """Replaces each tensor that the code captures with a variable to differentiate by.
 
     The variables belong to the gradient `level`, or to plain autograd if that is 0. `apply` runs a
     nested Function.
@@ -171,7 +171,7 @@ class Closure(InnerPasses):
         super().__init__()
         self.level, self.apply = level, apply
         self.replacements: dict[int, Tensor] = {}  # by the id of the original
-        self.originals: dict[int, Tensor] = {}  # holding them keeps their ids apart
+        self.originals: dict[int, Tensor] = {}  # held, so that their ids are not reused
         self.recorded: list[weakref.ref[Tensor]] = []  # the results that got a graph
 
     def on_capture(self, tensor: Tensor) -> Tensor:
@@ -226,7 +226,7 @@ class Closure(InnerPasses):
         return first if isinstance(first, Tensor) and result is args[0] else result
 
     def check_path(self, outputs: list[GradientEdge], inputs: list[GradientEdge]) -> None:
-        """No mode sees the arguments of a Function outside of transforms, so look for those."""
+        """Refuse a captured weight that went to a nested Function, which no mode could see."""
         variables = [v for v in self.replacements.values() if v.requires_grad]
         nodes = {*self._nodes_between(outputs, variables)}
         leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}

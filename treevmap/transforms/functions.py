@@ -92,7 +92,8 @@ def through_hooks(tree: Tree, slopes: Sequence[Any]) -> list[Any]:
     slopes = [*slopes]
     for place in tree.places.values():
         for hook in gradient_hooks(tree.tensors[place]) if slopes[place] is not None else ():
-            # Ours keep `.grad` of an ensemble's member up to date, which is not touched here.
+            # Skip our own hooks: they update `.grad` of an ensemble's member, which is not touched
+            # here.
             if not str(getattr(hook, "func", hook).__module__).startswith("treevmap."):
                 slopes[place] = _hooked(hook, slopes[place])
     return slopes
@@ -215,7 +216,7 @@ class _Call:
 
 
 def _by_own_rule(function: Any, args: tuple[Any, ...]) -> Any:
-    """The value alone: given detached arguments, no transform records the call."""
+    """The value without a graph: given detached arguments, no transform records the call."""
     detached = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
     originals = {id(copy): arg for copy, arg in zip(detached, args, strict=True)}
     return map_tensors(lambda y: originals.get(id(y), y), apply_by_torch(function, detached))
@@ -233,7 +234,7 @@ def _or_zeros(value: Tensor | None, kind: Kind | None) -> Tensor | None:
 
 @contextlib.contextmanager
 def _own_level() -> Iterator[int]:
-    """Plain autograd serves where no transform is running."""
+    """A gradient level for the Function, or plain autograd if no transform is running."""
     with contextlib.nullcontext(0) if current_level() is None else gradient_level() as level:
         yield level
 
@@ -293,12 +294,12 @@ class _AfterForward(Closure):
 
 
 def _writable(constant: Tensor, level: int) -> Tensor:
-    """A gradient level forbids writes to tensors from outside, as to a running mean."""
+    """Make a captured tensor, such as a running mean, writable within a gradient level."""
     return wrap_for_grad(constant, level) if type(constant) in (Tensor, nn.Parameter) else constant
 
 
 def _tensors_within(value: object) -> list[Tensor]:
-    """Whatever this misses is still right while the same maps run, and is refused otherwise."""
+    """The tensors in a value. One that is missed works under the same maps, and else raises."""
     try:
         leaves, _ = flatten(value, "ctx", lambda part: isinstance(part, nn.Module))
     except Problem:
@@ -409,7 +410,7 @@ class _Vectorized:
             for tensor, place in self.names.items():
                 closure.replace(tensor, variables[place])
             ctx = new_context(self.call.function, self.call.needs)
-            for name, value in self.attributes.items():  # a foreign kernel would pass the mode by
+            for name, value in self.attributes.items():  # a foreign kernel would bypass the mode
                 is_direct = isinstance(value, Tensor) or type(value) is tuple
                 vars(ctx)[name] = map_tensors(closure.replaced, value) if is_direct else value
             ctx.saved_tensors = tuple(variables[place] for place in saved)
@@ -567,7 +568,7 @@ class _InOneForward(Closure):
 
 
 class _OneExample(torch.autograd.Function):
-    """The Function on real tensors, with this node as its `ctx`."""
+    """The Function on unwrapped tensors, with this node as its `ctx`."""
 
     @staticmethod
     def forward(ctx: Any, call: _Call, names: WeakIdKeyDictionary, *tensors: Tensor) -> Any:

@@ -46,7 +46,10 @@ def _has_hooks(parameter: Tensor) -> bool:
 
 
 def _is_traced(inputs: Tree) -> bool:
-    """Dynamo traces only torch's own transforms, and those would skip the parameters' hooks."""
+    """Whether Dynamo is tracing, which needs torch's own transform.
+
+    That would skip the parameters' hooks, so the graph breaks where there are any.
+    """
     if is_compiling() and any(_has_hooks(inputs.tensors[i]) for i in inputs.places.values()):
         break_graph()
     return is_compiling()

@@ -52,7 +52,7 @@ class _FlatKernel:
         self.drew = False
 
     def launch(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Call the kernel on real tensors. Its own backward gets dense gradients too."""
+        """Call the kernel on unwrapped tensors. Its own backward gets dense gradients too."""
         inputs = [*map(_dense, tensors)]
         tracker = WriteTracker(inputs)
         outputs = self.run(*inputs)

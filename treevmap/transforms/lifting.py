@@ -102,7 +102,7 @@ class Tree:
         return self.spec.unflatten(self._filled(tensors, lambda leaf: next(rest)))
 
     def using(self, tensors: Sequence[Tensor], use: Callable[[Any], object]) -> object:
-        """`use` the container with other `tensors`. Modules have them only for that time."""
+        """Call `use` on the container with `tensors` put in. Modules hold them only meanwhile."""
         leaves = [
             tensors[places[""]] if "" in places else leaf
             for leaf, places in zip(self.leaves, self.places_by_leaf, strict=True)

@@ -12,7 +12,7 @@ from treevmap.core.installs import PATCH
 from treevmap.runner import History, Runner
 from treevmap.seeds.stream import no_draws_if
 
-# The others would change what torch.vmap's callers get back.
+# Only these options are allowed. The others would change what torch.vmap's callers get back.
 _DEFAULTS = ("randomness", "chunk_size", "checkpoint", "progress", "mode", "compile", "group")
 
 
@@ -47,7 +47,7 @@ class Patch:
             return mapped(*args, **kwargs)
 
     def _continue_history(self, func: object, runner: Runner, chunk_size: int | None) -> None:
-        """torch maps `func` anew for each call, which would lose its sizes and compiled code."""
+        """Share one history among calls of `func`, which torch maps anew for each call."""
         if (key := (id(func), chunk_size)) not in self._histories:
             try:
                 weakref.finalize(func, self._histories.pop, key, None)

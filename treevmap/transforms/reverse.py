@@ -132,7 +132,7 @@ class Derivative:
         return [torch.zeros_like(x) if slope is None else slope for x, slope in slopes]
 
     def _backward(self, outputs: Sequence[Tensor], seeds: Sequence[Any], **options: Any) -> Any:
-        """A Function's backward may train weights that are not its inputs, by a pass of its own."""
+        """Also runs the Functions that train captured weights by a backward pass of their own."""
         options.update(grad_outputs=seeds, allow_unused=True)
         if not (nodes := functions_behind(outputs, self.first_node)):
             return torch.autograd.grad(outputs, self.inputs, **options)
@@ -152,7 +152,7 @@ class Derivative:
 
 class _Leveled(Derivative):
     def _backward(self, outputs: Sequence[Tensor], seeds: Sequence[Any], **options: Any) -> Any:
-        """Here `adapt` has made inputs of all that a Function captures."""
+        """Needs no search for captured weights: `adapt` has made them inputs of their Functions."""
 
         def run() -> Any:
             return torch.autograd.grad(outputs, self.inputs, seeds, allow_unused=True, **options)
@@ -168,7 +168,7 @@ class _Leveled(Derivative):
         return wrap_for_grad(tensor, self.level).requires_grad_()
 
     def adopted(self, value: Any) -> Any:
-        """With this level's wrapper, `requires_grad_()` works on it."""
+        """Wrap it at this level, so that `requires_grad_()` works on it."""
         is_mapped = type(value) is Tensor and is_batchedtensor(value) and not vars(value)
         return (
             wrap_for_grad(value, self.level) if is_mapped and value.is_floating_point() else value

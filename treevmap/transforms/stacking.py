@@ -23,7 +23,6 @@ from treevmap.pipeline.bind.restack import stack_trees
 from treevmap.pipeline.bind.unstacked import Unstacked
 
 # ---------------------------------------------------------------- stacked modules
-# `stack` and `unstack` for modules.
 
 
 def stack_modules(members: Sequence[nn.Module]) -> Ensemble:

@@ -1,4 +1,4 @@
-"""Snapshots of the random generators that this thread draws from."""
+"""Snapshots of this thread's random generators, and `randomness` across several runs."""
 
 import contextlib
 import ctypes
@@ -105,7 +105,7 @@ class RngSnapshot:
         return reached
 
     def has_rejoined(self, reached: "RngSnapshot") -> bool:
-        """Whether the generators are where they were at the `fork`."""
+        """Whether the generators have come back to the state that `fork` left behind."""
         return all(is_in_state(*pair) for pair in (self.states | reached.states).values())
 
 
@@ -142,7 +142,7 @@ class DrawPolicy(RngSnapshot):
             return run(*args)
 
     def call_between_reads(self, run: Callable[..., object], *args: object) -> None:
-        """For the runs of a stream, whose reader draws too, and must not be rewound."""
+        """Run examples of a stream. Its reader also draws, and those draws must not be rewound."""
         if self.randomness != "same":
             run(*args)
             return
@@ -160,14 +160,14 @@ def forbid_later_draws(draws: RngSnapshot) -> None:
 
 @contextlib.contextmanager
 def one_stream_of_draws() -> Iterator[None]:
-    """Around a run with `randomness="same"`. It enforces `forbid_later_draws`."""
+    """Surrounds a run with `randomness="same"`, and enforces `forbid_later_draws`."""
     with frame_with(uneven_draws=[]):
         yield
         refuse_uneven_draws()
 
 
 def refuse_uneven_draws() -> None:
-    """To be called before any rewind, which would hide such draws."""
+    """Raise for draws after `forbid_later_draws`. Call it before a rewind, which hides them."""
     if any(snapshot.moved() for snapshot in current_frame().uneven_draws or ()):
         raise Problem(
             'with randomness="same", it draws after a cond or while_loop in which examples drew '

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from treevmap.containers.search import held_by
 
-# The effects of these packages are ops, which the caller watches, but for the parts listed next.
+# These packages have effects only through ops, which the caller watches. Exceptions follow.
 _TRUSTED = ("builtins", "math", "optree", "tensordict", "torch", "treevmap")
 _UNTRUSTED = (
     *("torch.distributed.", "torch.nn.parallel.", "torch.optim.", "torch.serialization"),
@@ -31,7 +31,7 @@ _REFUSED = {"breakpoint", "input", "open", "print", "manual_seed", "seed", "set_
 _REFUSED |= {"delattr", "eval", "exec", "getattr", "globals", "locals", "setattr", "vars"}
 _REFUSED |= {"__delattr__", "__dict__", "__import__", "__setattr__", "add_module", "memmap_"}
 _REFUSED |= {"DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "STORE_GLOBAL"}
-# These are harmless for as long as the run has reached no container from before it.
+# These methods change a container, which is harmless until the run reaches an older container.
 _CHANGING = {*dir(list), *dir(set), *dir(collections.deque), *dir(collections.OrderedDict), "set"}
 _CHANGING -= {*dir(tuple), *dir(frozenset), *dir(types.MappingProxyType)}
 _CHANGING |= {"DELETE_SUBSCR", "STORE_SLICE", "STORE_SUBSCR"}
@@ -45,7 +45,7 @@ _MOST_OBJECTS = 10_000
 
 
 class GiveUp(BaseException):
-    """It is no `Exception`, so that the user's code does not catch it."""
+    """Stops the run. It is no `Exception`, so that the user's code does not catch it."""
 
 
 def _is_trusted(module: str | None) -> bool:
@@ -53,7 +53,7 @@ def _is_trusted(module: str | None) -> bool:
 
 
 def _is_checked(frame: FrameType) -> bool:
-    """The standard library is trusted for as long as it works for a package that is."""
+    """Whether to check this code. The standard library is trusted if a trusted package calls it."""
     module = frame.f_globals.get("__name__") or ""
     if module.partition(".")[0] in sys.stdlib_module_names or module.startswith("namedtuple_"):
         is_finalizer = module == "weakref"  # it runs amid any code, whenever an object dies
@@ -63,7 +63,7 @@ def _is_checked(frame: FrameType) -> bool:
 
 @functools.lru_cache(1024)
 def _changes_containers(code: CodeType) -> bool:
-    """Raises `GiveUp` if the code may change something else."""
+    """Whether the code may change a container. Raises `GiveUp` if it may change anything else."""
     steps = [*dis.get_instructions(code)]
     new = code.co_varnames[:1] if code.co_name in ("__init__", "__post_init__") else ()
     for before, step in itertools.pairwise(steps):

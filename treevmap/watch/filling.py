@@ -73,7 +73,7 @@ def write_or_widen(func: Any, args: Sequence[Any], kwargs: dict[str, Any], log: 
 
 
 def widen_first(func: Any, args: Sequence[Any], kwargs: dict[str, Any], log: RunLog) -> None:
-    """Before an in-place `func`, since auto mode would take vmap's refusal for its own to mend."""
+    """Give the target rows before an in-place `func`, so that auto mode sees no refusal by vmap."""
     if args and _can_take_rows(args[0], log):
         sources = _sources(func, args, kwargs)
         if any(_adds_rows(source, args[0]) for source in sources):
@@ -88,7 +88,7 @@ def _can_take_rows(target: object, log: RunLog) -> bool:
 
 
 def _sources(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The operands. A random fill counts as having one for each map whose examples draw apart."""
+    """The operands of a write. A random fill counts as batched by each map with different draws."""
     maps = running_maps() if func in _RANDOM_FILLS else ()
     draws = [mapped_flag(n, size, args[0].device) for n, size, kind in maps if kind == "different"]
     return tensors_among((*args[1:], *kwargs.values(), *draws))
@@ -115,7 +115,7 @@ def _drawing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 class Filling(FunctionMode):
-    """For code that all examples run. Where only some do, `Narrowing` does the same."""
+    """Widens the targets of writes in code that all examples run. In a branch, `Narrowing` does."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -132,7 +132,7 @@ class Filling(FunctionMode):
 
 
 def filling() -> AbstractContextManager[object]:
-    """A watcher sees to such writes itself, and outside a map they need no help."""
+    """A `Filling`, unless a watcher handles such writes already or no map is running."""
     return _NOTHING if current_level() is None or watchers() else Filling()
 
 

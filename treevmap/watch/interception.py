@@ -93,9 +93,9 @@ def applying_in_calls(function: Any, replacement: Callable[..., Any]) -> type:
 
 
 class _NoThenYes:
-    """Function.apply asks twice whether a Function has setup_context.
+    """Function.apply tests this twice, to ask whether a Function has `setup_context`.
 
-    A no spares its arguments from being bound. A yes then admits it under a transform.
+    False first, to skip argument binding; then True, so that functorch accepts the Function.
     """
 
     was_asked = False
@@ -189,7 +189,7 @@ class _BufferHooks(OrderedDict[int, Any]):
         return [*self.original.values(), _tell_of_buffer]
 
 
-# A hook's handle refers only weakly to the table that it was put in, so a stand-in has to last.
+# A hook's handle refers only weakly to the table that it was put in, so keep ours alive.
 _buffer_hooks: dict[int, _BufferHooks] = {}
 
 

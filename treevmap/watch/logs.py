@@ -15,7 +15,7 @@ _MISSING: Any = object()
 
 
 class UndoLog:
-    """Earlier values, by the place that held them. A place starts with its storage or its table."""
+    """Saved values, for undoing writes. Each key starts with the storage or dict that held them."""
 
     def __init__(self) -> None:
         self.tensors: dict[tuple[Hashable, ...], tuple[Tensor, Tensor]] = {}
@@ -95,7 +95,7 @@ class RunLog:
             return False
         if None in given and not has_no_views(result):  # it may be a part of a sparse argument
             return False
-        if not physical(result).untyped_storage().resizable():  # it is borrowed, as from NumPy
+        if not physical(result).untyped_storage().resizable():  # the memory is NumPy's, say
             return False
         self.made[key] = position
         return True

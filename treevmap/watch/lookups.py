@@ -51,7 +51,7 @@ class Lookup:
         return {*vmap_levels(copy)} <= {*vmap_levels(base)}
 
     def is_base_unreachable(self) -> bool:
-        is_named = sys.getrefcount(self.base) > 2  # beside this field and the argument
+        is_named = sys.getrefcount(self.base) > 2  # 2 are this field and the call's argument
         return not (is_named or is_wrapped(self.base)) and is_held_only_by_python(self.base)
 
     def _remaining(self) -> list[Tensor]:
@@ -69,7 +69,7 @@ class Lookup:
 
 
 class Lookups:
-    """Those of one level, each under the storage of its base and under that of its copy."""
+    """The lookups of one level, each listed under the storage of its base and that of its copy."""
 
     def __init__(self) -> None:
         self.by_storage: dict[int | None, list[Lookup]] = {}
@@ -113,7 +113,7 @@ def follow(lookup: Lookup) -> None:
 
 
 def _reached_from(key: int | None, last: Lookup | None = None) -> Iterator[tuple[Lookup, bool]]:
-    """The lookups that a write to this storage reaches, in order, and if by way of their copy."""
+    """The lookups that a write to this storage affects, in order, and if through their copy."""
     for level in _levels():
         for lookup in level.lookups.by_storage.get(key, ()) if level.lookups else ():
             if lookup is last or not lookup.is_used():

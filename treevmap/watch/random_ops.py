@@ -59,7 +59,7 @@ def _observe(op: Op, is_known_to_torch: bool) -> None:
 
 
 def _random_ops() -> Iterator[tuple[Op, bool]]:
-    """Each with whether torch has a kernel for it under our key."""
+    """All random ops, each with whether torch has a kernel for it under our key."""
     for name in aten_names():
         is_known = has_kernel(name, AT_RANDOM_OPS)
         if (is_known or any(word in name for word in _RANDOM_WORDS)) and (op := aten_op(name)):
@@ -75,7 +75,7 @@ def _add_kernels() -> None:
 
 
 def _from_stream(op: Op, args: Any, kwargs: Any) -> Any:
-    """`_observe` sees an op only below vmap, where the examples have become a dim like others."""
+    """Draw from the stream at vmap's level, as `_observe` sees only unwrapped tensors."""
     if (stream := current_frame().stream) is None or source_of_draws(op, args, kwargs) is None:
         return NotImplemented
     ours = DispatchKeySet(key_named(AT_RANDOM_OPS)).add(key_named(AT_EACH_VMAP))

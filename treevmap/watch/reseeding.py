@@ -49,7 +49,7 @@ class Reseeding:
         self.has_changed_size = False  # between saving and restoring, so draws come out differently
 
     def look_at(self, generator: Generator) -> tuple[_History, bytes]:
-        """Note any draws so far. It has to be called before the state is set."""
+        """Note whether the generator has been drawn from. Call this before its state is set."""
         now, key = bytes_of(state_of(generator)), identity_of(generator)
         if key not in self.histories:
             self.histories[key] = _History(generator, now, not is_unused(generator))
@@ -75,7 +75,7 @@ class Reseeding:
         return not is_own
 
     def repeats_draws(self) -> bool:
-        """To be asked when the function has returned."""
+        """Whether a loop's examples would repeat each other's draws. Ask after the run."""
         for generator in [history.generator for history in self.histories.values()]:
             history, now = self.look_at(generator)
             # Then the next example starts from the same state as all others after it.
@@ -86,7 +86,7 @@ class Reseeding:
         return self.drew_from_seed
 
     def is_refused(self) -> bool:
-        """A run for one example does what the loop does."""
+        """Whether to refuse the run. One for a single example does what the loop does."""
         return any(level.size > 1 for level in _running_levels()) and self.repeats_draws()
 
     def refuse(self) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Follows storages through the dispatcher: which are new, and what they derive from."""
+"""Follows storages through the dispatcher, and logs writes to them so that they can be undone."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -35,7 +35,7 @@ def storages_among(values: Iterable[Any]) -> set[int | None]:
 
 
 class StorageWatcher(DispatchMode):
-    """Sees every op on real tensors, below vmap and autograd."""
+    """Sees every op on unwrapped tensors, below vmap and autograd."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -91,7 +91,7 @@ class StorageWatcher(DispatchMode):
 
 
 def is_new_constant(op: Any, tensor: Tensor) -> bool:
-    """torch.tensor fills its memory unseen, then announces it. from_numpy borrows its memory."""
+    """Whether the op announces new memory from `torch.tensor`, and not a NumPy array's."""
     return op is torch.ops.aten.lift_fresh.default and tensor.untyped_storage().resizable()
 
 
@@ -159,7 +159,7 @@ class Journal(TensorJournal, Listener):
 
 @contextlib.contextmanager
 def undone(journal: Journal | None = None) -> Iterator[Callable[[], bool]]:
-    """The writes and the random draws in this context are taken back. It tells if there are any."""
+    """Undoes the writes and draws in this context. Yields a test for whether there were any."""
     start, journal = RngSnapshot(must_repeat=False), journal or Journal()
     try:
         with start, journal:

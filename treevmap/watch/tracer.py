@@ -106,7 +106,7 @@ class Tracer:
         return partial(self._on_event, others and others(frame, event, value))
 
     def _note(self, frame: FrameType, error: BaseException, path: TracebackType | None) -> None:
-        """`error` has reached a frame that can catch it. If the run ends well, one has."""
+        """`error` has reached a frame that can catch it. If the run ends well, it was caught."""
         while not _is_from_torch(error, path):
             context = error.__context__  # the function may have translated torch's error
             if context is None or context is current_frame().handled:

@@ -1,4 +1,4 @@
-"""Reads from bytecode whether a function could notice that it runs under vmap."""
+"""Reads from bytecode whether a function could notice vmap, or meet other than default dtypes."""
 
 import builtins
 import contextlib
@@ -59,13 +59,13 @@ class Trait(enum.IntFlag):
 
 @dataclass(slots=True)
 class Traits:
-    """Those of all the code that a function has been seen to run."""
+    """The traits of all the code that a function has been seen to run."""
 
     found: Trait
     promotions: int = 0  # how many ops of its first run had a rule for dtypes
     is_complete: bool = False  # whether a whole run was traced
     is_plain: bool = False  # whether its runs need no watching
-    is_undemanding: bool = False  # whether the rules on demand can stay off
+    is_undemanding: bool = False  # whether the kernels under `ON_DEMAND` can stay off
 
     def complete(self, promotions: int) -> None:
         self.is_complete, self.promotions = True, max(promotions, self.promotions)
@@ -107,7 +107,7 @@ def fingerprint(callee: Any, depth: int = 4) -> object:
 
 
 def _captured_callables(function: FunctionType) -> Iterator[object]:
-    """Those that its variables hold, also as an item or as an attribute that it names."""
+    """The callables that its variables hold, also as an item or as an attribute that it names."""
     code = function.__code__
     # All mapped functions have the same code and variables. Only what they wrap tells them apart.
     for value in (*captured_by(function), getattr(function, "__wrapped__", None)):
@@ -200,15 +200,15 @@ def _may_return_true(steps: list[dis.Instruction]) -> bool:
     return any("CONST" not in step.opname or step.argval for step in returned)
 
 
-# ---------------------------------------------------------------- uniform
+# ---------------------------------------------------------------- default dtypes
 # Finds out if a run meets only torch's default dtypes. The rules for others can then stay off.
 
 _ATOMS = frozenset({int, float, bool, str, slice, type(None), BuiltinFunctionType, torch.Size})
 _CONTAINERS = frozenset({tuple, list, set, dict, OrderedDict})
 _TRANSPARENT = _CONTAINERS | {FunctionType, MethodType, functools.partial}
 _KNOWN = ("torch", "treevmap", "math", "builtins")
-# A rule costs about as much for each op as a look at this many objects, or switching it on
-# for this many runs.
+# For each op, a dtype rule costs about as much as inspecting this many objects, or as switching the
+# rules on for this many runs.
 _RUNS_PER_OP = 4
 _OBJECTS_PER_OP, _FEWEST_OPS = 4, 8
 
@@ -262,6 +262,6 @@ class _Plain:
 
 @functools.lru_cache(maxsize=4096)
 def _casts(code: CodeType, filename: str) -> bool:
-    """Whether `code` or a function within it may do so."""
+    """Whether `code`, or a function within it, may cast a tensor."""
     inner = [_casts(c, filename) for c in code.co_consts if type(c) is CodeType]
     return any(inner) or Trait.CASTS in traits_in(code, filename)

@@ -1,4 +1,4 @@
-"""The function mode under auto mode and control flow, and what the two ask of each other."""
+"""The function mode that auto mode and control flow build on, and the kinds of torch function."""
 
 import enum
 from collections.abc import Collection
@@ -40,7 +40,7 @@ class Supervisor(Protocol):
     level: Level
 
     def decide(self, predicate: Tensor) -> Tensor | bool:
-        """A bool, to make it a plain `if` or `while`. Else the predicate to go by."""
+        """A bool, to run as a plain `if` or `while`. Otherwise the predicate to branch on."""
 
     def after_branches(self, failure: str, results: list[Tensor], aliased: list[Tensor]) -> None:
         """`failure` is why the branches could not run, or empty if they did.
@@ -50,7 +50,7 @@ class Supervisor(Protocol):
 
 
 def watchers() -> list[Watcher]:
-    """Those of this thread, outermost first."""
+    """The watchers of this thread, outermost first."""
     return [mode for mode in function_modes() if isinstance(mode, Watcher)]
 
 

@@ -34,7 +34,7 @@ def host() -> Machine:
 
 @functools.lru_cache(256)
 def kernel_of(block: Block, are_batched: tuple[bool, ...]) -> "Launch | None":
-    """None if an op turns out to have no lowering."""
+    """The compiled kernel of a block, or None if an op turns out to have no lowering."""
     general, steps = _for_any_length(block)
     kernel = _compiled(general, are_batched, host())
     return None if kernel is None else Launch(kernel, block.types_of(block.results), steps)
@@ -114,7 +114,7 @@ class Launch:
 
 
 def _with_dense_rows(tensor: Tensor, is_batched: bool) -> Tensor:
-    if tensor.is_neg() or not tensor.data_ptr():  # torch can put off a negation, and zeros
+    if tensor.is_neg() or not tensor.data_ptr():  # a lazy negation, or lazy zeros
         tensor = tensor.detach().clone()
     if tensor.is_contiguous() or (
         is_batched and tensor.stride()[1:] == dense_strides(tensor.shape[1:])
@@ -146,7 +146,7 @@ def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
 
 
 def _write_function(code: Code, block: Block, are_batched: Sequence[bool], has_loops: bool) -> int:
-    """Gives the bytes that its arena needs."""
+    """Write the kernel's IR, and return the bytes that its arena needs."""
 
     def slot(index: int) -> str:
         return code.value(f"getelementptr i64, ptr %table, i64 {index}")
@@ -169,7 +169,7 @@ def _write_function(code: Code, block: Block, are_batched: Sequence[bool], has_l
     with code.forever():
         first = code.value(f"atomicrmw add ptr {slot(_NEXT_GROUP)}, i64 {code.lanes} monotonic")
         code.go_on_if(code.value(f"icmp sle i64 {first}, {last}"), "exit")
-        # The last group repeats the last example.
+        # Spare lanes of the last group repeat the last example.
         code.declarations.add("declare i64 @llvm.smin.i64(i64, i64)")
         rows = [
             code.value(f"call i64 @llvm.smin.i64(i64 {code.plus(first, lane)}, i64 {last})")

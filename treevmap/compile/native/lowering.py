@@ -33,7 +33,7 @@ from treevmap.compile.native.support import decomposition_of, loop_for, rule_for
 from treevmap.seeds.rejection import Repeat
 
 ANY_LENGTH = -1  # the number of steps of a scan that gets it as an argument
-_LONGEST_UNGUARDED = 12  # instructions of a branch that runs even if no lane takes it
+_LONGEST_UNGUARDED = 12  # instructions. Shorter branches run even if no lane takes them
 
 
 class Lowering:
@@ -128,7 +128,7 @@ class Lowering:
 
     @contextlib.contextmanager
     def _only_for(self, flags: Vector, kept: Sequence[Array] = ()) -> Iterator[None]:
-        """The other lanes must keep their values in the `kept` arrays."""
+        """Run code for some lanes only. The others keep their values in the `kept` arrays."""
         before, self.active = self.active, flags
         self.scopes.append(dict(enumerate(kept)))
         yield
@@ -151,7 +151,7 @@ class Lowering:
         return [*map(self.written, carry)]
 
     def _assign(self, carry: list[Array], new: Sequence[Array], flags: Vector | None) -> None:
-        """A new value may be a view of an old one, which must not be overwritten before."""
+        """Assign all values at once, since a new one may be a view of an old one."""
         storages = [array.storage for array in carry]
         pairs = zip(new, carry, strict=True)
         safe = [

@@ -50,7 +50,7 @@ def math_call(name: str, *operands: Vector) -> Vector:
 
 
 # ---------------------------------------------------------------- exp and tanh
-# A call has to save all vector registers first, so the most common functions are written out.
+# Calling a library spills all vector registers, so the most common functions are inlined.
 
 
 def _exp_in_parts(x: Vector) -> tuple[Vector, Vector]:

@@ -30,7 +30,7 @@ from treevmap.watch.storages import tensors_among
 
 aten = torch.ops.aten
 LARGEST = 4096  # entries of one example's tensor
-_MOST_TERMS = 5  # of a product, as a multiple of that. For more, torch's kernels are faster
+_MOST_TERMS = 5  # times `LARGEST`, in a product. For more, torch's kernels are faster
 _LOOKUPS = (aten.index, aten.gather, aten.index_select, aten.embedding, aten.take)
 
 
@@ -64,7 +64,7 @@ class _TypedOp:
 
 
 def decomposition_of(instruction: Instruction, types: Mapping[Var, Type]) -> Block | None:
-    """Its inputs are those of the instruction, in order."""
+    """The instruction as a block of simpler ops, whose inputs are the instruction's, in order."""
     block = _decomposed(_TypedOp(instruction, types))
     wanted = [types[var] for var in instruction.outputs]
     return block if block is not None and block.types_of(block.results) == wanted else None

@@ -1,4 +1,4 @@
-"""Matches `in_dims` to the arguments of a call."""
+"""Matches `in_dims` to the arguments of a call, and finds the size of the batch."""
 
 import functools
 import inspect
@@ -78,7 +78,7 @@ class Arguments:
     stacks: Final[list[Stack]]
     slots: Final[Sequence[Slot]]  # that build the examples of the stacks
     known_ids: Final[set[int]]
-    keys: Keys | None = None  # of the examples' streams
+    keys: Keys | None = None  # the keys of the examples' random streams
 
     def call(self, leaves: Sequence[object], has_stream: bool = False) -> object:
         if self.keys is not None and not has_stream:
@@ -163,9 +163,8 @@ def read_arguments(
 
 
 # ---------------------------------------------------------------- sizes
-# Finds the size of the batch, and explains why there is none.
 
-_MOST_SIZES, _MOST_PATHS = 3, 3  # that an error lists
+_MOST_SIZES, _MOST_PATHS = 3, 3  # how many an error lists
 
 
 def measure(reader: InputReader, arguments: Arguments, batch_size: int | None) -> int:

@@ -48,7 +48,7 @@ class Binding:
     mode: Final[str]
     keeps_rows: Final[bool]  # whether the result may hold examples one by one
     name: Final[str] = "vmap"  # in messages
-    reader: Final[type[OutputReader] | None] = None  # in place of the usual one
+    reader: Final[type[OutputReader] | None] = None  # replaces the usual reader of outputs
     seed: Final[Seed] = None
 
 
@@ -65,10 +65,10 @@ def bind(
 
     `numbers` are those of the examples, if they are part of a larger batch.
     """
-    portable = is_traced  # a trace would miss a write to what they share
+    portable = is_traced  # a trace would miss a write to a tensor that members share
     reader = InputReader(portable, binding.mode != "loop", keeps_common and not portable)
     if binding.name != "vmap":
-        reader.remedy = ""  # it has no in_dims
+        reader.remedy = ""  # its usual remedy names in_dims, which this call lacks
     try:
         arguments = read_arguments(reader, func, args, kwargs, binding.in_dims)
         size, dims = measure(reader, arguments, binding.batch_size), reader.dims

@@ -118,7 +118,8 @@ class OutputReader(Reader):
         """Whether a tensor whose class says that it is unbatched differs between examples."""
         if self.level is not None or self.arguments is None:
             return self._is_batched(tensor)
-        # A loop cannot see what a value came from. Only an input, or an entry's copy, is unmapped.
+        # A loop cannot see what a value was computed from. So only an input, or the copy of one of
+        # its entries, counts as unbatched.
         inputs = [*[value for _, _, value in self.arguments.batched], *self.arguments.shared]
         return not any(
             storage_key(t) == storage_key(tensor) or (self.ancestors and same_values(t, tensor))
@@ -140,7 +141,7 @@ class OutputReader(Reader):
                 number.is_setting = bool(is_setting)
 
     def _is_in_batch(self) -> bool:
-        """Numbers within a container that has a batch shape describe it, not an example."""
+        """Whether we are in a container with a batch shape, whose numbers are its own."""
         containers = map(container_for, map(type, self.ancestors))
         return any(c is not None and c.batch_shape is not None for c in containers)
 
@@ -221,7 +222,7 @@ class OutputReader(Reader):
         return self.leaf(Repeated(join, Reader.node(self, value, container, dim)), None)
 
     def _as_it_is(self, value: object) -> object:
-        """A copy, as the next example may overwrite the tensors. A member stays itself."""
+        """Copy an output, which the next example may overwrite. A member is not copied."""
         if is_stateful(value):
             return value
         tensors, spec = flatten(value)

@@ -50,7 +50,7 @@ class Reader(Flattener):
         stack_dim = None if container.stack_dim is None else container.stack_dim(meta)
         if type(dim) is int:
             dim = dim if 0 <= dim < ndim else self.wrap_dim(dim, ndim, value)
-            # Members lack the dim that they are stacked on.
+            # A member has no dim for the stack itself, so later dims shift by one.
             skips = stack_dim is not None and dim > stack_dim
             return meta, dim - 1 if skips else dim, dim
         if type(dim) in LEAF_DIMS:

@@ -18,7 +18,7 @@ from treevmap.watch.writes import WriteTracker, count_write, countable, were_wri
 
 
 class RowCopy:
-    """A copy of `rows` of `source`, which is, or is a chunk of, source `index` of a program."""
+    """A copy of `rows` of `source`. That is source `index` of a program, or a chunk of it."""
 
     __slots__ = ("history", "index", "rows", "source", "tensor", "tracker", "version")
 
@@ -34,7 +34,7 @@ class RowCopy:
             return physical(self.tensor).grad_fn
 
     def write_back(self) -> None:
-        """Write the copy back. Autograd records and counts that only as it did the function's."""
+        """Write the copy back. Autograd sees this write only if it saw the function's."""
         is_unrecorded = layers(self.tensor)[-1].requires_grad and self._history() is self.history
         value, targets = self.tensor, self.source.tensors()
         is_uncounted = self.version is not None and version(value) == self.version
@@ -42,7 +42,7 @@ class RowCopy:
             torch.set_grad_enabled(torch.is_grad_enabled() and not is_unrecorded),
             uncounted_writes(targets) if is_uncounted else contextlib.nullcontext(),
         ):
-            if value.shape[self.source.dim] != self.rows.count:  # only the first rows count
+            if value.shape[self.source.dim] != self.rows.count:  # the run kept only its first rows
                 value = value.narrow(self.source.dim, 0, self.rows.count)
             self.source.write_back(self.rows, value)
         for target in targets if is_uncounted and not self.source.gathers else ():
@@ -85,7 +85,7 @@ class RowCopier:
 def write_back(
     program: Program, copies: Sequence[RowCopy], unread: Collection[int | None] = ()
 ) -> None:
-    """Write back all that was changed, or else nothing.
+    """Write back all copies that were changed. If one of them is refused, write none.
 
     `unread` are storages that the function never read, so they cannot have missed a write.
     """

@@ -1,4 +1,4 @@
-"""Measures the working memory of one chunk, and predicts it for other sizes."""
+"""Measures a chunk's working memory, predicts it for other sizes, and finds how much is free."""
 
 import contextlib
 import ctypes
@@ -113,8 +113,7 @@ class Meter(StorageWatcher):
         return Cost(tuple(moments), sum(self.reads.values()), self.ops, self.writes, self.device)
 
 
-# ---------------------------------------------------------------- machine
-# How much memory is really free, and how to hand some back.
+# ---------------------------------------------------------------- free memory
 
 
 def _fields(path: Path) -> dict[str, int]:
@@ -197,6 +196,6 @@ def _malloc_trim() -> Any:
 
 
 def release_freed_memory() -> None:
-    """Small objects that outlive a chunk pin glibc's heap around its large, freed tensors."""
+    """Trim glibc's heap, where small objects that outlive a chunk pin freed memory."""
     if (trim := _malloc_trim()) is not None:
         trim(0)

@@ -59,7 +59,7 @@ def _signature(program: Program) -> Signature:
             parts.append((tensor.dim(), tensor.dtype, tensor.device, tensor.requires_grad))
             continue
         shape = [0, *tensor.shape] if source.gathers else [*tensor.shape]
-        # In place of the batch size goes the size of any outer maps.
+        # Leave out the batch size, but count the size of any outer maps.
         shape[source.dim] = physical(tensor).numel() // max(1, tensor.numel())
         parts.append((*shape, tensor.dtype, tensor.device, tensor.requires_grad))
     for tensor in program.function.shared_tensors():
@@ -72,14 +72,14 @@ class Sizer:
 
     def __init__(self, budget: Budget, scale: int = 1) -> None:
         self.budget = budget.limit
-        self.scale = scale  # for work that comes later and cannot be measured now
+        self.scale = scale  # allows for later work, as in backward, that cannot be measured now
         self.costs: dict[Signature, Cost] = {}
         self.ceilings = Backoff(shortest=1)  # the sizes that were left after running out of memory
         self.small: dict[Signature, int] = {}
         self.warned = False
 
     def is_small(self, program: Program) -> bool:
-        """Whether the whole batch is known to need so little that planning would be the cost."""
+        """Whether the whole batch is known to be so small that planning chunks would not pay."""
         return 0 < program.size <= self.small.get(_signature(program), 0)
 
     def run(self, job: Job, execute: Executor, eager: Executor) -> None:

@@ -178,7 +178,7 @@ class Irregular(Dense):
 
 
 def _with_gaps(view: Tensor) -> Tensor:
-    """A compact copy, for which `reshape` and `contiguous` copy when they do for `view`."""
+    """A copy that is as contiguous as `view`, so that `reshape` copies in the same cases."""
     strides, reach, their_reach = [1] * view.dim(), 1, 1
     for stride, size, dim in sorted(zip(view.stride(), view.shape, range(view.dim()), strict=True)):
         if size > 1:

@@ -113,7 +113,6 @@ def _reordered(leaf: OutputLeaf, order: Rows) -> OutputLeaf:
 
 
 # ---------------------------------------------------------------- progress
-# The bar that counts examples.
 
 Deliver = Callable[[ChunkOutput], None]
 
@@ -126,7 +125,7 @@ def counting_rows(
 
 @contextlib.contextmanager
 def progress_bar(label: bool | str, total: int | None) -> Iterator[Callable[[int], object]]:
-    """Gives the function to call with each number of finished examples."""
+    """A bar that counts examples. Gives the function to call with each number of finished ones."""
     if label is False:
         yield lambda count: None
         return

@@ -20,8 +20,8 @@ from treevmap.factored.tensor import Factored, add_into, as_dense, lazy_sum
 
 State = tuple[Tensor, ...]
 _DENSE_AT_ONCE = 1 << 19  # entries
-_LEAST_SPREAD = 1e-2  # of a sum of squares. A smaller difference from it has lost too many digits
-_SHRINK = 2.0**-20  # a sum of 2**40 squares of such multiples overflows only if their mean does
+_LEAST_SPREAD = 1e-2  # of a sum of squares. Below that, cancellation has lost too many digits
+_SHRINK = 2.0**-20  # scales values so that a sum of 2**40 squares overflows only if its mean does
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype | None:
@@ -129,7 +129,7 @@ class Sum(Reduction):
         return as_dense(self.state[0])
 
     def merge(self, other: State) -> State:
-        """Adding in place saves a copy of, say, all of a model's gradients."""
+        """Add in place where possible: a state may be as large as a model's gradients."""
         (ours,), (theirs,) = self.state, other
         is_plain = type(ours) is Tensor and type(theirs) in (Tensor, Factored)
         is_plain = is_plain and is_free_to_reuse(ours) and is_free_to_reuse(theirs)
@@ -213,7 +213,7 @@ class Variance(Reduction):
 
     @staticmethod
     def by_torch(rows: Tensor) -> Tensor:
-        """torch would warn of too few rows."""
+        """NaN, for too few rows. torch's own `var` would warn about them."""
         return rows.new_zeros(2, *rows.shape[1:]).var(0) * math.nan
 
     @classmethod
@@ -235,7 +235,7 @@ class Variance(Reduction):
 
     @classmethod
     def _of_dense(cls, rows: Tensor) -> State:
-        """As in torch, only a CPU goes on in float64. On a device, asking would mean waiting."""
+        """As in torch, only a CPU retries in float64. On a GPU, the check would force a sync."""
         if _is_double(rows.dtype) or not rows.is_cpu:
             return cls._by_two_passes(rows)
         if not is_compiling():
@@ -247,7 +247,7 @@ class Variance(Reduction):
     @staticmethod
     def _by_two_passes(rows: Tensor) -> State:
         count = _count(rows)
-        # The second mean is what rounding took from the first.
+        # Center twice: the second mean corrects the rounding error of the first.
         centered = rows - (rough := rows.detach().mean(0))
         rest = centered.mean(0)
         mean = rough.to(torch.promote_types(rows.dtype, count.dtype)) + rest
@@ -325,7 +325,7 @@ class ArgMin(ArgMax):
 
 
 class Largest(_Ranking):
-    """A state always has k places, so that ranks can exchange it."""
+    """The top k. A state always has k entries, so that ranks can exchange states of one shape."""
 
     name = "topk"
     by_torch = staticmethod(lambda rows: rows.topk(0, 0).values)
@@ -342,7 +342,7 @@ class Largest(_Ranking):
     def merge(self, other: State) -> State:
         values, positions = map(torch.cat, zip(self.state, other, strict=True))
         order = positions.argsort(0)
-        # Stable sorts, so the last key counts most.
+        # Stable sorts, so the last key is the primary one.
         for key, descends in ((values.detach(), self.descends), (positions == _NOBODY, False)):
             moves = key.gather(0, order).argsort(dim=0, descending=descends, stable=True)
             order = order.gather(0, moves)

@@ -60,7 +60,7 @@ def blame(error: Exception, program: Program, chunk: Chunk) -> None:
         raise invalid from None
     if check is None and advice_on(error, chunk.tensors):
         return
-    # An outer map first finds its own example, and then runs this one again for that alone.
+    # An outer map first finds its own failing example, and then reruns this map for that one.
     if frame.level is not None and frame.level.size > 1:
         return
     if not program.function.is_part_of_stream() and is_unconditional(error):
@@ -88,7 +88,7 @@ def _text_of(check: FailedCheck) -> str:
 
 
 def _invalid_row(check: FailedCheck, count: int) -> int | None:
-    """None if the check has seen other rows than the chunk's, as in a branch or an inner map."""
+    """The row that failed a distribution's check. None if it checked other rows, as in a branch."""
     if not is_batched(check.valid):
         return None
     levels, valid = all_rows(check.valid)
@@ -130,7 +130,7 @@ class _Search:
 
     def __init__(self, program: Program, chunk: Chunk) -> None:
         self.program, self.chunk = program, chunk
-        # `map_over` promises a number, so it repeats side effects to find that.
+        # `map_over` must name the example, so its search may repeat side effects.
         self.forbids_effects = not program.function.is_part_of_stream()
         self.ops_left = _MOST_OPS if self.forbids_effects else math.inf
 
@@ -142,8 +142,8 @@ class _Search:
                 return None
         except GiveUp:
             return _Failure(start, count)
-        # A part that outlasts the whole has got past the error. It may need a few ops more to get
-        # there, since torch picks its kernels by size.
+        # A part that runs more ops than the whole chunk did has passed the error. Allow a few more,
+        # since torch picks its kernels by size.
         known, limit = whole, whole.ops * 1.25 + 20
         while count > 1:
             half = count // 2

@@ -47,7 +47,7 @@ class _Recorder(Journal):
         self.bytes = 0
         self.made = WeakIdKeyDictionary()  # views that the run made, and tensors that it wrote to
         self.trainable: dict[int, Tensor] = {}  # those from before the run that require grad
-        self.announced: set[int | None] = set()  # made unseen, as by NumPy, on every run
+        self.announced: set[int | None] = set()  # storages made outside torch, as by NumPy
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         super().before(op, inputs, written)
@@ -185,13 +185,13 @@ class _Replay:
         if self.journal.was_swapped(journal) or kinds != self.kinds:
             raise RuntimeError(_RAN_DIFFERENTLY)
         self.owner.comparisons.add(self.norms, _norms(output))
-        if self.is_first:  # backward reaches it last, and has yet to touch any shared `.grad`
+        if self.is_first:  # backward reaches the first chunk last, before touching a shared `.grad`
             self.owner.comparisons.check()
         return tensors
 
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[_Recorder]:
-        """Go back to the moment before forward, then return to the present."""
+        """Restore the state from before the forward pass, and afterwards the present state."""
         journal = _Recorder()
         with contextlib.ExitStack() as stack:
             stack.callback(self.draws.now().rewind)

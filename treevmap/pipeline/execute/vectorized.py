@@ -1,4 +1,4 @@
-"""Runs a chunk as one call under a vmap level."""
+"""Runs a chunk as one call under a vmap level, if asked with gradients kept as factors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -120,7 +120,7 @@ def advise_on(error: Exception, inputs: Sequence[Tensor]) -> None:
 
 @GRAD_WITHOUT_GRAPH.part
 def _spare_graphs() -> None:
-    """The graph of a backward pass keeps every activation alive, which doubles the peak memory."""
+    """Keep `torch.func.grad` from recording its backward pass, which doubles the peak memory."""
 
     def sparing(original: Callable[..., Any]) -> Callable[..., Any]:
         def backward(outputs: Any, inputs: Any, *args: Any, **options: Any) -> Any:
