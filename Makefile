@@ -22,7 +22,7 @@ test-gpu: .venv/test.ready .venv/bench.ready
 	TEST_DEVICE=$(GPU) $(BIN)/pytest -q
 	$(BIN)/python -m benchmarks --device $(GPU)
 
-# Runs all of PyTorch's op samples against a loop, and rewrites the list in docs/operators.md.
+# Runs all of PyTorch's op samples against a loop, and rewrites the list in tests/sweep.md.
 # Then compares their higher derivatives with autograd's, and their native kernels with eager torch.
 sweep: .venv/test.ready
 	$(BIN)/python tests/sweep.py

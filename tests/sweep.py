@@ -1,7 +1,7 @@
 """Runs the samples of PyTorch's own op tests through treevmap and through a loop.
 
 `python tests/sweep.py [--samples N] [OP...]` prints what differs or still loops.
-With no op named, it rewrites the list in docs/operators.md.
+With no op named, it rewrites the list in tests/sweep.md.
 """
 
 import argparse
@@ -180,7 +180,7 @@ def write_page(results):
         lines.append(f"**{title}** ({sum(map(len, forms.values()))} forms): {', '.join(listed)}.\n")
     count = sum(form in COUNTED for found in results.values() for form in found)
     text = "\n".join([f"Of {count:,} forms on torch {torch.__version__}:\n", *lines])
-    page = Path(__file__).parent.parent / "docs/operators.md"
+    page = Path(__file__).with_suffix(".md")
     before, rest = page.read_text().split(opening := "<!-- sweep -->\n")
     page.write_text(f"{before}{opening}{text}{rest[rest.index('<!-- end -->') :]}")
 

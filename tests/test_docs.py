@@ -62,7 +62,7 @@ def test_example(path, capsys, request):
 def test_the_readme_counts_its_runs_rightly():
     runs, code = [], code_of(ROOT / "README.md")
     exec(
-        code.replace("    speed = ", "    runs.append(1); speed = "),
+        code.replace("    return ball.replace", "    runs.append(1); return ball.replace"),
         {"runs": runs, "__name__": __name__},
     )
     assert "three runs" in code and len(runs) == 3

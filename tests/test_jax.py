@@ -1,4 +1,4 @@
-"""The table in docs/jax.md, against JAX itself."""
+"""The table in docs/migrating.md, against JAX itself."""
 
 import numpy as np
 import pytest
@@ -50,6 +50,11 @@ def test_values_and_integers(jax):
     assert treevmap.grad(sum)([torch.tensor(1.0), torch.tensor(2)])[1] is None
     with pytest.raises(TypeError):
         jax.grad(sum)([1.0, 2])
+
+
+def test_a_complex_gradient_is_the_conjugate(jax):
+    ours = treevmap.grad(lambda z: (z * z).real)(torch.tensor(1 + 2j))
+    same(ours, np.conj(jax.grad(lambda z: (z * z).real)(1 + 2j)))
 
 
 def test_control_flow(jax):
