@@ -339,8 +339,7 @@ class Attempt(Watcher):
         found = context.findings
         is_recorded = is_lasting and torch.is_grad_enabled() and any(map(requires_grad, given))
         if is_recorded and not found.wrote_with_history:
-            # Autograd cannot undo a recorded write, so it may record one only in a run that is
-            # kept.
+            # Autograd cannot undo a recorded write, so only a run that is kept may make one.
             found.differs_from_loop |= not found.is_in_order
             found.wrote_with_history = not found.differs_from_loop
             watcher = torch.no_grad() if found.differs_from_loop else watcher

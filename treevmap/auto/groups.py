@@ -315,8 +315,7 @@ class Groups:
         assert self.stop is not None
         if self.is_ordered and not program.is_in_order:
             raise OrderMatters(self.stop)
-        # A loop writes to the members themselves. So write their stacked copies back now, not after
-        # it.
+        # A loop writes to the members themselves, so write their stacked copies back before it.
         for index in self.memory.written if done else ():
             if (source := program.sources[index]).gathers:
                 with torch.no_grad():
@@ -332,8 +331,7 @@ class Groups:
             rest = {key: t.narrow(key[1], done, rows.count - done) for key, t in tied.items()}
             tensors = [rest[key] for key in keys]
             later_rows = Chunk(Rows(rows.start + done, rows.count - done), tensors)
-            # Reuse the keys: the fallback depended on these draws, so redrawing would bias the
-            # samples.
+            # Reuse the keys: the fallback depended on these draws, so new ones would be biased.
             streams = self.keys and (self.keys[0][done:], self.keys[1])
             in_groups = self.in_groups if self.is_ragged() and streams is None else None
             self.outputs.append(loop(program, later_rows, in_groups, streams, self.stop))

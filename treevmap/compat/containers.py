@@ -23,11 +23,12 @@ _flags_of = operator.itemgetter(
     "_non_persistent_buffers_set", "_is_full_backward_hook", *_CALL_HOOKS
 )
 _stores_of = operator.itemgetter(*_STORES)
-# The names in each store, the buffers that are not saved, and two fields about the call hooks.
-Books = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...], Any, Any]
+# The names of the parameters, buffers, submodules and unsaved buffers, the kind of backward hook,
+# and the call hooks. It is a plain tuple, as each call makes one for each module.
+Bookkeeping = tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...], tuple[str, ...], Any, Any]
 
 
-def open_module(module: nn.Module) -> tuple[dict[str, Any], Books]:
+def open_module(module: nn.Module) -> tuple[dict[str, Any], Bookkeeping]:
     """A module's attributes by their public names, and the bookkeeping of nn.Module itself."""
     state = vars(module)
     caches = _RNN_CACHES if isinstance(module, nn.RNNBase) else ()
@@ -39,12 +40,12 @@ def open_module(module: nn.Module) -> tuple[dict[str, Any], Books]:
         ids = sorted({key for field in _CALL_HOOKS for key in state[field]})
         hooks = {f: {-1 - ids.index(k): h for k, h in state[f].items()} for f in _CALL_HOOKS}
     unsaved, kind = sorted(state["_non_persistent_buffers_set"]), state["_is_full_backward_hook"]
-    books = (tuple(parameters), tuple(buffers), tuple(modules), tuple(unsaved), kind, hooks)
-    return {**attributes, **parameters, **buffers, **modules}, books
+    bookkeeping = (tuple(parameters), tuple(buffers), tuple(modules), tuple(unsaved), kind, hooks)
+    return {**attributes, **parameters, **buffers, **modules}, bookkeeping
 
 
 def attribute_columns(modules: Sequence[nn.Module]) -> dict[str, Sequence[Any]] | None:
-    """Each attribute of all `modules` in a few passes, if they plainly have the same books."""
+    """Each attribute of all `modules` in a few passes, if their bookkeeping plainly agrees."""
     states, count = [*map(vars, modules)], len(modules)
     flags = [*map(_flags_of, states)]
     if any(flags[0][2:]) or flags.count(flags[0]) < count:
@@ -59,17 +60,18 @@ def attribute_columns(modules: Sequence[nn.Module]) -> dict[str, Sequence[Any]] 
     return columns
 
 
-def close_module(cls: type, attributes: dict[str, Any], books: Books) -> nn.Module:
+def close_module(cls: type, attributes: dict[str, Any], bookkeeping: Bookkeeping) -> nn.Module:
+    parameters, buffers, modules, unsaved, kind, call_hooks = bookkeeping
     state: dict[str, Any] = {field: OrderedDict() for field in _HOOK_TABLES}
-    for field, hooks in (books[5] or {}).items():
+    for field, hooks in (call_hooks or {}).items():
         state[field] = OrderedDict(hooks)
-    state["_non_persistent_buffers_set"], state["_is_full_backward_hook"] = set(books[3]), books[4]
+    state["_non_persistent_buffers_set"], state["_is_full_backward_hook"] = set(unsaved), kind
     if issubclass(cls, nn.RNNBase):
         weights = [attributes.get(name) for name in attributes["_flat_weights_names"]]
         state["_flat_weights"] = weights
         state["_flat_weight_refs"] = [_gone if w is None else weakref.ref(w) for w in weights]
     attributes = dict(attributes)
-    for store, names in zip(_STORES, books[:3], strict=True):
+    for store, names in zip(_STORES, (parameters, buffers, modules), strict=True):
         state[store] = {name: attributes.pop(name) for name in names}
     state.update(attributes)
     module: nn.Module = object.__new__(cls)

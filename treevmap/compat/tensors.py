@@ -1,6 +1,5 @@
 """What torch knows of a tensor beyond its values: its memory, its views and its writes."""
 
-import operator
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -187,9 +186,6 @@ def is_differentiated(tensor: Tensor) -> bool:
 def is_true_for_all(flags: Tensor) -> bool:
     """For all entries and all examples. Unlike `all()`, vmap lets Python read it."""
     return bool(torch._is_all_true(flags))
-
-
-key_of_storage = operator.attrgetter("_cdata")  # as `storage_key` gives it
 
 
 def is_held_only_by_caller(tensor: Tensor) -> bool:

@@ -254,21 +254,25 @@ def _push_forward(op: Flow, operands: Sequence[Tensor], given: dict[int, Tensor]
 def _push_through_loop(
     loop: Loop, operands: Sequence[Tensor], given: dict[int, Tensor]
 ) -> dict[int, Tensor]:
-    op, inputs, moving, moved = _tangent_loop(loop, tuple(given))
+    op, order, moving, moved = _tangent_loop(loop, tuple(given))
     tangents = [given[i] if i in given else torch.zeros_like(operands[i]) for i in moving]
     tensors = [*operands, *tangents, torch.zeros((), dtype=torch.int64, device=operands[0].device)]
-    results = apply(op, [tensors[index] for index in inputs])
+    results = apply(op, [tensors[index] for index in order])
     return dict(
         zip(moved, [*results[loop.carried : op.carried - 1], *results[op.carried :]], strict=True)
     )
 
 
-@functools.lru_cache(256)
-def _tangent_loop(loop: Loop, given: Positions) -> tuple[Loop, Positions, Positions, Positions]:
-    """The tangents join the carry, the `xs` and the captured tensors. The last carry counts steps.
+class _TangentLoop(NamedTuple):
+    op: Loop  # its last carry counts the steps
+    order: Positions  # of its operands, among the old ones, their tangents and that count
+    moving: Positions  # the inputs that have a tangent
+    moved: Positions  # the results that have a tangent
 
-    Also gives the order of its operands, the inputs that get a tangent, and such results.
-    """
+
+@functools.lru_cache(256)
+def _tangent_loop(loop: Loop, given: Positions) -> _TangentLoop:
+    """`loop` in forward mode: tangents join the carry, the `xs` and the captured tensors."""
 
     def moved_by(moving: Positions) -> Positions:
         return _pushforward_of(loop.body, moving, moving).moved
@@ -294,12 +298,8 @@ def _tangent_loop(loop: Loop, given: Positions) -> tuple[Loop, Positions, Positi
         return [*carry, *tangents[len(carried) :]]
 
     body = recorded(step, [_like(block)[index] for index in order])
-    return (
-        replace(loop, body=body, carried=len(groups[0]), scanned=len(groups[1])),
-        order,
-        moving,
-        moved,
-    )
+    op = replace(loop, body=body, carried=len(groups[0]), scanned=len(groups[1]))
+    return _TangentLoop(op, order, moving, moved)
 
 
 # ---------------------------------------------------------------- an inner map

@@ -1,5 +1,6 @@
 """Runs a block for all examples: parts of it as native kernels, and the rest op by op."""
 
+import enum
 import functools
 import itertools
 from collections.abc import Sequence
@@ -36,9 +37,18 @@ _MOST_KEPT = 256 << 20  # bytes of activations, in loops that run step by step
 _MOST_SLOPES = 1 << 22  # entries of shared tensors' gradients that are held for single examples
 
 
+class _Way(enum.Enum):
+    """How a part of a block runs."""
+
+    NATIVE = enum.auto()  # as one native kernel
+    FLOW = enum.auto()  # a branch or a loop, step by step in Python
+    COMPILER = enum.auto()  # through the compiler, such as torch.compile
+    TORCH = enum.auto()  # op by op
+
+
 class _Part(NamedTuple):
     block: Block
-    kind: str  # "native", "flow", "compiler" or "torch"
+    kind: _Way
 
 
 @functools.lru_cache(256)
@@ -48,29 +58,29 @@ def _parts_of(block: Block, may_be_native: bool, may_compile: bool) -> list[_Par
     loops = [loop_of(instruction.op) for instruction in block.instructions]
     lengths = {loop.steps for loop in loops if loop is not None} - {None}
 
-    def kind_of(instruction: Instruction) -> tuple[str, object]:
+    def kind_of(instruction: Instruction) -> tuple[_Way, object]:
         is_flow, loop = type(instruction.op) in FLOW, loop_of(instruction.op)
         types = block.types_of([*instruction.inputs(), *instruction.outputs])
         if may_be_native and loop is not None and loop.steps is not None:
             # A scan has a kernel of its own, which takes the number of steps as an argument.
             is_native = can_lower(instruction, block.types, LARGEST, has_any_length=True)
-            return "native" if is_native else "flow", instruction.outputs
+            return _Way.NATIVE if is_native else _Way.FLOW, instruction.outputs
         is_per_step = any(not lengths.isdisjoint(kind.shape) for kind in types)
         largest = 0 if is_per_step else _LARGEST_OUTSIDE_LOOP
         largest = LARGEST if is_flow or type(instruction.op) is Repeat else largest
         if may_be_native and largest and can_lower(instruction, block.types, largest):
-            return "native", None
+            return _Way.NATIVE, None
         if is_flow:
-            return "flow", instruction.outputs
+            return _Way.FLOW, instruction.outputs
         is_compiled = may_compile and not is_per_step and is_for_compiler(instruction, block)
-        return "compiler" if is_compiled else "torch", None
+        return _Way.COMPILER if is_compiled else _Way.TORCH, None
 
     kinds = [*map(kind_of, block.instructions)]
     for index in reversed(range(len(kinds) - 1)):  # a view costs nothing where it is used
         if (
             type(op := block.instructions[index].op) is Op
             and is_view(op)
-            and kinds[index + 1] == ("compiler", None)
+            and kinds[index + 1] == (_Way.COMPILER, None)
         ):
             kinds[index] = kinds[index + 1]
     groups = itertools.groupby(zip(kinds, block.instructions, strict=True), lambda pair: pair[0])
@@ -84,16 +94,16 @@ def _parts_of(block: Block, may_be_native: bool, may_compile: bool) -> list[_Par
         results = made if is_flow else [var for var in made if var in needed]
         needed.update(inputs)
         part = Block(inputs, instructions, results, block.types, block.default_dtype)
-        parts.append(_Part(part, kind if _is_worth(kind, part, may_be_native) else "torch"))
+        parts.append(_Part(part, kind if _is_worth(kind, part, may_be_native) else _Way.TORCH))
     return parts[::-1]
 
 
-def _is_worth(kind: str, part: Block, is_default_compiler: bool) -> bool:
+def _is_worth(kind: _Way, part: Block, is_default_compiler: bool) -> bool:
     """Whether compiling the part gains over torch's own kernels."""
     ops = [step.op for step in part.instructions if not is_view(step.op)]
-    if kind == "native":
+    if kind is _Way.NATIVE:
         return len(ops) > 1 or any(type(op) in (*FLOW, Repeat) for op in ops)
-    if kind == "compiler" and is_default_compiler:  # it gains by fusing pointwise ops
+    if kind is _Way.COMPILER and is_default_compiler:  # it gains by fusing pointwise ops
         return sum(type(op) is Op and torch.Tag.pointwise in op.tags for op in ops) > 2
     return True
 
@@ -112,16 +122,16 @@ class BlockRunner:
         values: dict[Var, Batched] = dict(zip(block.inputs, inputs, strict=True))
         for part, kind in _parts_of(block, self.may_be_native, self.compiler is not None):
             operands = [values[var] for var in part.inputs]
-            results = self._native(part, operands, count) if kind == "native" else None
+            results = self._native(part, operands, count) if kind is _Way.NATIVE else None
             if results is None:
                 results = self._without_kernel(part, kind, operands, count)
             values.update(zip(part.results, results, strict=True))
         return [values[var] for var in block.results]
 
     def _without_kernel(
-        self, part: Block, kind: str, operands: list[Batched], count: int
+        self, part: Block, kind: _Way, operands: list[Batched], count: int
     ) -> list[Batched]:
-        if kind == "compiler" and (self.compiles_backward or not _trainable(operands)):
+        if kind is _Way.COMPILER and (self.compiles_backward or not _trainable(operands)):
             assert self.compiler is not None
             return by_compiler(self.compiler, part, operands, count)
         if not any(type(step.op) in FLOW for step in part.instructions):

@@ -26,15 +26,17 @@ class _ParametrizedClass:
 
 
 def _flatten(module: nn.Module) -> tuple[dict[str, Any], Any]:
-    attributes, books = open_module(module)
+    attributes, bookkeeping = open_module(module)
     cls = type(module)
     is_parametrized = "parametrizations" in attributes and parametrize.is_parametrized(module)
-    return attributes, (_ParametrizedClass(cls) if is_parametrized else cls, books)
+    return attributes, (_ParametrizedClass(cls) if is_parametrized else cls, bookkeeping)
 
 
 def _unflatten(attributes: dict[str, Any], meta: Any) -> nn.Module:
-    cls, books = meta
-    return close_module(cls.cls if type(cls) is _ParametrizedClass else cls, attributes, books)
+    cls, bookkeeping = meta
+    return close_module(
+        cls.cls if type(cls) is _ParametrizedClass else cls, attributes, bookkeeping
+    )
 
 
 class _Script:

@@ -40,12 +40,20 @@ class Place(NamedTuple):
         self.container.update(self.owner, {self.key: value})
 
 
+class _Copy(NamedTuple):
+    path: str
+    theirs: object  # the caller's container
+    ours: object  # the branch's
+    container: Container
+    children: dict[object, object]  # of `ours`, before the branch ran
+
+
 class OperandCopies:
     """`values` are the operands in new containers, around the same tensors."""
 
     def __init__(self, operands: tuple[Any, ...]) -> None:
         self.values: Any = operands
-        self.pairs: list[tuple[str, object, object, Container, dict[object, object]]] = []
+        self.pairs: list[_Copy] = []
         if any(type(operand) is not Tensor for operand in operands):
             leaves, spec = flatten(operands, opens_records=True)
             self.values = spec.unflatten(leaves)
@@ -56,7 +64,7 @@ class OperandCopies:
         if container is None or isinstance(ours, Tensor) or type(theirs) is not type(ours):
             return
         given, copied = _children(container, theirs), _children(container, ours)
-        self.pairs.append((path, theirs, ours, container, copied))
+        self.pairs.append(_Copy(path, theirs, ours, container, copied))
         for key in given.keys() & copied.keys():
             self._pair(path + accessor(type(ours), key), given[key], copied[key])
 

@@ -364,7 +364,6 @@ class Smallest(Largest):
 
 
 # ---------------------------------------------------------------- names
-# Finds the reduction that an entry of `reduce` asks for.
 
 REDUCTIONS: dict[str, type[Reduction]] = {
     kind.name: kind for kind in (Sum, Mean, Max, Min, LogSumExp, Variance, ArgMax, ArgMin)
