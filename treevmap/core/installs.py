@@ -17,6 +17,9 @@ from torch.library import Library
 from treevmap.compat.operators import Op, remove_kernels
 from treevmap.compat.tracing import never_compiled
 
+Test = Callable[[Any, Any], bool]  # of an op's args and kwargs
+Handler = Callable[[Op, Any, Any], Any]
+Handlers = list[tuple[Handler, Test | None]]
 _lock = threading.RLock()
 
 
@@ -33,7 +36,7 @@ class Install:
     holders: dict[object, object] = field(default_factory=dict)  # each with its frame, if any
     libraries: dict[tuple[str, str], Library] = field(default_factory=dict)
     originals: dict[tuple[object, str], object] = field(default_factory=dict)
-    handlers: dict[tuple[Op, str], list[Any]] = field(default_factory=dict)  # see `override`
+    handlers: dict[tuple[Op, str], Handlers] = field(default_factory=dict)  # see `override`
 
     def part(self, add: Callable[[], object]) -> None:
         """`install` will call `add`, which calls `add_kernel` or `replace`."""

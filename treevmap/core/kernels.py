@@ -30,10 +30,8 @@ from treevmap.compat.tracing import (
 )
 from treevmap.compat.transforms import is_wrapped, physical, watch_top_level
 from treevmap.core.frame import current_frame
-from treevmap.core.installs import DYNAMO, FACTORS, RULES, TRACED_RULES, Install
+from treevmap.core.installs import DYNAMO, FACTORS, RULES, TRACED_RULES, Handler, Install, Test
 
-Test = Callable[[Any, Any], bool]  # of an op's args and kwargs
-Handler = Callable[[Op, Any, Any], Any]
 _TRACE = "treevmap.trace"
 
 

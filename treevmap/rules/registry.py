@@ -35,8 +35,8 @@ from treevmap.compat.transforms import (
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
 from treevmap.core.errors import Refused
 from treevmap.core.frame import current_frame
-from treevmap.core.installs import FACTORS, RULES, TRACED_RULES, Install
-from treevmap.core.kernels import Test, override
+from treevmap.core.installs import FACTORS, RULES, TRACED_RULES, Install, Test
+from treevmap.core.kernels import override
 from treevmap.core.level import Level
 from treevmap.core.switches import ON_DEMAND
 from treevmap.watch.storages import tensors_among
