@@ -42,32 +42,35 @@ def test_each_chunk():
     assert (many - few) / 50 <= 17
 
 
-@pytest.mark.parametrize(("mode", "most"), [("strict", 0), ("auto", 2.5)])
-def test_each_op(mode, most):
+def in_a_new_process(function):
+    """Kernels that other tests have installed, as for traces, would add their own calls."""
+    program = f"import test_overhead; test_overhead.{function.__name__}()"
+    path = os.pathsep.join(sys.path)
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": path}, check=True
+    )
+
+
+def count_for_each_op():
     def chain(x, steps):
         for _ in range(steps):
             x = torch.where(x > 0, x * 2, x).sin()
         return x
 
-    few, many = (calls_in(vmap(chain, (0, None), mode=mode), torch.ones(4, 2), n) for n in (10, 30))
-    assert (many - few) / 80 <= most
+    for mode, most in (("strict", 0), ("auto", 2.5)):
+        mapped = vmap(chain, (0, None), mode=mode)
+        few, many = (calls_in(mapped, torch.ones(4, 2), steps) for steps in (10, 30))
+        assert (many - few) / 80 <= most, mode
 
 
-def test_plain_torch_vmap_meets_no_python_kernel_on_common_ops():
-    program = """if True:
-        import torch, treevmap
-        from test_overhead import calls_in
-        treevmap.vmap(lambda r: r @ r)(x := torch.ones(4, 2, 2))
-        f = lambda r: torch.where(r > 0, r @ r, r * r)[0] @ r
-        assert calls_in(torch.vmap(f), x) == 0
-    """
-    path = os.pathsep.join(sys.path)
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": path}
-        ).returncode
-        == 0
-    )
+def count_under_plain_torch_vmap():
+    vmap(lambda r: r @ r)(x := torch.ones(4, 2, 2))
+    assert calls_in(torch.vmap(lambda r: torch.where(r > 0, r @ r, r * r)[0] @ r), x) == 0
+
+
+@pytest.mark.parametrize("count", [count_for_each_op, count_under_plain_torch_vmap])
+def test_common_ops_meet_no_python_kernel(count):
+    in_a_new_process(count)
 
 
 def test_a_compiled_step():

@@ -18,7 +18,8 @@ from treevmap.options import Options
 from treevmap.pipeline.bind.function import bind
 from treevmap.pipeline.chunks.job import Job
 from treevmap.pipeline.chunks.sizing import Budget, Sizer
-from treevmap.pipeline.collect.collector import Collector, Deliver, counting_rows
+from treevmap.pipeline.collect.collector import Collector
+from treevmap.pipeline.collect.progress import Deliver, counting_rows
 from treevmap.pipeline.execute.blame import blaming
 from treevmap.pipeline.execute.checkpoint import Checkpointed
 from treevmap.pipeline.execute.empty import on_no_rows

@@ -35,6 +35,7 @@ def test_splits_and_loops():
     assert heard(lambda: vmap(torch.sin, mode="loop")(x[:2]), "loop") == [[0, 1]]
 
 
+@pytest.mark.usefixtures("small_factors")
 def test_dense_gradients():
     def gradient(x):
         return grad(lambda w: linear(x[None], w).sin().sum())(torch.ones(40, 40))

@@ -38,9 +38,10 @@ from treevmap.core.lines import is_user_file, user_line
 from treevmap.core.switches import DTYPES, switch_on
 from treevmap.rules.recurrent import refreshing_rnn_caches
 from treevmap.seeds.stream import drawing_from
+from treevmap.watch.journal import TensorJournal
 from treevmap.watch.random_ops import observing_draws
 from treevmap.watch.reseeding import Reseeding
-from treevmap.watch.storages import TensorJournal, map_tensors, storages_among, tensors_among
+from treevmap.watch.storages import map_tensors, storages_among, tensors_among
 from treevmap.watch.watcher import KINDS, Kind, Supervisor, Watcher, kind_of, targets_of
 
 # ---------------------------------------------------------------- flow

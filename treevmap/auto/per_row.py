@@ -16,7 +16,8 @@ from treevmap.core.events import Cause, timed
 from treevmap.core.frame import refuse_recording
 from treevmap.rules.shared_functions import has_linear_backward
 from treevmap.watch.draws import DrawPolicy
-from treevmap.watch.storages import TensorJournal, map_tensors, storages_among, tensors_among
+from treevmap.watch.journal import TensorJournal
+from treevmap.watch.storages import map_tensors, storages_among, tensors_among
 
 _IN_TORCH_OPS = "Write it in torch's ops, or use treevmap.kernel with fold."
 

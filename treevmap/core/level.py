@@ -22,9 +22,10 @@ from treevmap.compat.transforms import (
     unwrap_at,
     wrap_at,
 )
+from treevmap.core.autocast import cast_before_vmap
 from treevmap.core.frame import current_frame
 from treevmap.core.installs import GENERATORS
-from treevmap.core.switches import DTYPES, ON_DEMAND, cast_before_vmap, switch_on
+from treevmap.core.switches import DTYPES, ON_DEMAND, switch_on
 
 if TYPE_CHECKING:
     from treevmap.watch.lookups import Lookups

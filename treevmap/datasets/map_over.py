@@ -15,7 +15,8 @@ from treevmap.datasets.grouping import Grouping, listed
 from treevmap.datasets.windows import length_of, windows, zipped
 from treevmap.options import Options, changed
 from treevmap.pipeline.bind.outputs import ListReader
-from treevmap.pipeline.collect.collector import Collector, in_order, progress_bar
+from treevmap.pipeline.collect.collector import Collector, in_order
+from treevmap.pipeline.collect.progress import progress_bar
 from treevmap.runner import History
 
 

@@ -34,10 +34,11 @@ from treevmap.flow.numbers import NumberTensor, as_number
 from treevmap.flow.subset import SUBSET_LEVEL, Move, Subset, Take, union
 from treevmap.watch.escapes import Escapes
 from treevmap.watch.filling import widen_first, write_or_widen
+from treevmap.watch.journal import TensorJournal
 from treevmap.watch.logs import RunLog
 from treevmap.watch.lookups import with_aliases
 from treevmap.watch.overlap import overlapping
-from treevmap.watch.storages import TensorJournal, map_tensors, storages_among, tensors_among
+from treevmap.watch.storages import map_tensors, storages_among, tensors_among
 from treevmap.watch.watcher import KINDS, Kind, Watcher, kind_of, targets_of, watchers
 
 T = TypeVar("T")

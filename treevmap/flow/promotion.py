@@ -27,7 +27,8 @@ from treevmap.core.frame import current_frame, frame_with
 from treevmap.core.spec import TreeSpec
 from treevmap.flow.numbers import NumberTensor, as_number, cast, fits, with_tensors_for_numbers
 from treevmap.watch.effects import GiveUp, refusing_side_effects
-from treevmap.watch.storages import map_tensors, undone
+from treevmap.watch.journal import undone
+from treevmap.watch.storages import map_tensors
 from treevmap.watch.watcher import KINDS, Kind
 
 # Made-up values could keep a loop or a recursion going forever.

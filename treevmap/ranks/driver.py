@@ -5,20 +5,14 @@ import contextlib
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor
-
-from treevmap.containers.search import tensors_in
 from treevmap.core.errors import Problem
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.collect.collector import Collector
-from treevmap.pipeline.out import Buffers
 from treevmap.ranks.collectives import Ranks
 from treevmap.ranks.exchange import MatchedLeaf, exchange, matched_leaves, outline_of
-from treevmap.ranks.fallback import read_only, refused_write
+from treevmap.ranks.guard import read_only, refused_write
 from treevmap.ranks.seeds import check_generators, seeded, states_to_share
 from treevmap.runner import Runner
 
@@ -113,23 +107,3 @@ def _run_share(placement: BatchPlacement, program: Program, rows: Rows) -> Chunk
     with placement.running(), read_only(program, placement.held, placement.own_sources) as guarded:
         placement.runner.run(guarded, rows, deliver)
     return collector.output()
-
-
-# ---------------------------------------------------------------- out=
-# `out=` for a sharded batch. The usual way copies into slices, which DTensor would gather.
-
-
-def filled(ranks: Ranks, out: object, result: object) -> object:
-    """`out`, after `result` was copied into it."""
-    with ranks.round():  # out= may be wrong on one rank only
-        buffers = Buffers(out)
-        pairs = buffers.paired(buffers.spec, result, "out")
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(result)):
-            text = "out= would lose gradients. Call under torch.no_grad(), or leave it out."
-            raise Problem(text, RuntimeError)
-    # Cloned first, as a result may view an input that another is about to overwrite.
-    pairs = [(t, value.clone() if isinstance(value, Tensor) else value) for t, value in pairs]
-    for target, value in pairs:
-        is_gathered = type(value) is DTensor and type(target) is not DTensor
-        target.copy_(value.full_tensor() if is_gathered else value)
-    return out

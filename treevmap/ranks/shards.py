@@ -22,11 +22,12 @@ from treevmap.core.rows import Rows
 from treevmap.pipeline.bind.function import BoundFunction, bind
 from treevmap.pipeline.chunks.sources import Dense, Sources
 from treevmap.pipeline.collect.reductions import Reduction
+from treevmap.pipeline.out import Buffers
 from treevmap.ranks.backward import Uses, tied, trainable_in, used_anywhere, used_by, uses_of
 from treevmap.ranks.collectives import Ranks
-from treevmap.ranks.driver import BatchPlacement, filled
+from treevmap.ranks.driver import BatchPlacement
 from treevmap.ranks.exchange import MatchedLeaf
-from treevmap.ranks.fallback import refuse_gradients, refused_write
+from treevmap.ranks.guard import refuse_gradients, refused_write
 from treevmap.ranks.local import (
     Local,
     LocalArguments,
@@ -182,7 +183,7 @@ class ShardedBatch(BatchPlacement):
             is_pair = len(placed) > 1
             results[index] = cast(Any, type(results[index]))(placed) if is_pair else placed[0]
         result, out = whole.spec.unflatten(results, whole.rows.count), self.runner.options.out
-        return result if out is None else filled(self.ranks, out, result)
+        return result if out is None else _filled(self.ranks, out, result)
 
 
 def call_within_shard(
@@ -261,3 +262,19 @@ def _shards_of(program: Program) -> dict[int, DTensor]:
         for index, tensor in _mapped_dtensors(program).items()
         if not program.sources[index].gathers and _is_sharded(tensor, program.dims[index])
     }
+
+
+def _filled(ranks: Ranks, out: object, result: object) -> object:
+    """`out` with `result` in it. The usual way copies into slices, which DTensor would gather."""
+    with ranks.round():  # out= may be wrong on one rank only
+        buffers = Buffers(out)
+        pairs = buffers.paired(buffers.spec, result, "out")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(result)):
+            text = "out= would lose gradients. Call under torch.no_grad(), or leave it out."
+            raise Problem(text, RuntimeError)
+    # Cloned first, as a result may view an input that another is about to overwrite.
+    pairs = [(t, value.clone() if isinstance(value, Tensor) else value) for t, value in pairs]
+    for target, value in pairs:
+        is_gathered = type(value) is DTensor and type(target) is not DTensor
+        target.copy_(value.full_tensor() if is_gathered else value)
+    return out

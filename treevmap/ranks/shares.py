@@ -14,7 +14,7 @@ from treevmap.pipeline.bind.function import bind
 from treevmap.ranks.collectives import Ranks, process_group
 from treevmap.ranks.driver import BatchPlacement, call_on_ranks
 from treevmap.ranks.exchange import MatchedLeaf
-from treevmap.ranks.fallback import refuse_gradients
+from treevmap.ranks.guard import refuse_gradients
 from treevmap.runner import Runner
 
 

@@ -27,7 +27,7 @@ from treevmap.core.program import Chunk, Executor, Program
 from treevmap.core.rows import Rows
 from treevmap.pipeline.execute.vectorized import Factoring, advice_on, vectorized
 from treevmap.watch.effects import GiveUp, refusing_side_effects
-from treevmap.watch.storages import Journal, undone
+from treevmap.watch.journal import Journal, undone
 
 # After an `AcceleratorError`, the device runs nothing more.
 _OF_NO_EXAMPLE = (Problem, OutputMismatchError, PerExampleValueError, torch.AcceleratorError)

@@ -22,7 +22,7 @@ from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
 from treevmap.pipeline.chunks.meter import release_freed_memory
 from treevmap.watch.draws import RngSnapshot
-from treevmap.watch.storages import Journal
+from treevmap.watch.journal import Journal
 from treevmap.watch.writes import WriteTracker
 
 _RELEASE_EVERY = 32 << 20  # bytes of activations

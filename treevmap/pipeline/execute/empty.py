@@ -23,7 +23,8 @@ from treevmap.core.rows import Rows
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import vectorized
 from treevmap.watch.interception import Caller
-from treevmap.watch.storages import tensors_among, undone
+from treevmap.watch.journal import undone
+from treevmap.watch.storages import tensors_among
 
 _CHECKS_INDICES = ("::index", "gather", "scatter", "embedding", "nll_loss", "::take", "::put")
 _CHECKS_FLOATS = ("multinomial", "binary_cross_entropy")
