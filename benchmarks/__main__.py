@@ -65,11 +65,6 @@ def races(workloads, device, header):
     return table(header, rows)
 
 
-def after_a_call(device):
-    treevmap.vmap(torch.sin)(torch.ones(2))
-    return races(speed.small_ops, device, ["Ops", "After a call", "Untouched", "Ratio"])
-
-
 def against_torch(device):
     header = ["Workload", "treevmap", "torch.vmap", "Ratio", "Other peers"]
     return races(speed.against_torch, device, header)
@@ -85,7 +80,7 @@ def compiled_loops(device):
     for name in loops.JOBS:
         rows.append(loops.row(name, device))
         print(*rows[-1], sep=" | ", flush=True)
-    header = ["Job", "compile=True", "Of JAX's speed", "On two threads", "Of JAX's speed"]
+    header = ["Job", "compile=True", "JAX", "Ratio", "Ratio on two threads"]
     return table([*header, "Eager", "By hand", "First call"], rows)
 
 
@@ -217,7 +212,6 @@ SECTIONS = [
     compiled_loops,
     whole_jobs,
     against_torch,
-    after_a_call,
     against_loop,
     bulk_draws,
     random_branch,

@@ -111,14 +111,8 @@ def against_jax(report):
 def row(name, device):
     one, two = (in_new_process(name, device, "--threads", count) for count in "12")
     others = [one["eager"], one.get("by hand", ""), f"{one['first call']:.1f} s"]
-    return [
-        one["title"],
-        one["compiled"],
-        against_jax(one),
-        two["compiled"],
-        against_jax(two),
-        *others,
-    ]
+    ratios = [against_jax(one), against_jax(two)]
+    return [one["title"], one["compiled"], one.get("jax", ""), *ratios, *others]
 
 
 if __name__ == "__main__":

@@ -79,21 +79,6 @@ def overhead() -> Iterator[Workload]:
     )
 
 
-def small_ops() -> Iterator[Workload]:
-    """Both contenders are plain torch.vmap. The first runs where the rules are installed."""
-    x = torch.randn(8, 4, 4)
-    mask = x[0] > 0
-    ops = {
-        "`a @ a`": lambda a: a @ a,
-        "`a == a`": lambda a: a == a,
-        "`where(mask, a, a)`": lambda a: torch.where(mask, a, a),
-        "`a + a`, which has no such rule": lambda a: a + a,
-    }
-    for title, op in ops.items():
-        run = functools.partial(torch.vmap(lambda a, op=op: [op(a) for _ in range(10)][0]), x)  # noqa: RUF015
-        yield Workload(title, {"treevmap": run, "torch.vmap": run})
-
-
 def clipping_job():
     """The clipped gradient of one example of a 256-512-256 MLP, and 1,024 examples."""
     net = nn.Sequential(nn.Linear(256, 512), nn.Tanh(), nn.Linear(512, 256)).requires_grad_(False)

@@ -105,8 +105,9 @@ def vmap(
         progress: Show a bar that counts examples. A string labels it.
         mode: "strict" keeps torch's rules. "auto" also runs branches and in-place code, in groups
             or as a loop. "loop" calls `func` for each example.
-        compile: Compile the body of one chunk, or of each loop in it: True, or a function such as
-            torch.compile.
+        compile: True makes one native function of `func`, loops and branches included, if its
+            tensors are small and on the CPU. A function such as torch.compile gets each stretch
+            of ops between loops and branches.
         group: A process group or one-dimensional DeviceMesh whose ranks share the batch.
         seed: Give each example a random stream of its own, whatever the other options: an int, or
             an int64 tensor with a seed for each example. It implies randomness="different".

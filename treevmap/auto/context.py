@@ -10,7 +10,7 @@ from torch import Tensor
 from treevmap.auto.aliases import RunAliases
 from treevmap.auto.level import FirstRowLevel
 from treevmap.auto.seeding import RunDraws, foreign_states
-from treevmap.auto.verdict import FLOW, Findings, Stop, Stopped
+from treevmap.auto.verdict import Findings, Stop, Stopped, stop_at_read
 from treevmap.compat.dispatch import no_function_modes
 from treevmap.compat.graph import has_hooks
 from treevmap.compat.tensors import (
@@ -131,7 +131,7 @@ class Context:
         """
         self.findings.read_a_draw = True
         reason = "it reads a value that depends on a random draw"
-        self.stop(Stop(user_line(), reason, FLOW, needs_streams=self.keys is None))
+        self.stop(stop_at_read(reason, needs_streams=self.keys is None))
 
     def first_row_for(self, reason: str) -> int:
         """Continue for the first example only, and return that example's position."""

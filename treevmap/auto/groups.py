@@ -86,7 +86,6 @@ _FREE_RUNS = 12
 _ROWS_PER_RUN = 32
 _FEW_ROWS = 6  # up to here, even rows that all differ are not worth a warning
 _DISAGREE = "examples disagree on a value that Python reads"
-_FEWER_RUNS = "The function runs again for each group. torch.where or treevmap.cond avoids that."
 _SHARED = "it changes something that examples share"
 
 
@@ -201,7 +200,8 @@ class Groups:
 
     def _tell_of_split(self, group: _Group, stop: Stop) -> None:
         rows = Rows(self.chunk.rows.start, len(group.positions), group.positions)
-        emit("split", self.program.numbers_of(rows)[0], Cause(stop.place, _DISAGREE, _FEWER_RUNS))
+        remedy = f"The function runs again for each group. {stop.remedy}".rstrip()
+        emit("split", self.program.numbers_of(rows)[0], Cause(stop.place, _DISAGREE, remedy))
 
     def _plan_reruns(self) -> None:
         """Python must be left with the tensors of the last example that kept any.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treevmap.auto.context import Context
 from treevmap.auto.followers import follow
-from treevmap.auto.verdict import FLOW, Stop
+from treevmap.auto.verdict import stop_at_read
 from treevmap.compat.dispatch import no_dispatch_modes, raw_access
 from treevmap.compat.operators import BATCHED, Op, aten_op
 from treevmap.compat.tensors import requires_grad
@@ -17,7 +17,6 @@ from treevmap.containers.protocol import as_is
 from treevmap.core.frame import current_frame
 from treevmap.core.installs import VALUE_READS
 from treevmap.core.kernels import override
-from treevmap.core.lines import user_line
 from treevmap.factored.tensor import as_dense
 
 TOO_FEW = "too few examples take the same path"
@@ -42,7 +41,7 @@ def answer(context: Context, tensor: Tensor, convert: Callable[[Tensor], Tensor]
             return rows[0].tolist()
         is_truth, first = convert is Tensor.bool, rows[0].tolist()
     # Follow only at a branch: after `item()`, the rows are unlikely to agree again.
-    if is_truth and follow(context, Stop(user_line(), TOO_FEW, FLOW, labels=labels)):
+    if is_truth and follow(context, stop_at_read(TOO_FEW, labels)):
         return first
     split(context, labels)
 
@@ -68,7 +67,7 @@ def is_random(context: Context, tensor: Tensor) -> bool:
 def split(context: Context, labels: Tensor) -> Any:
     with raw_access():  # show a checkpoint that the labels are new, and not the user's data
         torch.ops.aten.lift_fresh(labels)
-    context.stop(Stop(user_line(), TOO_FEW, FLOW, labels=labels))
+    context.stop(stop_at_read(TOO_FEW, labels))
 
 
 def _labels(rows: Tensor) -> Tensor | None:

@@ -7,12 +7,13 @@ from typing import Final
 from torch import Tensor
 
 from treevmap.core.events import Cause
+from treevmap.core.lines import user_line
+from treevmap.core.remedies import remedy_for_read
 
 # ---------------------------------------------------------------- stops
 # Why a vectorized run continued for its first example only.
 
 KERNEL = "Wrap that code in treevmap.kernel(...) to loop over it alone."
-FLOW = "An if or a while stays vectorized as treevmap.cond or treevmap.while_loop."
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +27,12 @@ class Stop(Cause):
     def has_plan(self) -> bool:
         """Whether it says how the same rows could still run vectorized."""
         return self.labels is not None or bool(self.redo) or self.needs_streams
+
+
+def stop_at_read(reason: str, labels: Tensor | None = None, needs_streams: bool = False) -> Stop:
+    """For the running line, which reads a value that differs between examples."""
+    place = user_line()
+    return Stop(place, reason, remedy_for_read(place), labels, needs_streams=needs_streams)
 
 
 class Stopped(Exception):

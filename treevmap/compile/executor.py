@@ -31,6 +31,7 @@ from treevmap.core.level import Level, PlainLevel
 from treevmap.core.lines import line_of, user_line, warn_user
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program
+from treevmap.core.remedies import remedy_for_read
 from treevmap.seeds.stream import drawing_from, implicit_keys
 from treevmap.watch.draws import state_of
 
@@ -157,8 +158,8 @@ class _Record:
             raise error
         if type(error) is Unexpected:
             reason = "Python reads a value that differs between examples, or a check fails"
-            remedy = "Branch with treevmap.cond or torch.where."
-            recorder.refusal = Cause(recorder.first_read or user_line(), reason, remedy)
+            place = recorder.first_read or user_line()
+            recorder.refusal = Cause(place, reason, remedy_for_read(place))
         else:
             reason = str(error) if type(error) is NotRecordable else first_sentence(error)
             recorder.refusal = recorder.refusal or Cause(line_of(error), reason)

@@ -83,11 +83,9 @@ class Supervisors:
 # ---------------------------------------------------------------- paths
 
 T = TypeVar("T")
-_SPLIT = Cause(
-    "",
-    "a branch or a loop gathers the examples that take it",
-    "compile=True runs them all in one kernel.",
-)
+_GATHERS = "a branch or a loop gathers the examples that take it"
+_SPLIT_IN_LOOP = Cause("", _GATHERS, "compile=True runs the whole loop as one kernel.")
+_SPLIT = Cause("", _GATHERS, "If both sides are cheap and safe for all examples, use torch.where.")
 
 
 def enter_flow(name: str, work: Callable[..., T], *args: object) -> T:
@@ -139,7 +137,9 @@ def run_narrowed(
     """What `run` returns for the examples of `subset`."""
     narrowing = Narrowing(subset, outer)
     if listeners:
-        emit("split", subset.examples()[0], _SPLIT)
+        emit(
+            "split", subset.examples()[0], _SPLIT_IN_LOOP if current_frame().is_in_loop else _SPLIT
+        )
     try:
         path = narrowing.run(lambda _: as_outcome(narrowing, run(narrowing), record))
     finally:

@@ -43,8 +43,9 @@ def while_loop(cond_fn: Callable[[T], Tensor | bool], body_fn: Callable[[T], T],
     >>> treevmap.vmap(halvings)(torch.tensor([8.0, 1.0]))
     (tensor([1., 1.]), tensor([3, 0]))
 
-    An example leaves the batch once it has finished. The state is any container, and the Python
-    numbers in it become tensors. All examples must end with one structure, shapes and dtypes.
+    A finished example keeps its state while the rest go on. The state is any container, and the
+    Python numbers in it become tensors. All examples must end with one structure, shapes and
+    dtypes.
     """
     result: T = enter_flow("while_loop", _while_loop, cond_fn, body_fn, state)
     return result

@@ -16,13 +16,13 @@ from treevmap.core.frame import current_frame, frame_with, is_in_call
 from treevmap.core.installs import FACTORS, GRAD_WITHOUT_GRAPH
 from treevmap.core.kernels import mark_trace
 from treevmap.core.level import Level, TracedLevel
-from treevmap.core.lines import is_raised_by_user
+from treevmap.core.lines import is_raised_by_user, line_of
 from treevmap.core.output import ChunkOutput
 from treevmap.core.program import Chunk, Executor, Program, Watch
+from treevmap.core.remedies import remedy_for_read
 from treevmap.watch.draws import one_stream_of_draws
 
 _AUTO = 'treevmap: torch cannot vectorize this. mode="auto" runs it, and gives the loop\'s answer.'
-_FLOW = f"{_AUTO} For an if or a while, treevmap.cond and treevmap.while_loop are faster."
 _KERNEL = (
     "treevmap: this code needs tensors with real storage, or a batching rule. Wrap it in "
     'treevmap.kernel(...), or use mode="auto".'
@@ -58,7 +58,6 @@ _NOTES = (
     (wording.needs_setup_context, _FUNCTION),
     (wording.writes_to_capture, _SHARED_STATE),
     (wording.needs_storage, _KERNEL),
-    (wording.reads_a_truth_value, _FLOW),
     (wording.mixes_devices, _DEVICES),
     (wording.is_refusal_of_vmap, _AUTO),
 )
@@ -104,6 +103,8 @@ def advice_on(error: Exception, inputs: Sequence[Tensor]) -> str | None:
     note = next((note for applies, note in _NOTES if applies(error)), None)
     if note != _RANDOM and any(t.is_nested or t.layout != torch.strided for t in inputs):
         return _IRREGULAR
+    if wording.reads_a_truth_value(error):
+        return f"{_AUTO} {remedy_for_read(line_of(error))}"
     return note
 
 
