@@ -94,12 +94,9 @@ def bulk_draws(device):
     return table(["Examples x draws", *draws.FAMILIES], rows)
 
 
-def random_branch(device):
-    rows = [
-        ['`randomness="different"`', *draws.branch_row(device, randomness="different")],
-        ["`seed=0`", *draws.branch_row(device, seed=0)],
-    ]
-    return table(["Draws", 'mode="auto"', "Loop", "Ratio"], rows)
+def rejection_draws(device):
+    rows = [draws.rejection_row(device, compile) for compile in (False, True)]
+    return table(["20,000 x 1", *draws.REJECTED], rows)
 
 
 def per_example_gradients(device):
@@ -214,7 +211,7 @@ SECTIONS = [
     against_torch,
     against_loop,
     bulk_draws,
-    random_branch,
+    rejection_draws,
     per_example_gradients,
     gradient_memory,
     uses_of_gradients,

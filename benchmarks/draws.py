@@ -1,9 +1,10 @@
-"""Random numbers: `seed=` against torch's generator, and a random `if` against the loop."""
+"""Random numbers: `seed=` against torch's generator, eagerly and compiled."""
 
 import functools
 
 import torch
 import torch.nn.functional as F
+from torch.distributions import Beta, Gamma
 
 from benchmarks.loops import without_result
 from benchmarks.timing import Workload, race
@@ -16,7 +17,16 @@ FAMILIES = {
     "bernoulli": torch.bernoulli,
     "randint": lambda x: torch.randint(1000, x.shape),
 }
-SHAPES = [(4, 2**20), (1024, 1024), (2**16, 16), (2**18, 4), (2**20, 1), (512, 4)]
+SHAPES = [(1024, 1024), (2**16, 16), (2**20, 1), (512, 4)]
+# Each has its sampler, and the parameter that all draws get.
+REJECTED = {
+    "Gamma(2.5)": (lambda a: Gamma(a, 1.0, validate_args=False).sample(), 2.5),
+    "Gamma(0.3)": (lambda a: Gamma(a, 1.0, validate_args=False).sample(), 0.3),
+    "Beta(2, 2)": (lambda a: Beta(a, 2.0, validate_args=False).sample(), 2.0),
+    "Poisson(3)": (torch.poisson, 3.0),
+    "Poisson(50)": (torch.poisson, 50.0),
+    "Binomial(100, 1/3)": (lambda count: torch.binomial(count, count / 300), 100.0),
+}
 
 
 def timed(ours, peer, device):
@@ -39,12 +49,10 @@ def bulk_row(shape, device):
     return ["{:,} x {:,}".format(*shape), *cells]
 
 
-def coin(v):
-    return v + 1 if torch.rand(()) < 0.25 else v
-
-
-def branch_row(device, **options):
-    x, mapped = torch.zeros(4096), vmap(coin, mode="auto", **options)
-    assert abs(mapped(x).mean() - 0.25) < 0.04
-    ours, loop = timed(lambda: mapped(x), lambda: torch.stack([coin(v) for v in x]), device)
-    return [ours, loop, f"**{loop.median / ours.median:.2f}**"]
+def rejection_row(device, compile):
+    cells = []
+    for draw, parameter in REJECTED.values():
+        x, mapped = torch.full((20_000,), parameter), vmap(draw, seed=0, compile=compile)
+        ours, theirs = timed(functools.partial(mapped, x), functools.partial(draw, x), device)
+        cells.append(f"**{ours.median / theirs.median:.1f}** ({ours})")
+    return ["`compile=True`" if compile else "Eager", *cells]
