@@ -209,7 +209,7 @@ def main():
     }
     if not arguments.ops:
         print("Not reached:", *sorted(missed))
-    sys.exit(bool(counts[2]))
+    sys.exit(bool(counts[2]) or not counts[0])
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from treevmap.pipeline.execute.empty import on_no_rows
 from treevmap.pipeline.execute.loop import loop
 from treevmap.pipeline.execute.vectorized import Factoring, vectorized
 from treevmap.pipeline.out import Target
-from treevmap.rules import general as _  # noqa: F401 - it adds the rules to their row of the table
+from treevmap.rules import general as _  # noqa: F401 - importing it adds the rules to `RULES`
 from treevmap.watch.draws import DrawPolicy
 from treevmap.watch.fsdp import guard_fsdp
 from treevmap.watch.traits import Traits, fingerprint, has_default_dtypes, traits_of

@@ -28,19 +28,19 @@ aten = torch.ops.aten
 _PASS_A_CLONE = "Pass a clone of it to the inner grad or vmap."
 
 
-class StandIns:
-    """Stand-ins for the tensors that a body captures from the transforms around it."""
+class Captures:
+    """Substitutes for the tensors that a body captures from the transforms around it."""
 
     def __init__(self, depth: int, make: Callable[[Tensor], Tensor]) -> None:
         self.depth, self.make = depth, make
-        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self.substitutes: dict[int, tuple[Tensor, Tensor]] = {}
 
 
 class Calls(Caller):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
-        self.closures: list[StandIns] = []  # of the bodies that are being recorded
+        self.closures: list[Captures] = []  # of the bodies that are being recorded
 
     def listen(self) -> None:
         """Intercept calls only when checking a new record, as patching torch is slow."""
@@ -54,7 +54,7 @@ class Calls(Caller):
     def has(self, value: object) -> bool:
         return isinstance(value, Tensor) and self.recorder.has(value)
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
+    def substitute(self, tensor: Tensor) -> Tensor:
         """What the innermost body gets for `tensor`."""
         if not (self.closures and is_wrapped(tensor)):
             return tensor
@@ -63,9 +63,9 @@ class Calls(Caller):
             if any(0 <= level_of(layer) <= closure.depth for layer in layers(tensor)):
                 self.recorder.refuse("a step transforms a tensor that it captures", _PASS_A_CLONE)
             return tensor
-        if id(tensor) not in closure.stand_ins:
-            closure.stand_ins[id(tensor)] = tensor, closure.make(tensor)
-        return closure.stand_ins[id(tensor)][1]
+        if id(tensor) not in closure.substitutes:
+            closure.substitutes[id(tensor)] = tensor, closure.make(tensor)
+        return closure.substitutes[id(tensor)][1]
 
     def on_function(self, cls: Any) -> None:
         """Refuse a Function's own vmap rule: it gets unwrapped tensors, and may bypass all ops."""
@@ -77,7 +77,7 @@ class Calls(Caller):
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.closures:
-            args, kwargs = map_tensors(self.stand_in, (args, kwargs))
+            args, kwargs = map_tensors(self.substitute, (args, kwargs))
         if not kwargs and (direct := _DIRECT.get((func, *map(type, args)))) is not None:
             op, more = direct
             if (result := self.recorder.add_directly(op, func, args, more)) is not None:

@@ -1,7 +1,7 @@
 """The one table of all that treevmap installs in torch. Importing treevmap installs nothing.
 
-The file that needs a kernel or a replaced name adds it to a row, with `@ROW.part`.
-docs/architecture.md says what each row holds, when it is installed, and why.
+The file that needs a kernel or a replaced name adds it to an `Install`, with its `part`.
+docs/architecture.md says what each install holds, when it is installed, and why.
 """
 
 import contextlib
@@ -89,7 +89,7 @@ class Install:
     def replace(self, place: tuple[object, str], make: Callable[[Any], object]) -> None:
         """Set the attribute at `place` to `make(original)`."""
         owner, name = place
-        own = vars(owner)  # getattr_static is slow, and some rows go in anew for each branch
+        own = vars(owner)  # getattr_static is slow, and some installs recur for each branch
         self.originals[place] = own[name] if name in own else inspect.getattr_static(owner, name)
         setattr(owner, name, make(self.originals[place]))
 
@@ -135,6 +135,6 @@ def release_all(frame: object) -> None:
     with contextlib.suppress(RuntimeError):  # once this thread no longer holds the lock
         while True:
             _lock.release()
-    for row in [row for row in TABLE if not row.stays]:
-        for holder in [*[h for h, owner in [*row.holders.items()] if owner is frame], None]:
-            row.release(holder)  # None finishes a release that was cut short
+    for install in [install for install in TABLE if not install.stays]:
+        for holder in [*[h for h, owner in [*install.holders.items()] if owner is frame], None]:
+            install.release(holder)  # None finishes a release that was cut short

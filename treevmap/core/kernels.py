@@ -35,16 +35,20 @@ from treevmap.core.installs import DYNAMO, FACTORS, RULES, TRACED_RULES, Handler
 _TRACE = "treevmap.trace"
 
 
-def override(row: Install, op: Op, key: str, handler: Handler, when: Test | None = None) -> None:
+def override(
+    install: Install, op: Op, key: str, handler: Handler, when: Test | None = None
+) -> None:
     """Within treevmap's calls, `handler(op, args, kwargs)` runs first.
 
     If it returns NotImplemented, the kernel that was there runs. `when` lets a common op skip it.
     """
-    for other in (row, TRACED_RULES, FACTORS) if row in (TRACED_RULES, FACTORS) else (row,):
+    for other in (
+        (install, TRACED_RULES, FACTORS) if install in (TRACED_RULES, FACTORS) else (install,)
+    ):
         if (op, key) in other.handlers:  # under a dispatch mode, a second kernel would call itself
             other.handlers[op, key].insert(0, (handler, when))
             return
-    handlers = row.handlers[op, key] = [(handler, when)]
+    handlers = install.handlers[op, key] = [(handler, when)]
     is_switched, own = key in SPARE_KEYS, torch.DispatchKeySet(key_named(key))
     found = None if is_switched else torch.library.get_kernel(op, key_named(key))
     # A Python kernel may get a number in place of a tensor, which only the Scalar overload takes.
@@ -63,7 +67,7 @@ def override(row: Install, op: Op, key: str, handler: Handler, when: Test | None
             return op.redispatch(keys - own, *args, **kwargs)
         return found.call_boxed(keys, *args, **kwargs)
 
-    row.add_kernel(op, key, kernel)
+    install.add_kernel(op, key, kernel)
 
 
 def mark_trace() -> None:

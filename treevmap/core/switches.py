@@ -84,7 +84,7 @@ def switched_off() -> Any:
     return excluding_keys(DispatchKeySet(key_named(DTYPES)).add(key_named(ON_DEMAND)))
 
 
-def add_switched_kernel(row: Install, op: Op, key: str, handler: Callable[..., Any]) -> None:
+def add_switched_kernel(install: Install, op: Op, key: str, handler: Callable[..., Any]) -> None:
     """`handler(op, *args)` runs with `key` off, so that it can call `op` itself."""
     keys, places = DispatchKeySet(key_named(key)), places_without_numbers(op)
 
@@ -95,4 +95,4 @@ def add_switched_kernel(row: Install, op: Op, key: str, handler: Callable[..., A
                     return op.overloadpacket(*args, **kwargs)
             return handler(op, *args, **kwargs)
 
-    row.add_kernel(op, key, kernel)
+    install.add_kernel(op, key, kernel)

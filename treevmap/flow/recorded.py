@@ -11,7 +11,7 @@ from torch import Tensor
 from treevmap.compat.dispatch import function_modes, no_function_modes, without_function_modes
 from treevmap.compat.tensors import storage_key
 from treevmap.compat.transforms import current_level, layers, peeled, transforms_hidden
-from treevmap.compile.calls import Calls, StandIns
+from treevmap.compile.calls import Calls, Captures
 from treevmap.compile.derivatives import apply
 from treevmap.compile.ir import Block, Cond, Expect, Instruction, Loop, Type, Var, type_of
 from treevmap.compile.recorder import Recorder, Scope
@@ -115,7 +115,7 @@ class FlowRecorder:
         samples = like and recorder.unrecorded(lambda: [*map(_sample, like)])
         requires_grad = torch.is_grad_enabled() and (requires_grad or self.is_transformed)
         snapshot = Snapshot(self.functions) if frame.checks_state else None
-        scope, closure = recorder.open_scope(), StandIns(current_level() or 0, self._stand_in)
+        scope, closure = recorder.open_scope(), Captures(current_level() or 0, self._substitute)
         lookups, level.lookups = level.lookups, None  # a body cannot write to what is outside it
         try:
             with self._untransformed(closure) if self.is_transformed else contextlib.nullcontext():
@@ -123,7 +123,7 @@ class FlowRecorder:
                 trees = run(parameters)
                 if self.calls.closures:
                     trees = [
-                        t._replace(leaves=[*map(self.calls.stand_in, t.leaves)]) for t in trees
+                        t._replace(leaves=[*map(self.calls.substitute, t.leaves)]) for t in trees
                     ]
                 with no_function_modes():
                     values = [recorder.value_of(leaf) for tree in trees for leaf in tree.leaves]
@@ -131,20 +131,20 @@ class FlowRecorder:
             level.lookups = lookups
             recorder.close_scope()
             self._refuse_effects(snapshot)
-        wrapped = [tensor for tensor, _ in closure.stand_ins.values()]
+        wrapped = [tensor for tensor, _ in closure.substitutes.values()]
         block = scope.block([value.var for value in values])
-        captured = [*map(self.calls.stand_in, wrapped), *scope.captured.values()]
+        captured = [*map(self.calls.substitute, wrapped), *scope.captured.values()]
         return _Body(
             scope, block, trees, parameters, captured, [value.has_grad for value in values]
         )
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
+    def _substitute(self, tensor: Tensor) -> Tensor:
         sample = self.recorder.unrecorded(_sample, tensor)
         made = self.recorder.parameter(sample, self.recorder.scope.may_differentiate)
         return as_number(made) if type(tensor) is NumberTensor else made
 
     @contextlib.contextmanager
-    def _untransformed(self, closure: StandIns) -> Iterator[None]:
+    def _untransformed(self, closure: Captures) -> Iterator[None]:
         """Hide the running transforms from a body. They see it only as one op, through `apply`."""
         self.calls.closures.append(closure)
         try:
@@ -171,7 +171,7 @@ class FlowRecorder:
         bodies: Sequence[_Body],
         samples: list[Tensor],
     ) -> list[Tensor]:
-        operands = [*map(self.calls.stand_in, operands)] if self.calls.closures else operands
+        operands = [*map(self.calls.substitute, operands)] if self.calls.closures else operands
         with without_function_modes():
             results = [*apply(op, operands, samples)]
             for body in bodies:

@@ -63,7 +63,7 @@ def _become(op: Op, tensor: Tensor, view: Tensor) -> Tensor:
 
 
 @before_transforms(*_IN_PLACE_VIEWS.split(), "as_strided_")
-@before_transforms("squeeze_.dim", row=FACTORS)
+@before_transforms("squeeze_.dim", install=FACTORS)
 def _change_of_view(op: Op, tensor: Tensor, *args: Any) -> Any:
     """It also serves a `Factored`: autograd replays its views, and would miss one made in place."""
     is_factored = type(physical(tensor)) is Factored

@@ -81,7 +81,7 @@ def _outer(level: Level, op: Op, a: Tensor, b: Tensor) -> Any:
     return of_matrices(a[:, None], b[None]) if a.dim() == b.dim() == 1 else NotImplemented
 
 
-@before_transforms("outer", "ger", row=FACTORS)
+@before_transforms("outer", "ger", install=FACTORS)
 def _outer_as_product(op: Op, a: Tensor, b: Tensor) -> Any:
     """The backward of `w @ x` calls this, and autograd would take it apart before vmap sees it."""
     is_plain = a.dim() == b.dim() == 1 and a.dtype == b.dtype and a.is_floating_point()

@@ -1,7 +1,11 @@
 """How a rule is written and registered.
 
 A rule gets the arguments of an op as one example sees them. If it returns NotImplemented, torch's
-own kernel runs. Ops go by name, and one that this torch lacks is skipped.
+own kernel runs. Ops go by ATen name, such as "add.Tensor". One that this torch lacks is skipped.
+
+Use `rewrite` if other torch ops can do the job for one example, `decomposition` if the op's
+backward lacks a rule too, and `rule` if you need the rows of all examples, which `Level` gives.
+The other decorators are for the special cases that their docstrings name.
 """
 
 import functools
@@ -67,8 +71,8 @@ def _zeros_like(tensor: Tensor) -> Tensor:
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def _for_each(names: Iterable[str], add: Callable[[Op], None], row: Install = RULES) -> None:
-    row.part(lambda: [*map(add, filter(None, map(aten_op, names)))])
+def _for_each(names: Iterable[str], add: Callable[[Op], None], install: Install = RULES) -> None:
+    install.part(lambda: [*map(add, filter(None, map(aten_op, names)))])
 
 
 def add_rule(
@@ -154,14 +158,14 @@ def rewrite(*names: str, replaces: bool = False) -> Callable[[F], F]:
     return register
 
 
-def before_transforms(*names: str, row: Install = RULES) -> Callable[[F], F]:
+def before_transforms(*names: str, install: Install = RULES) -> Callable[[F], F]:
     """Registers `function(op, *args)` to run before vmap, grad or jvp see the op."""
 
     def register(function: F) -> F:
         def handler(op: Op, args: Any, kwargs: Any) -> Any:
             return function(op, *args, **kwargs)
 
-        _for_each(names, lambda op: override(row, op, ABOVE_TRANSFORMS, handler), row)
+        _for_each(names, lambda op: override(install, op, ABOVE_TRANSFORMS, handler), install)
         return function
 
     return register
