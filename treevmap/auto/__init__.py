@@ -1,1 +1,1 @@
-"""The executor of `mode="auto"`, and what it watches a function with."""
+"""The executors of `mode="auto"` and `mode="strict"`, and the watcher of auto mode's runs."""

@@ -23,7 +23,7 @@ class ChunkAliases:
         self.program, self.tensors = program, chunk.tensors
         self.originals = {storage_key(tensor): index for index, tensor in enumerate(chunk.tensors)}
         self.originals.pop(None, None)
-        self.peeked: set[int] = set()  # read as a whole batch, as through a closure
+        self.peeked: set[int] = set()  # inputs that were also read unbatched, as via a closure
         self.written: set[int] = set()
 
     @functools.cached_property
@@ -64,8 +64,8 @@ class RunAliases:
         self.input_writes = UndoLog()
 
     def may_write(self, index: int) -> bool:
-        # A group's copy is contiguous, so `reshape` gives a view of it where it copies a strided
-        # input.
+        # A group's copy of an input is contiguous. If the input is not, `reshape` gives a view of
+        # the copy where a loop would get new memory, so a write could differ from the loop's.
         is_alike = not self.is_copy or self.chunk.tensors[index].is_contiguous()
         return is_alike and index in self.chunk.writable and index not in self.chunk.peeked
 
@@ -93,7 +93,7 @@ class RunAliases:
     def freeze(self, tensors: Sequence[Tensor], position: int) -> None:
         """Mark `tensors` so that a write to one of them discards the run.
 
-        The torch call at `position` made a copy where a loop has a view, which a write would show.
+        The torch call at `position` made a copy where a loop has a view, so a write would differ.
         """
         for tensor in tensors:
             key = storage_key(tensor)

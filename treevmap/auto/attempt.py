@@ -48,10 +48,10 @@ from treevmap.watch.watcher import KINDS, Kind, Supervisor, Watcher, kind_of, ta
 
 
 class FlowSupervisor:
-    """Auto mode's part in a `cond` or a `while_loop`, whose branches it cannot look into.
+    """Supervises a `cond` or a `while_loop` for auto mode, which cannot see into its branches.
 
-    If the code there needs auto mode, the run is discarded. The next one makes that `cond` a plain
-    `if`, or that `while_loop` a plain `while`.
+    If a branch needs auto mode, the run is discarded. The next run makes that `cond` a plain `if`,
+    or that `while_loop` a plain `while`.
     """
 
     def __init__(self, context: Context) -> None:
@@ -133,7 +133,7 @@ class Attempt(Watcher):
         self.context.position += 1
         return FlowSupervisor(self.context)
 
-    # ------------------------------------------------------------ hooks for what is no torch call
+    # ------------------------------------------------------------ events other than torch calls
 
     def on_buffer(self, module: nn.Module, name: str) -> None:
         context = self.context
@@ -143,7 +143,8 @@ class Attempt(Watcher):
             context.log.writes.keep_buffer(module, name)
 
     def on_seed(self, generator: Generator) -> None:
-        if self.level.randomness == "different":  # a lazy set-up often has a generator of its own
+        # A lazy set-up often seeds a generator of its own, so later rows may get past this.
+        if self.level.randomness == "different":
             self.context.keep_first_only(
                 Stop(user_line(), _SEEDS, may_pass=not is_default(generator))
             )
@@ -203,7 +204,7 @@ class Attempt(Watcher):
             if is_final(error):
                 context.refusal = error if isinstance(error, Refused) else None
                 raise
-            if stream is not None:  # the call will be made again
+            if stream is not None:  # the call will be retried, and must draw the same numbers
                 stream.offset = offset
             result = self._recover(first_sentence(error), func, kind, args, kwargs)
         finally:
@@ -233,7 +234,7 @@ class Attempt(Watcher):
             switch_on(DTYPES, self.level.switched)
 
     def _can_recompute(self) -> bool:
-        """Whether a checkpoint's backward runs within this run, as that of our `grad` does."""
+        """Whether a checkpoint's backward pass runs within this run, as under `treevmap.grad`."""
         derivative = current_frame().derivative
         if derivative is None:
             return False
@@ -269,14 +270,14 @@ class Attempt(Watcher):
     def _recover(
         self, reason: str, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Find another way to make a call that vmap refused. The function must not see that."""
+        """Retry a failed call in another way, so that the user's function never sees the error."""
         if self.level.is_first_only:
             return _FAILED
         context = self.context
         targets = [] if kind is Kind.OPAQUE else targets_of(kind, args, kwargs)
         try:
             if unmapped := [target for target in targets if not self.level.maps(target)]:
-                for target in unmapped:  # a random fill differs by row without a mapped input
+                for target in unmapped:  # a random fill needs this even with no mapped operand
                     context.widen(target)
                 return self.__torch_function__(func, (), args, kwargs)
             if kind is not Kind.OPAQUE and (
@@ -298,7 +299,7 @@ class Attempt(Watcher):
         return _FAILED
 
     def _made(self, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Record the new tensors in a result that is anything but one mapped, plain tensor."""
+        """Record the new tensors in `result`. The caller handles a single mapped, plain tensor."""
         context, given = self.context, None
         for tensor in tensors_among((result,)):
             if self.level.maps(tensor):
@@ -324,7 +325,7 @@ class Attempt(Watcher):
         if kind is Kind.METADATA:
             return func(*row_args, **keywords)
         if func in VIEWS_OR_COPIES and args and context.memory.chunk.has_strided_rows:
-            # A row of what ran for all rows can be strided, where the loop's own tensor is dense.
+            # A row of an earlier batched result can be strided where the loop's tensor is dense.
             context.findings.differs_from_loop |= (
                 level.maps(args[0]) and not row_args[0].is_contiguous()
             )
@@ -354,7 +355,7 @@ class Attempt(Watcher):
             return args[0]
         keys = {*map(storage_key, given)}
         for tensor in tensors_among((result,)):
-            if level.maps(tensor):  # as from a backward pass through what ran for all rows
+            if level.maps(tensor):  # as from a backward pass through the batched part of the run
                 context.escapes.add(tensor)
             elif context.note_new(tensor, keys):
                 context.made_for_first.append(weakref.ref(tensor))

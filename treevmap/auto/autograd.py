@@ -81,7 +81,10 @@ def _set_requires_grad(
 
 
 def _is_flagged_unseen(context: Context, tensor: Tensor) -> bool:
-    """`Parameter(x)` and `Variable(x)` set requires_grad on the wrapper, unseen by autograd."""
+    """Whether vmap's wrapper itself requires grad, which autograd does not see.
+
+    `Parameter(x)` and `Variable(x)` set the flag there.
+    """
     return level_of(tensor) == context.level.number and tensor.requires_grad
 
 
@@ -104,7 +107,7 @@ def _requires_grad(context: Context, func: Any, tensor: Tensor) -> Any:
 
 def _is_input(context: Context, tensor: Tensor) -> bool:
     """Whether `tensor` is an input, whose `.grad` comes from the caller and is written back."""
-    with no_function_modes():  # an inner map may have given it one
+    with no_function_modes():  # an inner map may have given it a `.grad`
         is_given = is_batchedtensor(tensor) and tensor.grad is not None
     is_input = is_given or any(tensor is leaf for leaf in context.inputs)
     return is_input and not _is_made_leaf(context, tensor)
@@ -148,7 +151,7 @@ def _hook(context: Context, func: Any, tensor: Tensor, *args: Any) -> Any:
 def _real_outputs(
     context: Context, outputs: list[Tensor], seeds: Any
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The rows of the outputs, and those of their gradients."""
+    """The unwrapped outputs and their `grad_outputs`, each with the rows along dim 0."""
     seeds = _listed(seeds) if seeds is not None else [None] * len(outputs)
     if any(seed is None and y.numel() != 1 for y, seed in zip(outputs, seeds, strict=True)):
         context.cannot("it takes the gradient of what is not a scalar")
@@ -185,7 +188,7 @@ def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _backward(context: Context, func: Any, outputs: Any, seeds: Any = None, **options: Any) -> Any:
-    """`backward()` for all rows. Shared tensors get their sum only if the run is kept."""
+    """`backward()` for all rows. Shared leaves get the summed gradient only if the run is kept."""
     outputs, seeds = _listed(outputs), options.get("gradient", options.get("grad_tensors", seeds))
     if not _is_classic(context, outputs):
         return NotImplemented
@@ -235,7 +238,7 @@ class SharedGradients:
         self.sums, self.rows, self.seeds = sums, rows, seeds
 
     def keep_first_row(self) -> bool:
-        """Keep only the first row's part. False if the graph has changed too much to tell."""
+        """Keep only the first row's gradients. False if the graph has changed too much for that."""
         leaves = [leaf for leaf, _ in self.sums]
         try:
             with torch.enable_grad():
@@ -302,7 +305,11 @@ def _settle_gradients(context: Context, leaves: Sequence[Tensor]) -> None:
 def _grad_for_first(
     context: Context, func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
 ) -> Any:
-    """The graph so far leads to the unwrapped tensors, and not to their first rows."""
+    """`autograd.grad` for the first row.
+
+    The graph built so far leads to the unwrapped inputs and not to their first rows. So this takes
+    the gradient of all rows, and selects the first.
+    """
     outputs, inputs, level = _listed(outputs), _listed(inputs), context.level
     if not _is_classic(context, [*outputs, *inputs]):
         return func(outputs, inputs, grad_outputs, **options)

@@ -53,7 +53,7 @@ def _is_hooked(tensor: Tensor) -> bool:
 
 
 class Context:
-    """The state of one run. `slow_calls` numbers the torch calls whose fast path failed before."""
+    """The state of one run. `slow_calls` are the torch calls, by number, whose fast path failed."""
 
     def __init__(
         self,
@@ -67,7 +67,8 @@ class Context:
         self.findings, self.log = findings, RunLog()
         self.level = FirstRowLevel(program, chunk.rows)
         self.escapes = Escapes(self.level)
-        self.made_for_first: list[weakref.ref[Tensor]] = []  # since the other rows were dropped
+        # The tensors made since the run dropped to its first row.
+        self.made_for_first: list[weakref.ref[Tensor]] = []
         self.position = 0  # how many torch calls the function has made
         self.refusal: Exception | None = None  # raised after the run, if the function caught it
         self.reads_hooked = False  # it read a tensor with hooks, which must run for each example
@@ -79,7 +80,7 @@ class Context:
         self.saved_for_extremes: set[int | None] = set()  # storages that max() or min() has read
         self.has_kept = False  # whether Python still holds a mapped tensor after the run
         self.uses_input_gradients = False
-        self.made_leaves: list[Tensor] = []  # all rows of each tensor set to require grad here
+        self.made_leaves: list[Tensor] = []  # unwrapped leaves that this run set to require grad
         self.gradients: list[PendingGradients] = []  # yet to be added to shared tensors' `.grad`
         self.is_under_grad = inside_reverse_mode_transform()
         shares_draws = program.randomness == "same"
@@ -142,7 +143,7 @@ class Context:
         return self.position in self.slow_calls
 
     def members_of(self, tensor: Tensor) -> Sequence[Tensor]:
-        """The members' own tensors, if `tensor` stands for them."""
+        """The members' own tensors, if `tensor` is the input that was stacked from them."""
         found = layers(tensor)
         index = self.memory.index_of.get(storage_key(tensor)) if len(found) > 1 else None
         if index is None or found[1] is not self.chunk.tensors[index]:
@@ -155,7 +156,7 @@ class Context:
     # ------------------------------------------------------------ reads and new tensors
 
     def note_reads(self, value: object, raises: bool = True) -> None:
-        """Note reads of a whole input, as by a closure, which would see writes too early."""
+        """Note unbatched reads of an input, as via a closure. They would see writes too early."""
         chunk = self.memory.chunk
         for tensor in tensors_among((value,)):
             self.reads_hooked = self.reads_hooked or _is_hooked(tensor)
@@ -224,7 +225,7 @@ class Context:
             self.widen(target)
 
     def refuse_overlap(self, target: Tensor, operands: Sequence[Tensor]) -> None:
-        """torch refuses `v -= v[0]` for one example, but cannot see the overlap in a batch."""
+        """Stop at a write like `v -= v[0]`, which torch refuses in a loop but misses in a batch."""
         aliases = with_aliases([target]) if operands and target is operands[0] else []
         parts = {storage_key(alias) for alias in aliases if alias.numel() < target.numel()}
         for operand in operands:
@@ -235,7 +236,7 @@ class Context:
                 self.cannot("it writes to a tensor while it reads a part of it")
 
     def before_physical_write(self, tensor: Tensor, mapped: Collection[int | None]) -> None:
-        """A write that the dispatcher saw, in a call whose mapped arguments have these storages."""
+        """Check a write that the dispatcher saw. `mapped` are the mapped arguments' storages."""
         if (key := storage_key(tensor)) in mapped:
             self._before_write_to_rows(key, is_recorded=False)
         else:
@@ -268,7 +269,10 @@ class Context:
         memory.keep_input(index)
 
     def before_write_for_first(self, tensor: Tensor) -> bool:
-        """Make a write undoable. True if `tensor` is the caller's, whose history would keep it."""
+        """Make a write undoable.
+
+        Returns True if `tensor` is the caller's, as undoing would not take the write off its graph.
+        """
         memory, key = self.memory, storage_key(tensor)
         self._check_frozen(key)
         if (index := memory.index_of.get(key)) is not None:

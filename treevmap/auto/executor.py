@@ -25,10 +25,10 @@ class AutoHistory:
 
     def __init__(self) -> None:
         self.looped: set[str] = set()  # the user's lines already warned of as causing a loop
-        self.cause: Cause | None = None  # of the latest loop
+        self.cause: Cause | None = None  # the cause of the latest loop
         self.kept: set[str] = set()
         self.replaces_strict = False  # whether a strict run has differed from the loop
-        # The settings for which calls loop without trying to batch.
+        # The `FlatFunction.settings` for which calls loop without trying to batch.
         self.hopeless = Backoff(shortest=4)
 
 
@@ -117,7 +117,7 @@ class Strict:
                 return self.auto(program, chunk)
         if traits.is_plain:
             return self.execute(program, chunk)
-        # Inference tensors do not count their writes, and a second run needs to know of them.
+        # A rerun is safe only if no input was written to. Inference tensors do not count writes.
         by_value = Trait.CATCHES in traits.found and any(t.is_inference() for t in chunk.tensors)
         inputs, draws = WriteTracker(chunk.tensors, by_value), RngSnapshot(must_repeat=False)
         stream = current_frame().stream

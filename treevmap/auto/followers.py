@@ -56,7 +56,7 @@ class Followers:
         own = next(layer for layer in layers(tensor) if level_of(layer) == level.number)
         with raw_access():
             first, leads = level.rows(own)[0].detach(), self.leads.to(tensor.device)
-        # Hide what this op saves from a checkpoint, whose recomputation may not include the op.
+        # Hide the tensors that `where` saves from a checkpoint, whose recomputation may not run it.
         hidden = saved_tensors_hooks(as_is, as_is) if saved_tensor_hooks(True) else nullcontext()
         with no_function_modes(), hidden:
             copy = torch.where(level.wrap(leads), tensor, first)
@@ -65,7 +65,7 @@ class Followers:
 
 
 def follow(context: Context, stop: Stop) -> bool:
-    """Try to go on with the first row's answer, where `stop` would split the rows."""
+    """Try to continue all rows with the first row's answer, instead of splitting them at `stop`."""
     level, labels = context.level, stop.labels
     assert labels is not None
     if context.followers is not None or level.number != 1:

@@ -47,8 +47,8 @@ def settle_kept(
 ) -> tuple[list[Tensor], list[str]]:
     """Turn each batched tensor that Python still holds into what a loop would leave: its last row.
 
-    Gives those tensors, and the source lines of the ones whose rows differ. Rows are compared only
-    for lines that are not known yet, and with None not at all.
+    Returns those tensors, and the source lines of the ones whose rows differ. Rows are compared
+    only for lines outside `known_lines`, and not at all if that is None.
     """
     level, escapes = context.level, context.escapes
     kept: list[weakref.ref[Tensor]] = []
@@ -80,11 +80,11 @@ def _differ(rows: Tensor) -> bool:
 
 # ---------------------------------------------------------------- groups
 
-# A watched run costs about as much as a dozen looped examples. These keep the waste below half a
-# loop, plus a constant.
+# A watched run costs about as much as a dozen looped examples. These two limits on the number of
+# runs keep the wasted time below half a loop, plus a constant.
 _FREE_RUNS = 12
 _ROWS_PER_RUN = 32
-_FEW_ROWS = 6  # up to here, even rows that all differ are not worth a warning
+_FEW_ROWS = 6  # up to this many rows may each form a group, without a fallback warning
 _DISAGREE = "examples disagree on a value that Python reads"
 _SHARED = "it changes something that examples share"
 
@@ -108,7 +108,10 @@ class _Result(NamedTuple):
 
 
 class Groups:
-    """After `run`, `stop` says why rows were looped, and `kept` has the lines of kept tensors."""
+    """Runs one chunk. Afterwards `stop` says why rows were looped, if any were.
+
+    `kept` then has the source lines of tensors that Python kept, and whose rows differ.
+    """
 
     def __init__(
         self, program: Program, chunk: Chunk, known_lines: set[str], in_groups: InGroups | None
@@ -124,17 +127,19 @@ class Groups:
         self.waiting: list[_Result] = []
         self.pending: list[_Group] = []
         self.runs_left = _FREE_RUNS + chunk.rows.count // _ROWS_PER_RUN
-        self.passed: set[str] = set()  # the user's lines at which a run has already been retried
-        self.keeps: bool | None = False  # whether Python keeps tensors. None once that is settled
+        self.passed: set[str] = set()  # the user's lines where a `may_pass` stop was retried
+        # Whether Python keeps tensors from a run. None once `_plan_reruns` has dealt with that.
+        self.keeps: bool | None = False
         self.draws = DrawPolicy(program.randomness)  # as of the last commit
-        self.keys: tuple[Tensor, Tensor] | None = None  # of all rows, once the function reads draws
+        # The keys of all rows' random streams, once the function has read a random value.
+        self.keys: tuple[Tensor, Tensor] | None = None
 
     def run(self) -> ChunkOutput:
         count = self.chunk.rows.count
         with raw_access():
             self.pending = [_Group(torch.arange(count, device="cpu"), 0, count - 1, frozenset())]
         while self.pending and self.stop is None:
-            # By their last rows, so that what Python keeps is left by the latest example.
+            # Run groups in order of last row, so that Python keeps the latest example's tensors.
             self.pending.sort(key=lambda group: -group.last)
             self.runs_left -= 1
             self._run(self.pending.pop())
@@ -191,7 +196,7 @@ class Groups:
                 self.stop = _cause(found)
 
     def _without_followers(self, group: _Group, followers: Followers) -> _Group:
-        """Plan a run for the followers, and give the rest of their group."""
+        """Queue the followers as a group of their own, and return the rest of `group`."""
         with raw_access():
             self.pending.append(_group_of(group.positions[~followers.leads], group.slow_calls))
             if listeners:
@@ -204,9 +209,9 @@ class Groups:
         emit("split", self.program.numbers_of(rows)[0], Cause(stop.place, _DISAGREE, remedy))
 
     def _plan_reruns(self) -> None:
-        """Python must be left with the tensors of the last example that kept any.
+        """Queue a group again if one with earlier examples ran after it.
 
-        So a group runs again if one with earlier examples ran after it.
+        As after a loop, Python must be left with the tensors of the last example that kept any.
         """
         lasts = [result.group.last for result in self.waiting]
         if self.keeps and self.stop is None and not self.pending and lasts != sorted(lasts):
@@ -231,7 +236,7 @@ class Groups:
             with (
                 self.draws,
                 frame_with(has_default_dtypes=True),
-            ):  # the attempt looks out for others
+            ):  # `Attempt` switches the dtype rules on when it meets another dtype
                 output = vectorized(program, context.chunk, Attempt(context).watch, context.level)
         except BaseException as error:
             if not isinstance(error, Exception) or is_final(error):
@@ -261,7 +266,7 @@ class Groups:
             first_writes.undo(context.log.writes.storages().__contains__)
 
     def _regroup(self, group: _Group, stop: Stop, done: int) -> None:
-        """Plan for the rows of a group whose run stopped, after the first `done`."""
+        """Queue the rows of a stopped run, except the first `done`, as groups. Or set `stop`."""
         with raw_access():
             parts, slow_calls = [group.positions[done:]], group.slow_calls
             if stop.labels is not None:
@@ -346,7 +351,7 @@ def _has_graph(context: Context, output: ChunkOutput) -> bool:
 
 
 def _cause(run: Findings) -> Stop:
-    """After a split or a redo, a shared write still means that the order of the rows matters."""
+    """Why the run stopped. A write to shared state overrides a plan to split or redo the run."""
     assert run.stop is not None
     if run.wrote_alias or (run.wrote_shared and run.stop.has_plan()):
         return Stop(run.stop.place, _SHARED, may_pass=not run.wrote_alias)

@@ -69,7 +69,7 @@ def _assign_item(context: Context, func: Any, tensor: Tensor, index: Any, value:
         context.refuse_overlap(tensor[index], [value])
     if not any(map(context.level.maps, given)):
         return NotImplemented
-    # `y[y < 0] = 0` has no dynamic shape, and a batching rule of its own.
+    # Keep the mask in `y[y < 0] = 0`, which has no dynamic shape and has its own batching rule.
     is_one_value = isinstance(index, Tensor) and (not isinstance(value, Tensor) or not value.dim())
     index = index if is_one_value else _without_masks(context, tensor, index)
     _check_bounds(context, tensor, index)

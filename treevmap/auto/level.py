@@ -25,7 +25,7 @@ from treevmap.core.rows import Rows
 
 
 def _view_of_first_row(op: Op, args: Any, kwargs: Any) -> Any:
-    """Select the first row below inner transforms, which see only a squeeze of no dims."""
+    """The kernel for `_select` under an inner transform, which sees only a squeeze of no dims."""
     level = level_numbered(level_of(args[0]))
     if not isinstance(level, FirstRowLevel) or not level.is_selecting or not level.is_innermost():
         return NotImplemented
@@ -51,7 +51,7 @@ class FirstRowLevel(Level):
         return current_level() == self.number
 
     def lifted(self) -> contextlib.AbstractContextManager[None]:
-        """Code in this context runs as in a loop, unless it is inside another transform."""
+        """Pop this level, so that code runs as in a loop. Does nothing inside another transform."""
         return without_top_level() if self.is_innermost() else contextlib.nullcontext()
 
     def as_one_example(self) -> contextlib.AbstractContextManager[None]:

@@ -80,7 +80,7 @@ def _results(
             return error.with_traceback(None)
 
     first_node = next_node_number()
-    # A call that writes to anything but its own results has to keep its place in the loop's order.
+    # If the call writes to anything but its own results, stop, to keep the loop's order of writes.
     with DrawPolicy(randomness, must_repeat=not columns) as draws:
         with TensorJournal() as journal:
             results.append(call(0))

@@ -39,7 +39,7 @@ def _truth(context: Context, func: Any, tensor: Tensor) -> Any:
 
 
 def _value(context: Context, func: Any, tensor: Tensor, *args: Any) -> Any:
-    """Let torch convert, from a plain tensor with the value on which all rows agree."""
+    """Call a conversion such as `item` on a plain tensor with the value that all rows agree on."""
     if not context.level.maps(tensor):
         return NotImplemented
     value, shape, dtype = answer(context, tensor), tensor.shape, tensor.dtype
@@ -65,7 +65,7 @@ def _all_close(compare: Callable[..., Tensor]) -> Callable[..., Any]:
 
 
 def _check_of_all_rows(context: Context, func: Any, flags: Tensor) -> Any:
-    """A distribution validates its parameters with this call. Only some rows may be at fault."""
+    """Handle the call that validates a distribution's parameters, which only some rows may fail."""
     if not context.level.maps(flags):
         return NotImplemented
     if bool(found := func(flags)) is (passes := CHECKS_OF_ALL_ROWS[func]):
@@ -118,7 +118,7 @@ def _assign_data(context: Context, func: Any, tensor: Tensor, value: Tensor) -> 
 
 
 def _view_or_copy(context: Context, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Strides decide whether `func` copies, so it may for a batch and not for an example."""
+    """Guard a call like `reshape`, which may copy a strided batch but not a single example."""
     result = in_format(func, *args, **kwargs) if func in FORMATTING else NotImplemented
     if not args or not context.memory.chunk.has_strided_rows or not context.level.maps(args[0]):
         return result
@@ -140,7 +140,7 @@ def _one_hot(context: Context, func: Any, indices: Tensor, num_classes: int = -1
 
 
 def _as_strided(context: Context, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A group runs on a dense copy of its rows, whose strides can differ from the input's."""
+    """Stop if an input is strided: a group runs on a dense copy, whose strides would differ."""
     if context.level.maps(tensor) and context.memory.chunk.has_strided_rows:
         context.cannot("it calls as_strided, and an input is not contiguous")
     return NotImplemented

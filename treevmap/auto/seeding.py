@@ -52,7 +52,8 @@ class RunDraws:
     def __init__(self, escapes: Escapes) -> None:
         self.escapes = escapes
         self.has_drawn = False
-        self.undrawn: weakref.WeakSet[object] = weakref.WeakSet()  # storages, once it has drawn
+        # The storages that depend on no draw. Filled from the first draw on.
+        self.undrawn: weakref.WeakSet[object] = weakref.WeakSet()
         self.is_call_undrawn = False  # whether the running call has met nothing random so far
 
     def is_random(self, tensor: Tensor) -> bool:
@@ -90,5 +91,5 @@ class RunDraws:
 
 
 def may_be_new(generator: Generator) -> bool:
-    """Whether the function may have just made this generator. Only seeding it would be seen."""
+    """Whether the function may have just made `generator`. We see seeding, but not construction."""
     return generator.initial_seed() == _DEFAULT_SEED and is_unused(generator)

@@ -95,7 +95,7 @@ def _agreed(op: Op, args: Any, kwargs: Any) -> Any:
     if context is None or not context.level.is_innermost() or tensor.numel() != 1:
         return NotImplemented
     rows = context.level.rows(tensor).reshape(-1)
-    if context.level.is_first_only:  # in a backward pass through what ran for all rows
+    if context.level.is_first_only:  # as in a backward pass through the run's batched part
         return op(rows[0])
     if is_random(context, tensor) or vmap_levels(rows) or type(physical(rows)) is not Tensor:
         return NotImplemented
@@ -122,10 +122,10 @@ def is_mask(context: Context, value: object) -> bool:
 
 
 def _places(context: Context, mask: Tensor) -> Tensor:
-    """Where the flattened `mask` is true."""
+    """The indices at which the flattened `mask` is true."""
     flat = mask.reshape(-1)
     count = answer(context, flat.sum())
-    slots = torch.where(flat, flat.cumsum(0) - 1, count)  # the rest goes to a spare slot
+    slots = torch.where(flat, flat.cumsum(0) - 1, count)  # false entries go to a spare slot
     numbers = torch.arange(len(flat), device=mask.device)
     return torch.zeros(count + 1, dtype=torch.long, device=mask.device).scatter(0, slots, numbers)[
         :count

@@ -18,25 +18,25 @@ KERNEL = "Wrap that code in treevmap.kernel(...) to loop over it alone."
 
 @dataclass(slots=True, eq=False)
 class Stop(Cause):
-    labels: Final[Tensor | None] = None  # one for each row: those with equal ones can run together
+    labels: Final[Tensor | None] = None  # rows with equal labels can run together
     redo: Final[tuple[int, ...]] = ()  # the numbers of the torch calls that must take a slow path
-    may_pass: Final[bool] = False  # whether later rows may get past it, as after a lazy set-up
+    may_pass: Final[bool] = False  # later rows might get past this line, as after a lazy set-up
     is_ragged: Final[bool] = False  # it read an entry that differs in shape, or a string
     needs_streams: Final[bool] = False  # with per-example streams, a rerun sees the same draws
 
     def has_plan(self) -> bool:
-        """Whether it says how the same rows could still run vectorized."""
+        """Whether this stop says how the same rows could still run vectorized."""
         return self.labels is not None or bool(self.redo) or self.needs_streams
 
 
 def stop_at_read(reason: str, labels: Tensor | None = None, needs_streams: bool = False) -> Stop:
-    """For the running line, which reads a value that differs between examples."""
+    """A `Stop` at the running line, which reads a value that differs between examples."""
     place = user_line()
     return Stop(place, reason, remedy_for_read(place), labels, needs_streams=needs_streams)
 
 
 class Stopped(Exception):
-    """Leaves the handling of one torch call, which is then made again for one example."""
+    """Aborts the batched handling of a torch call, which is then made for the first row only."""
 
 
 # ---------------------------------------------------------------- verdict
@@ -44,9 +44,9 @@ class Stopped(Exception):
 
 @dataclass(slots=True, kw_only=True)
 class Findings:
-    """What one run saw. A field only ever goes from False to True."""
+    """What one run saw. While it runs, a flag only ever goes from False to True."""
 
-    is_in_order: bool = False  # all examples before its first have run, and none after it
+    is_in_order: bool = False  # all earlier examples have run, and no later ones
     is_second_try: bool = False  # it repeats a run that wrote to shared tensors
     stop: Stop | None = None  # why it could not stay batched
     raised: bool = False
@@ -55,8 +55,8 @@ class Findings:
     drew_outside_torch: bool = False  # Python's and NumPy's generators are never rewound
     wrote_shared: bool = False  # to a tensor, a buffer or a gradient that other examples see
     wrote_alias: bool = False  # to an input that the function also reaches in another way
-    wrote_with_history: bool = False  # to the caller's tensor, and autograd cannot forget that
-    has_graph: bool = False  # its results or its gradients lead back through all rows
+    wrote_with_history: bool = False  # autograd recorded a write to the caller's tensor
+    has_graph: bool = False  # its results or gradients have a graph that spans all rows
 
     @property
     def order_matters(self) -> bool:

@@ -1,4 +1,4 @@
-"""Lets autocast see the ops of one example, and not those that vmap makes of them."""
+"""Makes autocast see each op as a loop would call it, before vmap rewrites it for the batch."""
 
 import contextlib
 import functools
@@ -35,7 +35,7 @@ def cast_before_vmap(switched: list[str]) -> None:
 
 
 def _cast(casts: dict[str, Any], op: Op, *args: Any, **kwargs: Any) -> Any:
-    """`casts` are autocast's own kernels for `op`, by device type."""
+    """Apply autocast to `op`. `casts` holds autocast's own kernels for it, by device type."""
     if is_in_batching_rule():
         with no_autocast():
             return op(*args, **kwargs)
@@ -43,7 +43,8 @@ def _cast(casts: dict[str, Any], op: Op, *args: Any, **kwargs: Any) -> Any:
     devices = (value.device.type for value in (*args, *listed) if isinstance(value, Tensor))
     device = next((d for d in devices if d in casts and torch.is_autocast_enabled(d)), None)
     if device is None:
-        # In a loop, autocast sees only the parts of a composite op. vmap splits up `dot` as well.
+        # In a loop, autocast acts on the parts of a composite op, so it stays on for those ops. It
+        # must not act on the ops that vmap makes of any other op, such as `dot`.
         with contextlib.nullcontext() if is_composite(op) else no_autocast():
             return op(*args, **kwargs)
     return casts[device].call_boxed(torch.DispatchKeySet(_key_of(device)), *args, **kwargs)

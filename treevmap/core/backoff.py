@@ -1,4 +1,4 @@
-"""Remembers a setback for a number of calls, and for longer each time that it comes back."""
+"""Remembers a setback, such as running out of memory, for more calls each time that it recurs."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class Setback(NamedTuple):
 
 
 class Backoff:
-    """The first setback lasts `shortest` calls."""
+    """Setbacks by key. One lasts `shortest` calls, and doubles if it recurs after expiring."""
 
     def __init__(self, shortest: int) -> None:
         self.shortest = shortest

@@ -1,4 +1,4 @@
-"""Exceptions and warnings, and the names in them. Those are worked out only on failure."""
+"""Exceptions, warnings, and the names that their messages use, which are found only on failure."""
 
 import functools
 import inspect
@@ -43,11 +43,11 @@ class Refused(RuntimeError):
 
 
 class OrderMatters(Exception):
-    """Examples that were to run out of their order change something that they share."""
+    """Examples were to run out of order, but cannot, as they change state that they share."""
 
 
 class Problem(Exception):
-    """An error on its way out of a tree. Each container that it leaves extends its path."""
+    """An error at a place in a tree. As it propagates, each container adds its key to `path`."""
 
     def __init__(self, text: str, kind: type[Exception] = ValueError, path: str = "") -> None:
         self.text = text
@@ -69,7 +69,7 @@ class Problem(Exception):
 
 
 class WriteToAlias(Problem):
-    """The function wrote to a copy that cannot go back. Nothing of its chunk was written."""
+    """A write to a copy of an input cannot be copied back, so none of the chunk's copies were."""
 
 
 def mismatch(first: str, other: str, path: str = "") -> Problem:
@@ -92,7 +92,7 @@ def listing(items: list[str], limit: int = 12) -> str:
 
 
 def name_examples(error: BaseException, numbers: Sequence[int], remedy: str = "") -> None:
-    """Note on `error` which examples were running. An earlier such note is of an inner map."""
+    """Add a note on which examples were running. An earlier one is reworded as an inner map's."""
     notes = getattr(error, "__notes__", [])
     notes[:] = [note.replace(_RAISED_FOR, _INNER_MAP) for note in notes]
     if len(numbers) == 1:
@@ -128,7 +128,7 @@ def first_sentence(error: BaseException) -> str:
 
 
 def is_final(error: BaseException) -> bool:
-    """Whether running the examples in another way would only hide `error`."""
+    """Whether `error` must propagate, since a fallback such as a loop would only hide it."""
     is_refusal = forbids_draws(error) or isinstance(error, Refused)
     return is_refusal or is_out_of_memory(error) or interrupt_behind(error) is not None
 

@@ -1,4 +1,4 @@
-"""What happens in a call, for whoever listens. An event is only made `if listeners`."""
+"""Events that tell `explain` and tests what a call did. Check `listeners` before emitting one."""
 
 import contextlib
 import threading
@@ -25,7 +25,7 @@ EventKind = Literal[
 
 @dataclass(slots=True, eq=False)
 class Cause:
-    place: Final[str]  # the user's line. Without one, it is the line that is running
+    place: Final[str]  # the user's "file:line". If empty, `emit` fills in the running line
     reason: Final[str]
     remedy: Final[str] = ""
 
@@ -34,7 +34,8 @@ class Cause:
 class Call:
     func: object
     title: str
-    thread: int  # of the outermost call. A GPU's backward pass runs on another thread
+    # The thread of the outermost call, which differs from the current one in a GPU's backward pass.
+    thread: int
     is_inner: bool
 
 
@@ -64,7 +65,7 @@ def emit(
 def timed(
     kind: EventKind, cause: Cause = _NO_CAUSE, examples: Sequence[int] | None = None
 ) -> Iterator[None]:
-    """An event with the time of a `with` block, by default for the examples that are running."""
+    """Emit an event with the block's duration. `examples` defaults to those that are running."""
     start = time.perf_counter()
     yield
     if listeners:
@@ -73,7 +74,7 @@ def timed(
 
 
 def as_one_call(func: object, title: str, work: Callable[[], object]) -> object:
-    """The events of `work()` belong to one call of `func`, and the last has its time."""
+    """Run `work()` so that its events belong to one call of `func`. The last gives the duration."""
     outer, start = current_frame().call, time.perf_counter()
 
     def told() -> object:

@@ -42,9 +42,9 @@ class Frame:
     """A new frame starts with the values of the one around it. Each feature has its own fields."""
 
     is_call = False  # False around a `cond` or a `kernel` that plain torch.vmap runs
-    handled: BaseException | None = None  # what the caller was handling when the call began
-    level: "Level | None" = None  # the innermost that treevmap has opened
-    inputs: Sequence[Tensor] = ()  # of the run
+    handled: BaseException | None = None  # the exception that the caller was handling at entry
+    level: "Level | None" = None  # the innermost vmap level that treevmap has opened
+    inputs: Sequence[Tensor] = ()  # the tensors of the chunk that is running
     is_made_up = False  # whether the example is a dummy, as for an empty batch
 
     # Modes
@@ -52,7 +52,7 @@ class Frame:
     has_default_dtypes = False  # whether the call is known to meet only default dtypes
     is_undemanding = False  # whether the kernels under `ON_DEMAND` can stay off
     auto_runs: "tuple[Context, ...]" = ()
-    mapped_rnns: "list[nn.RNNBase] | None" = None  # those that have cached mapped weights
+    mapped_rnns: "list[nn.RNNBase] | None" = None  # RNNs whose weight cache holds mapped tensors
 
     # Random numbers
     stream: "Stream | None" = None  # random ops draw from it, in place of torch's generators
@@ -62,7 +62,8 @@ class Frame:
     # Control flow
     is_in_loop = False  # whether a `while_loop` or a `scan` is running
     has_large_ints = False  # whether a Python int has come near overflowing
-    inferred_types: "dict[Hashable, TreeType | None] | None" = None  # of paths that nobody took
+    # The result types of branches that no example took, found by dry runs.
+    inferred_types: "dict[Hashable, TreeType | None] | None" = None
 
     # compile=
     recorder: "Recorder | None" = None
@@ -71,11 +72,11 @@ class Frame:
     # Gradients
     derivative: "Derivative | None" = None  # the innermost that treevmap is taking
     is_factoring = False  # whether products may be kept as factors
-    chunk_size = 0  # the most examples that a chunk may then have
+    chunk_size = 0  # the size of a full chunk, while `is_factoring`
 
     call: "Call | None" = None  # for `explain`: what events belong to
-    local: "Locals | None" = None  # for shards: what stands for DTensors
-    is_fixed_size = False  # for budgets: whether what is allocated does not grow with the chunk
+    local: "Locals | None" = None  # for sharded calls: the local tensor of each DTensor
+    is_fixed_size = False  # for memory budgets: whether new memory is the same for any chunk size
 
 
 _OUTSIDE = Frame()
@@ -90,13 +91,13 @@ def is_in_call() -> bool:
 
 
 def refuse_recording(reason: str) -> None:
-    """For code that gets at the values of tensors without an op, which a record would miss."""
+    """Stop `compile=` from recording, for code with an effect that a record of ops would miss."""
     if (recorder := current_frame().recorder) is not None:
         recorder.refuse(reason)
 
 
 def in_new_frame(is_call: bool, work: Callable[..., T], *args: Any) -> T:
-    """`work(*args)`. However that ends, torch's state is then as it was before."""
+    """Call `work(*args)` in a new frame. However it ends, torch's state is restored after it."""
     found, frame, outer = ambient_state(), Frame(), current_frame()
     if outer is not _OUTSIDE:
         vars(frame).update(vars(outer))
@@ -132,7 +133,7 @@ def begin_frame(**values: object) -> Callable[[], None]:
 
 
 def interrupt_behind(error: BaseException | None) -> BaseException | None:
-    """The Ctrl-C that `error` is, or that made one of torch's cleanups fail with `error`."""
+    """The KeyboardInterrupt that is `error`, or that made a cleanup in torch raise `error`."""
     while error is not None and error is not current_frame().handled:
         if isinstance(error, KeyboardInterrupt):
             return error

@@ -1,6 +1,6 @@
 """The one table of all that treevmap installs in torch. Importing treevmap installs nothing.
 
-The file that needs a kernel or a replaced name adds it to an `Install`, with its `part`.
+A file that needs a kernel or a replaced name registers it with `Install.part`.
 docs/architecture.md says what each install holds, when it is installed, and why.
 """
 
@@ -30,16 +30,16 @@ class Install:
     Ctrl-C can cut `install` or `remove` short at any line, so both can be repeated.
     """
 
-    stays: bool = True  # else it is installed only while someone holds it
+    stays: bool = True  # if False, it is installed only between `hold` and `release`
     is_installed: bool = False
     parts: list[Callable[[], object]] = field(default_factory=list)
-    holders: dict[object, object] = field(default_factory=dict)  # each with its frame, if any
+    holders: dict[object, object] = field(default_factory=dict)  # each holder's frame, or None
     libraries: dict[tuple[str, str], Library] = field(default_factory=dict)
     originals: dict[tuple[object, str], object] = field(default_factory=dict)
     handlers: dict[tuple[Op, str], Handlers] = field(default_factory=dict)  # see `override`
 
     def part(self, add: Callable[[], object]) -> None:
-        """`install` will call `add`, which calls `add_kernel` or `replace`."""
+        """Register `add`, which `install` will call. It should call `add_kernel` or `replace`."""
         self.parts.append(add)
 
     def install(self) -> None:
@@ -131,10 +131,10 @@ TABLE = (
 
 
 def release_all(frame: object) -> None:
-    """Release what the failed call of `frame` holds, as Ctrl-C may have cut its `with`s short."""
-    with contextlib.suppress(RuntimeError):  # once this thread no longer holds the lock
+    """Release the lock and installs of a failed call, as Ctrl-C may have skipped its cleanup."""
+    with contextlib.suppress(RuntimeError):  # raised once this thread no longer holds the lock
         while True:
             _lock.release()
     for install in [install for install in TABLE if not install.stays]:
         for holder in [*[h for h, owner in [*install.holders.items()] if owner is frame], None]:
-            install.release(holder)  # None finishes a release that was cut short
+            install.release(holder)  # releasing None finishes a removal that was interrupted

@@ -38,14 +38,16 @@ _TRACE = "treevmap.trace"
 def override(
     install: Install, op: Op, key: str, handler: Handler, when: Test | None = None
 ) -> None:
-    """Within treevmap's calls, `handler(op, args, kwargs)` runs first.
+    """Make `handler(op, args, kwargs)` run first for `op` under `key`, within treevmap's calls.
 
-    If it returns NotImplemented, the kernel that was there runs. `when` lets a common op skip it.
+    If it returns NotImplemented, the earlier kernel runs. `when(args, kwargs)` is a quick test that
+    lets a common op skip the handler.
     """
     for other in (
         (install, TRACED_RULES, FACTORS) if install in (TRACED_RULES, FACTORS) else (install,)
     ):
-        if (op, key) in other.handlers:  # under a dispatch mode, a second kernel would call itself
+        # Share the existing kernel: under a dispatch mode, a second one would call itself.
+        if (op, key) in other.handlers:
             other.handlers[op, key].insert(0, (handler, when))
             return
     handlers = install.handlers[op, key] = [(handler, when)]
@@ -71,10 +73,11 @@ def override(
 
 
 def mark_trace() -> None:
-    """Switch the kernels on until the vmap level that a trace has just opened ends.
+    """Switch our kernels on until the vmap level that a trace has just opened ends.
 
-    A trace has no frame. As an op, the mark is part of Dynamo's graph, and works whenever that is
-    run or traced again. An exported graph must not depend on treevmap, so it gets none.
+    A trace has no frame to tell the kernels that a call is running. Under Dynamo the mark is an op
+    in the graph, so it acts whenever the graph is run or traced again. An exported graph must not
+    depend on treevmap, so it gets no mark.
     """
     if not is_dynamo_compiling():
         _mark_trace()
@@ -84,14 +87,20 @@ def mark_trace() -> None:
 
 @constant_while_tracing
 def _prepare_for_dynamo() -> bool:
-    """Whether the graph gets a mark. In traced code, torch 2.11 always says that it exports."""
+    """Install `DYNAMO`, and return whether the graph gets a mark.
+
+    This must not be traced: in traced code, torch 2.11's `is_exporting()` is always True.
+    """
     DYNAMO.install()
     return not is_exporting()
 
 
 @DYNAMO.part
 def _replace_tracing() -> None:
-    """Dynamo inlines `forward` if no argument requires grad, and a mapped tensor never says so."""
+    """Make Dynamo keep a Function's backward when a mapped argument needs a gradient.
+
+    Dynamo inlines `forward` if no argument requires grad, and vmap's wrapper hides that flag.
+    """
 
     def keeping(original: Callable[..., Any]) -> Callable[..., Any]:
         def call_apply(function: Any, translator: Any, args: Any, kwargs: Any) -> Any:
@@ -107,7 +116,7 @@ def _replace_tracing() -> None:
 
 @DYNAMO.part
 def _replace_cleanup() -> None:
-    """Replace Dynamo's cleanup after a graph has raised. If that fails, `mark_trace` stays on."""
+    """Fix how Dynamo closes levels after an error. A level left open keeps `mark_trace` on."""
     if not TORCH_LEAVE_WORKS:
         DYNAMO.replace(TORCH_LEAVE, lambda _: never_compiled(leave_transforms))
 
@@ -126,7 +135,7 @@ _waiting: dict[int, Callable[[], Tensor]] = {}
 
 
 def below_this_level(run: Callable[[], Tensor], like: Tensor) -> Tensor:
-    """`run()`, from a batching rule, but below vmap. Only there does a new dispatch mode act."""
+    """Call `run` below vmap, from a batching rule. A dispatch mode it enters acts only there."""
     _waiting[id(run)] = run
     try:
         result: Tensor = torch.ops.treevmap.below.default(like, id(run))

@@ -31,13 +31,13 @@ if TYPE_CHECKING:
     from treevmap.watch.lookups import Lookups
     from treevmap.watch.reseeding import Reseeding
 
-# The number that each row of a level has in the whole batch. There is a column for each map that
-# the rows run along: one, unless a branch has picked its examples from nested maps.
+# Each row's index in the whole batch, with one sequence for each map that the rows come from. There
+# are several only if a branch has picked its examples from nested maps.
 Numbers = Sequence[Sequence[int]]
 
 
 class Level:
-    """A vmap level of `size` rows. While it is entered, `number` is torch's name for it.
+    """A vmap level of `size` rows. While it is entered, `number` is torch's id of the level.
 
     `examples()` gives the numbers of its examples. A batching rule gets a `Level` for the innermost
     vmap, even if plain `torch.vmap` opened that.
@@ -66,7 +66,7 @@ class Level:
         return self
 
     def finished(self, rows: Any) -> Any:
-        """Called when the function has returned. Gives those of its `rows` that it ran for."""
+        """Called after the function returns. Gives the subset of `rows` whose results are kept."""
         return rows
 
     def remaining(self, tensor: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ class Level:
             del self.lookups
         for key in self.switched:
             set_key_included(key, False)
-        if kind is None or current_level() == self.number:  # Ctrl-C may find it off the stack
+        if kind is None or current_level() == self.number:  # Ctrl-C may have left it popped
             close_level()
         if is_refused and self.reseeding is not None:
             self.reseeding.refuse()
@@ -122,11 +122,11 @@ class Level:
         return [*map(wrap_at, tensors, dims, repeat(self.number))]
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
-        """The tensor of all rows and their dim, which is None if this level does not map it."""
+        """The unwrapped tensor and its batch dim, which is None if this level does not map it."""
         return unwrap_at(tensor, self.number)
 
     def unwrap_all(self, tensors: Sequence[Tensor]) -> Iterable[Sequence[Any]]:
-        """`unwrap` of each, as a column of tensors and one of dims."""
+        """`unwrap` each tensor. Gives a sequence of tensors and a sequence of batch dims."""
         pairs = map(unwrap_at, tensors, repeat(self.number))
         return zip(*pairs) if tensors else ((), ())  # noqa: B905
 

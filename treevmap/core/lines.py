@@ -48,7 +48,7 @@ def is_user_raise(path: TracebackType) -> bool:
 
 
 def is_unconditional(error: BaseException) -> bool:
-    """Whether the user's code goes straight to its `raise`, as it then would for any example."""
+    """Whether the user's code reached its `raise` without a branch, so any example would raise."""
     steps: list[tuple[CodeType, int]] = []
     step = error.__traceback__
     while step is not None:

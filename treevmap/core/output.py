@@ -25,7 +25,7 @@ class OutputLeaf:
         return ()
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "OutputLeaf":
-        """The same leaf around other `tensors()`."""
+        """A leaf like this one, with `tensors` in place of its `tensors()`."""
         return self
 
     def cloned(self) -> "OutputLeaf":
@@ -41,7 +41,7 @@ class OutputLeaf:
         return self
 
     def describe(self) -> str:
-        """What the leaves of all chunks must have in common."""
+        """Describe, for an error message, what must be equal in this leaf across chunks."""
         raise NotImplementedError
 
 
@@ -70,7 +70,7 @@ class Stacked(OutputLeaf):
 
 
 class AllStacked(Sequence[Stacked]):
-    """Makes each leaf only when asked: a batch that ran whole needs just the tensors."""
+    """`Stacked` leaves that are made on access, as an unchunked batch needs only the tensors."""
 
     __slots__ = ("dims", "tensors")
 
@@ -89,7 +89,7 @@ class AllStacked(Sequence[Stacked]):
 
 @dataclass(frozen=True, slots=True)
 class TopK:
-    """What `treevmap.topk` returns. The other reductions need no arguments, and go by name."""
+    """What `treevmap.topk` returns. Other reductions take no arguments, so strings name them."""
 
     k: int
     largest: bool
@@ -141,7 +141,7 @@ class Listed(PerRow):
 
 
 class Repeated(PerRow):
-    """The same tensor-free container in every row. If all chunks agree, it is not joined."""
+    """The same tensor-free container in every row. If all chunks agree, `join` is not called."""
 
     __slots__ = ("spec",)
 
@@ -155,7 +155,7 @@ class Repeated(PerRow):
         return self.spec.unflatten((), rows.count)
 
 
-# A change that the function made to its example. Calling it gives that to the caller's data.
+# A change that the function made to its example. Calling it applies that to the caller's data.
 Assignment = Callable[[], None]
 
 
@@ -165,7 +165,8 @@ class ChunkOutput:
     spec: Final[TreeSpec]
     leaves: Final[Sequence[OutputLeaf]]
     assignments: Final[Sequence[Assignment]] = ()
-    ran_on_members: Final[bool] = False  # if so, stacked copies are not written back
+    # Whether a loop ran on the members themselves. Their stacked copies are then not written back.
+    ran_on_members: Final[bool] = False
 
     def results(self, root: str = "output") -> list[object]:
         if type(self.leaves) is AllStacked:

@@ -18,11 +18,11 @@ WRITE_TO_ALIAS = (
 
 
 class Source:
-    """One mapped leaf, with its rows along `dim`. `chunks.sources` has the kinds."""
+    """One mapped leaf, with its rows along `dim`. See `pipeline.chunks.sources` for subclasses."""
 
     __slots__ = ()
     dim: int
-    gathers = False  # whether its tensors are one for each row, so that a chunk has to stack them
+    gathers = False  # whether each row is a separate tensor, so that a chunk has to stack them
     needs_loop = False  # whether vectorized code would differ from a loop, or fail
 
     def tensors(self) -> Sequence[Tensor]:
@@ -45,7 +45,10 @@ class Source:
         raise NotImplementedError
 
     def refuse_write_back(self, aliased: set[int]) -> str | None:
-        """Why a copy's changes cannot go back. `aliased`: ids of arguments that overlap others."""
+        """The reason why a write to a copy cannot be copied back, or None if it can.
+
+        `aliased` holds the ids of the arguments that share memory with others.
+        """
         raise NotImplementedError
 
     def examples(self, chunk: Tensor, rows: Rows) -> Iterable[Tensor]:
@@ -53,13 +56,13 @@ class Source:
         return chunk.unbind(self.dim)
 
 
-# Gives a context for the user's function to run in, from its leaves and the examples of members.
-# The context may yield a function that takes a reason, drops all examples but the first from the
-# run, and returns the position of that example.
+# Takes the level, the batched leaves and the members' examples, and gives a context manager for the
+# user's function to run in. That may yield `keep_first_only(reason)`, which drops all examples but
+# the first from the run, and returns the position of that example.
 Watch = Callable[[Level, Sequence[Tensor], Sequence[object]], AbstractContextManager[Any]]
 
 
-# Gives the output of some rows, with the tensors that the level unwraps.
+# Builds the output for some rows from a finished run. The level unwraps the run's tensors.
 ReadOutput = Callable[[Level, Rows], ChunkOutput]
 
 
@@ -86,7 +89,10 @@ class FlatFunction(Protocol):
         """Call it once for all `rows`. `level` batches the leaves."""
 
     def on_sample(self, leaves: list[Tensor]) -> tuple[list[Tensor], ReadOutput]:
-        """Call it for one example that stands for all. Gives what may hold its results too."""
+        """Call it on one example, for `compile=` to record.
+
+        Gives every tensor that may hold a result, and a function that builds the output.
+        """
 
     def has_seed(self) -> bool:
         """Whether its examples draw from streams of their own."""
@@ -97,13 +103,13 @@ class FlatFunction(Protocol):
         """Call it once for each of `rows`, with leaves that lack the mapped dim."""
 
     def finish(self, size: int) -> None:
-        """After all `size` rows have run, and their assignments were applied."""
+        """Called after all `size` rows have run, and their assignments were applied."""
 
     def numbers_of(self, rows: Rows) -> Sequence[int]:
         """The places of these examples in the whole batch or stream."""
 
     def is_part_of_stream(self) -> bool:
-        """If so, an error has to name its example, since the caller cannot find it otherwise."""
+        """Whether the examples come from a stream. An error must then say which one raised it."""
 
     def title(self) -> str:
         """Its name in messages."""
@@ -118,10 +124,10 @@ class FlatFunction(Protocol):
         """The objects that the function and its shared arguments refer to directly."""
 
     def callees(self) -> list[object]:
-        """The callables among the arguments. A stack counts with its first member."""
+        """The callables among the arguments. Of a stack, only the first member is included."""
 
     def roots(self, leaves: Sequence[Tensor] | None) -> Iterator[object]:
-        """The function, and all that it is given beside `leaves`, which are None if gathered."""
+        """The function and all that it is given. `leaves` is None if they are yet to be stacked."""
 
     def settings(self) -> list[object]:
         """The ints and strings among the arguments, which may decide how much work there is."""
@@ -134,17 +140,18 @@ class Program:
     dims: Final[Sequence[int]]  # those of the sources
     size: Final[int]
     randomness: Final[str]
-    whole: Final[list[Tensor] | None]  # the chunk of all rows, unless it has to be gathered
+    whole: Final[list[Tensor] | None]  # the tensors of all rows. None if members must be stacked
     # Examples differ in a way that vectorized code would miss, such as which keys they have.
     is_uneven: Final[bool] = False
     # Members differ in which of their weights require grad, or have a gradient.
     has_uneven_gradients: Final[bool] = False
     # Some leaves are yet to be initialized, which takes one vectorized run of all rows.
     is_lazy: Final[bool] = False
-    checks_values: Final[bool] = False  # compare copies by value, to see uncounted writes
-    # Binds again with every tensor stacked. Given if all members of a stack hold some tensor.
+    # Whether to compare copies by value, to see writes that torch's version counter misses.
+    checks_values: Final[bool] = False
+    # If all members of a stack hold the same tensor, this binds again with that tensor stacked too.
     stacking_common: Final["Callable[[], Program] | None"] = None
-    is_in_order: Final[bool] = True  # False if other examples lie between its rows
+    is_in_order: Final[bool] = True  # False if its rows are not consecutive examples
     # The storages that hold both a member's tensor and a shared argument.
     shared_members: Final[frozenset[int | None]] = frozenset()
 

@@ -19,7 +19,10 @@ _TENSOR_FORMS = {
 
 
 def remedy_for_read(place: str) -> str:
-    """`place` is "file:line". Python's functions leave no frame, so only the text tells of them."""
+    """Advice for the line at `place`, which is "file:line".
+
+    Built-ins such as `max` leave no stack frame, so this looks for them in the source text.
+    """
     file, _, number = place.rpartition(":")
     line = linecache.getline(file, int(number)).partition("#")[0] if number.isdigit() else ""
     forms = {

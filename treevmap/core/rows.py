@@ -1,4 +1,4 @@
-"""Which rows of a program."""
+"""A selection of a program's rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -6,13 +6,13 @@ from treevmap.core.errors import mismatch
 
 
 class TreeSpec:
-    """Describes one example, so that all chunks share it."""
+    """The structure of one example. It has no batch size, so all chunks can share it."""
 
     __slots__ = ()
     is_container = False
 
     def unflatten(self, leaves: Sequence[object], size: int | None = None) -> object:
-        """The tree around `leaves`. With `size`, batch shapes gain the mapped dim."""
+        """Build the tree from `leaves`. With `size`, batch shapes in it gain the mapped dim."""
         raise NotImplementedError
 
     def children(self) -> Iterator[tuple[object, "TreeSpec"]]:
@@ -20,7 +20,7 @@ class TreeSpec:
         return iter(())
 
     def accessor(self, key: object) -> str:
-        """How a path goes on from here to the child at `key`."""
+        """The text that is added to a path to reach the child at `key`."""
         return f"[{key!r}]"
 
     def matches(self, other: "TreeSpec") -> bool:
@@ -28,7 +28,7 @@ class TreeSpec:
         return type(other) is type(self)
 
     def bare(self) -> "TreeSpec":
-        """This spec without a tensor's subclass, which may differ by example, as in `stack`."""
+        """This spec without its tensor subclass. As in `torch.stack`, examples may differ in it."""
         return self
 
     def describe(self) -> str:
@@ -64,7 +64,7 @@ class TreeSpec:
                 pending += [(path + accessor(key), a.get(key), b.get(key)) for key in a | b][::-1]
 
     def positions_in(self, other: "TreeSpec", root: str) -> list[int]:
-        """Where `other` has each of our leaves. It may differ only in the order of its keys."""
+        """The index in `other` of each of our leaves. Raises if more than the key order differs."""
         positions: dict[int, int] = {}
         for path, ours, theirs in self.match(other, root):
             if ours is None or theirs is None or not ours.matches(theirs):

@@ -1,7 +1,7 @@
 """Two spare dispatch keys that come before vmap's.
 
-A key's kernels cost nothing while it is off. It is switched on for one thread, by the first op that
-needs it, until the running level ends.
+A key's kernels cost nothing while it is off. A level switches it on for one thread, either on entry
+or at the first op that needs it, and off again on exit.
 """
 
 import functools
@@ -38,7 +38,7 @@ def _let_other_ops_pass() -> None:
 
 
 def _without_our_keys(original: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.cond` and its kin are dispatched in Python, which knows none of these keys."""
+    """Hide our keys from ops like `torch.cond`, whose dispatcher in Python does not know them."""
     first, *others = map(key_named, (*SPARE_KEYS, AT_RANDOM_OPS))
     ours = functools.reduce(DispatchKeySet.add, others, DispatchKeySet(first))
     return lambda *args, **kwargs: original(*args, **kwargs) - ours
@@ -69,12 +69,12 @@ def _with_dtype_rules(are_on: bool, function: Callable[..., Any]) -> Callable[..
 
 
 def with_dtype_rules(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For the user's code that runs in a backward pass."""
+    """Wrap user code that runs in a backward pass, so that the dtype rules are on again for it."""
     return _with_dtype_rules(True, function)
 
 
 def switch_on(key: str, switched: list[str]) -> None:
-    """`switched` are the keys that a level switches off when it ends."""
+    """Switch `key` on if it is off, and list it in `switched` for the level to switch off later."""
     if not is_key_included(key_named(key)):
         switched.append(key)
         set_key_included(key, True)

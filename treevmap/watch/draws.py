@@ -40,11 +40,11 @@ def is_unused(generator: Generator) -> bool:
 
 
 class RngSnapshot:
-    """While it is entered, it notes the state of each generator before the first draw from it.
+    """While entered, saves the state of each generator before this thread first draws from it.
 
-    Draws of other threads go unseen, so code that draws nothing never has a generator rewound.
-    A custom kernel's draws go unseen too. With `must_repeat`, they count: the accelerator's
-    generator is then noted whoever draws from it.
+    Draws of other threads go unseen, so code that draws nothing never has a generator rewound. A
+    custom kernel's draws go unseen too. To cover them, `must_repeat` saves the accelerator's
+    generators on entry, so those are rewound no matter who draws from them.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class RngSnapshot:
         self.always = accelerator_generators if must_repeat else list
         self.prepare = prepare  # runs on each generator, before its state is noted
         self.states: dict[int, tuple[Generator, Tensor]] = {}
-        # The function may make a generator on every run, so only those used since are rewound.
+        # Only generators used since the last rewind are rewound, as each run may make a new one.
         self.used: set[int] = set()
         self.entered: list[observing_draws] = []
 
@@ -99,13 +99,13 @@ class RngSnapshot:
         self.used = {*map(identity_of, self.always())} & self.used
 
     def fork(self) -> "RngSnapshot":
-        """Rewind, and give the state that is left behind."""
+        """Rewind the generators, and return a snapshot of their state before the rewind."""
         reached = self.now()
         self.rewind()
         return reached
 
     def has_rejoined(self, reached: "RngSnapshot") -> bool:
-        """Whether the generators have come back to the state that `fork` left behind."""
+        """Whether the generators are again in the state `reached`, which `fork` returned."""
         return all(is_in_state(*pair) for pair in (self.states | reached.states).values())
 
 
@@ -142,7 +142,7 @@ class DrawPolicy(RngSnapshot):
             return run(*args)
 
     def call_between_reads(self, run: Callable[..., object], *args: object) -> None:
-        """Run examples of a stream. Its reader also draws, and those draws must not be rewound."""
+        """Run some examples of a stream, without rewinding the draws made in reading the stream."""
         if self.randomness != "same":
             run(*args)
             return
@@ -153,7 +153,7 @@ class DrawPolicy(RngSnapshot):
 
 
 def forbid_later_draws(draws: RngSnapshot) -> None:
-    """Examples have drawn different amounts, so in a loop their next draws would differ."""
+    """Make later draws an error: after drawing different amounts, examples cannot share a draw."""
     if (snapshots := current_frame().uneven_draws) is not None:
         snapshots.append(draws.now())
 

@@ -1,7 +1,7 @@
 """Stops the user's Python code before it can change anything that outlives the run.
 
-A change needs an object from before the run, and Python code gets those by name. So as each
-function starts, the names in its code are followed to all that it can reach. Any doubt stops it.
+Code can only make such a change through an object from before the run, which it gets by name. So as
+each function starts, we follow its names to all that it can reach, and stop it if in doubt.
 """
 
 import collections
@@ -20,7 +20,8 @@ from torch import Tensor, nn
 
 from treevmap.containers.search import held_by
 
-# These packages have effects only through ops, which the caller watches. Exceptions follow.
+# These packages have effects only through ops, which the caller watches. `_UNTRUSTED` lists the
+# parts of them that have other effects.
 _TRUSTED = ("builtins", "math", "optree", "tensordict", "torch", "treevmap")
 _UNTRUSTED = (
     *("torch.distributed.", "torch.nn.parallel.", "torch.optim.", "torch.serialization"),
@@ -40,7 +41,8 @@ _PLAIN = {tuple, list, set, frozenset, dict, functools.partial, types.MethodType
 _PLAIN |= {object, type, type(None), type(...), bool, int, float, complex, str, bytes}
 _PLAIN |= {range, slice, property, staticmethod, classmethod, collections.OrderedDict}
 _PLAIN |= {types.FunctionType, types.ModuleType, types.SimpleNamespace}
-_MUTABLE = (set, functools.partial)  # without __setitem__. A partial has a dict of keywords
+# Mutable types that lack `__setitem__`. A partial is mutable through its dict of keywords.
+_MUTABLE = (set, functools.partial)
 _MOST_OBJECTS = 10_000
 
 
@@ -81,7 +83,10 @@ def _changes_containers(code: CodeType) -> bool:
 
 
 def _reached_through(value: object, names: set[str]) -> Iterator[object]:
-    """Raises `GiveUp` for what hides its state: iterators, files, arrays, NumPy's generators."""
+    """The objects that code using `names` can reach from `value`.
+
+    Raises `GiveUp` if `value` hides its state, as iterators, files, arrays and NumPy's RNGs do.
+    """
     if isinstance(value, types.BuiltinFunctionType):
         if not _is_trusted(value.__module__) or value.__name__ in _REFUSED:
             raise GiveUp
@@ -91,7 +96,8 @@ def _reached_through(value: object, names: set[str]) -> Iterator[object]:
     for cls in {*(value if isinstance(value, type) else type(value)).__mro__} - _PLAIN:
         if cls.__module__ == "builtins" or not _is_trusted(cls.__module__):
             is_in_c = types.WrapperDescriptorType in map(type, vars(cls).values())
-            has_cleanup = {"__exit__", "__del__"} & vars(cls).keys()  # runs as a handler does
+            # As with an `except` block, these would run unchecked after the tracer has raised.
+            has_cleanup = {"__exit__", "__del__"} & vars(cls).keys()
             if has_cleanup or (is_in_c and not issubclass(cls, BaseException)):
                 raise GiveUp
             yield from map(vars(cls).get, names & vars(cls).keys())
@@ -148,7 +154,7 @@ def refusing_side_effects() -> Iterator[None]:
     """Raises `GiveUp` in place of a call that may have a side effect."""
     with contextlib.ExitStack() as stack:
         stack.callback(gc.enable if gc.isenabled() else gc.disable)
-        gc.disable()  # it would run finalizers, which swallow what the tracer raises
+        gc.disable()  # a collection would run finalizers, which swallow the tracer's `GiveUp`
         stack.callback(sys.settrace, sys.gettrace())
         sys.settrace(_Reach().before_call)
         yield

@@ -58,7 +58,7 @@ class Escapes:
                 yield held, _line(code, offset)
 
     def disable(self) -> None:
-        """Make any use of an escaped tensor raise, or a later level would take it for its own."""
+        """Make any use of an escaped tensor raise. Else a later level would treat it as its own."""
         for tensor, _ in self.take_escaped() if self.made else ():
             rows, dim = self.level.unwrap(tensor)
             if dim is not None:
@@ -82,7 +82,7 @@ class Escapes:
         return rows
 
     def keep_row(self, tensor: Tensor, index: int, copies: bool = True) -> None:
-        """Turn an escaped tensor into one of its rows. A view would keep all rows alive."""
+        """Turn an escaped tensor into its row `index`. A copy lets the other rows be freed."""
         with no_function_modes(), torch.enable_grad():
             row = self.rows_of(tensor)[index]
             if copies:
@@ -92,7 +92,7 @@ class Escapes:
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
-    # torch refuses while its profiler watches the tensor. Using it later is then an error.
+    # torch refuses the swap while its profiler watches the tensor. A later use of it then raises.
     with no_function_modes(), contextlib.suppress(RuntimeError):
         take_place(
             tensor, other if other.is_leaf and other.requires_grad else other.as_subclass(Tensor)

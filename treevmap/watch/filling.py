@@ -1,6 +1,6 @@
-"""Lets code write mapped values to a new tensor that has no rows yet.
+"""Lets code write mapped values to a new, unbatched tensor, by making that tensor batched.
 
-A branch needs that to change a clone of a shared tensor, and `seed=` for `empty(3).normal_()`.
+A branch needs this to change a clone of a shared tensor, and `seed=` for `empty(3).normal_()`.
 """
 
 import contextlib
@@ -59,13 +59,14 @@ def _adds_rows(like: Tensor, tensor: Tensor) -> bool:
 
 
 def write_or_widen(func: Any, args: Sequence[Any], kwargs: dict[str, Any], log: RunLog) -> Any:
-    """Call an in-place `func`. If vmap refuses, give the target rows and call it again."""
+    """Call an in-place `func`. If vmap refuses, make the target batched and call it again."""
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:
         if not (args and is_refusal_of_vmap(error)):
             raise
-        traceback.clear_frames(error.__traceback__)  # a Python kernel's may hold a view of it
+        # The frames of a Python kernel may hold a view of the target, which would block widening.
+        traceback.clear_frames(error.__traceback__)
         if not _can_take_rows(args[0], log):
             raise
     _widen_in_place(args[0], _sources(func, args, kwargs))
@@ -73,7 +74,7 @@ def write_or_widen(func: Any, args: Sequence[Any], kwargs: dict[str, Any], log: 
 
 
 def widen_first(func: Any, args: Sequence[Any], kwargs: dict[str, Any], log: RunLog) -> None:
-    """Give the target rows before an in-place `func`, so that auto mode sees no refusal by vmap."""
+    """Make the target batched before an in-place `func`, so that auto mode sees no vmap error."""
     if args and _can_take_rows(args[0], log):
         sources = _sources(func, args, kwargs)
         if any(_adds_rows(source, args[0]) for source in sources):
@@ -88,7 +89,7 @@ def _can_take_rows(target: object, log: RunLog) -> bool:
 
 
 def _sources(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The operands of a write. A random fill counts as batched by each map with different draws."""
+    """The operands of a write. A random fill adds a flag for each map whose draws differ by row."""
     maps = running_maps() if func in _RANDOM_FILLS else ()
     draws = [mapped_flag(n, size, args[0].device) for n, size, kind in maps if kind == "different"]
     return tensors_among((*args[1:], *kwargs.values(), *draws))
@@ -102,7 +103,10 @@ def _widen_in_place(tensor: Tensor, sources: Sequence[Tensor]) -> None:
 
 
 def _drawing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call a `func` that may draw into a tensor of its own making, as attention's dropout does."""
+    """Call `func`, and retry with a batched first argument if it draws into an unbatched tensor.
+
+    Attention's dropout, for one, draws into a tensor that it makes itself.
+    """
     stream = current_frame().stream
     offset = 0 if stream is None else stream.offset
     try:
@@ -115,7 +119,7 @@ def _drawing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 class Filling(FunctionMode):
-    """Widens the targets of writes in code that all examples run. In a branch, `Narrowing` does."""
+    """Widens the targets of writes in code that all examples run. `Narrowing` covers branches."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Refuses the forward passes that FSDP would get wrong, before FSDP has changed its state.
 
-FSDP puts its own parameters into a module as that starts, and all ranks have to take part. A
-pass that fails after this leaves the module unfit for later calls.
+When a module's forward pass starts, FSDP puts its own parameters into it, and all ranks have to
+take part. A pass that fails after this leaves the module unfit for later calls.
 """
 
 import sys
@@ -47,12 +47,12 @@ def _fault(state: Any, module: nn.Module, arguments: object) -> str | None:
     with no_function_modes():
         if not all(isinstance(tensor, nn.Parameter) for tensor in module.parameters()):
             return _OTHER_PARAMETERS
-        # With tensor parallelism, the inner modules do get DTensors.
+        # Check only the root's inputs: with tensor parallelism, inner modules rightly get DTensors.
         inputs = tensors_in(arguments) if is_fsdp_root(state) else []
         is_sharded = frame.local is not None or any(is_dtensor(physical(t)) for t in inputs)
     if is_sharded:
         return _SHARDED_BATCH
-    # Our watchers undo, repeat or refuse writes, and gathering the parameters is one.
+    # FSDP gathers its parameters with writes, which our watchers would undo, repeat or refuse.
     is_watched = any(isinstance(mode, Listener) for mode in (*dispatch_modes(), *function_modes()))
     if is_watched or frame.recorder is not None:
         return _WATCHED

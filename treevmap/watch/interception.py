@@ -24,7 +24,10 @@ _APPLY = vars(torch.autograd.Function)["apply"]
 
 
 class Listener:
-    """A function mode or a dispatch mode that is told of its thread's buffer changes and seeds."""
+    """A function or dispatch mode that is told of buffer changes, seeds and Function calls.
+
+    It hears only of those in its own thread.
+    """
 
     def on_buffer(self, module: nn.Module, name: str) -> None:
         """Before a buffer is assigned."""
@@ -80,7 +83,7 @@ class Apply:
 
 
 def applying_in_calls(function: Any, replacement: Callable[..., Any]) -> type:
-    """A subclass of one of torch's autograd Functions. In our calls, `replacement` runs instead."""
+    """A subclass of torch's autograd `function` that runs `replacement` within treevmap's calls."""
 
     def apply(cls: Any, *args: Any) -> Any:
         frame = None if torch.compiler.is_compiling() else current_frame()
@@ -147,7 +150,10 @@ def _is_watched_transform() -> bool:
 
 
 class _SetupContext:
-    """Where Function.apply is C++, it looks for this name, and then binds the arguments."""
+    """Makes every Function seem to have `setup_context` under a watched transform.
+
+    Where `Function.apply` is written in C++, it looks for this name and then binds the arguments.
+    """
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -171,7 +177,10 @@ def tell_of_seed(generator: Generator) -> None:
 
 
 class _BufferHooks(OrderedDict[int, Any]):
-    """Stands in for torch's table, since changing that would upset a thread that is reading it."""
+    """Stands in for torch's table of buffer hooks, and adds our hook to its values.
+
+    Adding the hook to the table itself would break another thread that is iterating over it.
+    """
 
     def __init__(self, original: dict[int, Any]) -> None:
         self.original = original

@@ -16,7 +16,7 @@ from treevmap.watch.storages import StorageWatcher
 
 
 class TensorJournal(StorageWatcher):
-    """Logs each write to a tensor that it has not seen made. `report` is told first."""
+    """Logs each write to a tensor whose creation it did not see. Calls `report(tensor)` first."""
 
     def __init__(self, report: Callable[[Tensor], object] | None = None) -> None:
         super().__init__()

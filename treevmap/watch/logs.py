@@ -1,4 +1,4 @@
-"""What a run has made, and what it has overwritten of the state from before it."""
+"""Logs of the memory that a run has allocated, and of the older values that it has overwritten."""
 
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
@@ -82,14 +82,14 @@ class RunLog:
     """
 
     def __init__(self) -> None:
-        self.made: dict[int | None, int] = {}  # by storage: the number of the call that made it
+        self.made: dict[int | None, int] = {}  # storage -> number of the torch call that made it
         self.writes = UndoLog()
 
     def has_made(self, tensor: Tensor) -> bool:
         return storage_key(tensor) in self.made
 
     def note_result(self, result: Tensor, given: Collection[int | None], position: int = 0) -> bool:
-        """Whether `result` has new memory. `given` are the storages of its call's arguments."""
+        """Note and return whether `result` has new memory. `given` are its arguments' storages."""
         key = storage_key(result)
         if key is None or key in given:
             return False

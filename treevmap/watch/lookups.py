@@ -35,13 +35,14 @@ _SHARED = (
 
 @dataclass(slots=True, eq=False)
 class Lookup:
-    """`copy` holds `base.permute(order)[indices]`. The function has only views of it."""
+    """`copy` holds `base.permute(order)[indices]`. User code gets only views of `copy`."""
 
     base: Tensor
     order: list[int]
     indices: Sequence[Tensor]
     copy: Tensor
-    is_running: Callable[[], bool] | None = None  # of an inner transform that it was made in
+    # If the lookup was made in an inner transform: tests whether that transform is still running.
+    is_running: Callable[[], bool] | None = None
 
     def is_used(self) -> bool:
         return not has_no_views(self.copy) and (self.is_running is None or self.is_running())
@@ -51,7 +52,7 @@ class Lookup:
         return {*vmap_levels(copy)} <= {*vmap_levels(base)}
 
     def is_base_unreachable(self) -> bool:
-        is_named = sys.getrefcount(self.base) > 2  # 2 are this field and the call's argument
+        is_named = sys.getrefcount(self.base) > 2  # this field and the argument make 2
         return not (is_named or is_wrapped(self.base)) and is_held_only_by_python(self.base)
 
     def _remaining(self) -> list[Tensor]:
@@ -113,7 +114,10 @@ def follow(lookup: Lookup) -> None:
 
 
 def _reached_from(key: int | None, last: Lookup | None = None) -> Iterator[tuple[Lookup, bool]]:
-    """The lookups that a write to this storage affects, in order, and if through their copy."""
+    """The lookups that a write to storage `key` affects, in order, each with its `from_copy`.
+
+    `from_copy` is True if the write reaches the lookup's copy first, and False if its base.
+    """
     for level in _levels():
         for lookup in level.lookups.by_storage.get(key, ()) if level.lookups else ():
             if lookup is last or not lookup.is_used():
@@ -126,7 +130,7 @@ def _reached_from(key: int | None, last: Lookup | None = None) -> Iterator[tuple
 
 
 def with_aliases(targets: list[Tensor]) -> list[Tensor]:
-    """`targets`, and the tensors that a write to them goes on to."""
+    """`targets`, and the bases and copies of lookups that a write to them would also update."""
     if not any(level.lookups for level in _levels()):
         return targets
     steps = [step for target in targets for step in _reached_from(storage_key(target))]
@@ -142,7 +146,7 @@ def replace_tensor(tensor: Tensor, other: Tensor) -> None:
 
 
 def change_view(tensor: Tensor, view: Tensor) -> None:
-    """Make `tensor` be a new `view` of itself. Its lookups keep the layout that they index."""
+    """Replace `tensor` in place by `view`, a view of it. Its lookups keep the earlier layout."""
     take_place(tensor, view)  # the two swap, so `view` now has the earlier layout
     for level in _levels():
         for lookup in level.lookups.by_storage.get(storage_key(view), ()) if level.lookups else ():

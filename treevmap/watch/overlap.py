@@ -20,7 +20,7 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 
 class _Region(NamedTuple):
-    """The bytes from `start` to `end`, of which a tensor covers those that `dims` step to."""
+    """A tensor's span of bytes, from `start` to `end`. `dims` say which of them it covers."""
 
     start: int
     end: int
@@ -37,7 +37,10 @@ def _region(tensor: Tensor, owner: int) -> _Region:
 
 
 def _folded(regions: list[_Region]) -> list[_Region] | None:
-    """The regions modulo their widest stride, which tells the columns of a table apart."""
+    """The regions modulo their widest stride, so that different columns of a table do not meet.
+
+    None if they have no stride, or if a region would wrap around.
+    """
     period = max((region.dims[-1][0] for region in regions if region.dims), default=0)
     if not period:
         return None
@@ -51,7 +54,7 @@ def _folded(regions: list[_Region]) -> list[_Region] | None:
 
 
 def _meetings(regions: list[_Region]) -> Iterator[tuple[int, int]]:
-    """Pairs that may share a byte. It sweeps through runs of regions whose spans touch."""
+    """The owners of each pair of regions that may share a byte, found by a sweep over the spans."""
     runs: list[list[_Region]] = []
     end = 0
     for region in sorted(regions):
@@ -82,7 +85,7 @@ def overlapping(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
             positions = [i for i in positions if not tensors[i].is_nested and tensors[i].numel()]
             regions = {i: _region(physical(tensors[i]), i) for i in positions}
             for a, b in _meetings([*regions.values()]):
-                if any(_meetings([regions[a], regions[b]])):  # a pair may fold further
+                if any(_meetings([regions[a], regions[b]])):  # folding just two may separate them
                     yield min(a, b), max(a, b)
 
 
@@ -91,7 +94,7 @@ def shares_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def same_rows(a: Tensor, a_dim: int, b: Tensor, b_dim: int) -> bool:
-    """Whether row i of one overlaps no other row than i of the other."""
+    """Whether each row i of `a` overlaps no row of `b` other than row i."""
     if a.stride(a_dim) * a.element_size() != b.stride(b_dim) * b.element_size():
         return False
     return a.shape[a_dim] < 2 or not (
@@ -106,7 +109,7 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
 
 
 def overlaps_in_part(a: Tensor, b: Tensor) -> bool:
-    """Whether two views of a storage overlap but differ. As in torch, one with gaps never does."""
+    """Whether two views of a storage overlap but differ. As in torch, False if either has gaps."""
     ours, theirs = _region(a, 0), _region(b, 1)
     pairs = (a, ours), (b, theirs)
     if any(region.end - region.start != t.numel() * t.element_size() for t, region in pairs):

@@ -1,4 +1,4 @@
-"""Sees the random ops of one thread, through a dispatch key that costs the others nothing."""
+"""Sees the random ops of one thread, through a dispatch key that costs other threads nothing."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

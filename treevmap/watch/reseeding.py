@@ -1,7 +1,7 @@
 """Notices a function that makes the examples of a loop repeat each other's draws.
 
-It does so if it seeds a generator, or sets one back to where the example found it. Examples that
-run as one would still get different numbers under `randomness="different"`.
+That happens if it seeds a generator, or restores the state in which the example found it. In a
+batch under `randomness="different"`, the examples would still get different numbers.
 """
 
 from collections.abc import Iterator
@@ -31,11 +31,12 @@ class _History:
 
     generator: Generator
     first: bytes  # its state when the run began, or else when the run first touched that state
-    may_have_drawn: bool = False  # before `first`
+    may_have_drawn: bool = False  # whether it may have been drawn from before `first`
     has_drawn: bool = False
-    # In a loop, each example would save other states. Each comes with the level's size at the time.
+    # The states that the run has saved, which in a loop would differ between examples. Each maps to
+    # the level's size when it was saved.
     saved: dict[bytes, int] = field(default_factory=dict)
-    seeded: bytes | None = None  # the state that all examples were given, until they get another
+    seeded: bytes | None = None  # the state last set, if all examples of a loop would set the same
 
 
 class Reseeding:
@@ -46,7 +47,8 @@ class Reseeding:
         self.histories = {identity_of(cpu): _History(cpu, bytes_of(level.cpu_state))}
         self.random_seeds: set[int] = set()  # from `Generator.seed`, so they differ by example
         self.drew_from_seed = False
-        self.has_changed_size = False  # between saving and restoring, so draws come out differently
+        # Whether the level changed size between saving and restoring a state, so the draws differ.
+        self.has_changed_size = False
 
     def look_at(self, generator: Generator) -> tuple[_History, bytes]:
         """Note whether the generator has been drawn from. Call this before its state is set."""
@@ -66,7 +68,7 @@ class Reseeding:
             history.saved.setdefault(now, self.level.size)
 
     def note_setting(self, generator: Generator, seed: int | None) -> bool:
-        """Whether all examples of a loop would have set this same state."""
+        """Note the state just set, and return whether all examples of a loop would set it too."""
         now = bytes_of(state_of(generator))
         history = self.histories.setdefault(identity_of(generator), _History(generator, now))
         is_own = now in history.saved if seed is None else seed in self.random_seeds
@@ -78,7 +80,7 @@ class Reseeding:
         """Whether a loop's examples would repeat each other's draws. Ask after the run."""
         for generator in [history.generator for history in self.histories.values()]:
             history, now = self.look_at(generator)
-            # Then the next example starts from the same state as all others after it.
+            # Later examples all start where the seed leaves them, so their first draws are equal.
             if history.seeded is not None and (history.has_drawn or history.may_have_drawn):
                 return True
             if history.has_drawn and now == history.first:
@@ -86,7 +88,7 @@ class Reseeding:
         return self.drew_from_seed
 
     def is_refused(self) -> bool:
-        """Whether to refuse the run. One for a single example does what the loop does."""
+        """Whether to refuse the run. A run of a single example matches the loop, so it passes."""
         return any(level.size > 1 for level in _running_levels()) and self.repeats_draws()
 
     def refuse(self) -> NoReturn:
@@ -94,7 +96,10 @@ class Reseeding:
 
 
 def _running_levels() -> Iterator[Level]:
-    """Innermost first. Code that runs for each example in turn, as a kernel does, is outside."""
+    """The running levels, innermost first.
+
+    A level is skipped while code runs for each of its examples in turn, as in `treevmap.kernel`.
+    """
     level, numbers = current_frame().level, {number for number, _, _ in running_maps()}
     while level is not None:
         if level.number in numbers:

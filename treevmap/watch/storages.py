@@ -36,7 +36,7 @@ class StorageWatcher(DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.log = RunLog()
-        self.marked: set[int | None] = set()  # storages that derive from a marked one
+        self.marked: set[int | None] = set()  # storages computed from those that a subclass marks
 
     def before(self, op: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         """Called before each op runs. It may raise to prevent it."""

@@ -1,4 +1,4 @@
-"""Notices where a strict run depends on what vmap hides: an example's error, or its graph."""
+"""Notices where a strict run may differ from a loop: it catches an error, or reads the graph."""
 
 import sys
 import traceback
@@ -33,16 +33,17 @@ class Difference(NamedTuple):
 class Tracer:
     """Watches one run with `sys.settrace`, which slows Python code down.
 
-    So it traces a function's first run, to learn its `Traits`, and later runs only if the function
-    can catch an error. A debugger or a coverage tool that is tracing keeps getting its events.
+    To limit that cost, it traces a function's first run, to learn its `Traits`, and later runs only
+    if the function can catch an error. A debugger or a coverage tool keeps getting its events.
     """
 
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
         self.differences: list[Difference] = []
-        self.on_call = self._on_call  # Python would free a trace function that replaces itself
+        # Hold the bound method, or Python would free the trace function when it replaces itself.
+        self.on_call = self._on_call
         self.promotions = 0
-        self.catching: dict[int, bool] = {}  # by the id of each code object that has run
+        self.catching: dict[int, bool] = {}  # by the id of a code object: whether it may catch
         self.seen: list[CodeType] = []  # keeps those ids from being reused
 
     def __enter__(self) -> Self:
@@ -75,7 +76,7 @@ class Tracer:
         others = None
         if self.outer is not None:
             others = self.outer(frame, event, value)
-            sys.settrace(self.on_call)  # the tracer of coverage.py puts itself back
+            sys.settrace(self.on_call)  # coverage.py's tracer reinstalls itself when called
         code = frame.f_code
         if (catches := self.catching.get(id(code))) is None:
             catches = self.catching[id(code)] = self._first_sight(frame)
@@ -106,14 +107,14 @@ class Tracer:
         return partial(self._on_event, others and others(frame, event, value))
 
     def _note(self, frame: FrameType, error: BaseException, path: TracebackType | None) -> None:
-        """`error` has reached a frame that can catch it. If the run ends well, it was caught."""
+        """Note `error` in a frame that can catch it. If the run returns, the error was caught."""
         while not _is_from_torch(error, path):
             context = error.__context__  # the function may have translated torch's error
             if context is None or context is current_frame().handled:
                 return
             error, path = context, context.__traceback__
         is_refusal = is_refusal_of_vmap(error)
-        # A library that expects a refusal has its own way to the same result.
+        # Ignore a library that catches vmap's refusal: it has its own way to the same result.
         if not (is_refusal and is_library_file(frame.f_code.co_filename)):
             reason = f"catches an error ({first_sentence(error)})"
             is_of_values = not is_refusal and may_depend_on_values(error)
@@ -134,7 +135,10 @@ def _place_of(frame: FrameType) -> str:
 
 
 class _GraphAttribute:
-    """vmap's wrapper never has a graph, even if the tensor that it wraps has one."""
+    """Replaces a tensor attribute such as `grad_fn`, to notice or correct what user code reads.
+
+    vmap's wrapper never has a graph, even if the tensor that it wraps has one.
+    """
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -148,7 +152,7 @@ class _GraphAttribute:
             return self.original
         value, caller = self.original.__get__(tensor), sys._getframe(1)
         name = self.original.__name__
-        if name == "register_hook":  # it would get the sum of all examples' gradients
+        if name == "register_hook":  # the hook would get the sum of all examples' gradients
             differs = not (is_batched(tensor) or tensor.is_leaf) and innermost_vmap() is not None
         else:
             differs = is_batchedtensor(tensor)

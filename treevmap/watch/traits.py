@@ -54,7 +54,7 @@ class Trait(enum.IntFlag):
     READS_GRAD = enum.auto()
     CASTS = enum.auto()  # it may make a tensor of another dtype than the default ones
     CHANGES_STATE = enum.auto()  # it may change a Python object
-    ON_DEMAND = enum.auto()  # it has needed a rule that is off for others
+    ON_DEMAND = enum.auto()  # it has needed a rule under the `ON_DEMAND` key
 
 
 @dataclass(slots=True)
@@ -75,7 +75,7 @@ class Traits:
 
 @functools.lru_cache(maxsize=1024)
 def traits_of(fingerprint: tuple[object, ...]) -> Traits:
-    """Shared by all maps of the same code, since many programs call `vmap` anew for each batch."""
+    """The `Traits` that all maps of the same code share, as many programs call `vmap` per batch."""
     return Traits(_traits_within(fingerprint))
 
 
@@ -101,15 +101,15 @@ def fingerprint(callee: Any, depth: int = 4) -> object:
         return fingerprint(callee.__func__, depth), fingerprint(callee.__self__, depth)
     if cls is functools.partial:
         return tuple(fingerprint(part, depth) for part in held_by(callee) if callable(part))
-    # Two modules of one class can hold different layers.
+    # Compare by identity where possible: two modules of one class can hold different layers.
     by_identity: object = object.__hash__
     return weakref.ref(callee) if cls.__hash__ is by_identity and cls.__weakrefoffset__ else cls
 
 
 def _captured_callables(function: FunctionType) -> Iterator[object]:
-    """The callables that its variables hold, also as an item or as an attribute that it names."""
+    """The callables that `function` captures, also as items or as attributes that it names."""
     code = function.__code__
-    # All mapped functions have the same code and variables. Only what they wrap tells them apart.
+    # All functions that `vmap` returns share their code and variables. Only `__wrapped__` differs.
     for value in (*captured_by(function), getattr(function, "__wrapped__", None)):
         if callable(value):
             yield value
@@ -119,7 +119,7 @@ def _captured_callables(function: FunctionType) -> Iterator[object]:
 
 
 def traits_near(code: CodeType, names: dict[str, Any], cls: type = object) -> Trait:
-    """Those of `code`, and of the functions that it defines or names, which it may call later.
+    """The traits of `code`, and of the functions that it defines or names, and so may call.
 
     `cls` is the class of `self`. The user's own code is followed to any depth.
     """
@@ -214,7 +214,7 @@ _OBJECTS_PER_OP, _FEWEST_OPS = 4, 8
 
 
 def has_default_dtypes(traits: Traits, roots: Iterable[object], runs: int = 1) -> bool:
-    """Whether no tensor or cast that `roots` lead to has another dtype. False at any doubt."""
+    """Whether all tensors and casts reachable from `roots` have default dtypes. False if unsure."""
     saved = traits.promotions * runs + runs // _RUNS_PER_OP if traits.is_complete else 0
     if saved < _FEWEST_OPS or Trait.CASTS in traits.found:
         return False
@@ -236,7 +236,7 @@ def has_default_dtypes(traits: Traits, roots: Iterable[object], runs: int = 1) -
 
 
 def _reached_through(value: Any) -> Iterable[object] | None:
-    """What code can reach through `value`, classes included. None if that is unknown, or a cast."""
+    """What code can reach through `value`, classes included. None if unknown, or if it may cast."""
     cls = type(value)
     if cls is FunctionType and _casts(value.__code__, value.__code__.co_filename):
         return None
@@ -257,7 +257,7 @@ def _reached_through(value: Any) -> Iterable[object] | None:
 
 
 class _Plain:
-    """Objects of this size have no state but their attributes."""
+    """Gives the `__basicsize__` of objects whose only state is their attributes."""
 
 
 @functools.lru_cache(maxsize=4096)

@@ -23,29 +23,29 @@ class Watcher(Caller):
         self.level, self.escapes = escapes.level, escapes
 
     def allow_writes(self, key: int | None) -> Collection[int]:
-        """An inner branch has a row for each example in the storage `key`, so it may write there.
+        """Allow writes to storage `key`, where an inner branch has a separate row for each example.
 
         If this watcher runs a branch itself, returns the levels that its examples came from.
         """
         raise NotImplementedError
 
     def begin_flow(self) -> "Supervisor | None":
-        """A `cond` or a `while_loop` begins."""
+        """Called when a `cond` or a `while_loop` begins."""
         return None
 
 
 class Supervisor(Protocol):
-    """A watcher's part in one `cond` or `while_loop`, if it can run the function again."""
+    """Lets a watcher that can rerun the function steer one `cond` or `while_loop`."""
 
     level: Level
 
     def decide(self, predicate: Tensor) -> Tensor | bool:
-        """A bool, to run as a plain `if` or `while`. Otherwise the predicate to branch on."""
+        """Return a bool to run as a plain `if` or `while`, or else the predicate to branch on."""
 
     def after_branches(self, failure: str, results: list[Tensor], aliased: list[Tensor]) -> None:
-        """`failure` is why the branches could not run, or empty if they did.
+        """Called after the branches. `failure` is why they could not run, or empty if they did.
 
-        A plain `if` would return one of `aliased` itself, where `results` hold a copy.
+        `aliased` are tensors that a plain `if` would return as they are, but `results` has copied.
         """
 
 

@@ -11,7 +11,7 @@ from treevmap.compat.tensors import is_dense, requires_grad, storage_key, versio
 from treevmap.compat.transforms import physical
 from treevmap.containers.equality import any_differs, same_values
 
-# The writes that torch does not count, by storage.
+# For each storage, the number of writes that torch's version counter may have missed.
 _updates: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
@@ -71,7 +71,7 @@ class WriteTracker:
 
 
 def were_written(trackers: Sequence[WriteTracker]) -> list[bool]:
-    """`was_written(0)` of each, for which the host waits only once on each device."""
+    """`was_written(0)` of each tracker, with only one sync for each device."""
     answers = [t._is_counted_as_written(0) or t._differs(0) for t in trackers]
     far = {index: answer for index, answer in enumerate(answers) if isinstance(answer, Tensor)}
     for device in {answer.device for answer in far.values()}:
