@@ -1,7 +1,7 @@
 """Checks that torch has the private names that the other files of this folder use.
 
-The names are read from the code of those files, so a new one needs no entry here. Only an attribute
-of a new kind of object does, in `_owners`.
+The names are read from the code of those files, so a new name needs no entry here. The exception
+is an attribute of a new kind of object: add that kind to `_owners`.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _MISSING = object()
 _IS_TESTED = torch.__version__.partition("+")[0] in ("2.11.0", "2.13.0", "2.16.0")
 _is_private = re.compile(r"_[a-zA-Z]\w*").fullmatch
 _is_field = re.compile(r"_[a-z]\w*").fullmatch
-# Names that only other releases of torch have or need.
+# Names that only some releases of torch have or need. True if this release can do without.
 _UNUSED = {
     "_bind_default_args": torch.__version__ < "2.16",
     "pop_dynamic_layer_stack_and_undo_to_depth": torch.__version__ >= "2.13",
@@ -35,9 +35,9 @@ _UNUSED = {
 
 
 def missing_names(with_attributes: bool = not _IS_TESTED) -> list[str]:
-    """The names that this torch lacks.
+    """The private names that we use and this torch lacks.
 
-    Without `with_attributes`, those of objects, such as `tensor._version`, are taken on trust.
+    Attributes of objects, such as `tensor._version`, are checked only if `with_attributes` is set.
     """
     try:
         paths, attributes = names_in_use()
@@ -50,7 +50,7 @@ def missing_names(with_attributes: bool = not _IS_TESTED) -> list[str]:
 
 
 def names_in_use() -> tuple[set[str], set[str]]:
-    """The dotted paths from a module, and the attributes of other objects."""
+    """The private names that this folder uses: dotted paths in torch, and attributes of objects."""
     names: set[str] = set()
     for file in pkgutil.iter_modules(sys.modules[__package__].__path__):
         module: Any = importlib.import_module(f"{__package__}.{file.name}")
@@ -72,14 +72,14 @@ def names_in_use() -> tuple[set[str], set[str]]:
 
 
 def _replaced_by(module: ModuleType) -> Iterator[str]:
-    """The constants of the form `(owner, "name")`, which say what to replace in torch."""
+    """The dotted paths of the module's `(owner, "name")` constants, which name what we patch."""
     for key, value in vars(module).items():
         if key.isupper() and type(value) is tuple:
             match value:
                 case (ModuleType(__name__=owner), str(name)):
                     yield f"{owner}.{name}"
                 case (owner, str(name)) if not isinstance(owner, str):
-                    getattr(owner, name)  # it has no path, so it is fetched now
+                    getattr(owner, name)  # no dotted path to check later, so raise now if missing
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -98,7 +98,7 @@ def _strings_in(constants: Iterable[object]) -> Iterator[str]:
 
 
 def _read_by(code: CodeType, module: ModuleType) -> Iterator[str]:
-    """The paths with a private part that a function reads or imports, and private attributes."""
+    """The private torch paths that `code` reads or imports, and the private attributes it reads."""
     path = source = ""
     for step in dis.get_instructions(code):
         kind, name = step.opname, step.argval
@@ -122,7 +122,10 @@ def _read_by(code: CodeType, module: ModuleType) -> Iterator[str]:
 
 
 def _exists(path: str) -> bool:
-    """Imports nothing, since Dynamo and Inductor take seconds. Their source is searched instead."""
+    """Whether torch has the dotted `path`.
+
+    Modules that are not loaded are searched as source, as Dynamo and Inductor are slow to import.
+    """
     parts = path.split(".")
     found: Any = torch
     for depth, name in enumerate(parts[1:], 2):
@@ -140,7 +143,7 @@ def _is_file(package: ModuleType, name: str) -> bool:
 
 
 def _is_in_source(folders: Iterable[str], parts: list[str]) -> bool:
-    """Whether the first part that is no module is a word in the module before it."""
+    """Follow `parts` through module files, then look for the next part in the last one's source."""
     source = None
     for name in parts:
         if (spec := PathFinder.find_spec(name, [*folders])) is None:
@@ -151,7 +154,7 @@ def _is_in_source(folders: Iterable[str], parts: list[str]) -> bool:
 
 
 def _has_word(text: bytes, word: str) -> bool:
-    """A star import may bring in any word."""
+    """Whether `text` has `word`. A star import counts as a match, as it may bring in any name."""
     return b"import *" in text or re.search(rf"{word}\b".encode(), text) is not None
 
 
@@ -166,13 +169,14 @@ def _owners() -> list[object]:
     ]
     owners = []
     for path in paths:
-        with contextlib.suppress(AttributeError):  # its attributes are then reported
+        # If torch lacks this owner, the check reports its attributes as missing.
+        with contextlib.suppress(AttributeError):
             owners.append(operator.attrgetter(path)(torch))
     return owners
 
 
 def _attributes_of(owner: object) -> Iterator[str]:
-    """Those of a class, and those that its methods give to an instance."""
+    """The attribute names of `owner`, including those that its methods may set on an instance."""
     yield from dir(owner)
     for cls in getattr(owner, "__mro__", ()) if isinstance(owner, type) else ():
         yield from vars(cls).get("__annotations__", ())

@@ -36,7 +36,7 @@ def open_module(module: nn.Module) -> tuple[dict[str, Any], Bookkeeping]:
     parameters, buffers, modules = state["_parameters"], state["_buffers"], state["_modules"]
     hooks = None
     if any(map(state.__getitem__, _CALL_HOOKS)):
-        # Hook ids are unique in the process. Renumbered, equal hooks compare equal.
+        # Hook ids are unique in the process. Renumber them, so that equal hooks compare equal.
         ids = sorted({key for field in _CALL_HOOKS for key in state[field]})
         hooks = {f: {-1 - ids.index(k): h for k, h in state[f].items()} for f in _CALL_HOOKS}
     unsaved, kind = sorted(state["_non_persistent_buffers_set"]), state["_is_full_backward_hook"]
@@ -45,7 +45,10 @@ def open_module(module: nn.Module) -> tuple[dict[str, Any], Bookkeeping]:
 
 
 def attribute_columns(modules: Sequence[nn.Module]) -> dict[str, Sequence[Any]] | None:
-    """Each attribute of all `modules` in a few passes, if their bookkeeping plainly agrees."""
+    """Each attribute's values across `modules`, read in bulk for speed.
+
+    None if the modules have call hooks, or if their bookkeeping differs.
+    """
     states, count = [*map(vars, modules)], len(modules)
     flags = [*map(_flags_of, states)]
     if any(flags[0][2:]) or flags.count(flags[0]) < count:
@@ -85,7 +88,7 @@ def _gone() -> None:
 
 
 class ModuleView(nn.Module):
-    """Has the very attributes of `viewed`, and saves and loads as that does."""
+    """A module that shares the `__dict__` of `viewed`, and saves and loads state as that does."""
 
     __slots__ = ("viewed",)
     viewed: nn.Module
@@ -95,11 +98,11 @@ class ModuleView(nn.Module):
         object.__setattr__(self, "__dict__", vars(viewed))
 
     def __getattr__(self, name: str) -> Any:
-        """A TorchScript module keeps even `training` in C++."""
+        """Ask `viewed`, since a TorchScript module keeps even `training` in C++."""
         return type(self.viewed).__getattr__(self.viewed, name)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        """An RNN's own method would hand its stacked weights to cuDNN."""
+        """Bypass the submodules' overrides. An RNN's would hand its stacked weights to cuDNN."""
         for module in self.viewed.modules() if recurse else [self.viewed]:
             nn.Module._apply(module, fn, recurse=False)
         return self
@@ -112,7 +115,7 @@ class ModuleView(nn.Module):
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
-    """The live table: assigning to it runs no hooks."""
+    """The module's own dict of parameters, not a copy. Assigning to it runs no hooks."""
     return module._parameters
 
 
@@ -125,7 +128,7 @@ def own_collections(module: nn.Module) -> list[Any]:
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
-    """The live table: assigning to it runs no hooks."""
+    """The module's own dict of buffers, not a copy. Assigning to it runs no hooks."""
     return module._buffers
 
 

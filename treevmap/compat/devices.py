@@ -1,4 +1,4 @@
-"""What differs between devices, and torch does not tell alike for all."""
+"""Device properties and default generators, for which torch has no uniform API."""
 
 import functools
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def back_on(default: torch.device) -> AbstractContextManager[object]:
-    """Brings back a default device. torch sets it aside in backward, and in a mapped Function."""
+    """Restore the default device, which torch drops in backward and in a mapped Function."""
     return nullcontext() if default.type == torch.get_default_device().type == "cpu" else default
 
 
@@ -75,12 +75,12 @@ class _BehindModule:
 _behind_module: Any = functools.cache(_BehindModule)
 
 
-# Bound now, so that it bypasses our patch of `Generator`. Each random run calls it.
+# Bound at import, so that it bypasses our patch of `Generator`. Each run that draws calls it.
 cpu_state = torch.default_generator.get_state
 
 
 def identity_of(generator: Generator) -> int:
-    """The dispatcher may hand out several Python objects for one generator."""
+    """A stable id for `generator`. The dispatcher may make several Python objects for one."""
     return generator._cdata  # type: ignore[attr-defined, no-any-return]
 
 

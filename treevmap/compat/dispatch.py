@@ -89,16 +89,16 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """torch.cond goes through Dynamo, and is wrong under vmap if a mode makes it skip that."""
+        """Let Dynamo run under this mode. If it is skipped, `torch.cond` is wrong under vmap."""
         return True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """False: True makes torch import Dynamo, which takes a second and slows every op."""
+        """True would make torch import Dynamo, which takes a second and slows every op."""
         return False
 
     def __enter__(self) -> Self:
-        """torch's own `__enter__` also sets process-wide flags, which threads would garble."""
+        """Only push the mode. torch's `__enter__` also sets global flags, which threads garble."""
         torch._C._push_on_torch_dispatch_stack(self)
         return self
 
@@ -136,7 +136,7 @@ class PlainSubclass(torch.Tensor):
 
 
 class WrapperTensor(PlainSubclass):
-    """A tensor without memory of its own. Our dispatch modes see the ops that it runs instead."""
+    """A tensor without memory. Our dispatch modes let it handle an op, and see the ops it runs."""
 
     @classmethod
     def wrapping(
@@ -183,6 +183,9 @@ def only_function_modes(modes: Sequence[object]) -> Iterator[None]:
 
 
 def snapshots_allowed() -> contextlib.AbstractContextManager[None]:
-    """Without it, torch 2.11 fails if a kernel turns transforms off under a dispatch mode."""
+    """Enable PythonTLSSnapshot, for a kernel that turns transforms off under a dispatch mode.
+
+    torch 2.11 fails there without it.
+    """
     key = torch._C.DispatchKey.PythonTLSSnapshot
     return torch._C._SetExcludeDispatchKeyGuard(key, False)

@@ -1,4 +1,4 @@
-"""What can be told of DTensors without importing them."""
+"""Helpers for DTensors and FSDP that avoid importing them up front."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,26 +14,26 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def local_part(tensor: Any) -> Tensor:
-    """What this rank holds of a DTensor. Any other tensor as it is."""
+    """This rank's part of a DTensor. Any other tensor is returned as it is."""
     part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
     return part
 
 
 def is_sharded_along(tensor: Tensor, dim: int) -> bool:
-    """If so, a slice along `dim` is a gathered copy, and a write to it is lost."""
-    # `is_shard` denies the strided shards that a view or FSDP makes, but they have a dim too.
+    """Whether `dim` is sharded. A slice along it is then a gathered copy, so writes are lost."""
+    # Not `is_shard`, which is False for the strided shards that a view or FSDP makes.
     return any(getattr(place, "dim", None) == dim for place in getattr(tensor, "placements", ()))
 
 
 def arrived(tensor: Tensor) -> Tensor:
-    """The plain tensor that an asynchronous collective fills, once it has. Any other as it is."""
+    """Wait for an asynchronous collective's plain result. Any other tensor is returned as it is."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
 def start_of_fsdp() -> tuple[object, str]:
-    """The first method that FSDP calls as one of its modules starts, by its owner and its name."""
+    """The class and the name of the first method that FSDP calls in a module's forward pass."""
     import torch.distributed.fsdp
 
     method = torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._root_pre_forward
@@ -41,7 +41,7 @@ def start_of_fsdp() -> tuple[object, str]:
 
 
 def cancel_fsdp_forward(state: Any) -> None:
-    """Takes back the one thing that FSDP has done before `start_of_fsdp`."""
+    """Reset FSDP's training state, the only thing it changes before `start_of_fsdp`'s method."""
     from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
     state._training_state = TrainingState.IDLE
@@ -60,7 +60,10 @@ def is_to_local(node: Any) -> bool:
 
 
 def edges_since(tensors: Iterable[Tensor], number: int) -> Iterator[tuple[Any, Any]]:
-    """The nodes behind `tensors` from this thread's `number` on, each with one that it leads to."""
+    """Each `(node, next node)` edge behind `tensors`, for nodes numbered `number` or later.
+
+    Autograd numbers its nodes per thread, so `number` must come from this thread.
+    """
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     seen = set()
     while pending:

@@ -22,7 +22,7 @@ def has_hooks(tensor: Tensor) -> bool:
 
 
 def nodes_behind(roots: Iterable[Any], ends: Collection[object] = ()) -> list[Any]:
-    """The nodes that lead to these tensors or nodes, back to but without those in `ends`."""
+    """The nodes behind `roots`, which are tensors or nodes. The search stops short of `ends`."""
     with DisableTorchFunction():
         pending, found = [root.grad_fn if isinstance(root, Tensor) else root for root in roots], {}
     while pending:
@@ -37,7 +37,7 @@ next_node_number = torch._C._autograd._get_sequence_nr
 
 
 def functions_behind(tensors: Iterable[Tensor], first_number: int) -> list[Any]:
-    """The nodes of Functions that lead to `tensors`, of those made since `first_number`."""
+    """The Function nodes behind `tensors`, among the nodes numbered `first_number` or later."""
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     found: list[Any] = []
     seen = {None, *pending}
@@ -74,12 +74,15 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def is_custom_node(node: object) -> bool:
-    """Whether an autograd.Function has made it."""
+    """Whether `node` belongs to an autograd.Function."""
     return isinstance(node, BackwardCFunction)
 
 
 def has_setup_context(function: Any) -> bool:
-    """Whether the class defines it. Not by the attribute, which we patch on the newest torch."""
+    """Whether a Function defines its own `setup_context`.
+
+    This reads the class dicts, because we patch the inherited attribute on the newest torch.
+    """
     classes = {*function.__mro__} - {*torch.autograd.Function.__mro__}
     found = [vars(cls)["setup_context"] for cls in classes if "setup_context" in vars(cls)]
     default = _SingleLevelFunction.setup_context
@@ -124,14 +127,15 @@ def new_context(function: Any, needs_input_grad: tuple[bool, ...]) -> Any:
 
 
 def trial_backward(node: Any, make_gradient: Callable[..., Tensor]) -> Any:
-    """Call the backward of a Function's node on a copy of its `ctx`, which it may use up."""
+    """Call the backward of a Function's node on a copy of its `ctx`, which it may consume."""
     function = node._forward_cls
     if getattr(function, "clear_saved_tensors_on_access", False):
         raise RuntimeError("the saved tensors can be read only once")
     ctx = new_context(function, node.needs_input_grad)
     vars(ctx).update(vars(node), saved_tensors=node.saved_tensors)
     grads = [make_gradient(m.shape, dtype=m.dtype, device=m.device) for m in node._input_metadata]
-    maps = len(getattr(node, "_pt_out_dims", ()))  # each has added an output that is no tensor
+    # Each vmap level has added one output that is not a tensor, whose gradient is None.
+    maps = len(getattr(node, "_pt_out_dims", ()))
     return call_backward(function, ctx, [*grads[: len(grads) - maps], *[None] * maps])
 
 
@@ -177,7 +181,7 @@ def _as_formula(function: Any) -> Any:
 
 
 def leads_to_other_leaves(tensor: Tensor, own: set[Any]) -> bool:
-    """Whether the graph of `tensor` has a leaf outside of `own`. If not, `own` gains its nodes."""
+    """Whether the graph of `tensor` has a leaf outside `own`. If not, add its nodes to `own`."""
     pending, seen = [torch.autograd.graph.get_gradient_edge(tensor).node], set()
     while pending:
         node: Any = pending.pop()

@@ -14,7 +14,7 @@ from torch.library import Library
 
 __all__ = ["Op", "excluding_keys", "has_kernel", "including_key", "is_key_included"]
 
-AT_RANDOM_OPS = "VmapMode"  # of torch's legacy vmap. All but the random ops fall through it
+AT_RANDOM_OPS = "VmapMode"  # the key of torch's legacy vmap. Non-random ops fall through it
 BATCHED = "FuncTorchBatched"  # reached at each vmap level that batches an argument
 AT_EACH_VMAP = "FuncTorchVmapMode"  # reached just before that, whatever the arguments
 ABOVE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"  # reached before any transform sees the op
@@ -51,7 +51,7 @@ def ops_without_rule(prefix: str = "aten::") -> Iterator[Op]:
 
 
 def past_this_level(op: Op, args: Any, kwargs: Any) -> Any:
-    """Call `op`, none of whose arguments the innermost vmap batches."""
+    """Call `op` without the innermost vmap's batching rule. That vmap must batch no argument."""
     keys = torch.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)
     with excluding_keys(keys):
         return op(*args, **kwargs)
@@ -113,7 +113,7 @@ def argument_names(op: Op) -> list[str]:
 
 
 _aten = torch.ops.aten
-# Functions that read the flags of all examples at once, and what they give if no example objects.
+# Functions that reduce flags over all examples at once, and their result when the check passes.
 CHECKS_OF_ALL_ROWS = {torch._is_all_true: True, torch._is_any_true: False}
 IS_ALL_TRUE = _aten._is_all_true.default
 # The ops by which torch checks values, and what all entries of their first argument must be.
@@ -132,7 +132,7 @@ CAST = _aten._to_copy.default
 
 @functools.cache
 def functional_twin(op: Op) -> Op | None:
-    """The op that returns what `op` writes to its arguments. That is `op`, if it writes nothing."""
+    """The out-of-place version of `op`, or None. An op that writes nothing is its own twin."""
     if not op._schema.is_mutable:
         return op
     name = op.overloadpacket.__name__
@@ -149,7 +149,7 @@ def _input_types(op: Op) -> list[str]:
 
 
 def torchs_decomposition(op: Op) -> Any:
-    """A function that gives the same in simpler ops, or None."""
+    """A function that computes `op` in simpler ops, or None if torch has none."""
     from torch._decomp import decomposition_table
 
     if is_composite(op) and op not in decomposition_table:

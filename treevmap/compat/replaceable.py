@@ -50,5 +50,6 @@ BACKWARD_HOOKS_OF_MODULE = module.Module, "_get_backward_hooks"
 RUN_BACKWARD = torch.autograd, "_engine_run_backward"  # behind `backward` and `autograd.grad`
 BACKWARD_OF_FUNCTION = function.BackwardCFunction, "apply"
 TEXT_OF_WRAPPER = torch._tensor_str, "_functorch_wrapper_str_intern"  # repr of a mapped tensor
-# Older checkpoints keep their inputs on the node of a Function, which a transform hides.
+# Whether checkpoints work under a transform. Older ones keep their inputs on the node of a
+# Function, which a transform hides.
 CHECKPOINTS_UNDER_TRANSFORMS = not hasattr(checkpoint, "_NoopSaveInputs")

@@ -63,7 +63,7 @@ def has_tangent(tensor: Tensor) -> bool:
 
 
 def is_free_to_reuse(tensor: Tensor) -> bool:
-    """Whether no trace, transform or gradient would mind a write to it."""
+    """Whether `tensor` can be overwritten without affecting a trace, a transform or a gradient."""
     is_watched = is_compiling() or is_wrapped(tensor) or forward_ad_is_on()
     return not (is_watched or tensor.requires_grad) and is_dense(tensor)
 
@@ -93,7 +93,7 @@ def write_counter(rows: Tensor) -> Tensor:
 
 
 def clone_with_history(tensor: Tensor) -> Tensor:
-    """Autograd follows it, even within a dispatch mode or under `no_grad`."""
+    """A clone that autograd records, even within a dispatch mode or under `no_grad`."""
     autograd = torch.DispatchKey.AutogradFunctionality
     with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
         return tensor.clone()
@@ -126,7 +126,10 @@ def has_no_views(tensor: Tensor) -> bool:
 
 
 def overrides_functions(cls: Any) -> bool:
-    """Whether a tensor class acts above vmap, which would then drop it, and not below."""
+    """Whether a tensor subclass overrides `__torch_function__` but not `__torch_dispatch__`.
+
+    Such a class acts above vmap, so vmap's wrapper would drop its behavior.
+    """
     is_wrapper = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
     is_plain = cls is Tensor or cls.__torch_function__ is _disabled_torch_function_impl
     return not (is_wrapper or is_plain or issubclass(cls, PlainSubclass))
@@ -150,7 +153,7 @@ class _Unwrapped(torch.autograd.Function):
 
 
 def as_plain_tensor(tensor: Tensor) -> Tensor:
-    """Drop a tensor's subclass, whether that is a label on it or a wrapper around it."""
+    """Drop a tensor's subclass, be it a wrapper around an inner tensor or an ordinary subclass."""
     if hasattr(tensor, "__tensor_flatten__"):
         return cast(Tensor, _Unwrapped.apply(tensor))  # type: ignore[no-untyped-call]
     with DisableTorchFunction():
@@ -158,7 +161,7 @@ def as_plain_tensor(tensor: Tensor) -> Tensor:
 
 
 def take_place(tensor: Tensor, other: Tensor) -> None:
-    """Make the Python object `tensor` be the new tensor `other`, for all who refer to it."""
+    """Swap the tensors behind two Python objects, so all references to `tensor` see `other`."""
     torch._C._swap_tensor_impl(tensor, other)
 
 
@@ -172,7 +175,7 @@ def is_held_by_graph(tensor: Tensor) -> bool:
 
 
 def uncounted_writes(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
-    """Autograd misses the writes to `tensors` in this context, as it does those through .data."""
+    """Hide writes to `tensors` in this context from autograd, like writes through `.data`."""
     counted = tuple(
         unwrapped for unwrapped in map(physical, tensors) if not unwrapped.is_inference()
     )
@@ -184,7 +187,7 @@ def is_differentiated(tensor: Tensor) -> bool:
 
 
 def is_true_for_all(flags: Tensor) -> bool:
-    """For all entries and all examples. Unlike `all()`, vmap lets Python read it."""
+    """Whether all entries are true in all examples. Unlike `all()`, it can be read under vmap."""
     return bool(torch._is_all_true(flags))
 
 
@@ -197,6 +200,9 @@ reshaped = torch.ops.aten._unsafe_view.default  # a view, but a new tensor in au
 
 
 def is_view_from_no_grad(tensor: Tensor) -> bool:
-    """No gradient passes it, and once its base is written to, autograd refuses to look at it."""
+    """Whether `tensor` is a view that was made under `no_grad`.
+
+    No gradient flows through such a view, and autograd raises on it once its base is written to.
+    """
     with DisableTorchFunction():
         return tensor._is_view() and _get_creation_meta(tensor) == CreationMeta.NO_GRAD_MODE

@@ -35,14 +35,15 @@ from torch.overrides import _get_current_function_mode_stack
 
 # ---------------------------------------------------------------- saving and restoring
 
-saved_tensor_hooks = _top_saved_tensors_default_hooks  # with True: also while Dynamo traces
+# Returns the active hooks. Pass True to get them even while Dynamo traces.
+saved_tensor_hooks = _top_saved_tensors_default_hooks
 
 # The grad mode, the depth of the transform stack, the function modes, the depth of the dispatch
 # modes, the saved tensor hooks, whether overrides of torch's functions are off, and the dispatch
 # keys that are excluded.
 AmbientState = tuple[bool, int, Sequence[object], int, object, bool, torch.DispatchKeySet]
 
-# The place of torch's own `leave_transforms`. In 2.11 it leaves two at a time, and then fails.
+# torch's own version of `leave_transforms`. In 2.11 it pops two levels at a time, and then fails.
 TORCH_LEAVE = (torch._C._functorch, "pop_dynamic_layer_stack_and_undo_to_depth")
 TORCH_LEAVE_WORKS = torch.__version__ >= "2.13"
 _LEAVE = {
@@ -79,7 +80,8 @@ def leave_transforms(depth: int) -> None:
 
 
 def restore_ambient_state(state: AmbientState, *errors: BaseException) -> None:
-    # Contexts that were cut short would otherwise undo themselves later, when they are freed.
+    # Clear the tracebacks' frames now. An interrupted context that they hold would otherwise undo
+    # its change later, when it is freed.
     frames = [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in reversed(frames):
         if frame.f_globals.get("__name__", "").split(".")[0] in ("contextlib", "torch", "treevmap"):
@@ -91,7 +93,7 @@ def restore_ambient_state(state: AmbientState, *errors: BaseException) -> None:
     if _is_torch_function_all_disabled() and not overrides_off:
         _overrides_on.__exit__(None, None, None)
     leave_transforms(transforms)
-    for key in _TRANSFORM_KEYS:  # a guard that was freed just now may have brought them back
+    for key in _TRANSFORM_KEYS:  # a guard freed by `frame.clear()` may have turned them back on
         torch._C._dispatch_tls_set_dispatch_key_included(key, transforms > 0)
     while _len_torch_function_stack():
         _pop_torch_function_stack()

@@ -34,7 +34,7 @@ def never_compiled(function: F) -> F:
 
 
 def is_compiler_tracing() -> bool:
-    """Whether this thread runs ops for a compiler. `is_compiling` answers for any thread."""
+    """Whether a compiler is tracing on this thread. `is_compiling` covers all threads."""
     return torch._guards.TracingContext.try_get() is not None
 
 
@@ -46,12 +46,12 @@ is_jit_tracing = torch._C._is_tracing
 
 
 def dynamo_function_call() -> tuple[object, str]:
-    """The place of the method by which Dynamo traces `Function.apply`."""
+    """The class and the name of the method by which Dynamo traces `Function.apply`."""
     return torch._dynamo.variables.misc.AutogradFunctionVariable, "call_apply"
 
 
 def traced_tensors(variables: Sequence[Any]) -> list[torch.Tensor]:
-    """The fake tensors of those of Dynamo's variables that are tensors."""
+    """The fake tensor behind each of Dynamo's `variables` that is a tensor."""
     found = [variable.realize() for variable in variables]
     tensors = [v for v in found if isinstance(v, torch._dynamo.variables.TensorVariable)]
     return [variable.as_proxy().node.meta["example_value"] for variable in tensors]

@@ -180,7 +180,7 @@ class without_top_level:
 
 @contextlib.contextmanager
 def transforms_hidden() -> Iterator[None]:
-    """Idle vmap levels stand in for the running transforms, so that new ones get new numbers."""
+    """Replace the running transforms with idle vmap levels, so that new levels get new numbers."""
     hidden = [pop_dynamic_layer_stack() for _ in get_interpreter_stack()]
     try:
         for _ in hidden:
@@ -283,7 +283,7 @@ def is_in_batching_rule() -> bool:
 
 
 def watch_top_level() -> Callable[[], bool]:
-    """A test of whether the innermost transform is still running, however it may end."""
+    """A function that tells if the current innermost transform still runs, however it ends."""
     wrapper = _wrap_for_grad(_ANY_TENSOR, peek_interpreter_stack().level())
     return lambda: not is_dead_tensor_wrapper(wrapper)
 

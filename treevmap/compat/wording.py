@@ -58,7 +58,7 @@ def saves_inference_tensor(error: BaseException) -> bool:
 
 
 def is_refusal_of_grad(error: BaseException) -> bool:
-    """What `torch.func.grad` refuses in any mode."""
+    """Whether `error` is about something that `torch.func.grad` refuses in any mode."""
     phrases = ("support saved tensor hooks", "requires_grad_() inside of a functorch")
     return any(phrase in str(error) for phrase in phrases)
 
@@ -85,7 +85,7 @@ def may_depend_on_values(error: BaseException) -> bool:
 
 
 # ---------------------------------------------------------------- validation
-# What a distribution had found when its check of values failed.
+# Recovers the details of a distribution's failed check of its values.
 
 _CHECKS = (Distribution.__init__.__code__, Distribution._validate_sample.__code__)
 
@@ -98,12 +98,15 @@ class FailedCheck(NamedTuple):
 
 
 def failed_check(error: BaseException) -> FailedCheck | None:
-    """The check that raised `error`, or whose message could not be made, from its variables."""
+    """Read the failed check behind `error` from the locals of its frame. None if there is none.
+
+    `error` is either the check's own, or was raised while the check formatted its message.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for check, callee in zip(frames, [*frames[1:], None], strict=True):
         if check.f_code not in _CHECKS or "valid" not in (found := check.f_locals):
             continue
-        # Only the message turns objects into text.
+        # The check raised, or its message did: nothing else in it calls `__format__` or `__repr__`.
         if callee is None or callee.f_code.co_name in ("__format__", "__repr__"):
             subject = f"the parameter {found['param']}" if "param" in found else "a sample"
             constraint = found.get("constraint", found.get("support"))

@@ -135,7 +135,8 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
                     false or unchanged(split.false, old),
                 )
             values[name] = joined([true, false], outer, name)
-        on_copy = None if record.is_wanted else refuse_lost_writes  # auto mode mends them
+        # Auto mode handles writes to copied results itself, so it needs no check.
+        on_copy = None if record.is_wanted else refuse_lost_writes
         return joined([first, second], outer, "the result", split.predicate, on_copy), values
 
     with no_function_modes():
@@ -151,7 +152,7 @@ def _cond(pred: Tensor, true_fn: Any, false_fn: Any, operands: tuple[Any, ...]) 
             pred, (true_fn, false_fn), operands, beside
         )
     supervisors, outer = Supervisors(), innermost_narrowing()
-    places: dict[str, Place] = {}  # within the operands, that a branch assigned to
+    places: dict[str, Place] = {}  # the operands' entries that a branch assigned to
     while isinstance(taken := decide(pred, supervisors, outer), Split):
         found = supervisors.diverging(taken.true, functools.partial(both, taken))
         if found is not FAILED:

@@ -1,6 +1,7 @@
-"""Runs code for a subset of the examples: under a vmap level of its own, with a row for each.
+"""Runs code for a subset of the examples, under a new vmap level with a row for each of them.
 
-A function mode sees the tensors that the code captures, and narrows each on its first use.
+A function mode sees the tensors that the code captures. On its first use, each is narrowed:
+replaced by a copy of the subset's rows, batched at the new level.
 """
 
 import contextlib
@@ -42,7 +43,8 @@ from treevmap.watch.storages import map_tensors, storages_among, tensors_among
 from treevmap.watch.watcher import KINDS, Kind, Watcher, kind_of, targets_of, watchers
 
 T = TypeVar("T")
-# These concern a tensor's place in the graph, which a narrowed copy does not have.
+# These get their arguments unnarrowed. They need a tensor's own place in the autograd graph,
+# which a narrowed copy does not have.
 _AS_GIVEN = frozenset(
     {
         *(Tensor.requires_grad_, torch.autograd.grad, Tensor.grad.__get__),  # type: ignore[union-attr]
@@ -81,13 +83,15 @@ class _Descend(Move):
 class Narrowing(Watcher):
     def __init__(self, subset: Subset, outer: "Narrowing | None") -> None:
         kinds = {*map(randomness_at, subset.levels)}
-        is_mixed = len(kinds) > 1  # then all rows draw, and the draws are narrowed in turn
+        # If the levels differ in `randomness`, draw for all their rows, then narrow the draws.
+        is_mixed = len(kinds) > 1
         randomness = "same" if is_mixed else kinds.pop()
         super().__init__(Escapes(Level(subset.count, randomness, subset.examples)))
         self.subset, self.outer = subset, outer
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}  # each captured tensor, and its rows
         self.log = RunLog()
-        self.written: dict[int, bool] = {}  # of the copies: whether autograd saw a write
+        # By the id of each captured tensor whose copy was written to: whether autograd saw a write.
+        self.written: dict[int, bool] = {}
 
     def run(self, function: Callable[["Narrowing"], T]) -> T:
         level = self.level
@@ -98,7 +102,7 @@ class Narrowing(Watcher):
     # ------------------------------------------------------------ captured tensors
 
     def _is_captured(self, tensor: Tensor) -> bool:
-        """Whether it differs between all examples, or has a gradient that does."""
+        """Whether `tensor` needs narrowing: it, or its gradient, is batched at a subset's level."""
         has_rows, levels = False, self.subset.levels
         for layer in layers(tensor)[:-1]:
             level = level_of(layer)
@@ -120,7 +124,7 @@ class Narrowing(Watcher):
             if type(tensor) in (Tensor, NumberTensor):
                 rows = _Descend(self)(without_dead_wrappers(tensor))
                 return rows if type(tensor) is Tensor else as_number(rows)
-            parts, spec = flatten(tensor)  # a subclass goes around the copy again
+            parts, spec = flatten(tensor)  # narrow a subclass's inner tensors, then rebuild it
             moved = [_Descend(self)(t) if self._is_captured(t) else t for t in parts]
             return spec.unflatten(moved)  # type: ignore[return-value]
 
@@ -136,7 +140,7 @@ class Narrowing(Watcher):
         return tensor
 
     def rows(self, tensor: Tensor) -> Tensor | None:
-        """Along dim 0. None for a tensor that was only captured, or has no rows."""
+        """The subset's rows of `tensor`, along dim 0. None if it is only captured, or unbatched."""
         if level_of(tensor) != self.level.number:
             return None
         return self.level.rows(self.narrowed(tensor))
@@ -213,7 +217,7 @@ class Narrowing(Watcher):
                 'it, or use mode="auto".',
                 RuntimeError,
             )
-        # The watchers around this one would take our rows for memory that their examples share.
+        # Outer watchers would mistake this for a write to shared memory, so tell them it is safe.
         levels = {*self.subset.levels}
         for watcher in reversed(watchers()) if has_rows else ():
             if watcher.level.number in levels:

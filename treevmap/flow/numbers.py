@@ -1,4 +1,4 @@
-"""Python numbers in a state or in a branch's result. They become tensors, to differ by example.
+"""Turns Python numbers in a carry or a branch's result into tensors, which can differ by example.
 
 Such a tensor has a weak type, as JAX calls it: it takes the dtype of the tensors that it meets.
 """
@@ -35,7 +35,8 @@ _FUNCTIONS = (
     "maximum minimum max min fmax fmin clamp clip clamp_min clamp_max"
 )
 _PROMOTING = {*_FUNCTIONS.split(), *(f"__{name}__" for name in _OPERATORS.split())}
-# Counting needs no check: from below `_LARGE_INT`, it would take 2**46 steps to overflow.
+# Adding up to `_COUNTING_STEP` needs no overflow check: from below `_LARGE_INT`, it would take
+# 2**46 such steps to overflow.
 _LARGE_INT, _COUNTING_STEP = 2**62, 2**16
 
 
@@ -100,7 +101,7 @@ def fits(number: Tensor, dtype: torch.dtype) -> bool:
 
 
 def cast(number: Tensor, dtype: torch.dtype) -> Tensor:
-    """A float starts from its Python value, which the tensor may have rounded."""
+    """Cast a number. A float is rebuilt from its Python value, as the tensor may be rounded."""
     if type(value := _exact(number)) is float and number.dtype is not dtype:
         return torch.tensor(value, dtype=dtype, device=number.device)
     return number.to(dtype)
@@ -117,7 +118,7 @@ def _weakly(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     dtype = functools.reduce(torch.promote_types, dtypes)
     if dtype is torch.float64 and torch.float32 in numbers:
         args = map_tensors(lambda t: cast(t, dtype) if type(_exact(t)) is float else t, args)
-    # As with a Python number, half precision rounds only the result.
+    # Cast only the result. As with a Python number, half precision must not round the operands.
     result = func(*args, **kwargs)
     with no_function_modes():
         own = result.dtype if type(result) is Tensor else torch.bool
@@ -132,12 +133,12 @@ def _weakly(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _among_numbers(name: str, operands: Sequence[Any]) -> Any:
-    """The operator `name`, as Python applies it."""
+    """Apply the operator `name` to numbers, with Python's semantics rather than torch's."""
     values = [*map(_exact, operands)]
     if type(values[0]) is type(values[-1]) is int and name != "__truediv__":
         exact = getattr(operator, name)(*values)
         if type(exact) is float or not -(2**63) <= exact < 2**63:
-            return exact  # a later `%` may bring it back into range
+            return exact  # keep it in Python: a later `%` may bring it back into int64's range
         with (
             no_function_modes()
             if not any(map(is_wrapped, tensors_among(operands)))
@@ -165,7 +166,7 @@ def _by_torch(name: str, first: Any, *others: Any) -> Any:
 
 
 def _check_range(name: str, operands: Sequence[Any], values: list[Any], result: Tensor) -> None:
-    """Raise if `result` overflowed, as Python's ints never do. The same op in floats tells."""
+    """Raise if `result` overflowed int64, which is detected by repeating the op in floats."""
     frame, step = current_frame(), values[0] or values[-1]
     is_counting = name in ("__add__", "__sub__") and step and abs(step) <= _COUNTING_STEP
     if ((is_counting or len(operands) == 1) and not frame.has_large_ints) or result.is_meta:
@@ -244,7 +245,7 @@ def with_tensors_for_numbers(tree: Any, beside: Sequence[Tensor] = ()) -> Any:
 
 
 def with_numbers_beside(tree: Any, predicate: object) -> Any:
-    """If the state holds only numbers, only the predicate tells the device."""
+    """If `tree` holds only numbers, move them to the predicate's device, the only one known."""
     with without_function_modes():
         if not isinstance(predicate, Tensor) or predicate.is_cpu:
             return tree
@@ -255,15 +256,16 @@ def with_numbers_beside(tree: Any, predicate: object) -> Any:
 
 
 def for_the_caller(tree: T, stays_weak: bool = False) -> T:
-    """Outside all loops, the numbers in `tree` become plain tensors.
+    """Turn the numbers in `tree` into plain tensors, unless a `while_loop` or `scan` is running.
 
-    With `stays_weak`, that waits until the map has run: a loop would get Python numbers here.
+    With `stays_weak`, they stay weakly typed until the map has run, because a Python loop over
+    the examples would get Python numbers here.
     """
     if type(tree) is not Tensor and not (frame := current_frame()).is_in_loop:
         for number in [tensor for tensor in tensors_in(tree) if type(tensor) is NumberTensor]:
             if not (stays_weak and frame.is_call):
                 _make_plain(number)
-            elif not is_batched(number):  # a mapped one ends with its level
+            elif not is_batched(number):  # a batched number does not outlive its level
                 after_the_run(functools.partial(_make_plain, number))
     return tree
 

@@ -1,4 +1,4 @@
-"""Each branch gets containers of its own. What it assigns to them reaches only its examples."""
+"""Copies the operands' containers for each branch, so that assignments reach only its examples."""
 
 import weakref
 from collections.abc import Iterator
@@ -93,15 +93,17 @@ def _children(container: Container, value: object) -> dict[object, object]:
 
 
 def refuse_lost_writes(original: Tensor, copy: Tensor) -> None:
-    """A branch has handed back `original`, so in a loop a write to `copy` would change that too.
+    """Raise after the run if `copy` was written to. It copies `original`, which a branch returned.
 
-    This is an error if `original` outlives the run, as an input or an output does. A temporary may
-    be read again as well, but to see that would slow down every op.
+    A Python loop would alias the two, so the write would change `original` too. This is an error
+    only if `original` outlives the run, as an input or an output does. A temporary may be read
+    again as well, but detecting that would slow down every op.
     """
     frame, key = current_frame(), storage_key(original)
     if key is None or type(original) is NumberTensor:
         return
-    if frame.is_in_loop and key not in map(storage_key, frame.inputs):  # it ends with its step
+    # In a loop, a tensor that is not an input of the run lives only as long as its step.
+    if frame.is_in_loop and key not in map(storage_key, frame.inputs):
         return
     rows = physical(original)
     memory, counter = weakref.ref(rows.untyped_storage()), write_counter(physical(copy))

@@ -18,7 +18,10 @@ from treevmap.flow.subset import Subset, union
 
 
 class Outcome(NamedTuple):
-    """What the examples of `subset` ended with. A leaf in `with_rows` has theirs along dim 0."""
+    """The result of one path, taken by the examples of `subset`.
+
+    A leaf that is flagged in `with_rows` has a row for each of these examples, along dim 0.
+    """
 
     subset: Subset
     spec: TreeSpec
@@ -50,17 +53,18 @@ def joined(
     in_first: Tensor | None = None,
     on_copy: Callable[[Tensor, Tensor], None] | None = None,
 ) -> Any:
-    """The tree in which each example has the values of its own path.
+    """Merge the paths' results into one tree, in which each example has the values of its path.
 
-    For two paths, `in_first` may say whether an example took the first. `on_copy` is told of each
-    tensor that a path merely handed back, and of the leaf that has copied it.
+    For two paths, the optional mask `in_first` says which examples took the first. If a path
+    returns an existing tensor and the merge copies it, `on_copy(original, copy)` is called.
     """
     spec, everyone, leaves = paths[0].spec, union([path.subset for path in paths]), []
     places = [
         range(len(path.leaves)) if path.spec == spec else spec.positions_in(path.spec, root)
         for path in paths
     ]
-    made: dict[tuple[int, ...], Tensor] = {}  # a tensor that all paths give twice stays one
+    # If all paths return one tensor at two leaves, the merged tree does too.
+    made: dict[tuple[int, ...], Tensor] = {}
     with without_function_modes():
         for index, first in enumerate(paths[0].leaves):
             sources = [(path, place[index]) for path, place in zip(paths, places, strict=True)]
@@ -74,7 +78,7 @@ def joined(
             are_numbers = [path.are_numbers[i] for path, i in sources]
             if len(whole) == 2 and in_first is not None and _can_select(in_first, *whole):
                 a, b = whole if outer is None else map(outer.narrowed, whole)
-                leaf = a.where(in_first, b)  # the branches only picked one
+                leaf = a.where(in_first, b)  # both branches returned existing tensors
             else:
                 parts = [path.rows(i, outer) for path, i in sources]
                 if len({(part.shape[1:], part.dtype, part.device) for part in parts}) > 1:
@@ -97,7 +101,8 @@ def _made_alike(parts: list[Tensor], sources: list[tuple[Outcome, int]], path: s
     device = parts[types.index(wanted) if wanted in types else 0].device
     for place, ((one, i), part) in enumerate(zip(sources, parts, strict=True)):
         if types[place].is_number:
-            number = one.leaves[i] if level_of(one.leaves[i]) < 0 else part  # it may be exact
+            # Prefer the unwrapped leaf to its rows, as it may still have its `exact` value.
+            number = one.leaves[i] if level_of(one.leaves[i]) < 0 else part
             parts[place] = converted(number, types[place], wanted).to(device).expand_as(part)
     kinds = [describe_tensor(part.shape[1:], part.dtype, part.device) for part in parts]
     if other := next((kind for kind in kinds if kind != kinds[0]), None):

@@ -25,7 +25,7 @@ from treevmap.watch.escapes import Escapes, still_alive
 from treevmap.watch.watcher import watchers
 
 # ---------------------------------------------------------------- supervisors
-# Control flow within `mode="auto"`, which runs the function again if a branch fails.
+# An auto-mode run supervises the control flow within it, and runs again if a branch fails.
 
 FAILED: Any = object()
 
@@ -36,10 +36,14 @@ class BranchRecord:
     def __init__(self, is_wanted: bool) -> None:
         self.is_wanted = is_wanted
         self.kept: list[weakref.ref[Tensor]] = []
-        self.handed_back: list[Tensor] = []  # results that a loop would alias, but we copy
+        # Captured tensors that a branch returned. A plain `if` would alias them, but we copy.
+        self.handed_back: list[Tensor] = []
 
     def settle(self, escapes: Escapes) -> None:
-        """Call after a branch. If Python has kept one of its tensors, the run must be discarded."""
+        """Call after a branch, to deal with the tensors that escaped from its level.
+
+        A supervisor discards the run if any stays alive. Without one, using them later raises.
+        """
         if not self.is_wanted:
             escapes.disable()
         for tensor, _ in escapes.take_escaped() if self.is_wanted else ():
@@ -52,7 +56,8 @@ class Supervisors:
 
     def __init__(self) -> None:
         self.all = [*filter(None, (watcher.begin_flow() for watcher in watchers()))]
-        self.tries_left = len(self.all)  # each failure drops at least one run to its first example
+        # Each failure reduces at least one supervisor's run to its first example.
+        self.tries_left = len(self.all)
 
     def decide(self, predicate: Tensor | bool) -> Tensor | bool:
         for supervisor in self.all:
@@ -60,7 +65,10 @@ class Supervisors:
         return predicate
 
     def diverging(self, subset: Subset, run: Callable[[BranchRecord], Any]) -> Any:
-        """What `run` gives, or FAILED if the caller has to go on with one example."""
+        """Run the branches. Returns `run`'s result, or FAILED to make the caller decide again.
+
+        After a failure, the supervisors continue with only their first example.
+        """
         concerned = [one for one in self.all if one.level.number in subset.levels]
         record, failure = BranchRecord(is_wanted=bool(concerned)), ""
         if not concerned:
@@ -89,7 +97,7 @@ _SPLIT = Cause("", _GATHERS, "If both sides are cheap and safe for all examples,
 
 
 def enter_flow(name: str, work: Callable[..., T], *args: object) -> T:
-    """The edge between the caller and `cond`, `while_loop` or `scan`."""
+    """Run the `work` of a public control flow function eagerly, and convert its errors."""
     if is_compiling() or dynamo_is_waiting():
         return torch.compiler.disable(_entered)(name, work, *args)  # type: ignore[no-any-return]
     return _entered(name, work, *args, stays_weak=name in ("cond", "switch"))
@@ -125,7 +133,7 @@ def decide(
     if current_frame().is_made_up and isinstance(predicate, Tensor):
         predicate = predicate.clone()  # a dry run makes up the result, and so reads no real value
     elif type(predicate) is Tensor and not is_wrapped(predicate) and not supervisors.all:
-        with no_function_modes():  # the modes would cost more than a counter's whole step
+        with no_function_modes():  # skip the modes, which cost more than a counting loop's step
             return bool(predicate)
     is_mapped = isinstance(predicate, Tensor) and is_batched(predicate)
     return split_by(predicate) if is_mapped else bool(predicate)  # type: ignore[arg-type]
@@ -134,7 +142,7 @@ def decide(
 def run_narrowed(
     subset: Subset, outer: Narrowing | None, record: BranchRecord, run: Callable[[Narrowing], Any]
 ) -> Outcome:
-    """What `run` returns for the examples of `subset`."""
+    """Call `run` for only the examples of `subset`, then copy its in-place writes back."""
     narrowing = Narrowing(subset, outer)
     if listeners:
         emit(
@@ -168,7 +176,7 @@ def as_outcome(narrowing: Narrowing, tree: Any, record: BranchRecord) -> Outcome
 
 
 def shared_draws(subset: Subset) -> RngSnapshot | None:
-    """With `randomness="same"`, a loop starts each example from one state of the generators."""
+    """A snapshot to start each path from the same RNG state. None unless `randomness="same"`."""
     return RngSnapshot() if {*map(randomness_at, subset.levels)} == {"same"} else None
 
 

@@ -1,7 +1,7 @@
-"""The dtype of a leaf that is a Python number on some paths through the code.
+"""Picks the dtype of a leaf that is a Python number on some paths through the code.
 
-It must not depend on which paths the examples of a chunk take. So a path that none takes has a dry
-run, on made-up tensors and without side effects. A path whose dry run fails is ignored.
+The dtype must not depend on which paths a chunk's examples take. So a path that no example takes
+gets a dry run, on made-up tensors and without side effects. If that fails, the path is ignored.
 """
 
 import functools
@@ -31,7 +31,7 @@ from treevmap.watch.journal import undone
 from treevmap.watch.storages import map_tensors
 from treevmap.watch.watcher import KINDS, Kind
 
-# Made-up values could keep a loop or a recursion going forever.
+# Limits of a dry run, as made-up values could keep a loop or a recursion going forever.
 _MOST_CALLS, _MOST_DECISIONS = 2000, 40
 _MOST_ENTRIES = 1 << 24  # of a made-up tensor
 
@@ -47,7 +47,7 @@ class TreeType(NamedTuple):
 
 
 def promoted(types: Sequence[LeafType]) -> LeafType:
-    """Numbers take the dtype of a tensor. Without one, they take the widest of their own."""
+    """The common type of `types`: that of the first tensor, or the widest if all are numbers."""
     if tensors := [one for one in types if not one.is_number]:
         return tensors[0]
     return LeafType(functools.reduce(torch.promote_types, [one.dtype for one in types]), True)
@@ -65,9 +65,9 @@ def _has_numbers(tree_type: TreeType) -> bool:
 
 
 def converted(leaf: Tensor, own: LeafType, other: LeafType) -> Tensor:
-    """`leaf` in the type that it shares with `other`, which another path has in its place.
+    """Cast `leaf` from type `own` to its common type with `other`, its type on another path.
 
-    Only a number changes. One that does not fit stays as it is, and the join then refuses it.
+    Only numbers are cast. One that does not fit is left as it is, and `joined` then refuses it.
     """
     wanted = promoted([own, other])
     if wanted == own or not fits(leaf, wanted.dtype):
@@ -78,7 +78,7 @@ def converted(leaf: Tensor, own: LeafType, other: LeafType) -> Tensor:
 
 
 def _meeting(tree: Any, other: TreeType | None) -> Any:
-    """`tree`, with each number `converted` for the leaf that `other` has in its place."""
+    """`tree`, with each number promoted against the type of the matching leaf in `other`."""
     leaves, own = _typed(tree)
     if other is None or other == own or not _has_numbers(own):
         return tree
@@ -94,7 +94,7 @@ def _meeting(tree: Any, other: TreeType | None) -> Any:
 
 
 def meeting_untaken(result: Any, branch: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """The `result` of one branch, as it would be if some example had taken the other."""
+    """Promote the numbers in one branch's `result`, as if some example had taken `branch` too."""
     kinds = {*map(type, result)} if type(result) is tuple else {type(result)}
     if kinds == {Tensor} or not (NumberTensor in kinds or _has_numbers(_typed(result)[1])):
         return result
@@ -130,7 +130,7 @@ class Body:
         return (new, result[1]) if self.has_output else new
 
     def finished(self, state: Any) -> Any:
-        """The last `state`, as it would be if some example had taken more steps."""
+        """Promote the numbers in the final `state`, as if some example had taken more steps."""
         while not self.is_steady and _has_numbers(_typed(state)[1]):
             before, state = state, _meeting(state, _inferred(self.function, (state,)))
             self.is_steady = state is before
@@ -198,7 +198,7 @@ def _run_dry(function: Callable[..., Any], args: Sequence[Any]) -> TreeType | No
 
 
 def _signature(values: Iterable[Any], depth: int = 5) -> Hashable:
-    """What the dtypes of a result are taken to depend on. It keeps no tensor alive."""
+    """A cache key of what a result's dtypes are assumed to depend on. It keeps no tensor alive."""
 
     def of(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -214,7 +214,7 @@ def _signature(values: Iterable[Any], depth: int = 5) -> Hashable:
 
 
 def _inferred(function: Callable[..., Any], args: Sequence[Any]) -> TreeType | None:
-    """The type of `function(*args)`. Each call of a map infers it once."""
+    """The result type of `function(*args)` from a dry run, or None. Cached for each map call."""
     if any(type(mode) is _DryRun for mode in function_modes()):  # a branch within a dry run
         return _result_type(function, args)
     frame = current_frame()

@@ -35,7 +35,7 @@ from treevmap.pipeline.bind.outputs import OutputReader
 from treevmap.pipeline.bind.unstacked import Unstacked
 
 aten = torch.ops.aten
-_MOST_TRIES = 4  # to find the types that a carry keeps
+_MOST_TRIES = 4  # recordings of a step, to find carry types that it leaves unchanged
 _INTO_THE_CARRY = "Keep what changes in the carry, and return what you want to keep."
 
 
@@ -52,7 +52,7 @@ class _Tree(NamedTuple):
         return _Tree(spec, leaves)
 
     def like(self, other: "_Tree") -> "_Tree":
-        """With its leaves in the order of `other`, if it has the same keys."""
+        """This tree with its leaves in the order of `other`. Unchanged if their keys differ."""
         if self.spec is not other.spec and self.spec != other.spec:
             with contextlib.suppress(Problem):
                 order = other.spec.positions_in(self.spec, "")
@@ -65,7 +65,7 @@ class _Tree(NamedTuple):
             return [(type_of(leaf), type(leaf) is NumberTensor) for leaf in self.leaves]
 
     def around(self, tensors: Sequence[Tensor]) -> Any:
-        """The same tree of other tensors."""
+        """This tree's structure with `tensors` as leaves. Leaves that were numbers stay numbers."""
         pairs = zip(tensors, self.leaves, strict=True)
         leaves = [as_number(new) if type(old) is NumberTensor else new for new, old in pairs]
         with without_function_modes():
@@ -109,7 +109,7 @@ class FlowRecorder:
         like: Sequence[Tensor] = (),
         requires_grad: bool = False,
     ) -> _Body:
-        """`run` gets new tensors that are `like` these."""
+        """Record `run` as a block. It is called with a new parameter for each tensor in `like`."""
         recorder, frame, level = self.recorder, current_frame(), current_frame().level
         assert level is not None
         samples = like and recorder.unrecorded(lambda: [*map(_sample, like)])
@@ -145,7 +145,7 @@ class FlowRecorder:
 
     @contextlib.contextmanager
     def _untransformed(self, closure: Captures) -> Iterator[None]:
-        """Hide the running transforms from a body. They see it only as one op, through `apply`."""
+        """Hide the running transforms from a body. `apply` shows them only a single op."""
         self.calls.closures.append(closure)
         try:
             with transforms_hidden(), frame_with(derivative=None):
@@ -181,10 +181,14 @@ class FlowRecorder:
         return results
 
     def _note_aliases(self, results: list[Tensor], body: _Body, given: dict[Any, Tensor]) -> None:
-        """Note results that are a body's inputs. A loop has one tensor there, and a record two."""
+        """Link each result to the input that the body returned for it.
+
+        Eager code would alias the two, but the record has separate tensors, so it tracks writes.
+        """
         memories = self.recorder.memories
         for result, inner in zip(results, body.results(), strict=True):
-            outer = given.setdefault(storage_key(inner), result)  # it may return one tensor twice
+            # A body may also return one tensor twice. The later result then aliases the earlier.
+            outer = given.setdefault(storage_key(inner), result)
             if (
                 outer is not result
                 and type(inner) is not NumberTensor
@@ -246,7 +250,10 @@ class FlowRecorder:
     def _steady(
         self, run: Callable[[_Tree, list[Tensor]], list[_Tree]], carry: _Tree, xs: Sequence[Tensor]
     ) -> tuple[_Tree, _Body | None]:
-        """The initial carry, in the types that a step keeps, and that step if there is one."""
+        """Promote `carry` until a step leaves its types unchanged, and record that step.
+
+        Returns the promoted carry and the step, which is None if the types never settle.
+        """
         requires_grad = any(tensor.requires_grad for tensor in (*carry.leaves, *xs))
         for _ in range(_MOST_TRIES):
             body = self._record(functools.partial(run, carry), [*carry.leaves, *xs], requires_grad)
@@ -281,7 +288,7 @@ class FlowRecorder:
         return outputs
 
     def _keeps_apart(self, op: Loop, body: _Body) -> bool:
-        """Whether each new carry is its own old one, or a tensor that nothing else has."""
+        """Whether each new carry leaf is its own old tensor, or else aliases no other tensor."""
         keys = [*map(storage_key, body.results())]
         given = [*map(storage_key, [*body.parameters, *body.captured])]
         return all(
@@ -360,7 +367,7 @@ def _leaf_type(kind: tuple[Type, bool]) -> LeafType:
 
 
 def _joined(trees: Sequence[_Tree]) -> list[tuple[Type, bool]] | None:
-    """The types that the leaves of two trees have in common. Only numbers can change theirs."""
+    """The common type of each leaf of two trees, or None. Only numbers may be promoted."""
     if trees[0].spec is not trees[1].spec and trees[0].spec != trees[1].spec:
         return None
     first, second = (tree.kinds() for tree in trees)
@@ -379,7 +386,7 @@ def _joined(trees: Sequence[_Tree]) -> list[tuple[Type, bool]] | None:
 
 
 def _for_cond(side: _Body, captured: list[Tensor], kinds: list[tuple[Type, bool]]) -> Block:
-    """The block of a branch, with the inputs and the types of results that both branches have."""
+    """A branch's block, changed so that both branches have the same inputs and result types."""
     block, scope = side.block, side.scope
     own = dict(zip(map(id, side.captured), block.inputs, strict=True))
     with no_function_modes():
@@ -390,7 +397,7 @@ def _for_cond(side: _Body, captured: list[Tensor], kinds: list[tuple[Type, bool]
 
 
 def _cast(scope: Scope, number: Var, kind: Type) -> Var:
-    """An int that does not fit fails a check, and the eager run then raises for it."""
+    """Record a cast of `number`. If an int does not fit, a check fails and the eager run raises."""
     if (own := scope.types[number]) == kind:
         return number
     var = scope.add(aten.to.dtype, [number, kind.dtype], kind, False).var

@@ -99,7 +99,8 @@ def _run(
             return FlowRecorder(recorder, f).scan(step, carry, steps, reverse)
         order = -1 if reverse else 1
         ys: list[Any] = []
-        # Only a tensor of the carry that has no rows yet can need help with a write.
+        # `filling` lets a step write batched values in place to an unbatched tensor. It is needed
+        # only if the carry has such a tensor.
         lacks_rows = any(
             type(t) is not NumberTensor and not is_batched(t) for t in flatten(carry)[0]
         )
@@ -114,7 +115,7 @@ def _run(
 
 
 def _stacked(ys: Sequence[Any]) -> Any:
-    """What `stack_trees` gives. That reads each step on its own, which is slow."""
+    """A faster `stack_trees`. Only irregular outputs go to that one, which reads step by step."""
     try:
         return _stacked_columns(ys)
     except _Irregular:

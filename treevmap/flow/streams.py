@@ -1,6 +1,6 @@
-"""Gives each branch and each step a stream that is split off the example's.
+"""Gives each branch and loop step its own random stream, split off the example's stream.
 
-So what follows a branch or a loop does not depend on how much was drawn in it.
+The draws after a branch or a loop then do not depend on how much was drawn inside it.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 
 
 def _in_stream(stream: Stream, key: Tensor, offset: int, function: Function, *args: Any) -> Any:
-    with stream.at(key + 0, offset):  # within a branch, this op picks the rows that take it
+    with stream.at(key + 0, offset):  # in a branch, `+ 0` narrows the key to the branch's rows
         return function(*args)
 
 

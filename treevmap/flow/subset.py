@@ -1,8 +1,8 @@
-"""Some examples of the running maps, and moving tensors between all examples and those.
+"""Subsets of the running maps' examples, and moving rows between a subset and the full batch.
 
-A predicate may differ along several vmap levels. The examples of a `Subset` are then combinations,
-and lie along one dim. Moves descend through the transforms one level at a time, so that an inner
-`grad` differentiates them like any other op.
+A predicate may be batched at several vmap levels. Each example of a `Subset` is then a combination
+of one index per level, and all lie along one dim. Moves descend through the transforms one level at
+a time, so that an inner `grad` differentiates them like any other op.
 """
 
 import functools
@@ -33,7 +33,10 @@ SUBSET_LEVEL = 0  # stands for the level that has one row for each example of a 
 
 
 class Subset:
-    """`count` of the examples along the levels in `sizes`. `find` gives their flat positions."""
+    """`count` examples of the vmap levels in `sizes`, which maps each level to its batch size.
+
+    `find` computes their positions in the flattened batch, when those are first needed.
+    """
 
     def __init__(self, sizes: dict[int, int], count: int, find: Callable[[], Tensor]) -> None:
         self.sizes, self.count, self.find = sizes, count, find
@@ -93,7 +96,7 @@ class Subset:
             return torch.empty_like(positions).index_copy_(0, self.positions, positions)
 
     def take(self, tensor: Tensor) -> Tensor:
-        """The values of our examples along a new dim 0, which our levels do not batch."""
+        """The subset's rows of `tensor` along a new dim 0, unbatched at the subset's levels."""
         return Take(self, self.levels, ())(tensor)
 
     def put(self, rows: Tensor) -> Tensor:
@@ -119,7 +122,7 @@ class Split(NamedTuple):
 
 
 def split_by(predicate: Tensor) -> Split | bool:
-    """A bool if all examples agree."""
+    """Split the examples by a batched `predicate`. Returns its value if all examples agree."""
     with no_function_modes(), no_transforms():
         sizes, rows = all_rows(predicate)
         count, total = int(rows.count_nonzero()), math.prod(sizes.values())
@@ -137,21 +140,21 @@ class Move:
 
     __slots__ = ()
     remaining: Levels
-    skips_constants = True  # whether a transform that does not track the tensor can be left out
+    skips_constants = True  # whether to skip a transform that does not track the tensor
 
     def at_vmap(self, level: int, rows: Tensor, dim: int | None) -> tuple[Tensor, int | None]:
         """The batching rule. `level` is off the stack."""
         raise NotImplementedError
 
     def finish(self, tensor: Tensor) -> Tensor:
-        """What is left to do below the last level."""
+        """Complete the move, once no level is left in `remaining`."""
         raise NotImplementedError
 
     def transposed(self, gradient: Tensor) -> Tensor:
         raise NotImplementedError
 
     def marker(self) -> Tensor:
-        """A dummy that the remaining levels batch, or torch would not call the vmap rule."""
+        """A dummy input, batched at the remaining levels so that torch calls our vmap rule."""
         with raw_access():
             marker = torch.empty([*map(self.size_of, self.remaining)], device="meta")
         for level in self.remaining:
@@ -203,7 +206,10 @@ class _Differentiable(torch.autograd.Function):
 
 @dataclass(slots=True)
 class _Between(Move):
-    """`passed` are the levels whose rows lead the dims of the side that has all examples."""
+    """A move between the full batch and `subset`.
+
+    `passed` are the levels already handled. On the full batch's side, their batch dims come first.
+    """
 
     subset: Subset
     remaining: Levels
@@ -231,7 +237,8 @@ class Take(_Between):
         return Take(self.subset, self.remaining[:-1], passed)(rows), None
 
     def finish(self, tensor: Tensor) -> Tensor:
-        # Under an outer map, index_select saves the tensor, to which a branch may yet write.
+        # Avoid index_select under an outer map. It would save the tensor for backward there, and
+        # a branch may still write to that tensor.
         if len(self.passed) == 1 and not is_wrapped(tensor):
             return tensor.index_select(0, self.subset.index(self.passed[0], tensor.device))
         if self.passed:
@@ -254,7 +261,8 @@ class Put(_Between):
                 if dim is None
                 else (self(rows.movedim(dim, 1)), len(self.passed))
             )
-        if dim is not None:  # each example has a value for all rows, of which its own counts
+        # If `rows` is batched here, each example has a version of every row. Keep only its own.
+        if dim is not None:
             rows = Take(subset, (), (level, SUBSET_LEVEL))(rows.movedim(dim, 0))
         return Put(subset, self.remaining[:-1], (level, *self.passed))(rows), 0
 

@@ -72,7 +72,8 @@ def _run(flow: FlowRecorder | None, cond_fn: Any, body_fn: Any, state: Any) -> A
 class _Loop:
     def __init__(self, cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any]) -> None:
         self.cond_fn, self.body_fn, self.supervisors = cond_fn, body_fn, Supervisors()
-        self.split: Split | None = None  # of the examples that took the last step, if some go on
+        # How the last predicate split the running examples. None if they all agreed.
+        self.split: Split | None = None
         self.has_begun = False
 
     def run(self, state: Any) -> Any:
@@ -107,7 +108,7 @@ class _Loop:
     def _diverge(
         self, split: Split, state: Any, outer: Narrowing | None, record: BranchRecord
     ) -> Any:
-        """Narrow the level each time that examples finish."""
+        """Finish the loop once examples disagree. Whenever some stop, narrow to the rest."""
         active = unchanged(split.true, state)
         paths, draws = [active._replace(subset=split.false)], shared_draws(split.true)
         with draws or contextlib.nullcontext():

@@ -1,1 +1,1 @@
-"""Public functions that are built on the core, which does not know them."""
+"""Public functions built on top of vmap. The lower layers do not depend on them."""

@@ -27,7 +27,7 @@ def _derivative() -> Any:
 
 
 def _is_recording() -> bool:
-    """Whether a loop is being recorded. It needs no checkpoint, as it recomputes each step."""
+    """Whether `compile=` is recording. A compiled loop recomputes, so needs no checkpoint."""
     return current_frame().recorder is not None
 
 
@@ -37,7 +37,10 @@ def _is_in_plain_maps() -> bool:
 
 
 def _in_these_maps(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Reopen these vmap levels. A batched tensor works in any level that has its number."""
+    """Wrap `function` to run in new vmap levels that have the numbers of those running now.
+
+    Its batched tensors stay valid, since one works in any level that has its number.
+    """
     maps = running_maps()
 
     def in_levels(args: Any, kwargs: Any) -> None:
@@ -50,7 +53,7 @@ def _in_these_maps(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reentrant(original: Any) -> Any:
-    """Use the non-reentrant kind, as transforms forbid the `backward()` that this one calls."""
+    """Replace a reentrant checkpoint, whose `backward()` transforms forbid, with the other kind."""
 
     def apply(function: Callable[..., Any], keeps_draws: bool, *args: Any) -> Any:
         if _derivative() is None and current_level() is None and not _is_recording():
@@ -82,7 +85,7 @@ def _where_it_can_recompute(original: Callable[..., Any]) -> Callable[..., Any]:
         modes = function_modes() if derivative.level else []
 
         def recompute(*args: Any, **kwargs: Any) -> None:
-            """By now the modules have their own parameters back, and autograd hides the modes."""
+            """Restore the parameters and function modes that forward had. Backward lacks both."""
             with only_function_modes(modes) if modes else contextlib.nullcontext():
                 derivative.tree.with_parameters(
                     derivative.inputs, lambda: function(*args, **kwargs)
@@ -95,7 +98,7 @@ def _where_it_can_recompute(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _without_early_stop(steps: Generator[None, None, None]) -> Iterator[None]:
-    """torch stops early by raising from an op, which a mode would take for that op's failure."""
+    """Turn off early stopping, which raises from an op. A mode would take that for a failure."""
     with contextlib.closing(steps):
         with checkpoint.set_checkpoint_early_stop(False):
             next(steps)

@@ -44,13 +44,13 @@ def _is_over(args: Sequence[Any]) -> bool:
 
 
 class ThroughSeed(RuntimeError):
-    """An inner backward pass has reached the graph of the gradient that its Function got."""
+    """A `backward()` inside a Function's backward reached the graph of the incoming gradient."""
 
 
 class InnerPasses(Caller):
-    """Keeps what `backward()` calls within a backward pass add to the `.grad` of `variables`.
+    """Collects in `gradients` what nested `backward()` calls would add to `.grad` of `variables`.
 
-    Any other leaf has its new `.grad` only until this mode ends, for the Function to read.
+    Any other leaf does get a new `.grad`, for the Function to read, but only until this mode ends.
     """
 
     def __init__(self, variables: Iterable[Tensor] = ()) -> None:
@@ -58,7 +58,7 @@ class InnerPasses(Caller):
         self.variables = {id(variable): variable for variable in variables}
         self.gradients: dict[int, Tensor | None] = {}  # by the id of the variable
         self.earlier_gradients: dict[int, tuple[Tensor, Tensor | None]] = {}  # of other leaves
-        # The nodes of the gradients that the Functions got. In `backward()` those have no history.
+        # The nodes of Functions' incoming gradients, which have no history in plain `backward()`.
         self.seeds: set[object] = set()
 
     def note_seeds(self, grads: Sequence[Tensor | None]) -> None:
@@ -90,18 +90,18 @@ class InnerPasses(Caller):
 
     def differentiate(self, outputs: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         """`torch.autograd.grad`, with this mode in force in the Functions that it runs."""
-        if current_level() is not None:  # there each Function has a mode of its own
+        if current_level() is not None:  # under a transform, each Function has its own mode
             return torch.autograd.grad(outputs, inputs, *args, **options)
         wants_zeros = options.pop("materialize_grads", False)
         edges = _edges(outputs), _edges(inputs)
         self.check_path(*edges)
-        with _Pushed(self):  # given tensors, torch would take the mode off the stack again
+        with _Pushed(self):  # pass edges: given tensors, torch would pop this mode again
             found = torch.autograd.grad(*edges, *args, **options)
         pairs = zip(inputs, found, strict=True)
         return tuple(torch.zeros_like(x) if g is None and wants_zeros else g for x, g in pairs)
 
     def check_path(self, outputs: list[GradientEdge], inputs: list[GradientEdge]) -> None:
-        """Raise if a pass from `outputs` to `inputs` would not be the one of `backward()`."""
+        """Raise if the pass runs through an incoming gradient's graph, which `backward()` lacks."""
         seeds = self.seeds.intersection(nodes_behind(edge.node for edge in outputs))
         if not {*nodes_behind(seeds)}.isdisjoint(edge.node for edge in inputs):
             raise ThroughSeed(
@@ -144,11 +144,11 @@ class InnerPasses(Caller):
             target.grad = target.grad + slope
         else:
             self.earlier_gradients.setdefault(key, (target, target.grad))
-            target.grad = slope.clone()  # it may be a seed, and the Function may write to it
+            target.grad = slope.clone()  # it may be a seed, and the Function may write to `.grad`
 
 
 class _Pushed:
-    """Puts a mode on the stack again, without what entering and leaving it do."""
+    """Pushes a mode on the stack again, without running its own `__enter__` and `__exit__`."""
 
     def __init__(self, mode: InnerPasses) -> None:
         self.mode = mode
@@ -175,7 +175,7 @@ class Closure(InnerPasses):
         self.recorded: list[weakref.ref[Tensor]] = []  # the results that got a graph
 
     def on_capture(self, tensor: Tensor) -> Tensor:
-        """What stands for a tensor that has no variable yet."""
+        """The replacement for a captured tensor that has no variable yet."""
         raise NotImplementedError
 
     def variable(self, tensor: Tensor, needs_grad: bool) -> Tensor:
@@ -222,7 +222,7 @@ class Closure(InnerPasses):
             result = super().__torch_function__(func, types, args, kwargs)
         if torch.is_grad_enabled() and isinstance(result, Tensor) and result.grad_fn is not None:
             self.recorded.append(weakref.ref(result))
-        # `self.count += 1` must leave the module its own tensor.
+        # Return the original from an in-place op, or `self.count += 1` would store our variable.
         return first if isinstance(first, Tensor) and result is args[0] else result
 
     def check_path(self, outputs: list[GradientEdge], inputs: list[GradientEdge]) -> None:

@@ -88,7 +88,10 @@ def adapt(function: Any, args: Sequence[Any], outer: Closure | None = None) -> A
 
 
 def through_hooks(tree: Tree, slopes: Sequence[Any]) -> list[Any]:
-    """Call the hooks of the parameters in `tree`, as autograd saw only stand-ins for those."""
+    """Apply the hooks of `tree`'s parameters to the gradients `slopes`.
+
+    Autograd did not call them, because it differentiated substitutes for the parameters.
+    """
     slopes = [*slopes]
     for place in tree.places.values():
         for hook in gradient_hooks(tree.tensors[place]) if slopes[place] is not None else ():
@@ -124,13 +127,13 @@ class _Inputs:
 
     def __init__(self, arguments: list[Tensor], outer: Closure | None) -> None:
         self.tensors, self.count, self.outer = arguments, len(arguments), outer
-        self.names = WeakIdKeyDictionary()  # the place of each captured tensor
+        self.names = WeakIdKeyDictionary()  # the index in `tensors` of each captured tensor
         for tensor in arguments[:]:  # backward may also reach a weight through its module
             if is_weight(tensor) or _parameters_behind(tensor):
                 self.capture(tensor)
 
     def capture(self, tensor: Tensor) -> int:
-        """The place of a tensor that the Function reaches on its own."""
+        """The index in `tensors` of a tensor that the Function captures. A new one is appended."""
         own = tensor if self.outer is None else self.outer.replaced(tensor)
         if (place := self.names.get(own)) is None:
             place = len(self.tensors)
@@ -141,7 +144,7 @@ class _Inputs:
 
 
 def _parameters_behind(tensor: Tensor) -> list[Tensor]:
-    """What a module holds in the place of `tensor`, once each running derivative has ended."""
+    """The module parameters that running derivatives replaced with `tensor`, innermost first."""
     found, derivative = [], current_frame().derivative
     while derivative is not None:
         if (parameter := derivative.parameter_behind(tensor)) is not None:
@@ -161,7 +164,7 @@ class _Call:
         self.kinds = [*map(_kind, args)]
 
     def is_recorded(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether autograd would make a node for the call, or might: see `check_trained`."""
+        """Whether autograd would make a node for the call. True if unclear: see `check_trained`."""
         if forward_ad_is_on() or not torch.is_grad_enabled() or any(self.needs):
             return forward_ad_is_on() or torch.is_grad_enabled()
         derivative = current_frame().derivative
@@ -216,7 +219,7 @@ class _Call:
 
 
 def _by_own_rule(function: Any, args: tuple[Any, ...]) -> Any:
-    """The value without a graph: given detached arguments, no transform records the call."""
+    """Call the Function through its own vmap rule, on detached arguments to get no graph."""
     detached = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
     originals = {id(copy): arg for copy, arg in zip(detached, args, strict=True)}
     return map_tensors(lambda y: originals.get(id(y), y), apply_by_torch(function, detached))
@@ -259,7 +262,10 @@ class _InForward(Closure):
 
 
 class _AfterForward(Closure):
-    """For backward or jvp, when no input can be added. `maps` were running in forward."""
+    """The closure for backward or jvp, where a captured tensor can no longer become an input.
+
+    `maps` are the maps that were running in forward.
+    """
 
     def __init__(self, level: int, call: _Call, maps: Sequence[object]) -> None:
         super().__init__(level, adapt)
@@ -267,7 +273,8 @@ class _AfterForward(Closure):
         self.unknown: list[Tensor] = []  # the variables of tensors that forward did not use
 
     def on_capture(self, tensor: Tensor) -> Tensor:
-        is_outer = is_wrapped(tensor) and current_level() is None  # else it is torch.func's own
+        # A wrapped tensor under a running transform is torch.func's own, not an outer one.
+        is_outer = is_wrapped(tensor) and current_level() is None
         if not (self.level or is_outer or is_weight(tensor)):
             return tensor
         if is_batched(tensor) and running_maps()[: len(self.maps)] != self.maps:
@@ -299,7 +306,10 @@ def _writable(constant: Tensor, level: int) -> Tensor:
 
 
 def _tensors_within(value: object) -> list[Tensor]:
-    """The tensors in a value. One that is missed works under the same maps, and else raises."""
+    """The tensors in an attribute of `ctx`, as far as they can be found.
+
+    One that is missed still works if backward runs under the same maps. Otherwise using it raises.
+    """
     try:
         leaves, _ = flatten(value, "ctx", lambda part: isinstance(part, nn.Module))
     except Problem:
@@ -316,8 +326,8 @@ class _Vectorized:
 
     def __init__(self, call: _Call) -> None:
         self.call, self.maps = call, running_maps()
-        self.differentiable: list[int] = []  # the indexes of such outputs
-        self.dirty: dict[int, int] = {}  # the place of the argument, by the index of the output
+        self.differentiable: list[int] = []  # the indexes of the differentiable outputs
+        self.dirty: dict[int, int] = {}  # for `mark_dirty`: output index -> its argument's place
 
     def apply(self, inputs: _Inputs) -> Any:
         call = self.call
@@ -346,7 +356,7 @@ class _Vectorized:
         arguments: Sequence[Tensor],
         outputs: Sequence[Any],
     ) -> list[Tensor]:
-        """Note what forward has told `ctx`, and give the tensor of each place."""
+        """Store what forward has set on `ctx`, and return the tensor at each place."""
         if any(y() is not None and all(y() is not z for z in outputs) for y in closure.recorded):
             raise RuntimeError("vmap cannot keep a graph from forward for backward")
         self.attributes = dict(vars(ctx))
@@ -356,7 +366,7 @@ class _Vectorized:
         held = [t for t in _tensors_within([*self.attributes.values()]) if not is_constant(t)]
         own = closure.replaced
         for tensor in tensors_among([saved, for_jvp, held, outputs]):
-            own(tensor)  # it may be one more that is captured
+            own(tensor)  # this adds it to `inputs` if it is a newly captured tensor
 
         tensors, self.input_count = [*inputs.tensors], len(inputs.tensors)
         variables = [*map(own, arguments), *map(own, tensors[inputs.count :])]
@@ -402,7 +412,7 @@ class _Vectorized:
     def _restored(
         self, kept: Sequence[Tensor], saved: Sequence[int | None]
     ) -> Iterator[tuple[Any, _AfterForward, list[Tensor]]]:
-        """`ctx` as forward left it, the closure to run in, and the captured tensors' variables."""
+        """Yield `ctx` as forward left it, the closure to run in, and the captured variables."""
         with _own_level() as level:
             closure = _AfterForward(level, self.call, self.maps)
             variables: dict[Any, Any] = {None: None}
@@ -410,7 +420,8 @@ class _Vectorized:
             for tensor, place in self.names.items():
                 closure.replace(tensor, variables[place])
             ctx = new_context(self.call.function, self.call.needs)
-            for name, value in self.attributes.items():  # a foreign kernel would bypass the mode
+            # Replace tensor attributes now, since a foreign kernel would bypass the closure's mode.
+            for name, value in self.attributes.items():
                 is_direct = isinstance(value, Tensor) or type(value) is tuple
                 vars(ctx)[name] = map_tensors(closure.replaced, value) if is_direct else value
             ctx.saved_tensors = tuple(variables[place] for place in saved)
@@ -431,7 +442,8 @@ class _Vectorized:
     def backward_of_one(self, kept: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
         is_recorded = any(tensor.requires_grad for tensor in tensors_among([kept, grads]))
         with torch.set_grad_enabled(is_recorded):
-            found = self.backward(kept, map_tensors(torch.clone, grads))  # it may write to them
+            # Clone the gradients, as the user's backward may write to them.
+            found = self.backward(kept, map_tensors(torch.clone, grads))
         return found if is_recorded else map_tensors(Tensor.detach, found)
 
     def jvp(self, kept: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Any]:
@@ -447,17 +459,17 @@ class _Vectorized:
 
 
 def _link(run: _Vectorized, tensors: Sequence[Tensor]) -> Any:
-    """The differentiable outputs, with their history."""
+    """Attach the differentiable outputs to the autograd graph through `_Node`, and return them."""
     derivative, level = current_frame().derivative, current_level()
     is_only = derivative is not None and derivative.is_last and derivative.level == level
-    if is_only and not forward_ad_is_on():  # torch would make two classes for each level
+    if is_only and not forward_ad_is_on():  # a shortcut: torch makes two classes per level
         own = [t if level_of(t) == level else wrap_for_grad(t, level or 0) for t in tensors]
         return for_one_level(_Node, run, *own)
     return _Node.apply(run, *tensors)  # type: ignore[no-untyped-call]
 
 
 class _Node(torch.autograd.Function):
-    """Hands out outputs that are computed already, and sends their derivatives to the Function."""
+    """Returns outputs that were computed already. Its derivatives call the user's Function."""
 
     generate_vmap_rule = calls_users_backward = True
 
@@ -491,13 +503,16 @@ class _Node(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         if derivative_modes().count("f") < 2:
             return tuple(ctx.run.jvp(ctx.saved_tensors, tangents))
-        with tangents_enabled():  # torch has turned them off, for the outer forward modes too
+        with tangents_enabled():  # torch turned tangents off here, even for outer forward modes
             primals = [unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
             return tuple(ctx.run.jvp(primals, tangents))
 
 
 class _Final(torch.autograd.Function):
-    """A gradient from a `once_differentiable` backward, which has no graph to its `sources`."""
+    """Wraps a gradient from a `once_differentiable` backward, to raise if it is differentiated.
+
+    The gradient has no graph to its `sources` itself, so this node takes them as inputs.
+    """
 
     generate_vmap_rule = True
 
@@ -547,7 +562,10 @@ def _for_one_example(
     flags: Sequence[bool],
     *tensors: Tensor,
 ) -> Any:
-    """`kernel` runs this without a graph, and again with one for backward. `flags` hold in both."""
+    """Apply the Function to one example. `flags` say which tensors require grad.
+
+    `kernel` runs this without a graph, and again with one for backward. Both runs use `flags`.
+    """
     is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     given = [
         tensor if is_tracked and tensor.requires_grad else tensor.detach().requires_grad_(flag)

@@ -23,7 +23,7 @@ from treevmap.transforms.reverse import Pullback, gradient, in_forward_mode, wit
 P = ParamSpec("P")
 Function = Callable[..., Any]
 ChunkSize = int | str | None
-_LARGE = 1 << 14  # entries of a weight, from which factors beat a compiled dense gradient
+_LARGE = 1 << 14  # from this many entries in a weight, factors beat a compiled dense gradient
 
 
 def _transform(
@@ -46,9 +46,9 @@ def _has_hooks(parameter: Tensor) -> bool:
 
 
 def _is_traced(inputs: Tree) -> bool:
-    """Whether Dynamo is tracing, which needs torch's own transform.
+    """Whether Dynamo is tracing, in which case torch's own transform must be used.
 
-    That would skip the parameters' hooks, so the graph breaks where there are any.
+    That transform would skip the parameters' hooks, so this breaks the graph if there are any.
     """
     if is_compiling() and any(_has_hooks(inputs.tensors[i]) for i in inputs.places.values()):
         break_graph()
@@ -61,7 +61,8 @@ def _gradient(lifted: Lifted) -> tuple[Any, Any, Any]:
     is_large = recorder and any(
         t.dim() > 1 and t.numel() >= _LARGE and not recorder.has(t) for t in tensors
     )
-    if recorder and is_large and not recorder.has_flow:  # compiling a loop gains more
+    # Fall back to eager code, which keeps factors. With control flow, compiling gains more.
+    if recorder and is_large and not recorder.has_flow:
         recorder.has_factors = True
         recorder.refuse("its per-example gradients are faster as factors")
     if _is_traced(lifted.inputs):
@@ -109,7 +110,7 @@ def grad_and_value(
 
 
 class _Flat:
-    """`lifted`, with its output as a list of tensors too. `check` sees both trees."""
+    """`lifted`, with its output flattened to tensors too. `check` validates input and output."""
 
     def __init__(self, lifted: Lifted, check: Callable[[Tree], Tree]) -> None:
         self.lifted, self.check, self.inputs = lifted, check, check(lifted.inputs)
@@ -137,7 +138,7 @@ class _Flat:
         return pull.outputs, pull, pull.aux
 
     def jacobian(self, blocks: Sequence[Sequence[Tensor]], aux: Sequence[Tensor]) -> Any:
-        """`blocks` are by output, then by input."""
+        """Build the Jacobian's containers from `blocks[output][input]`, and add any aux."""
         jacobian = self.outputs.of_derivatives([*map(self.inputs.of_derivatives, blocks)])
         return (jacobian, self.lifted.aux.unflatten(aux)) if self.lifted.has_aux else jacobian
 
@@ -219,7 +220,7 @@ def _real(tree: Tree) -> Tree:
 
 
 def _over_basis(like: Sequence[Tensor], push: Callable[[list[Tensor]], Any], **options: Any) -> Any:
-    """Map `push` over the unit vectors of tensors `like` these. Only a chunk's exist at a time."""
+    """Map `push` over the standard basis of the tensors `like`, built one chunk at a time."""
     kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in like]
     starts = [0, *itertools.accumulate(tensor.numel() for tensor in like)]
 
@@ -241,7 +242,7 @@ def _over_basis(like: Sequence[Tensor], push: Callable[[list[Tensor]], Any], **o
 
 
 def _else_as_loop(over_basis: Callable[..., Any]) -> Any:
-    """A backward pass can be repeated, so one that cannot be batched runs for each output entry."""
+    """Run the backward passes vectorized, or else once per output entry. Repeating them is safe."""
     try:
         return over_basis()
     except RuntimeError as error:

@@ -45,7 +45,7 @@ def _dense(tensor: Any) -> Any:
 
 
 class _FlatKernel:
-    """A kernel from flat tensors to flat tensors. `folds` has a flag for each input."""
+    """A kernel from flat tensors to flat tensors. `folds` flags the inputs that `fold=` names."""
 
     def __init__(self, run: Callable[..., Sequence[Tensor]], folds: Sequence[bool]) -> None:
         self.run, self.folds = run, folds
@@ -85,7 +85,7 @@ class _FlatKernel:
         return cast(Sequence[Tensor], _Transformed.apply(self, *tensors))  # type: ignore[no-untyped-call]
 
     def backward(self, needs: Sequence[bool], used: Sequence[int]) -> "_FlatKernel":
-        """Its backward as another kernel, of its inputs and the gradients of the `used` outputs."""
+        """This kernel's backward, as a kernel of its inputs and the `used` outputs' gradients."""
         count = len(self.folds)
 
         def run(*tensors: Tensor) -> Sequence[Tensor]:
@@ -136,7 +136,7 @@ class _Transformed(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.kernel = inputs[0]
         ctx.save_for_backward(*inputs[1:])
-        ctx.set_materialize_grads(False)  # that is for the kernel's own Function to decide
+        ctx.set_materialize_grads(False)  # the kernel's own Function decides whether to get zeros
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
@@ -202,7 +202,8 @@ def _one_by_one(
     results = []
     for inputs in zip(*columns, strict=True):
         draws.start_run()
-        results.append([out.clone() for out in kernel(*inputs)])  # it may reuse an output buffer
+        # Clone the outputs, as the kernel may reuse its output buffer.
+        results.append([out.clone() for out in kernel(*inputs)])
     return [torch.stack(column) for column in zip(*results, strict=True)]
 
 
@@ -212,7 +213,8 @@ def _call(fn: Callable[..., Any], fold: Sequence[int], args: Any, kwargs: dict[s
     flats = [flatten(value) for value in (*args, kwargs)]
     inputs = [tensor for tensors, _ in flats for tensor in tensors]
     folds = [position in fold for position, (tensors, _) in enumerate(flats) for _ in tensors]
-    layout = [(len(tensors), spec) for tensors, spec in flats]  # autograd keeps `run` alive
+    # autograd keeps `run` alive, so `run` must not hold the input tensors through `flats`.
+    layout = [(len(tensors), spec) for tensors, spec in flats]
     specs: list[TreeSpec] = []  # of the outputs of the first launch
     device = torch.get_default_device()
 

@@ -24,7 +24,7 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 
 def _tensordict_plugin(part: nn.Module) -> Any:
-    """None unless `part` is a TensorDictParams. Importing tensordict would take a second."""
+    """The tensordict plugin if `part` is a TensorDictParams. Avoids tensordict's slow import."""
     library = sys.modules.get("tensordict.nn")
     if library is None or not isinstance(part, library.TensorDictParams):
         return None
@@ -34,7 +34,7 @@ def _tensordict_plugin(part: nn.Module) -> Any:
 
 
 def _slots(parts: Sequence[nn.Module]) -> list[tuple[Any, Any, Any]]:
-    """Each table in which these modules can keep a parameter, with each of its keys and values."""
+    """`(table, key, tensor)` for each tensor in the lists and dicts that can hold parameters."""
     tables = []
     for part in parts:
         tables += [parameters_of(part), *own_collections(part)]
@@ -56,12 +56,13 @@ def _fill(parts: Sequence[nn.Module], slots: Sequence[tuple[Any, Any, Any]]) -> 
 
 
 class Tree:
-    """A container, as the list of its differentiable `tensors`. A module has its trainable ones."""
+    """A container flattened to its differentiable `tensors`: for a module, the trainable ones."""
 
     def __init__(self, value: object, root: str) -> None:
         self.leaves, self.spec = flatten(value, root, lambda leaf: isinstance(leaf, nn.Module))
         self.tensors: list[Tensor] = []
-        self.places: dict[int, int] = {}  # in `tensors`, of parameters by id: modules may share one
+        # The index in `tensors` of each parameter, by id, since modules may share a parameter.
+        self.places: dict[int, int] = {}
         # For each leaf, the places of its tensors by name. A lone tensor has the name "".
         self.places_by_leaf = [self._add(leaf) for leaf in self.leaves]
 
@@ -79,7 +80,10 @@ class Tree:
         return {"": len(self.tensors) - 1}
 
     def _filled(self, values: Sequence[object], other: Callable[[Tensor], object]) -> list[Any]:
-        """The leaves, with `values` for `tensors`. A module becomes a dict of its values."""
+        """The leaves, with `values` in place of `tensors`. A module becomes a dict of its values.
+
+        A leaf that is not differentiable becomes `other(leaf)`.
+        """
         filled: list[Any] = []
         for index, leaf in enumerate(self.leaves):
             places = self.places_by_leaf[index]
@@ -94,7 +98,7 @@ class Tree:
         return self.spec.unflatten(self._filled(values, lambda leaf: None))
 
     def other_tensors(self) -> list[Tensor]:
-        """Those that have no derivative."""
+        """The tensors that are not differentiable, such as ints and bools."""
         return [t for t in self.leaves if isinstance(t, Tensor) and not is_differentiable(t)]
 
     def with_tensors(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> object:
@@ -102,7 +106,7 @@ class Tree:
         return self.spec.unflatten(self._filled(tensors, lambda leaf: next(rest)))
 
     def using(self, tensors: Sequence[Tensor], use: Callable[[Any], object]) -> object:
-        """Call `use` on the container with `tensors` put in. Modules hold them only meanwhile."""
+        """Call `use` on the container rebuilt around `tensors`. Modules are restored afterwards."""
         leaves = [
             tensors[places[""]] if "" in places else leaf
             for leaf, places in zip(self.leaves, self.places_by_leaf, strict=True)
@@ -110,7 +114,7 @@ class Tree:
         return self.with_parameters(tensors, lambda: use(self.spec.unflatten(leaves)))
 
     def with_parameters(self, tensors: Sequence[Tensor], work: Callable[[], object]) -> object:
-        """Do `work` while the modules have their share of `tensors` as parameters."""
+        """Call `work` with the modules' parameters temporarily replaced by those in `tensors`."""
         modules = [leaf for leaf in self.leaves if isinstance(leaf, nn.Module)]
         parts = [part for module in modules for part in module.modules()]
         slots = [slot for slot in _slots(parts) if id(slot[2]) in self.places]

@@ -47,7 +47,7 @@ class Patch:
             return mapped(*args, **kwargs)
 
     def _continue_history(self, func: object, runner: Runner, chunk_size: int | None) -> None:
-        """Share one history among calls of `func`, which torch maps anew for each call."""
+        """Share one history among calls of `func`, as `_vmap_impl` makes a new runner each time."""
         if (key := (id(func), chunk_size)) not in self._histories:
             try:
                 weakref.finalize(func, self._histories.pop, key, None)

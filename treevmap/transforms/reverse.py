@@ -1,7 +1,7 @@
-"""Reverse mode over lists of tensors. It takes whatever `backward()` takes.
+"""Reverse mode over lists of tensors, for any code that `backward()` can differentiate.
 
-Outside of all transforms it is plain autograd, so a loop over the examples runs any model. Within
-one, it opens a level as `torch.func.grad` does, and adapts what that would refuse.
+Outside all transforms it is plain autograd, so a loop over the examples runs any model. Within a
+transform, it opens a level as `torch.func.grad` does, and adapts the code that `grad` would refuse.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ from treevmap.core.errors import Problem
 from treevmap.core.frame import current_frame, frame_with, in_new_frame, is_in_call
 from treevmap.core.installs import FACTORS, HIDDEN_CALLS, RULES
 from treevmap.factored.terms import SMALLEST
-from treevmap.transforms import checkpoints  # noqa: F401 - it adds to HIDDEN_CALLS
+from treevmap.transforms import checkpoints  # noqa: F401 - it adds to RULES
 from treevmap.transforms.closures import InnerPasses, ThroughSeed, as_variable
 from treevmap.transforms.functions import adapt, through_hooks
 from treevmap.transforms.lifting import Tree
@@ -103,7 +103,7 @@ class Derivative:
         return variable
 
     def adopted(self, value: T) -> T:
-        """An argument that is not differentiated, as the function gets it."""
+        """Prepare an argument that is not differentiated, before the function gets it."""
         return value
 
     def released(self, tensor: Tensor) -> Tensor:
@@ -132,11 +132,11 @@ class Derivative:
         return [torch.zeros_like(x) if slope is None else slope for x, slope in slopes]
 
     def _backward(self, outputs: Sequence[Tensor], seeds: Sequence[Any], **options: Any) -> Any:
-        """Also runs the Functions that train captured weights by a backward pass of their own."""
+        """Run backward. Add the gradients that Functions' inner passes give captured weights."""
         options.update(grad_outputs=seeds, allow_unused=True)
         if not (nodes := functions_behind(outputs, self.first_node)):
             return torch.autograd.grad(outputs, self.inputs, **options)
-        # Autograd runs only the nodes that lead to something that it is asked for.
+        # Autograd skips nodes that lead to no requested input, so request these nodes' inputs too.
         edges = [GradientEdge(*edge) for node in nodes for edge in node.next_functions if edge[0]]
         passes = InnerPasses(self.inputs)
         with contextlib.ExitStack() as hooks:
@@ -168,7 +168,7 @@ class _Leveled(Derivative):
         return wrap_for_grad(tensor, self.level).requires_grad_()
 
     def adopted(self, value: Any) -> Any:
-        """Wrap it at this level, so that `requires_grad_()` works on it."""
+        """Wrap a batched float tensor at this level, so that `requires_grad_()` works on it."""
         is_mapped = type(value) is Tensor and is_batchedtensor(value) and not vars(value)
         return (
             wrap_for_grad(value, self.level) if is_mapped and value.is_floating_point() else value
@@ -211,7 +211,8 @@ def _with_derivative(work: Callable[[Derivative], T], tree: Tree, pulls_later: b
         try:
             return work(Derivative(tree, pulls_later))
         except RuntimeError as error:
-            # A level's wrapper lets autograd save such a tensor, and hides a gradient's history.
+            # Retry in a gradient level. Its wrappers let autograd save an inference tensor, and
+            # hide the history of the gradient that a Function's backward gets.
             if not (saves_inference_tensor(error) or isinstance(error, ThroughSeed)):
                 raise
     return work(_Leveled(tree, pulls_later))
@@ -240,7 +241,7 @@ def gradient(func: Flat, tree: Tree) -> tuple[list[Tensor], Tensor, list[Tensor]
 
 
 class Pullback:
-    """`outputs` and `aux` of `func(*tree.tensors)`. Calling it with cotangents gives the slopes."""
+    """Runs `func(*tree.tensors)` for `outputs` and `aux`. Call it with cotangents for gradients."""
 
     def __init__(self, func: Flat, tree: Tree) -> None:
         def work(derivative: Derivative) -> None:

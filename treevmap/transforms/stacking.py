@@ -1,4 +1,4 @@
-"""`stack` and `unstack`: the two ends of a loop, for any container."""
+"""`stack` and `unstack`, for any container."""
 
 import copy
 import operator
@@ -62,7 +62,10 @@ def unstack_modules(ensemble: Ensemble) -> list[nn.Module]:
 
 
 def _copy_of(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """`memo` has replacements by id. TorchScript's own copy would ignore them."""
+    """Deep-copy `module`, with the replacements that `memo` has by id.
+
+    TorchScript's own copy would ignore `memo`, so scripted submodules are rebuilt here first.
+    """
     for part in reversed([*module.modules()]):
         if container_for(type(part)) is SCRIPT and id(part) not in memo:
             attributes, meta = SCRIPT.flatten(part)
@@ -73,7 +76,8 @@ def _copy_of(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 def _like(model: Tensor, data: Tensor) -> Tensor:
     if isinstance(model, nn.Parameter):
         return nn.Parameter(data, model.requires_grad)
-    return data.requires_grad_(model.requires_grad and model.is_leaf)  # as a loaded script has it
+    # The weights of a loaded TorchScript module are plain leaf tensors that require grad.
+    return data.requires_grad_(model.requires_grad and model.is_leaf)
 
 
 def _common(spec: TreeSpec, path: Path) -> Iterator[tuple[Path, object]]:
@@ -92,7 +96,10 @@ T = TypeVar("T")
 
 
 def _is_member(tree: object) -> bool:
-    """A module that was registered as a container, such as TensorDictParams, is not."""
+    """Whether `tree` is a module to stack into an `Ensemble`.
+
+    A module that was registered as a container, such as TensorDictParams, is not.
+    """
     is_plain = isinstance(tree, (nn.ModuleList, Ensemble)) or registered(type(tree)) is None
     return (
         isinstance(tree, nn.Module) and is_plain and (holds_data(tree) or bool(tree.state_dict()))
