@@ -1,5 +1,5 @@
 """`compile=`: records the ops of one example, and runs that record for all.
 
-`executor` runs the function once while `recorder` takes it down as the blocks of `ir`. `runner`
-then gives each part of a block to `native`, which makes one SIMD function of it, or to torch.
+`executor` runs the function once, and `recorder` turns its ops into blocks, which `ir` defines.
+`runner` gives each part of a block to torch, or to `native`, which compiles it to a SIMD function.
 """

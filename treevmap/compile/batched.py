@@ -25,7 +25,7 @@ from treevmap.core.switches import switched_off
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 _ON_DEMAND = {torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.squeeze.dim}
 _numbers = itertools.count()
-_failed: set[tuple[Compiler, Block]] = set()  # remembered, as failing again takes as long
+_failed: set[tuple[Compiler, Block]] = set()  # not retried, as each failed compilation is slow
 
 
 class Batched(NamedTuple):
@@ -46,7 +46,7 @@ class Batched(NamedTuple):
         return Batched(self.tensor.narrow(0, start, count), True) if self.has_rows else self
 
     def unbind(self) -> "list[Batched]":
-        """Along each example's own dim 0."""
+        """Unbind along each example's own dim 0, not the batch dim."""
         return [Batched(step, self.has_rows) for step in self.tensor.unbind(int(self.has_rows))]
 
 
@@ -90,7 +90,10 @@ def _is_undemanding(block: Block) -> bool:
 
 
 def is_for_compiler(instruction: Instruction, block: Block) -> bool:
-    """Whether to compile the op. Compiled code may crash on a bad index, and lacks dtype rules."""
+    """Whether to give the op to the compiler.
+
+    Compiled code may crash on a bad index, and lacks our dtype rules for 0-dim operands.
+    """
     op, operands = instruction.op, block.types_of(instruction.inputs())
     if type(op) is not Op or can_fail(instruction, block) or "rnn" in op.name():
         return False

@@ -1,4 +1,4 @@
-"""The torch calls that would read an example's values unseen by the recorder."""
+"""Handles the torch calls that would read an example's values without the recorder seeing it."""
 
 import contextlib
 import functools
@@ -40,7 +40,7 @@ class Calls(Caller):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
-        self.closures: list[Captures] = []  # of the bodies that are being recorded
+        self.closures: list[Captures] = []  # one for each body being recorded under a transform
 
     def listen(self) -> None:
         """Intercept calls only when checking a new record, as patching torch is slow."""
@@ -55,7 +55,7 @@ class Calls(Caller):
         return isinstance(value, Tensor) and self.recorder.has(value)
 
     def substitute(self, tensor: Tensor) -> Tensor:
-        """What the innermost body gets for `tensor`."""
+        """`tensor`, or its substitute if the innermost body captures it from an outer transform."""
         if not (self.closures and is_wrapped(tensor)):
             return tensor
         closure = self.closures[-1]
@@ -118,9 +118,9 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
 def _selected(calls: Calls, tensor: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
-    """`tensor` at the example's scalars in `index`, and the rest of `index`.
+    """Index `tensor` by the per-example scalars in `index`, which torch would read as Python ints.
 
-    torch would read those scalars as Python ints.
+    Returns the result and the rest of `index`, or None if there are no such scalars.
     """
     items = index if type(index) is tuple else (index,)
     if not any(_is_scalar(calls, item) for item in items):
@@ -160,7 +160,7 @@ def _detach(calls: Calls, func: Any, input: Tensor) -> Any:
 
 
 def _one_hot(calls: Calls, func: Any, tensor: Tensor, num_classes: int = -1) -> Any:
-    """torch checks the bounds by reading the values."""
+    """`one_hot` as a scatter, since torch's own reads the values to check their bounds."""
     if not calls.has(tensor) or num_classes < 0 or tensor.dtype is not torch.int64:
         return NotImplemented
     return tensor.new_zeros(*tensor.shape, num_classes).scatter(-1, tensor[..., None], 1)
@@ -243,7 +243,8 @@ def watching_callees(recorder: Recorder) -> Iterator[None]:
     def on_event(frame: FrameType, event: str, callee: Any) -> None:
         if event == "call" and recorder.scope.outer and (code := frame.f_code) not in seen:
             seen.add(code)
-            is_ours = frame.f_globals.get("__name__", "").startswith("treevmap.")  # a dataclass's
+            # Go by the module's name too, since a dataclass's generated methods have no file.
+            is_ours = frame.f_globals.get("__name__", "").startswith("treevmap.")
             if not (is_ours or is_framework_file(code.co_filename)):
                 owner_class = type(frame.f_locals.get("self"))
                 found = traits_near(code, frame.f_globals, owner_class)
@@ -255,7 +256,7 @@ def watching_callees(recorder: Recorder) -> Iterator[None]:
                 recorder.refuse(f"it calls {callee.__name__}, which is written in C++")
 
     seen: set[object] = set()
-    if sys.getprofile() is not None:  # a profiler could not be put back
+    if sys.getprofile() is not None:  # leave a running profiler alone: we could not restore it
         recorder.may_change_state = True
         yield
         return

@@ -1,7 +1,7 @@
-"""The derivative of a block is a block, and so is a block for a batch of inputs.
+"""Differentiates or batches a block, which gives a new block.
 
-Each is found by running the block again under torch's own transform, while that is recorded. So the
-formulas of single ops are torch's, and only control flow needs rules here.
+The new block is recorded while the old one is replayed under torch's own transform. So the formulas
+of single ops are torch's, and only control flow needs rules here.
 """
 
 import functools
@@ -35,7 +35,7 @@ class _FlowCall:
 
 
 def apply(op: Flow, operands: Sequence[Tensor], samples: Sequence[Tensor] | None = None) -> Any:
-    """Record `op`, through whichever transforms are running. `samples` are like its results."""
+    """Record `op` under the running transforms. It returns copies of `samples`, or else ones."""
     call = _FlowCall(op, samples)
     if current_level() is not None:
         return apply_by_torch(FlowFunction, (call, *operands))
@@ -101,9 +101,9 @@ def _like(block: Block, *more: Type) -> list[Type]:
 
 
 def _growing(first: Positions, reach: Callable[[Positions], Iterable[int]]) -> list[Positions]:
-    """The carries that have a derivative at each of a loop's first steps, and then at all others.
+    """Which carries have a derivative, at each of a loop's first steps and then at all later ones.
 
-    The rest must not get zeros instead, as zero times an infinite slope is NaN.
+    Giving the other carries a zero derivative would be wrong: zero times an infinite slope is NaN.
     """
     phases = [first]
     while (grown := tuple(sorted({*phases[-1], *reach(phases[-1])}))) != phases[-1]:
@@ -136,9 +136,10 @@ class PullbackBlock(NamedTuple):
 def pullback_of(
     block: Block, seeded: Positions, wanted: Positions, used: Positions | None = None
 ) -> PullbackBlock:
-    """From the inputs and cotangents of the `seeded` results, to those of the `wanted` inputs.
+    """The VJP of `block`, as a block that gives the cotangents of the `wanted` inputs.
 
-    If `used` is given, the other cotangents are ignored.
+    It takes the inputs of `block`, then cotangents for the `seeded` results. If `used` is given,
+    the cotangents of other results are ignored.
     """
     count = len(block.inputs)
     reached: list[int] = []
@@ -160,9 +161,8 @@ def pullback_of(
 
     seeds = block.types_of(block.results[index] for index in seeded)
     derivative = recorded(pull, _like(block, *seeds), wanted)
-    return PullbackBlock(
-        pruned(derivative, keeps_checks=False), tuple(reached)
-    )  # forward has made them
+    # The forward pass has already run the checks.
+    return PullbackBlock(pruned(derivative, keeps_checks=False), tuple(reached))
 
 
 @functools.lru_cache(256)
@@ -208,7 +208,10 @@ class _Pushforward(NamedTuple):
 
 @functools.lru_cache(256)
 def _pushforward_of(block: Block, given: Positions, used: Positions) -> _Pushforward:
-    """From the inputs and tangents of the `given` ones, to the results and their tangents."""
+    """The JVP of `block`, as a block that gives the results and then their tangents.
+
+    It takes the inputs, then tangents for the `given` inputs, and ignores those not in `used`.
+    """
     count, inexact = len(block.inputs), _inexact(block.types_of(block.results))
     moved: list[int] = []
 
@@ -244,7 +247,7 @@ def _push_forward(op: Flow, operands: Sequence[Tensor], given: dict[int, Tensor]
         found = {i: tangent for i, tangent in pairs if i in true.moved or i in false.moved}
     else:
         found = _push_through_loop(op, operands, given)
-    for index in {*inexact} - found.keys():  # torch takes no None here
+    for index in {*inexact} - found.keys():  # torch refuses None as an inexact result's tangent
         found[index] = SPECIAL_ZEROS(
             types[index].shape, dtype=types[index].dtype, device=types[index].device
         )
@@ -265,7 +268,7 @@ def _push_through_loop(
 
 class _TangentLoop(NamedTuple):
     op: Loop  # its last carry counts the steps
-    order: Positions  # of its operands, among the old ones, their tangents and that count
+    order: Positions  # each operand's index in [*old operands, *their tangents, step count]
     moving: Positions  # the inputs that have a tangent
     moved: Positions  # the results that have a tangent
 
@@ -324,7 +327,7 @@ def _along(flags: Tensor, tensor: Tensor) -> Tensor:
 
 
 def _only_where(flags: Tensor, tensors: Sequence[Tensor], are_batched: Sequence[bool]) -> Any:
-    """Give unflagged rows the values of a flagged one, so that their own values cannot raise."""
+    """Give unflagged rows the values of a flagged one, since their own could make an op raise."""
     donor = flags.long().argmax(0, keepdim=True)
     pairs = zip(tensors, are_batched, strict=True)
     return [t.where(_along(flags, t), t[donor].detach()) if b else t for t, b in pairs]
@@ -343,7 +346,7 @@ def _for_batch(
     flags = tuple(is_batched or index in needed for index, is_batched in enumerate(are_batched))
     carry, xs, captured = loop.split(operands[:count])
     batched = _loop_for_batch(loop, flags[:count], size)
-    shift = batched.carried - loop.carried  # a while loop gains a predicate for all rows
+    shift = batched.carried - loop.carried  # a while loop gains a carry: does any row go on?
     inputs = [*[carry[0].any()] * shift, *carry, *[x.movedim(0, 1) for x in xs], *captured]
     if isinstance(op, Loop):
         found = apply(batched, inputs)[shift:]

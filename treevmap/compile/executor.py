@@ -40,17 +40,20 @@ _MOST_CHECKED = 64
 
 
 class CompileHistory:
-    """What the calls of one mapped function have shown."""
+    """What earlier calls of one mapped function found out about compiling it."""
 
     def __init__(self) -> None:
-        self.warned: set[str] = set()  # the user's lines
+        self.warned: set[str] = set()  # the user's lines that a fallback warning has named
         self.checked: dict[Block, Block] = {}  # the records whose run changed no Python state
         self.may_change_state = False  # if so, each call checks its branches and steps
         self.has_factors = False  # if so, it runs eagerly: compiled gradients would be dense
 
 
 def can_compile(history: CompileHistory, program: Program) -> bool:
-    """Whether the call can be compiled. Only eager runs track members that are also shared."""
+    """Whether the call can be compiled.
+
+    Only eager runs track a member's tensor whose storage is also that of a shared argument.
+    """
     if program.shared_members or program.is_uneven or history.has_factors:
         return False
     is_transformed = current_level() is not None or forward_ad_is_on() or is_jit_tracing()
@@ -60,7 +63,8 @@ def can_compile(history: CompileHistory, program: Program) -> bool:
 class Compiled:
     """The executor of one call. It falls back to `eager`, and then warns once for each line.
 
-    Without `reuses`, each chunk is recorded, as a checkpoint has to see what the function reads.
+    With `reuses`, the first chunk's record serves all chunks. A checkpoint turns that off, because
+    it has to see what the function reads in each chunk.
     """
 
     def __init__(
@@ -105,7 +109,7 @@ class Compiled:
         return output
 
     def _recorded(self, program: Program, chunk: Chunk) -> "_Record":
-        """Only a record that is new to this function needs the slow checks of Python's state."""
+        """Record the chunk's first example. Only a new record gets the slow Python state checks."""
         checked = self.history.checked
         record = _Record(program, chunk, self.is_auto, not checked, self.history.may_change_state)
         if checked and record.recorder.refusal is None and record.block not in checked:
@@ -116,7 +120,8 @@ class Compiled:
                 checked.clear()
             record.block = checked.setdefault(record.block, record.block)  # quicker to look up
         elif writes := record.recorder.shared_writes:
-            # Writes that do not recur were a lazy set-up, whose flag in Python is set by now.
+            # Record again, and undo only the writes that recur. The others were a lazy set-up,
+            # which the eager run would not redo, because its flag in Python is already set.
             again = _Record(program, chunk, self.is_auto, is_new=True).recorder.shared_writes
             again.undo()
             writes.undo(again.storages().__contains__)
@@ -152,7 +157,7 @@ class _Record:
             self.recorder.draws.rewind()
 
     def _note_failure(self, error: Exception) -> None:
-        """The eager run that follows shows whether the function itself is at fault."""
+        """Turn `error` into a refusal. If the function is at fault, the eager run raises again."""
         recorder = self.recorder
         if is_out_of_memory(error) or interrupt_behind(error) is not None:
             raise error
@@ -212,7 +217,7 @@ class _Record:
         if self.needs_keys:
             used = [var for step in pruned(self.block).instructions for var in step.inputs()]
             self.draws = scope.parameters[-1] in used
-            # Rerunning after a mismatch would bias the draws.
+            # Refuse up front. Rerunning only when examples disagree on the value would bias draws.
             if self.draws and recorder.first_read:
                 recorder.refusal = Cause(recorder.first_read, "it draws, and Python reads a value")
 
@@ -230,12 +235,13 @@ class _Record:
         inputs = [Batched(tensor, True) for tensor in tensors]
         inputs += [Batched(tensor, False) for tensor in self.recorder.scope.captured.values()]
         try:
-            # The record holds the casts of autocast, and writes to nothing that a mode watches.
+            # The record already holds autocast's casts, and makes no write that a mode must see.
             with without_function_modes(), without_dispatch_modes(), no_autocast():
                 results = BlockRunner(compiler, not self.recorder.has_flow).run(
                     self.block, inputs, count
                 )
-            for result in results if self.recorder.is_watched else ():  # tell it that they are new
+            # Tell a checkpoint's mode that the results are new, since it did not see them made.
+            for result in results if self.recorder.is_watched else ():
                 if not any(result.tensor is given.tensor for given in inputs):
                     torch.ops.aten.lift_fresh(result.tensor)
             level = _AllRows(self.recorder, count, dict(zip(self.places, results, strict=True)))
@@ -251,7 +257,7 @@ def _place_of(tensor: Tensor) -> tuple[object, ...]:
 
 
 class _AllRows(Level):
-    """Gives the tensors of all examples in place of those that the recorded one returned."""
+    """Unwraps each tensor that the recorded example returned to the result for all examples."""
 
     def __init__(self, recorder: Recorder, size: int, results: dict[Any, Batched]) -> None:
         super().__init__(size)

@@ -1,4 +1,4 @@
-"""What a record is made of. It describes one example, and holds none of the user's tensors."""
+"""The IR of a record, which describes one example and holds none of the user's tensors."""
 
 import functools
 import hashlib
@@ -42,13 +42,13 @@ def type_of(tensor: Tensor) -> Type:
 
 
 def broadcast_shape(shapes: Iterable[Sequence[int]]) -> tuple[int, ...]:
-    """torch's own function imports SymPy, which takes half a second."""
+    """Like `torch.broadcast_shapes`, which is avoided as it takes half a second to import SymPy."""
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]
 
 
 class Instruction(NamedTuple):
-    """`op` is one of torch's that writes to nothing, or one of the classes below."""
+    """`op` is a torch op that mutates nothing, or an instance of one of the classes below."""
 
     op: Any
     args: Sequence[Any]
@@ -105,7 +105,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Expect:
-    """Python was told that all entries of the argument have this value."""
+    """Checks that all entries of the argument equal `value`, as the recorded run assumed."""
 
     value: int
 
@@ -124,9 +124,9 @@ class Literal:
 
 @dataclass(frozen=True)
 class View:
-    """Entries of a tensor whose dims lie in memory in `order`, by their place in that memory.
+    """An `as_strided` view of a dense tensor whose dims lie in memory in `order`.
 
-    With one argument it reads them. With two, it gives the tensor with other values there.
+    With one argument it reads the view. With two, it copies the tensor and sets the viewed entries.
     """
 
     order: tuple[int, ...]
@@ -185,9 +185,9 @@ class Loop:
 class Reverse:
     """The reverse-mode derivative of `loop`. It runs the loop, keeps each carry, and goes back.
 
-    Its arguments are those of the loop, and cotangents for the loop's `seeded` results. It gives
-    those of the loop's `wanted` arguments. `step` does the same for one step, and also gets the
-    number of steps that it has gone back. A carry is either both seeded and wanted, or neither.
+    It takes the loop's arguments, and cotangents for its `seeded` results. It gives cotangents for
+    the `wanted` arguments. `step` does the same for one step, and its last input counts the steps
+    already reversed. A carry is either both seeded and wanted, or neither.
     """
 
     loop: Loop
@@ -253,7 +253,7 @@ _CHECKED = {"index", "indices", "target"}
 
 
 def can_fail(instruction: Instruction, block: Block) -> bool:
-    """Whether it raises for some values, as for a bad index. A loop would, even if it is unused."""
+    """Whether the op can raise, as for a bad index. Eager code raises even for an unused result."""
     op = instruction.op
     if type(op) is not Op:
         inner = [(step, part) for part in blocks_of(op) for step in part.instructions]
@@ -266,7 +266,7 @@ def can_fail(instruction: Instruction, block: Block) -> bool:
 
 @functools.lru_cache(256)
 def pruned(block: Block, keeps_checks: bool = True) -> Block:
-    """Without the instructions that nothing needs."""
+    """`block` without unused instructions. With `keeps_checks`, those that can raise stay."""
     needed, kept = {*block.results}, []
     for instruction in reversed(block.instructions):
         if not needed.isdisjoint(instruction.outputs) or (

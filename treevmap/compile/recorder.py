@@ -61,15 +61,16 @@ from treevmap.watch.storages import is_new_constant, map_tensors, tensors_among
 
 T = TypeVar("T")
 aten = torch.ops.aten
-_MOST_READS = 10_000  # after a loop, the values are made up, and a Python `while` might never end
-_MOST_COPIED = 1 << 16  # entries of a tensor that NumPy can write to
+# After recorded control flow, tensors hold dummy values, so a Python `while` on them might not end.
+_MOST_READS = 10_000
+_MOST_COPIED = 1 << 16  # entries. A tensor that NumPy may write to is copied up to this size
 _SPECIAL = (
     aten.as_strided.default,
     aten.clone.default,
     aten.embedding.default,
     aten.gather.default,
 )
-_PRODUCTS = {aten.mul.Tensor: 2, aten.div.Tensor: 1}  # with their numbers of factors
+_PRODUCTS = {aten.mul.Tensor: 2, aten.div.Tensor: 1}  # how many leading arguments are factors
 _NUMBERS = (int, float, bool)
 _numbered = functools.cache(lambda number: Var(f"%{number}"))
 
@@ -103,7 +104,7 @@ class Scope:
 
     def close(self) -> None:
         self.is_open = False
-        self.known.clear()  # it is part of a cycle, which would keep the tensors until a collection
+        self.known.clear()  # break a reference cycle, which would keep the tensors until a GC run
 
     def block(self, results: list[Var]) -> Block:
         return Block([*self.parameters, *self.captured], self.instructions, results, self.types)
@@ -116,13 +117,13 @@ class Memory:
     A block cannot change a value, so a write makes a new `whole`, and views are then taken anew.
     """
 
-    tensor: Tensor  # the first that had it, which is dense
+    tensor: Tensor  # the first tensor seen with this storage. It is dense
     scope: Scope
     whole: Value
-    layout: tuple[Any, ...] | None = None  # that `tensor` had at first. It is read when needed
+    layout: tuple[Any, ...] | None = None  # the original layout of `tensor`, filled in lazily
     writes: int = 0
-    is_stale: bool = False  # whether it has missed a write that a loop would have made to it
-    twins: tuple[Tensor, ...] = ()  # what it may alias in a loop
+    is_stale: bool = False  # whether eager code would have written to it, but the record did not
+    twins: tuple[Tensor, ...] = ()  # tensors that would share this storage in eager code
 
     def has_grad(self) -> bool:
         return self.whole.has_grad and self.tensor.requires_grad
@@ -159,7 +160,7 @@ def _is_ordinary(op: Any) -> bool:
 
 
 class Recorder(DispatchMode):
-    """Records without ever interrupting the function. What it cannot record sets `refusal`."""
+    """Records each op. One that cannot be recorded sets `refusal`, and the function runs on."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -171,19 +172,20 @@ class Recorder(DispatchMode):
         self.stop: object = None  # see `stopping_gradient`
         self.shared_writes = UndoLog()
         self.refusal: Cause | None = None
-        self.first_read = ""  # the user's line
-        self.has_flow = False  # from then on, the example's values are made up
+        self.first_read = ""  # the user's line where Python first read an example's value
+        self.has_flow = False  # once control flow is recorded, tensors may hold dummy values
         self.reads, self.is_paused = 0, False
-        self.is_watched = bool(count_of_dispatch_modes())  # as by a checkpoint
-        self.draws: RngSnapshot | None = None  # for draws that caused the refusal
-        self.may_change_state = False  # whether a body has code for that, even if it did not run
+        self.is_watched = bool(count_of_dispatch_modes())  # by another mode, such as a checkpoint's
+        self.draws: RngSnapshot | None = None  # to rewind the draws that caused the refusal
+        # Whether a branch or a step has code that changes Python state, even if it did not run.
+        self.may_change_state = False
         self.has_factors = False  # whether it refused only because eager code keeps factors
 
     def refuse(self, reason: str, remedy: str = "") -> None:
         self.refusal = self.refusal or Cause(user_line(), reason, remedy)
 
     def unrecorded(self, function: Callable[..., T], *args: Any) -> T:
-        """Runs it on plain tensors. A checkpoint's mode still sees which tensors it makes."""
+        """Call `function` on plain tensors, unrecorded. A checkpoint's mode still sees its ops."""
         if not self.is_watched:
             with no_function_modes(), no_transforms(), no_dispatch_modes():
                 return function(*args)
@@ -219,7 +221,10 @@ class Recorder(DispatchMode):
         return tensor
 
     def value_of(self, tensor: Tensor, is_grad_enabled: bool | None = None) -> Value:
-        """`x.detach()` has the value of `x`, so each use decides whether a gradient flows."""
+        """The recorded value of `tensor`, passed through NO_GRAD if this use gets no gradient.
+
+        That is decided at each use, because `x.detach()` shares its recorded value with `x`.
+        """
         scope = self.scope
         known = scope.known.get(id(tensor))
         if known is None or (known.memory is not None and known.writes != known.memory.writes):
@@ -257,14 +262,14 @@ class Recorder(DispatchMode):
         if not is_plain_tensor(tensor):
             self.refuse("it uses a tensor subclass or a sparse tensor")
         elif memory is None and not has_grad and _may_be_numpys(tensor):
-            # NumPy may write to it before the next use.
+            # Capture a copy for each use, since NumPy may write to the tensor in between.
             scope.captured[var] = self.unrecorded(tensor.clone)
             return known
         scope.known[id(tensor)] = known
         return known
 
     def before_change(self, tensor: Tensor) -> None:
-        """The shared `tensor` is about to change, but earlier uses need its present values."""
+        """Give earlier uses of the shared `tensor` a copy, because it is about to change."""
         key = storage_key(tensor)
         scope: Scope | None = self.scope
         while scope is not None:
@@ -275,7 +280,7 @@ class Recorder(DispatchMode):
             scope = scope.outer
 
     def _view_of(self, memory: Memory, tensor: Tensor) -> View | None:
-        """None if `tensor` is the whole of `memory`."""
+        """The part of `memory` that `tensor` views, or None if it is all of it."""
         memory.layout = whole = memory.layout or layout_of(memory.tensor)
         if (layout := layout_of(tensor)) == whole:
             return None
@@ -285,7 +290,7 @@ class Recorder(DispatchMode):
         return View(tuple(order), layout[0], layout[1], layout[2] - whole[2])
 
     def stopping_gradient(self, op: Any, tensor: Tensor) -> Tensor:
-        """Runs DETACH or NO_GRAD, and keeps it in the record. Autograd's own detaches are not."""
+        """Run and record DETACH or NO_GRAD. The detaches that autograd makes are not recorded."""
         self.stop = op
         try:
             return op(tensor)  # type: ignore[no-any-return]
@@ -305,13 +310,13 @@ class Recorder(DispatchMode):
             if _is_ordinary(op) and not (self.zeros and op in _PRODUCTS):
                 known = self.scope.known
                 for arg in args[0] if args and type(args[0]) is list else args:
-                    # Most ops have an operand that an earlier one made.
+                    # Fast path: most ops have an operand that an earlier recorded op made.
                     if (found := known.get(id(arg))) is not None and found.memory is not None:
                         return self._add(op, args, kwargs or {})
             return self._take_down(op, args, kwargs or {})
 
     def _operands(self, args: Iterable[Any], values: list[Value]) -> list[Any]:
-        """With a variable for each tensor. `values` gets those of the tensors."""
+        """`args` with each tensor replaced by its variable. Appends their values to `values`."""
         operands: list[Any] = []
         for arg in args:
             if (cls := type(arg)) is list:
@@ -345,9 +350,10 @@ class Recorder(DispatchMode):
         return result
 
     def add_directly(self, op: Op, func: Callable[..., Tensor], args: Any, more: list[int]) -> Any:
-        """`func(*args)` is `op`, with `more` after the first argument, so it can skip this mode.
+        """Run `func(*args)` and record it as `op`, with `more` inserted after the first argument.
 
-        That takes a third of the time. None if anything else may step in, or if the call fails.
+        This bypasses the dispatch mode, and takes a third of the time. Returns None if another mode
+        or a transform may change the call, if no argument is the example's, or if the call fails.
         """
         is_only_mode = count_of_dispatch_modes() == 1 and not count_of_function_modes()
         if (
@@ -395,7 +401,8 @@ class Recorder(DispatchMode):
             self.draws.before_draw(source)
         if targets := tensors_among(written_by(op, args, kwargs)):
             return self._write(op, args, kwargs, targets)
-        # The example's values may yet be written to a clone of a weight, which has a history.
+        # Record a clone of a weight, though it is shared. The example's values may be written to
+        # it later, and its gradient must still reach the weight.
         keeps_history = op is aten.clone.default and args[0].requires_grad
         if not (any(map(self.has, tensors)) or (keeps_history and torch.is_grad_enabled())):
             return self._run_shared(op, args, kwargs, tensors)
@@ -418,19 +425,21 @@ class Recorder(DispatchMode):
             if torch.is_grad_enabled() and (named.get("sparse") or named.get("sparse_grad")):
                 self.refuse("it has a sparse gradient")
         result = self._add(op, args, kwargs)
-        if op in RESHAPES:  # a view needs the strides that this example has
+        if op in RESHAPES:  # record a reshape, as a view would need this example's strides
             last = self.scope.instructions.pop()
             operands = [last.args[0], [*result.shape]]
             self.scope.instructions.append(last._replace(op=aten.reshape.default, args=operands))
         elif op is aten.clone.default and (args[0].is_conj() or args[0].is_neg()):
-            # torch makes this copy below autograd, so it has a gradient but no history.
+            # torch makes this copy below autograd, so it has no `grad_fn`. Marking it as an input
+            # keeps `value_of` from stopping its gradient.
             self.scope.known[id(result)].is_input = True
         return result
 
     def _known_zeros(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """Forward mode gives a constant a special tensor of zeros, whose ops are very slow.
+        """Plain zeros if `op` makes a ZeroTensor, or multiplies one. Otherwise None.
 
-        It gets plain zeros here. As in torch, their product with infinity is zero too.
+        Forward mode uses a ZeroTensor as a constant's tangent, and its ops are very slow. As in
+        torch, the product of these zeros with infinity is zero too.
         """
         if op is SPECIAL_ZEROS:
             return self._run_shared(aten.zeros.default, args, kwargs, [])  # type: ignore[no-any-return]
@@ -458,7 +467,7 @@ class Recorder(DispatchMode):
         return result
 
     def _read(self, op: Op, args: Any) -> Any:
-        """Python learns a value. The compiled code checks that the other examples agree."""
+        """Let Python read a value, and record a check that the other examples have the same."""
         if op in CHECKS:
             self.expect(args[0], CHECKS[op])
             return args[0].new_ones(()) if op is IS_ALL_TRUE else None
@@ -473,7 +482,7 @@ class Recorder(DispatchMode):
         return value
 
     def _without_masks(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """How many entries a mask picks has to show in the record."""
+        """Turn masks into integer indices, so the record shows how many entries each picks."""
         found: list[Tensor | None] = []
         for index in indices:
             if index is None or index.dtype not in (torch.bool, torch.uint8):
@@ -570,7 +579,10 @@ class Recorder(DispatchMode):
         self.define(target, value)
 
     def _assign_unseen(self, op: Op, target: Tensor, value: Value) -> None:
-        """Distributions clamp their draws through `detach()`, which keeps the gradient."""
+        """Record a write that autograd does not see: it changes the values, but not the gradient.
+
+        Only `clamp_` is allowed, which distributions apply to their draws through `detach()`.
+        """
         if op.overloadpacket is not aten.clamp_:
             self.refuse("it writes without a gradient to a tensor that has one")
         memory, add = self.memories[storage_key(target)], self.scope.add
@@ -587,7 +599,7 @@ class Recorder(DispatchMode):
             self.make_stale(twin)
 
     def make_stale(self, tensor: Tensor) -> None:
-        """A loop would have written to `tensor`, but the record wrote to a copy."""
+        """Refuse later reads of `tensor`: eager code would write to it, the record to a copy."""
         if (memory := self.memories.get(key := storage_key(tensor))) is None:
             if self.fresh.get(key, (None,))[0] is not self.scope:
                 return self.refuse("it writes in place to a tensor that examples share")
@@ -615,7 +627,7 @@ class Recorder(DispatchMode):
         make_outputs: Callable[[], list[Tensor]],
         is_grad_enabled: bool,
     ) -> list[Tensor]:
-        """Gives tensors that stand for its outputs."""
+        """Record the control flow `op`, and return tensors that stand for its outputs."""
         with no_function_modes():
             values = [self.value_of(tensor, is_grad_enabled) for tensor in operands]
             has_grad, scope = any(value.has_grad for value in values), self.scope

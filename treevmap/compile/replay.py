@@ -31,7 +31,7 @@ RunFlow = Callable[[Any, list[Tensor]], Sequence[Tensor]]
 
 
 class Unexpected(Exception):
-    """An example has a bad index, or another value than the one that Python read."""
+    """An example fails a check: it has a bad index, or differs from the value that Python read."""
 
 
 class NotRecordable(Exception):
@@ -49,7 +49,7 @@ def _last_uses(block: Block) -> list[set[Var]]:
 
 
 def replay(block: Block, inputs: Sequence[Tensor], run_flow: RunFlow | None = None) -> list[Tensor]:
-    """`run_flow` is given when the run is recorded."""
+    """Run the block's ops on `inputs`. If this run is recorded, `run_flow` handles control flow."""
     values: dict[Var, Tensor] = dict(zip(block.inputs, inputs, strict=True))
     for (op, args, kwargs, names), last_uses in zip(
         block.instructions, _last_uses(block), strict=True
@@ -81,7 +81,7 @@ def recorded(
     types: Sequence[Type],
     differentiable: Sequence[int] = (),
 ) -> Block:
-    """`function` of tensors of these types. All else that it uses becomes a constant.
+    """Record `function` on tensors of these `types`. Any other tensor it uses becomes a constant.
 
     The inputs at the positions in `differentiable` require grad.
     """

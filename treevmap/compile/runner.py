@@ -34,7 +34,7 @@ from treevmap.seeds.rejection import Repeat
 
 _LARGEST_OUTSIDE_LOOP = 64  # entries. On larger tensors, torch's own kernels are faster
 _MOST_KEPT = 256 << 20  # bytes of activations, in loops that run step by step
-_MOST_SLOPES = 1 << 22  # entries of shared tensors' gradients that are held for single examples
+_MOST_SLOPES = 1 << 22  # most entries of per-example gradients of shared tensors held at once
 
 
 class _Way(enum.Enum):
@@ -109,9 +109,10 @@ def _is_worth(kind: _Way, part: Block, is_default_compiler: bool) -> bool:
 
 
 class BlockRunner:
-    """`compiler` gets what has no native kernel. Without one, all runs eagerly.
+    """Runs blocks. Parts without a native kernel go to `compiler`. If that is None, all is eager.
 
-    torch's compiled backward has no derivative itself, so it is used only if `compiles_backward`.
+    Parts that need gradients go to `compiler` only if `compiles_backward`, because torch cannot
+    differentiate a compiled backward pass.
     """
 
     def __init__(self, compiler: Compiler | None, compiles_backward: bool = False) -> None:
@@ -146,7 +147,7 @@ class BlockRunner:
     def _native(self, part: Block, operands: list[Batched], count: int) -> list[Batched] | None:
         """Run `part` as a native kernel. None if it has no kernel after all."""
         trainable = _trainable(operands)
-        # Each example would get a gradient of its own for a large weight.
+        # Skip the kernel if a large weight needs grad: it would hold a gradient for each example.
         if any(not x.has_rows and x.tensor.numel() > LARGEST for x in trainable):
             return None
         if (launch := kernel_of(part, tuple(x.has_rows for x in operands))) is None:
@@ -156,7 +157,10 @@ class BlockRunner:
         return [Batched(tensor, True) for tensor in launch([x.tensor for x in operands], count)]
 
     def _step(self, body: Block, inputs: list[Batched], count: int) -> list[Batched]:
-        """Run one step. Recomputing it costs a third more, so early steps keep their graph."""
+        """Run one step of a loop. Steps keep their graph until they hold `_MOST_KEPT` bytes.
+
+        Later steps are recomputed in backward, which costs a third more.
+        """
         if self.compiler is None or not _trainable(inputs):
             return self.run(body, inputs, count)
         self.kept += _bytes_of(body) * count
@@ -167,7 +171,7 @@ class BlockRunner:
     # ------------------------------------------------------------ control flow, step by step
 
     def _cond(self, op: Cond, operands: list[Batched], count: int) -> list[Batched]:
-        """Each side runs for its own examples only."""
+        """Run each branch only on the examples that take it."""
         flags, inputs = operands[0].rows(count), operands[1:]
         if (taken := int(flags.count_nonzero())) in (0, count):
             return self.run(op.true if taken else op.false, inputs, count)
@@ -184,7 +188,7 @@ class BlockRunner:
     def _loop(
         self, op: Loop, operands: list[Batched], count: int, tape: list[Any] | None = None
     ) -> list[Batched]:
-        """`tape` gets the rows and the inputs of each step."""
+        """Run a loop. Each step appends its rows (None for all) and inputs to `tape`, if given."""
         carry, xs, captured = op.split(operands)
         if op.steps is None:
             return self._while(op, carry, captured, count, tape)
@@ -277,7 +281,7 @@ def _trainable(operands: Sequence[Batched]) -> list[Batched]:
 
 
 class _BlockCall:
-    """A kernel's launch, or a step without a kernel. It saves only its inputs for backward."""
+    """Runs a block, natively if it has a `launch`, and saves only the inputs for backward."""
 
     def __init__(
         self,
@@ -313,7 +317,10 @@ class _BlockCall:
     def _by_pullback(
         self, inputs: list[Batched], given: dict[int, Tensor], wanted: tuple[int, ...]
     ) -> dict[int, Tensor]:
-        """A shared tensor gets the sum over the examples, in an order that no thread can change."""
+        """Get the gradients by running the block's recorded pullback.
+
+        A shared tensor's gradient is summed over the examples in an order independent of threads.
+        """
         block, reached = pullback_of(self.block, tuple(given), wanted)
         operands = [*inputs, *[Batched(tensor, True) for tensor in given.values()]]
         shared = sum(inputs[i].tensor.numel() for i in wanted if not inputs[i].has_rows)
@@ -327,7 +334,8 @@ class _BlockCall:
         for index, parts in zip(wanted, zip(*columns, strict=True), strict=True):
             slope = parts[0] if len(parts) == 1 else torch.cat(parts)
             slope = slope if inputs[index].has_rows else slope.sum(0)
-            # If only untaken branches read it, a loop never runs the backward of what made it.
+            # An input that only untaken branches read gets None rather than zeros. As in eager
+            # code, the backward of the op that made it then does not run.
             may_skip = not (inputs[index].tensor.is_leaf or _always_reads(self.block, index))
             is_unused = may_skip and not slope.any()
             if index in reached and not is_unused:
@@ -337,10 +345,13 @@ class _BlockCall:
     def _by_autograd(
         self, inputs: list[Batched], given: dict[int, Tensor], wanted: tuple[int, ...]
     ) -> dict[int, Tensor]:
-        """Runs the block again. A product then sums a shared weight's gradient over the rows."""
+        """Get the gradients by running the block again under autograd.
+
+        A matrix product then sums a shared weight's gradient over the rows directly.
+        """
         creates_graph = torch.is_grad_enabled()
         with torch.enable_grad():
-            # One input may feed another, so each needs a node of its own.
+            # One input may be computed from another. Views keep `grad` from following that path.
             inputs = [x._replace(tensor=x.tensor.view_as(x.tensor)) for x in inputs]
             results = [
                 x.rows(self.count) for x in BlockRunner(None).run(self.block, inputs, self.count)

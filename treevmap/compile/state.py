@@ -1,4 +1,4 @@
-"""Notices changes to Python objects. A record would repeat none of them."""
+"""Notices changes to Python objects, which running a record would not repeat."""
 
 import collections
 import gc
@@ -17,7 +17,7 @@ from treevmap.containers.search import held_by
 from treevmap.core.lines import is_framework_file
 
 _MOST_OBJECTS = 50_000
-_MOST_BYTES = 1 << 20  # of an array whose values are compared
+_MOST_BYTES = 1 << 20  # the values of larger NumPy arrays are not compared
 _SEQUENCES = (list, collections.deque, set)
 _DEAD_ENDS = (Tensor, types.ModuleType, types.FrameType, types.CodeType)
 _MISSING: Any = object()
@@ -66,12 +66,13 @@ class _Slots(_NamedAttributes):
 
 
 def _position(value: Any) -> object:
-    """The state of an iterator or an array, which is kept in C."""
+    """A value to compare for the state of an iterator or a NumPy array, which is kept in C."""
     if isinstance(value, types.GeneratorType):
         frame = value.gi_frame
         return frame and (frame.f_lasti, [*map(id, frame.f_locals.values())])
     if isinstance(value, Iterator):
-        is_wrapper = type(value) in (map, zip, filter, enumerate)  # of iterators that we also see
+        # These only wrap other iterators, whose positions the snapshot checks too.
+        is_wrapper = type(value) in (map, zip, filter, enumerate)
         has_position = hasattr(value, "__length_hint__") or type(value) is itertools.count
         return (
             (operator.length_hint(value), repr(value)) if has_position or is_wrapper else object()
@@ -90,7 +91,7 @@ def _is_own(cls: type) -> bool:
 
 
 class Snapshot:
-    """The contents of all that `roots` lead to."""
+    """Saves the contents of the objects reachable from `roots`, to find and undo later changes."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.tables: list[tuple[Any, dict[Any, object], bool]] = []
@@ -132,7 +133,7 @@ class Snapshot:
         elif not _is_own(cls):
             return [vars(value).get("function")] if cls.__dictoffset__ else ()
         if cls.__dictoffset__ and cls is not types.FunctionType:
-            # A distribution keeps what it computes on demand, and can compute that again.
+            # A distribution caches lazy properties, so a new attribute on it is not a change.
             caches = cls.__module__.startswith("torch.distributions")
             self.tables.append((vars(value), dict(vars(value)), caches))
         slots = {}
@@ -148,7 +149,7 @@ class Snapshot:
         return before
 
     def new_values(self) -> list[object]:
-        """What has been put somewhere since."""
+        """The values that were stored in any watched object since the snapshot was taken."""
         found = [value for table, before, _ in self.tables for _, value in _changes(table, before)]
         for sequence, items in self.sequences:
             known = {*map(id, items)}

@@ -22,7 +22,7 @@ Seed = int | Tensor | None
 def check_seed(seed: Any) -> Seed:
     if seed is None or (isinstance(seed, Tensor) and (seed.dtype, seed.dim()) == (torch.int64, 1)):
         return seed
-    if not isinstance(seed, Tensor):  # any integer tensor with one entry has an index too
+    if not isinstance(seed, Tensor):  # `operator.index` would accept a one-entry int tensor
         with contextlib.suppress(TypeError):
             return operator.index(seed)
     text = f"seed must be an int, or an int64 vector with one for each example, not {seed!r}."
@@ -43,7 +43,7 @@ def as_inner_map(randomness: str) -> Iterator[None]:
 
 @dataclass(slots=True, eq=False)
 class Keys:
-    """`key` has a row for each example, and is the leaf at `index`. With None, they share it."""
+    """`key` has a row per example and is the leaf at `index`. If `index` is None, all share it."""
 
     key: Final[Tensor]
     index: Final[int | None]
@@ -58,7 +58,7 @@ class Keys:
 def keys_for(
     seed: Seed, randomness: str, leaves: Sequence[Any], size: int, numbers: Sequence[int] | None
 ) -> Keys:
-    """`numbers` are those of the examples, if they are part of a larger batch."""
+    """The examples' keys. `numbers` are their positions, if they are part of a larger batch."""
     stream = current_stream()
     outer = None if stream is None else mixed(stream.key + stream.offset)
     state = None if stream is None or seed is not None else stream.torchs_state

@@ -1,7 +1,7 @@
 """Gamma, Poisson and binomial draws. Each entry repeats a step until it has a value.
 
 A step is written once, in pointwise ops. `Repeat` runs it for the entries that are not done, and a
-native kernel makes a loop of it. Its conditions are false for NaN, so that it always ends.
+native kernel makes a loop of it. The tests for going on are false for NaN, so the loop always ends.
 """
 
 import functools
@@ -22,9 +22,10 @@ _LEAST_MEAN = 10  # the least mean for which Hörmann's methods hold
 
 @dataclass(frozen=True)
 class Repeat:
-    """An op on `(going, value, *state)`, all of one shape. It gives the last value.
+    """An op that repeats `step` for each entry while `going` is true, and gives the last value.
 
-    `step(value, *state)` gives the next `going`, the next value, and the start of the next state.
+    It takes `(going, value, *state)`, all of one shape. `step(value, *state)` gives the next
+    `going`, the next value, and new values for the leading items of `state`.
     """
 
     step: Callable[..., Sequence[Tensor]]
@@ -51,7 +52,7 @@ class Repeat:
 
 
 def _with_the_same_rows(tensors: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:
-    """The vmap levels of any of them, and the unwrapped tensors with a dim for each of those."""
+    """The vmap levels that batch any of `tensors`, and the tensors unwrapped, a dim per level."""
     found = [all_rows(tensor) if is_wrapped(tensor) else ({}, tensor) for tensor in tensors]
     levels = sorted({level for sizes, _ in found for level in sizes})
     if not levels:
@@ -106,7 +107,7 @@ def _log_of_boost(seeds: Tensor, shape: Tensor) -> Tensor:
 
 
 def gamma_in_parts(seeds: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
-    """A draw is `first * exp(second)`, which can underflow for a small `shape`."""
+    """A gamma draw as `first * exp(second)`, in parts as that can underflow for a small `shape`."""
     d = shape + (is_small := shape < 1) - 1 / 3
     values = Repeat(_gamma_step)(_always(d), d, seeds, d)
     return values, _only_where(is_small, torch.zeros_like(d), _log_of_boost, seeds, shape)
@@ -122,7 +123,8 @@ def _gamma(seeds: Tensor, shape: Tensor) -> Tensor:
 
 def _search_step(k: Tensor, u: Tensor, mass: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
     """Inversion by sequential search. The mass of k + 1 is that of k times (a - b k) / (k + 1)."""
-    least, tried = torch.finfo(k.dtype).eps / 64, k  # rounding may leave a rest of u
+    # Also stop once the mass is below `least`, since rounding may keep u from ever reaching 0.
+    least, tried = torch.finfo(k.dtype).eps / 64, k
     for _ in range(6):
         u, mass = u - mass, mass * (a - b * tried) / (tried := tried + 1)
         going = u.minimum(mass - least) > 0
@@ -149,7 +151,7 @@ def _small_binomial(seeds: Tensor, n: Tensor, p: Tensor) -> Tensor:
 
 
 def _log_mass(k: Tensor, mean: Tensor) -> Tensor:
-    """Of a Poisson count, plus log(2 pi mean) / 2. By Stirling's series, large terms cancel."""
+    """The Poisson log mass at `k`, plus log(2 pi mean) / 2. Stirling's series cancels big terms."""
     excess, inverse = (k - mean) + 1, (k + 1).reciprocal()
     rest = inverse * ((square := inverse * inverse) * (1 / 360 - square / 1260) - 1 / 12)
     return excess - (k + 0.5) * (excess / mean).log1p() + rest
@@ -200,7 +202,7 @@ def _binomial(seeds: Tensor, count: Tensor, chance: Tensor) -> Tensor:
 
 
 def gamma(seeds: Tensor, shape: Tensor) -> Tensor:
-    return _only_where(_always(shape), shape, _gamma, seeds, shape)  # one op is quick to record
+    return _only_where(_always(shape), shape, _gamma, seeds, shape)  # a single op records quickly
 
 
 def poisson(seeds: Tensor, mean: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Like(NamedTuple):
     device: torch.device
 
     def working(self) -> "Like":
-        """At least float32."""
+        """The same, with the float dtype to compute in, which is at least float32."""
         is_wide = self.dtype is torch.float64 or self.dtype is torch.int64
         return self._replace(dtype=widest_float(self.device) if is_wide else torch.float32)
 
@@ -71,7 +71,7 @@ def _last_whole(dtype: torch.dtype) -> int:
 
 
 def _laid_out_like(model: Tensor, values: Tensor, memory_format: Any = None) -> Tensor:
-    """With the strides that `empty_like` gives."""
+    """`values` with the strides that `empty_like(model)` would have."""
     if memory_format is None and model.is_contiguous():
         return values
     with raw_access(), no_dispatch_modes():
@@ -94,7 +94,7 @@ def _halves(words: Tensor, bits: int) -> Tensor:
 
 
 def _uniform(stream: Words, like: Like) -> Tensor:
-    """From 0 to below 1. It takes no more bits than the dtype holds, or rounding could give 1."""
+    """Uniform in [0, 1). It takes no more bits than the dtype holds, or rounding could give 1."""
     shape, dtype, device = like
     if dtype.is_complex:
         pairs = _uniform(stream, Like((*shape, 2), dtype.to_real(), device))
@@ -109,7 +109,7 @@ def _uniform(stream: Words, like: Like) -> Tensor:
 
 
 def _inner(stream: Words, like: Like) -> Tensor:
-    """Strictly between 0 and 1, for logarithms."""
+    """Uniform in (0, 1), so that its logarithm is finite and not zero."""
     like = like.working()
     return _uniform(stream, like).clamp(min=2.0 ** -(_digits(like.dtype) + 1))
 
@@ -155,7 +155,7 @@ def _integers(stream: Words, like: Like, low: int, high: int) -> Tensor:
 
 
 def _affine(values: Tensor, shift: float, scale: float) -> Tensor:
-    """As in torch, both parts of a complex number are shifted."""
+    """`values * scale + shift`. As in torch, both parts of a complex number are shifted."""
     values = values if scale == 1 else values * scale
     return values + (complex(shift, shift) if values.is_complex() else shift) if shift else values
 
@@ -164,13 +164,14 @@ def _fill_uniform(stream: Words, like: Like, low: float = 0, high: float = 1) ->
     values = _affine(_uniform(stream, like), low, high - low)
     if (low, high) == (0, 1) or like.dtype.is_complex:
         return values
-    return values.where(values < high, low)  # rounding may reach the end
+    return values.where(values < high, low)  # rounding may give `high`, which is excluded
 
 
 def _fill_random(stream: Words, like: Like, low: int = 0, high: int | None = None) -> Tensor:
     if high is None:
         high = 1 << 63 if low == -(1 << 63) else _last_whole(like.dtype) + 1
-    elif like.dtype.is_floating_point:  # end at a number that it holds, or rounding could pass it
+    elif like.dtype.is_floating_point:
+        # Lower the largest value to one that the dtype holds, or rounding could reach `high`.
         lost = max((high - 1).bit_length() - _digits(like.dtype), 0)
         high = max((high - 1) >> lost << lost, low) + 1
     return _integers(stream, like, low, high)
@@ -193,7 +194,7 @@ def _fill_cauchy(stream: Words, like: Like, median: float, sigma: float) -> Tens
     return _affine(((_inner(stream, like) - 0.5) * math.pi).tan(), median, sigma)
 
 
-# Each with its parameters, in the order in which the method such as `Tensor.normal_` takes them.
+# Each sampler, and its parameters' defaults in the order of the method, such as `Tensor.normal_`.
 _FILLS: dict[str, tuple[Callable[..., Tensor], dict[str, object]]] = {
     "uniform": (_fill_uniform, {"from": 0, "to": 1}),
     "normal": (
@@ -251,7 +252,7 @@ def _require(holds: Tensor, what: str) -> None:
 
 
 def _with_zero_gradient(values: Tensor, *parameters: Tensor) -> Tensor:
-    """torch's own draws stay in the graph of their parameters, so backward can start from them."""
+    """Tie `values` to `parameters` with a zero gradient, as torch does, so that backward works."""
     values = values.detach()
     for parameter in filter(requires_grad, parameters) if torch.is_grad_enabled() else ():
         always = torch.ones((), dtype=torch.bool, device=values.device)
@@ -327,7 +328,7 @@ def _leaky_relu(stream: Words, given: Given) -> Tensor:
 
 
 def _by_rejection(stream: Words, method: Callable[..., T], *parameters: Tensor) -> T:
-    """Each entry has a stream of its own, since their numbers of draws differ."""
+    """Call `method` with a seed for each entry, since entries need different numbers of draws."""
     shape, dtype, device = _like(parameters[0])
     if not dtype.is_floating_point or any(tensor.dtype is not dtype for tensor in parameters):
         raise RuntimeError("This draw needs parameters of one floating dtype.")
@@ -363,7 +364,7 @@ def _dirichlet(stream: Words, given: Given) -> Tensor:
 
 @RULES.part
 def _vectorize_dirichlet() -> None:
-    """`Dirichlet` and `Beta` draw through an autograd.Function that no transform admits."""
+    """Replace the autograd.Function behind `Dirichlet` and `Beta`, which transforms refuse."""
 
     def draw(shape: Tensor) -> Tensor:
         shares: Tensor = SAMPLE_DIRICHLET(fixed := shape.detach())
@@ -414,7 +415,7 @@ def sample(stream: Words, op: Op, given: Given) -> Any:
 
 
 def _attention(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """A fused kernel would draw its dropout itself."""
+    """Decompose attention with dropout, since a fused kernel would not draw from the stream."""
     has_dropout = len(args) > 4 and args[4] > 0 and current_frame().stream is not None
     return decomposed_attention(*args, **kwargs) if has_dropout else NotImplemented
 

@@ -13,7 +13,7 @@ TILE = 1 << 16  # words to hash at once on a CPU, so that the steps stay in the 
 
 
 def wrapped(word: Word) -> Word:
-    """Python's ints do not overflow by themselves."""
+    """Wrap a Python int around to the range of int64. A tensor overflows by itself."""
     return (word + (1 << 63)) % (1 << 64) - (1 << 63) if isinstance(word, int) else word
 
 
@@ -38,6 +38,6 @@ def mixed(word: Word) -> Word:
 
 
 def stride_from(word: int) -> int:
-    """Another GAMMA. It must be odd, and one whose bits seldom change would mix badly."""
+    """Make an increment like GAMMA from `word`: odd, with enough bit transitions to mix well."""
     changes = ((word ^ (word >> 1)) % (1 << 63)).bit_count()
     return wrapped((word if changes >= 24 else word ^ 0xAAAAAAAAAAAAAAAA) | 1)

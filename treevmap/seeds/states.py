@@ -1,7 +1,8 @@
 """Sees the function save, restore or seed a generator, by replacing the methods of `Generator`.
 
 All of torch's ways to do that end in those methods: `fork_rng`, checkpoints, `torch.manual_seed`.
-A stream follows its thread's default generators. Without one, `watch.reseeding` is told.
+The running stream follows changes to the default generators. Unless `seed=` is given, changes are
+also reported to `watch.reseeding`.
 """
 
 import functools
@@ -40,7 +41,7 @@ _SEEDED_AGAIN = (
     "seed= that cannot tell which draws are meant. Use torch.get_rng_state and "
     'torch.set_rng_state in its place, or randomness="different" with mode="loop".'
 )
-# The latest seeds that torch was given under `seed=`, where they do not decide the draws.
+# Recent seeds that the function gave torch under `seed=`, where they have no effect on the draws.
 _ignored_seeds: deque[int] = deque(maxlen=4096)
 
 
@@ -115,7 +116,10 @@ def _set(original: Method, generator: Generator, *args: Any, is_seed: bool = Fal
 
 
 def _check_seed(seed: int, stream: Stream | None) -> None:
-    """Refuse a backward pass that sets a seed again, unless its stream knows where that was."""
+    """Track the seeds that `seed=` ignores, and raise if a backward pass sets one of them again.
+
+    That is allowed if the stream has already gone back to repeat its draws.
+    """
     is_known = seed in _ignored_seeds
     if is_in_backward():
         if is_known and (stream is None or not stream.is_repeating):
@@ -127,7 +131,7 @@ def _check_seed(seed: int, stream: Stream | None) -> None:
 
 
 def _seed(original: Method, generator: Generator) -> int:
-    """It picks a seed at random."""
+    """`Generator.seed` picks a random seed, so note that each example would get its own."""
     followers = [] if _is_ours() else _reseedings()
     for reseeding in followers:
         reseeding.look_at(generator)

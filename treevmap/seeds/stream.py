@@ -1,4 +1,4 @@
-"""The streams of the examples that are running. Random ops draw from them in place of torch's."""
+"""The random streams of the running examples, which random ops use in place of torch's RNG."""
 
 import contextlib
 import functools
@@ -51,11 +51,11 @@ class Bookmark(NamedTuple):
     level: int
     is_implicit: bool
     sizes: dict[int, int]  # of each vmap level that has its own keys
-    keys: Tensor  # the unwrapped ones, with a dim for each of those levels
+    keys: Tensor  # unwrapped, with a dim for each level in `sizes`
 
 
 def with_bookmark(state: Tensor, bookmark: Bookmark) -> Tensor:
-    """The state, then as int64: the keys, the levels, their sizes, and seven single numbers."""
+    """Append `bookmark` to `state` as int64: the keys, the levels, their sizes, and 7 scalars."""
     serial, offset, level, is_implicit, sizes, keys = bookmark
     numbers = [*sizes, *sizes.values(), serial, offset, level, is_implicit, len(sizes), len(state)]
     with raw_access(), no_dispatch_modes():
@@ -102,8 +102,8 @@ _OF_OTHER_EXAMPLES = (
 class Stream:
     """`key` is an int64 for each example. `offset` is the same for all, and moves with each draw.
 
-    Auto mode also starts implicit streams, without `seed=`. These have `torchs_state`, and leave
-    the draws to torch if the function seeds it or names a generator.
+    Auto mode and `compile=` also start implicit streams, without `seed=`. These have
+    `torchs_state`, and leave the draws to torch if the function seeds torch or passes `generator=`.
     """
 
     def __init__(self, key: Tensor, offset: int = 0, torchs_state: Tensor | None = None) -> None:
@@ -137,9 +137,9 @@ class Stream:
         self.offset, self.is_repeating = bookmark.offset, True
 
     def follow(self, state: bytes) -> bool:
-        """torch's generator got `state`, as by a seed. True if that has happened before.
+        """React to torch's generator being set to `state`, as by a seed. True if it is a repeat.
 
-        The first time, the stream goes on as it would have. After that, it repeats those draws.
+        The first time, the stream just goes on. Each later time, it goes back to where it was then.
         """
         if (action := self.on_state.get(hash(state))) is not None:
             action()
@@ -184,7 +184,7 @@ class Stream:
         return [found for found in maps if found[0] > self.level and not level_numbered(found[0])]
 
     def keys(self) -> tuple[dict[int, int], Tensor]:
-        """The size of each level that has its own keys, and the unwrapped keys, a dim for each."""
+        """The sizes of the levels that batch the keys, and the unwrapped keys, a dim per level."""
         sizes, keys = all_rows(self.key) if is_wrapped(self.key) else ({}, self.key)
         for dim, number in reversed([*enumerate(sizes)]):
             if getattr(level_numbered(number), "is_first_only", False):
@@ -230,7 +230,7 @@ class Stream:
 def _numbers(
     keys: Tensor, offset: int, count: int, convert: Callable[[Tensor], Tensor], per_word: int
 ) -> Tensor:
-    """What `convert` makes of each key's `count` words after `offset`, in order."""
+    """Apply `convert` to the `count` words that follow `offset` in each key's stream."""
     if len(keys) * count <= TILE or not keys.is_cpu or current_frame().recorder is not None:
         return convert(
             mixed(keys + (torch.arange(1, count + 1, device=keys.device) * GAMMA + offset))
@@ -264,9 +264,9 @@ def drawing_from(
 
 
 def draw_in_backward_from(bookmark: Bookmark, until: bytes) -> None:
-    """For a backward pass that starts outside the map, until torch gets that state back.
+    """Draw from `bookmark` in a backward pass outside the map, until torch's RNG is set to `until`.
 
-    If it never does, autograd resets the thread's state when the running node returns.
+    If that never happens, autograd resets the thread's state when the running node returns.
     """
     state = state_of(torch.default_generator) if bookmark.is_implicit else None
     stream = Stream(bookmark.keys, torchs_state=state)
@@ -287,7 +287,7 @@ def _ignore(source: object) -> None:
 
 
 def with_the_same_draws(function: Callable[..., Any], skips: int = 0) -> Callable[..., Any]:
-    """After its first `skips` calls, each draws what the stream would give now."""
+    """Wrap `function`, so that each call after the first `skips` draws from the present offset."""
     if (stream := current_stream()) is None:
         return function
     offset, calls = stream.offset, itertools.count()
@@ -305,13 +305,16 @@ def with_the_same_draws(function: Callable[..., Any], skips: int = 0) -> Callabl
 
 
 def no_draws_if(randomness: str) -> contextlib.AbstractContextManager[None]:
-    """An inner map may draw from the stream, unless its rows are no examples, as in a Jacobian."""
+    """Hide the stream if `randomness` is "error", so that a draw raises.
+
+    An inner map may usually draw from it, unless its rows are not examples, as in a Jacobian.
+    """
     is_needed = randomness == "error" and not is_compiling() and current_stream() is not None
     return frame_with(stream=None) if is_needed else contextlib.nullcontext()
 
 
 def implicit_keys(count: int) -> tuple[Tensor, Tensor]:
-    """Keys from torch's generator, and the state in which that is left."""
+    """Draw `count` keys from torch's generator, and return them with its state afterwards."""
     keys = torch.empty(count, dtype=torch.int64, device="cpu").random_()
     return keys, state_of(torch.default_generator)
 

@@ -18,7 +18,7 @@ def _in_memory(dtype: torch.dtype) -> torch.dtype:
 
 
 class Storage:
-    """Entries by their position."""
+    """Loads and stores a tensor's entries by their flat position."""
 
     def __init__(self, code: Code, dtype: torch.dtype) -> None:
         self.code, self.dtype, self.stored = code, dtype, _in_memory(dtype)
@@ -34,7 +34,7 @@ class Storage:
         return self.load_each([position] * self.code.lanes)
 
     def load_each(self, positions: Indices) -> Vector:
-        """Each lane has a position of its own."""
+        """Load from a separate position for each lane."""
         addresses = itertools.starmap(self.address, enumerate(positions))
         scalars = [self.code.value(f"load {self.scalar}, ptr {at}") for at in addresses]
         return self.code.gathered(scalars, self.stored).to(self.dtype)
@@ -51,7 +51,7 @@ class Storage:
 
 
 class CallerRows(Storage):
-    """A tensor of the caller's with a row for each example. `rows` point to those of the lanes."""
+    """A batched tensor in the caller's memory. `rows` has a pointer to each lane's row."""
 
     def __init__(self, code: Code, dtype: torch.dtype, rows: Sequence[str]) -> None:
         super().__init__(code, dtype)
@@ -113,12 +113,13 @@ class Scratch(Storage):
 
 
 class Registers(Storage):
-    """Values with names. They are written to memory only if a position is unknown beforehand."""
+    """Entries as SSA values. They spill to memory only if a position is known only at run time."""
 
     def __init__(self, code: Code, dtype: torch.dtype, values: Sequence[Vector]) -> None:
         super().__init__(code, dtype)
         self.values, self.spilled = values, None
-        self.gap: list[Any] = []  # right after the values, so that no loop repeats the writes
+        # A spill's stores go here, right after the values, so that no later loop repeats them.
+        self.gap: list[Any] = []
         code.lines.append(self.gap)
 
     spilled: Scratch | None
@@ -193,7 +194,7 @@ class Array(NamedTuple):
         return self.offset == 0 and all(size == 1 or ours == usual for size, ours, usual in triples)
 
     def copy_from(self, source: "Array", flags: Vector | None = None) -> None:
-        """With `flags`, the other lanes keep their values."""
+        """Copy `source` into this array. With `flags`, only the flagged lanes change."""
         if source.storage is self.storage and source[1:] == self[1:]:
             return
         for index in self.storage.code.grid(self.shape):
@@ -210,7 +211,7 @@ def dense(storage: Storage, shape: Sequence[int]) -> Array:
 
 
 class _Borrowed(Scratch):
-    """A part of the arena. It goes back when the lowering drops its last view."""
+    """A part of the arena, which is freed for reuse when the lowering drops its last view of it."""
 
     free: list[int]
     start: int

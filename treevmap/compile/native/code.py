@@ -19,7 +19,7 @@ SCALARS = {
     torch.float32: "float",
     torch.float64: "double",
 }
-UNROLLED = 16  # the most entries that get code of their own. More get a loop
+UNROLLED = 16  # code for up to this many entries is unrolled. More entries get a loop
 Index = int | str  # a number, or the name of an i64 that is the same for all lanes
 
 
@@ -84,7 +84,7 @@ class Vector:
         return self.like(0) - self
 
     def compare(self, relation: str, other: Any) -> "Vector":
-        """Only "ne" holds for NaN."""
+        """Compare lane by lane. With a NaN operand, only "ne" is true."""
         if self.dtype.is_floating_point:
             test = f"fcmp {'u' if relation == 'ne' else 'o'}{relation}"
         elif relation in ("eq", "ne"):
@@ -228,7 +228,7 @@ class Code:
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[str]:
-        """Gives the label after the loop, for `go_on_if`."""
+        """Write an endless loop. Yields the label after it, which `go_on_if` can break to."""
         start, after = self.label(), self.label()
         self.add(f"br label %{start}\n{start}:")
         yield after
@@ -263,7 +263,7 @@ class Code:
 
 
 def rounded(number: Any, dtype: torch.dtype) -> Any:
-    """What a tensor of that dtype holds for it. Ints wrap around."""
+    """`number` as a tensor of `dtype` would store it. Ints wrap around."""
     if dtype is torch.bool:
         return bool(number)
     if dtype is torch.float32:

@@ -105,7 +105,7 @@ for _name, _view in {
 
 
 def _not_negative(index: Tensor) -> Tensor:
-    """Only Python's own indexing counts from the end."""
+    """Record a check that `index` is not negative. Ops like `gather` do not count from the end."""
     is_true_for_all(index >= 0)
     return index
 
@@ -197,7 +197,7 @@ def _size_of(a: Tensor) -> int:
 
 
 def _broadcast(b: Tensor, a: Tensor) -> Tensor:
-    """`b` for each matrix of `a`."""
+    """Expand `b` to the batch dims that it and `a` broadcast to."""
     return b.expand(*broadcast_shape([a.shape[:-2], b.shape[:-2]]), *b.shape[-2:])
 
 
@@ -277,7 +277,7 @@ def _inverse(a: Tensor, **_: Any) -> Any:
 
 
 def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Its product is the determinant."""
+    """The LU diagonal, signed so that its product is the determinant, then `lu` and the pivots."""
     lu, pivots, _ = _lu_factor(a)
     diagonal = lu.diagonal(dim1=-2, dim2=-1)
     return diagonal.where(pivots == _counting(a.shape[-1]) + 1, -diagonal), lu, pivots

@@ -19,11 +19,11 @@ from treevmap.compile.native.lowering import ANY_LENGTH, Lowering
 from treevmap.compile.native.support import LARGEST
 from treevmap.compile.replay import Unexpected
 
-# A launch passes one table of int64: these four, and an address and a row stride for each tensor.
+# A launch passes one int64 table: these four slots, then each tensor's address and row stride.
 _NEXT_GROUP, _STOP, _COUNT, _STEPS, _TENSORS = range(5)
 _FAILED, _INTERRUPTED = 1, 2
 _MOST_THREADS = 1024  # they start as they are needed
-_LEAST_WORK = 2_000_000  # lines of code times groups. Less is not worth a thread
+_LEAST_WORK = 2_000_000  # lines of IR times groups of lanes. Less is not worth a thread
 
 
 @functools.cache
@@ -41,7 +41,7 @@ def kernel_of(block: Block, are_batched: tuple[bool, ...]) -> "Launch | None":
 
 
 def _for_any_length(block: Block) -> tuple[Block, int]:
-    """A block that is one scan, without its number of steps, and that number."""
+    """If `block` is a scan, return it with ANY_LENGTH steps, and its real length. Else with 0."""
     instruction = block.instructions[0]
     op, loop = instruction.op, loop_of(instruction.op)
     if loop is None or loop.steps is None:
@@ -75,7 +75,7 @@ class Kernel:
         self.function = signature(self.engine.get_function_address("kernel"))
 
     def run(self, table: "array[int]", held: object = None) -> None:
-        """Takes groups of examples until none is left. Python's lock is released meanwhile."""
+        """Run groups of examples until none is left. The GIL is released meanwhile."""
         arena = array("b", bytes(self.scratch + 64))
         self.function(table.buffer_info()[0], -(-arena.buffer_info()[0] // 64) * 64)
 
@@ -124,7 +124,10 @@ def _with_dense_rows(tensor: Tensor, is_batched: bool) -> Tensor:
 
 
 def _run_on_threads(kernel: Kernel, table: "array[int]", count: int, held: object) -> None:
-    """This thread only waits, so that Ctrl-C reaches it. The others keep the tensors alive."""
+    """Run `kernel` on `count` worker threads. This thread only waits, so that Ctrl-C reaches it.
+
+    The workers keep the tensors in `held` alive, as they may still run after an interrupt.
+    """
     try:
         runs = [_pool(os.getpid()).submit(kernel.run, table, held) for _ in range(count)]
         while concurrent.futures.wait(runs, 0.1).not_done:  # an endless wait can miss the signal
@@ -138,7 +141,7 @@ def _run_on_threads(kernel: Kernel, table: "array[int]", count: int, held: objec
 
 @functools.cache
 def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
-    """A forked process has none of its parent's threads."""
+    """One pool for each process id, since a forked process has none of its parent's threads."""
     return concurrent.futures.ThreadPoolExecutor(_MOST_THREADS, "treevmap")
 
 
@@ -176,7 +179,8 @@ def _write_function(code: Code, block: Block, are_batched: Sequence[bool], has_l
             for lane in range(code.lanes)
         ]
         inputs = [*map(array_of, range(size), block.inputs, are_batched)]
-        largest = LARGEST if has_loops else UNROLLED  # reading the caller's rows is slow
+        # Reading the caller's rows is slow, so copy small inputs. With loops, copy larger ones too.
+        largest = LARGEST if has_loops else UNROLLED
         for position, x in enumerate(inputs):
             if are_batched[position] and 0 < x.numel() <= largest:
                 inputs[position] = lowering.arena.snapshot(x)

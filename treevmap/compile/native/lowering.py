@@ -1,6 +1,6 @@
 """Walks a block, and writes the code of each instruction.
 
-All lanes run all code. `active` says which of them really get there, as in a branch.
+All lanes run all code. The mask `active` says which lanes take the current branch or loop step.
 """
 
 import contextlib
@@ -32,12 +32,12 @@ from treevmap.compile.native.code import UNROLLED, Code, Index, Variable, Vector
 from treevmap.compile.native.support import decomposition_of, loop_for, rule_for
 from treevmap.seeds.rejection import Repeat
 
-ANY_LENGTH = -1  # the number of steps of a scan that gets it as an argument
+ANY_LENGTH = -1  # as a scan's `steps`: the kernel gets the real number at launch
 _LONGEST_UNGUARDED = 12  # instructions. Shorter branches run even if no lane takes them
 
 
 class Lowering:
-    """`stop` points to a flag that ends all threads. The label `exit` ends this one."""
+    """Writes a block's IR. The flag at `stop` ends all threads. The label `exit` ends only one."""
 
     def __init__(self, code: Code, stop: str, steps: str) -> None:
         self.code, self.arena, self.stop, self.steps = code, Arena(code), stop, steps
@@ -69,7 +69,7 @@ class Lowering:
         )
 
     def written(self, array: Array) -> Array:
-        """Once all writes are done. A small array goes back to registers."""
+        """Move a small array back to registers. Call this once all writes to it are done."""
         return self.arena.snapshot(array) if array.numel() <= UNROLLED else array
 
     # ------------------------------------------------------------ blocks
@@ -84,7 +84,9 @@ class Lowering:
         for step in block.instructions:
             args, options = filled_in([step.args, step.kwargs], values.__getitem__)
             unused = [var for var in {*step.inputs(), *step.outputs} if last_use.get(var) is step]
-            for var in () if type(step.op) in FLOW else unused:  # a loop reads them at each step
+            # Release last uses first, so that the op may overwrite them. Control flow keeps its
+            # operands, since a loop reads them at each step.
+            for var in () if type(step.op) in FLOW else unused:
                 values.pop(var, None)
             results = self._instruction(step, block, args, options)
             values.update(
@@ -206,7 +208,7 @@ class Lowering:
             result.copy_from(value)
 
     def _repeat(self, loop: Loop, kind: Type, operands: list[Array]) -> Array:
-        """One entry after the other, so that each waits only for the slowest lane."""
+        """Run `loop` for one entry at a time, so that each waits only for its own slowest lane."""
         result, flag = self.arena.empty(kind.shape, kind.dtype), self.arena.empty((), torch.bool)
         for index in self.code.grid(kind.shape, 1):
             value, *inputs = (

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Rule = Callable[..., Any]
 RULES: dict[Op, Rule] = {}
-_MOST_CHOICES = 8  # an index among so few entries is a chain of selects, which needs no memory
+_MOST_CHOICES = 8  # indexing into up to this many entries uses selects, which need no memory
 
 
 def lowers(names: str) -> Callable[[Rule], Rule]:
@@ -74,7 +74,7 @@ def pointwise(
 def view(
     op: Op, lowering: "Lowering", types: list[Type], x: Array, *args: Any, **options: Any
 ) -> Any:
-    """torch works out the strides, on a tensor without memory."""
+    """Lower a view op. torch works out the new strides, on a meta tensor."""
     if types and types[0].dtype != x.dtype:
         if types[0].dtype.itemsize != x.dtype.itemsize or torch.bool in (types[0].dtype, x.dtype):
             raise NoLowering
@@ -192,7 +192,7 @@ def _reduced(
     start: list[Vector],
     step: Callable[..., list[Vector]],
 ) -> list[Array]:
-    """`step` gets an entry, its number among those that are reduced together, and the state."""
+    """Reduce `x` over `dims`. `step` gets an entry, its flat index within `dims`, and the state."""
     ndim, code = len(x.shape), lowering.code
     listed = range(ndim) if dims is None or not ndim else [dims] if isinstance(dims, int) else dims
     last = sorted(dim % ndim for dim in listed)
@@ -225,7 +225,7 @@ def _highest(dtype: torch.dtype) -> Any:
 def _reduction(
     combine: Rule, first: Callable[[torch.dtype], Any], is_logical: bool = False
 ) -> Rule:
-    """`any` and `all` leave a tensor as it is for an empty list of dims. The others reduce all."""
+    """A reduction's rule. `dim=[]` means no dims for `any` and `all`, and all dims otherwise."""
 
     def rule(
         lowering: "Lowering", types: list[Type], x: Array, dim: Any = None, *_: Any, **__: Any
@@ -252,7 +252,7 @@ lowers("all all.dim all.dims")(_reduction(operator.and_, lambda _: True, is_logi
 
 
 def _extreme(relation: str, worst: Callable[[torch.dtype], Any]) -> Rule:
-    """The value and its place. The first of equal values wins, and so does the first NaN."""
+    """A rule for the max or min and its index. The first NaN wins, or else the first of a tie."""
 
     def rule(lowering: "Lowering", types: list[Type], x: Array, dim: Any = None, *_: Any) -> Any:
         def step(value: Vector, number: Any, best: Vector, place: Vector) -> list[Vector]:
@@ -337,7 +337,7 @@ def _sort(
     descending: bool = False,
     **_: Any,
 ) -> list[Array]:
-    """Batcher's bitonic network, whose comparisons all point one way. Places settle ties."""
+    """Sort by Batcher's bitonic network, with all comparisons one way. Indices break ties."""
     code, shape = lowering.code, x.shape
     x = x if shape else x.expand((1,))
     results = [lowering.arena.copy(x), lowering.arena.empty(x.shape, torch.int64)]
@@ -389,7 +389,7 @@ class _Indexing:
         self.shape = (*rest[: self.start], *picked, *rest[self.start :])
 
     def _checked(self, index: Vector, size: int) -> Vector:
-        """A bad index sets the kernel's error, and reads the first entry."""
+        """Wrap a negative index. One out of range fails the kernel, or is 0 in an inactive lane."""
         index = index.to(torch.int64)
         if index.constant is not None and -size <= index.constant < size:
             return index.like(index.constant % size)
@@ -399,7 +399,10 @@ class _Indexing:
         return index.like(0).where(is_bad, index)
 
     def places(self, index: Indices) -> list[tuple[Vector | None, Any]]:
-        """Where an entry may lie: positions with the lanes that have them, or one for each lane."""
+        """Where in `x` the result's entry at `index` lies, as (lane mask, position) pairs.
+
+        With too many candidates, there is one pair instead: None and a position for each lane.
+        """
         x, code, rest = self.x, self.lowering.code, iter((*index[: self.start], *index[self.end :]))
         first = x.position([0 if dim in self.dims else next(rest) for dim in range(len(x.shape))])
         unknown = []

@@ -29,7 +29,7 @@ def math_call(name: str, *operands: Vector) -> Vector:
     width = min(code.target.bits // (8 * dtype.itemsize), code.lanes)
     accuracy = {"fmod": "", "nextafter": "", "hypot": "_u05", "erfc": "_u15"}.get(name, "_u10")
     address = _sleef(f"{name}{'d' if is_double else 'f'}{width}{accuracy}")
-    overflows = name in ("acosh", "asinh")  # Sleef's do, long before the result would
+    overflows = name in ("acosh", "asinh")  # Sleef's versions overflow long before the result does
     if address is None or overflows or not code.target.has_sleef:
         name = name if is_double else f"{name}f"
         code.declarations.add(f"declare {scalar} @{name}({', '.join([scalar] * len(operands))})")
@@ -58,7 +58,7 @@ def _exp_in_parts(x: Vector) -> tuple[Vector, Vector]:
     is_double = x.dtype is torch.float64
     n = (x * math.log2(math.e)).call("rint")
     high = 355 / 512 if not is_double else round(math.log(2) * 2**32) / 2**32  # n * high is exact
-    low = math.log(2) - high + 2.3190468138462996e-17  # what the float log(2) lacks
+    low = math.log(2) - high + 2.3190468138462996e-17  # adds the rounding error of math.log(2)
     r = n.call("fmuladd", -low, n.call("fmuladd", -high, x))
     degree = 13 if is_double else 7
     series = x.like(1 / math.factorial(degree))
@@ -129,7 +129,7 @@ def _signbit(x: Vector) -> Vector:
 
 
 def _truncated(a: Vector, b: Vector) -> Vector:
-    """The processor traps at a zero, and at the smallest int over -1. `lowering` checks for 0."""
+    """Divide ints, avoiding the CPU's traps on x / 0 and MIN / -1. `ops.pointwise` reports 0."""
     if not a.is_unsigned() and b.constant in (None, 0, -1):
         is_minus_one = b.compare("eq", -1)
         return (-a).where(is_minus_one, a / b.like(1).where(is_minus_one | b.compare("eq", 0), b))
@@ -185,7 +185,7 @@ def _power(a: Vector, b: Vector) -> Vector:
 
 
 def _shift(direction: str) -> Callable[[Vector, Vector], Vector]:
-    """LLVM leaves a shift by too much undefined. In torch, all bits then leave."""
+    """As in torch, an out-of-range count shifts out all bits. LLVM leaves that undefined."""
 
     def shift(a: Vector, b: Vector) -> Vector:
         last = 8 * a.dtype.itemsize - 1

@@ -29,8 +29,9 @@ from treevmap.seeds.rejection import Repeat
 from treevmap.watch.storages import tensors_among
 
 aten = torch.ops.aten
-LARGEST = 4096  # entries of one example's tensor
-_MOST_TERMS = 5  # times `LARGEST`, in a product. For more, torch's kernels are faster
+LARGEST = 4096  # the most entries that one example's tensor may have in a kernel
+# A matrix product may have this many times `largest` multiplications. Beyond, torch is faster.
+_MOST_TERMS = 5
 _LOOKUPS = (aten.index, aten.gather, aten.index_select, aten.embedding, aten.take)
 
 
@@ -49,7 +50,7 @@ def rule_for(op: Op) -> Callable[..., Any] | None:
 
 
 class _TypedOp:
-    """An op with the types of its tensors. Calls are equal if their texts are."""
+    """A cache key: an op and its arguments, with types in place of tensors, compared as text."""
 
     def __init__(self, instruction: Instruction, types: Mapping[Var, Type]) -> None:
         self.instruction, self.types = instruction, [types[var] for var in instruction.inputs()]
@@ -86,14 +87,14 @@ def _decomposed(call: _TypedOp) -> Block | None:
 
     try:
         block = recorded(run, call.types)
-    except Exception:  # as when it reads values
+    except Exception:  # for example, if the decomposition reads a tensor's values
         return None
     return None if any(step.op is op for step in block.instructions) else block
 
 
 @functools.lru_cache(64)
 def loop_for(op: Repeat, *types: Type) -> Loop:
-    """For one entry."""
+    """The while loop that runs `op` for a single entry of its tensors."""
     body = recorded(lambda _, *state: op.step(*state), [t._replace(shape=()) for t in types])
     return Loop(body, len(body.results))
 
@@ -105,7 +106,11 @@ def can_lower(
     has_any_length: bool = False,
     depth: int = 8,
 ) -> bool:
-    """With `has_any_length`, a scan's `xs` and `ys` stay in the caller's memory."""
+    """Whether the instruction can go into a kernel, with tensors of up to `largest` entries.
+
+    With `has_any_length`, `largest` limits one step of a scan, not all steps together. Its `xs`
+    and `ys` then stay in the caller's memory.
+    """
     op = instruction.op
     given, made = (
         [types[var] for var in part] for part in (instruction.inputs(), instruction.outputs)
