@@ -1,4 +1,4 @@
-"""The edge between the caller and a mapped function. `runner.py` has the stages of a call."""
+"""The entry point of each call of a mapped function. `runner.py` has the stages of a call."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -35,13 +35,14 @@ class MappedFunction:
         self.may_plan = self.runner.is_plain and not self.runner.keeps_factors and ranks is None
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Pickle without the history, which holds for one machine and has compiled code."""
+        """Pickle without the `History`: it is valid only on this machine, and has compiled code."""
         return MappedFunction, (self.runner.func, self.runner.options, self.ranks)
 
     def enter(self, args: Args, kwargs: Keywords) -> object:
         """Opens a frame for the call, and gives errors their public form."""
         runner = self.runner
-        try:  # a graph break in a try block makes Dynamo give up this whole frame
+        # In a try block, a graph break makes Dynamo give up this whole method and run it eagerly.
+        try:
             if is_compiling():
                 return call_traced(runner.func, runner.options, args, kwargs)
             if dynamo_is_waiting():
@@ -73,7 +74,7 @@ class MappedFunction:
         return self.runner.result(self.runner.bind(args, kwargs))
 
     def _plan_for(self, args: Args) -> TensorsPlan | None:
-        """A shortcut for later calls, once a run has shown that the function needs no watching."""
+        """Make a fast path for later calls, once a run has shown that no watcher is needed."""
         runner, options = self.runner, self.runner.options
         traits = runner.history.traits
         if traits is None or not traits.is_plain or not TensorsPlan.suits(args, options.binding):

@@ -32,7 +32,7 @@ class Options:
 
 
 def changed(options: Options, binding: dict[str, Any], **fields: Any) -> Options:
-    """A copy with other `fields`, and other fields in its `binding`."""
+    """A copy of `options` with `fields` replaced. `binding` has the changes to its `Binding`."""
     return replace(options, binding=replace(options.binding, **binding), **fields)
 
 
@@ -72,7 +72,7 @@ def check_options(
     check_flag("compile", compile, " or a compiler", callable(compile))
     size = _chunk_size(chunk_size)
     has_effects = checkpoint or progress is not False or out is not None or group is not None
-    has_effects = has_effects or seed is not None  # a trace would not see the streams
+    has_effects = has_effects or seed is not None  # a trace would miss the per-example RNG streams
     options = Options(
         binding=binding,
         chunk_size=size,

@@ -26,12 +26,12 @@ from treevmap.watch.storages import tensors_among
 # ---------------------------------------------------------------- table
 # Adds up events by function and by line, and prints them.
 
-_MOST_SHOWN = 8  # functions, and lines for each
+_MOST_SHOWN = 8  # the report shows this many functions, and this many lines for each
 
 
 @dataclass
 class _Total:
-    cause: Cause  # of the slowest such event, since one line can run several ops
+    cause: Cause  # that of the slowest event, since one line can run several ops
     count: int = 0
     examples: int = 0
     seconds: float | None = None
@@ -73,21 +73,23 @@ class _Function:
 
 
 class Report:
-    """Print it. Its size depends on the number of functions and lines, not of calls."""
+    """What `explain` yields, for printing. It grows with functions and lines, not with calls."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._functions: dict[str, _Function] = collections.defaultdict(_Function)
-        self._spans: dict[Call, tuple[int, int]] = {}  # the examples of each running call, so far
+        # For each running call, the range of example numbers that its chunks have covered so far.
+        self._spans: dict[Call, tuple[int, int]] = {}
 
     def add(self, event: Event) -> None:
         call, kind, numbers = event.call, event.kind, event.examples
         if call is None or call.thread != self._thread:
             return
-        where = ", inside another map" * call.is_inner  # whose time includes this one's
+        where = ", inside another map" * call.is_inner  # the outer map's time includes this one's
         function = self._functions[f"{call.title}{_defined_at(call.func)}{where}"]
         function.counts[kind] += 1
-        if kind == "chunk" and numbers:  # ragged examples are in two: the call's, and their group's
+        # Count by range: a ragged example is in two chunks, the call's and its group's.
+        if kind == "chunk" and numbers:
             first, end = self._spans.get(call, (numbers[0], 0))
             self._spans[call] = min(first, numbers[0]), max(end, numbers[-1] + 1)
         elif kind == "call":
@@ -147,7 +149,7 @@ def explain() -> Iterator[Report]:
     ...split...examples disagree on a value that Python reads...
     """
     report = Report()
-    RULES.install()  # first, so that the ops which it has rules for get no timer
+    RULES.install()  # first, so that ops with a treevmap rule are not timed as hidden loops
     try:
         EXPLAIN.hold(report)
         with listening(report.add):

@@ -44,10 +44,10 @@ class History:
         self.sizer = Sizer(size, 2 if options.checkpoint else 1) if type(size) is Budget else None
         self.compile = CompileHistory()
         self.auto = AutoHistory()
-        self.ragged = AutoHistory()  # of the groups that examples of different shapes run in
+        self.ragged = AutoHistory()  # for the groups that ragged examples run in
         self.fingerprint: object = None  # of the function's code
-        self.traits: Traits | None = None  # of that code, when no argument is a callable
-        # False once the function needs the members' common tensors stacked.
+        self.traits: Traits | None = None  # of the function, for calls with no callable argument
+        # Whether a tensor that all members hold stays unbatched. False once that has failed.
         self.keeps_common = True
 
 
@@ -76,14 +76,15 @@ class Runner:
         return bind(self.func, args, kwargs, self.options.binding, False, self.history.keeps_common)
 
     def result(self, program: Program) -> object:
-        """What the caller gets for all rows."""
+        """Run all rows, and return the result in the caller's containers."""
         if program.stacking_common is None:
             return self._result(program)
         inputs = WriteTracker([t for source in program.sources for t in source.tensors()])
         try:
             return self._result(program)
         except RuntimeError as error:
-            # A result of common tensors only is unbatched, so `+=` cannot add a batched one to it.
+            # A value computed only from tensors that all members hold is unbatched, so vmap refuses
+            # to `+=` a batched one to it. Retry with them stacked, unless an input was written.
             if not is_refusal_of_vmap(error) or is_raised_by_user(error) or inputs.written():
                 raise
         result = self._result(program.stacking_common())
@@ -151,7 +152,7 @@ class Runner:
         execute = self._compiled(program, eager, reuses=not checkpoints)
         if checkpoints:
             execute, eager = Checkpointed(execute), Checkpointed(eager)
-        if options.binding.mode == "strict":  # the others end in a loop, which names the example
+        if options.binding.mode == "strict":  # the other modes' loop names a failing example
             return partial(blaming, execute), partial(blaming, eager)
         return execute, eager
 

@@ -1,4 +1,4 @@
-"""A call inside `torch.compile` or `torch.export`. It has no frame, and nothing can watch it."""
+"""A call that `torch.compile` or `torch.export` traces. It has no `Frame` and no watchers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,7 +32,7 @@ def call_traced(
     binding, size = options.binding, options.chunk_size
     program = bind(func, args, kwargs, binding, is_traced=True)
     rows, execute = Rows(0, program.size), _as_auto if binding.mode == "auto" else vectorized
-    # A trace cannot rewind a generator between chunks.
+    # A trace cannot rewind a generator between chunks, so randomness="same" runs as one chunk.
     if not isinstance(size, int) or binding.randomness == "same" or program.is_lazy:
         size = rows.count or 1
     if program.whole is not None and rows.count <= size:

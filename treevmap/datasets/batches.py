@@ -40,7 +40,7 @@ def _with_columns(batch: Items) -> tuple[Items, list[Sequence[object]]]:
 
 
 def refuse_uncollated(loader: object, batch: object) -> None:
-    """Mapping a list of examples would map within each of them."""
+    """Refuse a batch that has no dim of examples: vmap would map within each example instead."""
     is_list = False
     if isinstance(loader, DataLoader) and type(batch) in (list, tuple):
         is_custom = loader.collate_fn is not default_collate and type(batch) is list
@@ -56,18 +56,18 @@ def refuse_uncollated(loader: object, batch: object) -> None:
 
 
 class Batches:
-    """Serves one call. `options` are those of a batch's run."""
+    """Runs the batches of one `map_over` call, each with `options`."""
 
     def __init__(self, func: Callable[..., object], options: Options, history: History) -> None:
         self.func, self.options, self.history, self.count = func, options, history, 0
         self.draws = DrawPolicy(options.binding.randomness)
 
     def _runner(self, columns: list[Sequence[object]]) -> Runner:
-        """The mapped function for a batch with these columns of strings."""
+        """The `Runner` for a batch whose lists of per-example strings are `columns`."""
         options = changed(self.options, {"reader": CollatingReader}) if columns else self.options
         may_switch = options.binding.mode == "strict" and options.compiler is None
         if may_switch and any(len({*column}) > 1 for column in columns):
-            options = changed(options, {"mode": "auto"})  # strict mode cannot read such strings
+            options = changed(options, {"mode": "auto"})  # only auto mode can read unequal strings
         return Runner(self.func, options, self.history)
 
     def run(self, batch: Items, deliver: DeliverNumbered) -> None:

@@ -1,4 +1,4 @@
-"""Runs the examples of a window: those that agree as one, the others as plain calls."""
+"""Runs a window of examples: those with equal signatures as one batch, the rest in a loop."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -60,7 +60,7 @@ def run_part(
 
 
 class Grouping:
-    """Serves one call. `options` are those of a group's run."""
+    """Runs the windows of one call, group by group. Each group runs with `options`."""
 
     def __init__(self, func: Callable[..., object], options: Options, history: History) -> None:
         self.func, self.mode = func, options.binding.mode
@@ -74,7 +74,7 @@ class Grouping:
     def run(self, window: Window, deliver: DeliverNumbered) -> None:
         groups = [group for group in window.groups.values() if len(group) > 1]
         # Grouping reorders examples, and auto mode cannot check that this is harmless for those
-        # that run as plain calls. So it groups only if at least half of the examples would gain.
+        # that run in the loop. So it groups only if at least half of the examples are in a group.
         if self.mode == "auto" and 2 * sum(map(len, groups)) < len(window.rows):
             groups = []
         left = dict.fromkeys(range(len(window.rows)))
@@ -114,7 +114,7 @@ class Grouping:
         numbers = [window.start + position for position in positions]
         args = [*map(Examples, zip(*map(window.row, numbers), strict=True))]
         program = bind(self.func, args, {}, runner.options.binding, numbers=numbers)
-        if program.is_uneven:  # they differ in a way that their signatures missed
+        if program.is_uneven:  # the signatures missed a difference, so leave them to the loop
             return
         program = dataclasses.replace(program, is_in_order=len(positions) == len(window.rows))
         run_part(runner, program, self.draws, deliver_chunk)

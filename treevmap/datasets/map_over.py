@@ -21,7 +21,7 @@ from treevmap.runner import History
 
 
 class _List:
-    """What each example returned."""
+    """Collects a list of what each example returned."""
 
     def __init__(self) -> None:
         self.values: dict[int, object] = {}
@@ -34,12 +34,12 @@ class _List:
 
 
 class _Joined:
-    """One tree for all examples, as `vmap` would give it."""
+    """Collects one stacked or reduced tree for all examples, as `vmap` would give it."""
 
     def __init__(self) -> None:
         self.collector = Collector(Rows(0, -1), frees_chunks=False)  # the length is not known
         self.count = 0
-        self.numbers: list[int] = []  # in the order of their runs, if any leaf keeps its rows
+        self.numbers: list[int] = []  # example numbers in run order, unless all is reduced
 
     def add(self, numbers: Sequence[int], output: ChunkOutput) -> None:
         try:
@@ -64,7 +64,7 @@ class _Joined:
 def map_over_items(
     func: Callable[..., object], options: Options, iterables: Sequence[Any], batched: bool
 ) -> object:
-    """The iterables are read outside any frame, since their code is not part of the map."""
+    """Run `map_over`. The iterables are read outside any frame, as they are no part of the map."""
     RULES.install()
     history = History(options)
     is_list, label = not batched and options.reduce is None, options.progress

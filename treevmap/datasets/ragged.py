@@ -12,14 +12,14 @@ from treevmap.runner import History
 
 
 class RaggedGroups:
-    """Takes over from a loop: it gets the rows one by one, and groups them as `map_over` does."""
+    """Replaces auto mode's loop over ragged rows: it batches equal shapes, as `map_over` does."""
 
     def __init__(self, options: Options, history: AutoHistory) -> None:
         self.of_batch, self.auto_history, self.has_grouped = options, history, False
 
     @functools.cached_property
     def options(self) -> Options:
-        """Those of a group. Its examples hold the keys of their streams already."""
+        """The options of a group. It needs no seed, as its examples already hold their RNG keys."""
         binding: dict[str, object] = {"in_dims": 0, "out_dims": 0, "batch_size": None}
         binding |= {"reader": ListReader, "seed": None, "mode": "auto"}
         plain = {"chunk_size": None, "reduce": None, "out": None}

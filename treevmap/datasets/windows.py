@@ -30,7 +30,7 @@ from treevmap.watch.writes import WriteTracker, were_written
 
 
 class _Fields(Constant):
-    """An object without tensors, such as a cursor, and what its fields were."""
+    """A tensor-free object, such as a cursor, with a snapshot of its attributes."""
 
     __slots__ = ("fields",)
 
@@ -73,7 +73,7 @@ class Snapshots:
         self.items: list[tuple[list[Any], int, TreeSpec, list[WriteTracker]]] = []
 
     def take(self, row: list[Any], column: int) -> bool:
-        """False if the item cannot be kept, so that it has to run before the stream goes on."""
+        """Snapshot `row[column]`. If that fails, return False: it must run before the next read."""
         if type(row[column]) in ATOMS:
             return True
         try:
@@ -88,7 +88,8 @@ class Snapshots:
         earlier = self.latest.get(id(tensor))
         if earlier is None or not same_values(tensor, earlier.values[0]):
             self.latest[id(tensor)] = tracker = WriteTracker([tensor])
-            tracker.values = [tensor.clone()]  # with its history, as it may take the tensor's place
+            # The clone keeps its autograd history, since it may replace the tensor in the item.
+            tracker.values = [tensor.clone()]
         return self.latest[id(tensor)]
 
     def restore(self) -> None:
@@ -140,7 +141,7 @@ class Signatures:
                 *[self.of(item, depth + 1) for item in value.values()],
             )
         if (known := self.known.get(id(value))) is None:
-            self.known[id(value)] = value, id(value)  # for a cycle
+            self.known[id(value)] = value, id(value)  # a placeholder, so that a cycle ends here
             code = self.codes.setdefault(self._of_object(value, depth + 1), len(self.codes))
             known = self.known[id(value)] = value, code
         return known[1]
@@ -158,13 +159,13 @@ class Signatures:
         if cls not in self.containers:
             self.containers[cls] = container_for(cls)
         container = self.containers[cls]
-        if cls in WEAK:  # it may lead back to its own example
+        if cls in WEAK:  # do not follow a weak reference: it may lead back to its own example
             return id(cls)
         if container is not None and not (container.inferred and isinstance(value, nn.Module)):
             return cls, self.of(container.flatten(value), depth)
         if isinstance(value, Tensor):
             return id(value) if is_lazy(value) else (cls, self._of_tensor(value))
-        if isinstance(value, Number):  # 0.0 equals -0.0
+        if isinstance(value, Number):  # by repr, since 0.0 == -0.0
             return cls, repr(value)
         self.bytes += getattr(value, "nbytes", 0) if is_array(value) else 0
         try:
@@ -178,7 +179,7 @@ class Signatures:
 _BYTES = 64 << 20
 _OF_STREAMS, _OF_LISTS = 1024, 16384  # examples
 
-Items = Sequence[object]  # an example's item of each iterable
+Items = Sequence[object]  # one example: an item from each iterable
 
 
 @dataclass(slots=True, eq=False)
@@ -224,14 +225,18 @@ def length_of(iterables: Sequence[Any], batched: bool) -> int | None:
 
 
 def _is_stream(iterable: object) -> bool:
-    """Whether it makes each item when asked, and so might refill the last one."""
+    """Whether `iterable` makes its items on demand, and so might overwrite one it has yielded."""
     is_built_in = type(iterable).__module__ in ("builtins", "collections")
     is_stored = isinstance(iterable, (Tensor, itertools.repeat)) or type(iterable) is TensorDataset
     return not (is_stored or (is_built_in and isinstance(iterable, Collection)))
 
 
 def windows(iterables: Sequence[Any], least: int, reads_ahead: bool) -> Iterator[Window]:
-    """Yields windows with room for `least` examples or more. Each is emptied after its use."""
+    """Yield windows of examples. Each is emptied when the next one is asked for.
+
+    A window has room for `least` examples or more. Without `reads_ahead`, it holds one example,
+    unless all iterables are lists or tuples.
+    """
     are_lists = all(type(iterable) in (list, tuple) for iterable in iterables)
     most = max(least, _OF_LISTS if are_lists else _OF_STREAMS) if reads_ahead or are_lists else 1
     streams = [column for column, source in enumerate(iterables) if most > 1 and _is_stream(source)]

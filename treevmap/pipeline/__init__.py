@@ -1,1 +1,1 @@
-"""The way of a call: bind the arguments, cut chunks, execute each, collect the outputs."""
+"""The stages of a call: bind the arguments, cut chunks, execute each, collect the outputs."""

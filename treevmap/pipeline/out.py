@@ -53,7 +53,7 @@ class Buffers:
         return self.spec.path_of(index, "out")
 
     def paired(self, part: TreeSpec, result: object, root: str) -> list[tuple[Tensor, Any]]:
-        """Each tensor in this `part` of `out`, with the value that `result` has there."""
+        """Pair each tensor in `part` of `out` with its value in `result`, which must fit it."""
         values, spec = flatten(result, root)
         pairs: list[tuple[Tensor, Any]] = []
         for path, ours, theirs in _differences(part, spec, root):
@@ -70,7 +70,7 @@ class Buffers:
 
 
 def _differences(out: TreeSpec, result: TreeSpec, root: str) -> Iterator[Pair]:
-    """Where `out` has yet to get the result. A missing key counts as None."""
+    """Pair up the two specs, skipping containers and equal constants. A missing key is None."""
     for path, ours, theirs in out.match(result, root):
         is_equal = isinstance(ours or _NONE, Constant) and (ours or _NONE) == (theirs or _NONE)
         if not (is_equal or are_containers(ours, theirs)):
@@ -96,7 +96,7 @@ def _check_fit(target: Tensor, shape: Sequence[int], dtype: torch.dtype, path: s
 
 
 class Target:
-    """Collects chunks into `out`. It is checked against the first, before anything is written."""
+    """Collects chunks into `out`, which is checked against the first chunk before any write."""
 
     def __init__(self, out: object, program: Program) -> None:
         if current_level() is not None:
@@ -104,7 +104,8 @@ class Target:
         self.out, self.buffers = out, Buffers(out)
         self.program, self.rows = program, Rows(0, program.size)
         self.collector: Collector | None = None
-        # What has no rows is copied at the end: a path, and its spec in `out` and the output.
+        # Results without a batch dim, such as reductions, are copied into `out` at the end.
+        # Each entry is (path, spec in `out`, spec in the output).
         self.rowless: list[tuple[str, TreeSpec, TreeSpec]] = []
         self.aliases_inputs = False
 
@@ -118,7 +119,8 @@ class Target:
                     output.spec.path_of(index, "output"),
                 )
         self.collector = self.collector or Collector(self.rows, sinks=self._sinks(output))
-        if self.aliases_inputs:  # an output may view an input that another is about to overwrite
+        # An output may be a view of an input that writing another output would overwrite.
+        if self.aliases_inputs:
             output = ChunkOutput(output.rows, output.spec, [x.cloned() for x in output.leaves])
         self.collector.add(output)
 
@@ -162,7 +164,7 @@ class Target:
         return Gather(target, leaf.dim, self.rows)
 
     def _check_inputs(self, gathers: dict[str, Gather]) -> None:
-        """Writing a chunk must not change what later chunks read."""
+        """Refuse an `out` that overlaps an input so that one chunk would change another's rows."""
         inputs: list[tuple[Tensor, int | None]] = []  # each with the dim of its rows, if any
         for source in self.program.sources:
             inputs += [(t, None if source.gathers else source.dim) for t in source.tensors()]

@@ -21,7 +21,7 @@ from treevmap.watch.traits import Traits, has_default_dtypes
 
 
 class TensorsPlan:
-    """For a batch that runs whole, in strict mode. It holds none of the user's tensors.
+    """Runs an unchunked batch in strict mode, bypassing the pipeline. It keeps no user tensors.
 
     On a small batch, the objects that the pipeline passes along cost as much as the work itself.
     """

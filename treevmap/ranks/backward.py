@@ -36,10 +36,10 @@ def trainable_in(roots: Sequence[object]) -> list[DTensor]:
 class Uses(NamedTuple):
     """Which DTensors the results of a rank depend on, in terms that the other ranks understand."""
 
-    shapes: list[torch.Size]  # of them all, sorted
+    shapes: list[torch.Size]  # of all the used DTensors, sorted
     known: list[torch.Size]  # the shapes of what `trainable_in` has found, used or not
-    positions: set[int]  # of the used ones among those
-    others: set[str]  # tells apart the used ones that it has not found
+    positions: set[int]  # the indices in `known` of the used ones
+    others: set[str]  # shape and first values of each used one that `trainable_in` missed
 
 
 def used_by(results: Sequence[Tensor], local: Locals) -> list[Local]:
@@ -59,7 +59,10 @@ def uses_of(used: Sequence[Local], known: Sequence[DTensor]) -> Uses:
 
 
 def used_anywhere(all_ranks: Sequence[Uses], known: Sequence[DTensor]) -> list[DTensor]:
-    """Those of `known` that a rank uses. Whatever cannot be matched, all ranks have to use."""
+    """The DTensors of `known` that any rank uses.
+
+    A DTensor that cannot be matched across ranks by its position must be used by all, or we raise.
+    """
     first = all_ranks[0]
     is_matched = all(uses.known == first.known for uses in all_ranks)
     for rank, uses in enumerate(all_ranks):
@@ -90,9 +93,9 @@ class _Tied(torch.autograd.Function):
 def tied(
     results: Sequence[Tensor], discarded: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    """`results`, made to require grad and to lead to all `inputs` in the graph.
+    """Return `results` so that they require grad, and their backward pass reaches all `inputs`.
 
-    The `discarded` results of an idle rank get zeros, as DDP waits for each weight's gradient.
+    An idle rank's `discarded` results get zero gradients, as DDP waits for each weight's gradient.
     """
     anchor = torch.zeros((), requires_grad=True)
     tensors = (*results, *discarded, *inputs, anchor)

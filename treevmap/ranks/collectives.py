@@ -46,14 +46,14 @@ class Ranks:
         self.carriers = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
 
     def carrier(self, device: torch.device) -> torch.device:
-        """Where a tensor of `device` has to be, to be sent."""
+        """The device that a tensor on `device` must move to, so that the backend can send it."""
         if device.type in self.carriers:
             return device
         return _HOST if "cpu" in self.carriers else self.device or torch.device(self.carriers[0])
 
     @contextlib.contextmanager
     def round(self) -> Iterator[Round]:
-        """If the block raises on any rank, this raises on all."""
+        """Run the block, then all-gather what it sent. If it raises on any rank, raise on all."""
         failure: BaseException | None = None
         try:
             yield (reported := Round())
@@ -65,7 +65,8 @@ class Ranks:
             text = "\n".join([f"{kind.__name__}: {error}", *getattr(error, "__notes__", ())])
             report = ((known, text), None)  # type: ignore[assignment]
         reports: list[Any] = [None] * self.count
-        # Objects go through the current device, which is the same on all ranks unless it was set.
+        # Select this rank's device: objects are sent through the current one, which is the same
+        # on all ranks unless the user has set it.
         with outside_transforms(), torch.accelerator.device_index(self.carrier(_HOST).index), _HOST:
             dist.all_gather_object(reports, report, self.group)
         if isinstance(failure, Problem):

@@ -18,11 +18,11 @@ from treevmap.runner import Runner
 
 
 class BatchPlacement(abc.ABC):
-    """Where the rows of a call's batch and of its result lie. The methods are in calling order."""
+    """How a call's batch and result are spread over the ranks. Methods are in calling order."""
 
     gathers_rows: ClassVar[bool]  # whether each rank gets all rows of a stacked result
-    size_remedy: ClassVar[str]  # for ranks that disagree on the batch size
-    own_sources: Collection[int] = ()  # no other rank has their rows, so they may be written to
+    size_remedy: ClassVar[str]  # ends the error for ranks that disagree on the batch size
+    own_sources: Collection[int] = ()  # the writable sources, whose rows only this rank has
 
     def __init__(
         self, ranks: Ranks, runner: Runner, args: Sequence[object], kwargs: dict[str, object]
@@ -62,7 +62,7 @@ class BatchPlacement(abc.ABC):
 
 
 def call_on_ranks(placement: BatchPlacement) -> object:
-    """What can fail on one rank runs in `ranks.round()`, so that all ranks raise."""
+    """Run the call. Steps that may fail on one rank only run in `ranks.round()`, so all raise."""
     ranks, binding = placement.ranks, placement.runner.options.binding
     # With seed=, no draw comes from torch's generators.
     randomness = binding.randomness if binding.seed is None else "error"

@@ -31,12 +31,12 @@ from treevmap.ranks.collectives import Ranks
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Outline(TreeSpec):
-    """A spec with text in place of its classes, keys and values, which pickle may not take."""
+    """A spec that can always be pickled: text replaces its classes, keys and values."""
 
     kind: str  # all ranks must agree on it
     parts: dict[str, "Outline"] = dataclasses.field(default_factory=dict)  # by accessor
     leaf: int | None = None
-    objects: bytes = b""  # pickled, for a leaf that holds no tensor of all rows
+    objects: bytes = b""  # the pickled value of a `PerRow` or `ReducedNumber` leaf
     requires_grad: bool = False
     is_container = True
 
@@ -77,7 +77,7 @@ def _pickled(leaf: OutputLeaf, rows: Rows) -> bytes:
 
 
 def _fingerprint(value: object) -> str:
-    """Equal on ranks whose values are equal, as far as that can be told without sending them."""
+    """A text for comparing `value` across ranks without sending it. Unequal ones may match."""
     if type(value) in ATOMS or isinstance(value, Number):
         return repr(value)
     sums = [f"{list(t.shape)} summing to {t.sum().item()}" for t in tensors_in(value)]
@@ -93,7 +93,10 @@ class MatchedLeaf(NamedTuple):
 
 
 def matched_leaves(outlines: Sequence[Outline], own_rank: int) -> list[MatchedLeaf]:
-    """In the order of rank 0, as keys may be in any order, but collectives have to be in one."""
+    """Match the ranks' output leaves by path, and raise if their structures differ.
+
+    The result is in rank 0's order: dict order may differ, but that of collectives must not.
+    """
     by_rank: list[list[Outline]] = []
     for rank, outline in enumerate(outlines):
         by_rank.append([])
@@ -142,7 +145,8 @@ def exchange(
             leaves[index] = _gathered(ranks, shares, leaf) if gathers_rows else leaf
         elif isinstance(leaf, Reduction):
             if isinstance(leaf, Max) and requires_grad:
-                ties = torch.ones_like(leaf.state[0], dtype=torch.int64)  # if none were counted
+                # All ranks need a count of ties in their state. A rank with none uses 1.
+                ties = torch.ones_like(leaf.state[0], dtype=torch.int64)
                 leaf = leaf.with_tensors([*leaf.state, ties][:2])
             leaves[index] = _reduced(ranks, shares, leaf)
         elif isinstance(leaf, PerRow):
@@ -166,7 +170,7 @@ def _reduced(ranks: Ranks, shares: list[Rows], leaf: Reduction) -> Reduction:
     """Merge the ranks' states. Backward sends nothing: each rank has the gradient of the result."""
     if leaf.adds:
         state = leaf.state if shares[ranks.rank].count else map(torch.zeros_like, leaf.state)
-        # The sum is taken in place, and autograd may have saved a part.
+        # `all_sum` works in place, so clone the tensors that autograd may have saved.
         sums = [
             _in_place_of(t, ranks.all_sum(t.detach().clone() if t.requires_grad else t))
             for t in state
@@ -193,7 +197,7 @@ class _InPlaceOf(torch.autograd.Function):
 
 
 def _in_place_of(part: Tensor, value: Tensor) -> Tensor:
-    """`value`, whose gradient goes to `part`."""
+    """Return `value`, but send its gradient to `part`."""
     return _InPlaceOf.apply(part, value) if part.requires_grad else value  # type: ignore[no-untyped-call]
 
 

@@ -19,7 +19,7 @@ from treevmap.watch.writes import WriteTracker, countable
 
 
 def call_on_dtensors(runner: Runner, program: Program) -> object:
-    """A slice of a sharded dim is a gathered copy, so writes to chunks must be copied back."""
+    """Run on the DTensors. A slice of a sharded dim is a gathered copy, so copy writes back."""
     size = runner.options.chunk_size or program.size
     is_chunked = not isinstance(size, int) or size < program.size
     if not is_chunked and runner.options.binding.mode == "strict":

@@ -1,4 +1,4 @@
-"""What one rank may not do: write where the others would miss it, or record gradients."""
+"""Refuses writes that the other ranks would miss, and gradients that would have to cross ranks."""
 
 import contextlib
 import dataclasses
@@ -48,9 +48,9 @@ class _ReadOnly(Source):
 
 @contextlib.contextmanager
 def read_only(program: Program, held: object, own: Collection[int]) -> Iterator[Program]:
-    """`program` with inputs that cannot be written to. Nor may the other tensors in `held` be.
+    """Yield `program` with read-only inputs. Raise afterwards if a tensor in `held` has changed.
 
-    The sources at the indices `own` are exempt, as no other rank has their rows.
+    The sources at the indices `own` stay writable, as no other rank has their rows.
     """
     sources = [s if i in own else _ReadOnly(program, i) for i, s in enumerate(program.sources)]
     tracker = WriteTracker(tensors := tensors_in(held))
@@ -60,7 +60,7 @@ def read_only(program: Program, held: object, own: Collection[int]) -> Iterator[
 
 
 def refuse_gradients(output: ChunkOutput, index: int) -> None:
-    """For a leaf that is sent to the other ranks."""
+    """Raise if leaf `index`, which is to be sent to the other ranks, needs a derivative."""
     leaf = output.leaves[index]
     tensors = tensors_in(leaf.values) if isinstance(leaf, Listed) else leaf.tensors()
     if any(requires_grad(tensor) or has_tangent(tensor) for tensor in tensors):

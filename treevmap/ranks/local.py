@@ -43,7 +43,7 @@ def _not_local(action: str, remedy: str) -> Refused:
 
 
 def as_dtensor(local: Tensor, mesh: DeviceMesh, placement: Placement, size: int = 0) -> DTensor:
-    """`size` is the whole length of a sharded dim, which an uneven shard does not tell."""
+    """Wrap `local`. `size` is the sharded dim's full length, which an uneven shard cannot tell."""
     shape = [*local.shape]
     if isinstance(placement, Shard):
         shape[placement.dim] = size
@@ -52,7 +52,8 @@ def as_dtensor(local: Tensor, mesh: DeviceMesh, placement: Placement, size: int 
         local.contiguous(), mesh, [placement], shape=whole.shape, stride=whole.stride()
     )
     if placed.grad_fn is not None:
-        # from_local would move the gradient unseen by autograd, and second derivatives be wrong.
+        # Redistribute the gradient here. `from_local` would do it unseen by autograd, which makes
+        # second derivatives wrong.
         wanted = [placement if isinstance(placement, Shard) else Replicate()]
         placed.grad_fn.register_prehook(
             lambda grads: None if grads[0] is None else (grads[0].redistribute(mesh, wanted),)
@@ -70,7 +71,7 @@ class _ToLocal(torch.autograd.Function):
         ctx.place = (
             (placement, tensor.shape[cast(Shard, placement).dim]) if is_shard else (Partial(),)
         )
-        # A view, so that autograd refuses writes that it would miss.
+        # Return a view, so that autograd refuses in-place writes, which it would otherwise miss.
         return arrived(tensor.to_local())[...]
 
     @staticmethod
@@ -93,11 +94,13 @@ class Locals:
         self.mesh, self.has_graph = mesh, torch.is_grad_enabled()
         self.met: dict[int, Local] = {}  # by the id of the DTensor
         self.replica_ids: set[int] = set()  # of the local tensors of replicated DTensors
-        self.hides_gradients = False  # whether a mapped leaf has a `.grad` that its rows lack
+        # Whether a mapped DTensor has a `.grad` that its local tensor lacks.
+        self.hides_gradients = False
 
     def of(self, whole: DTensor) -> Tensor:
         if id(whole) not in self.met:
-            # To a checkpoint or a recorder it must look like a tensor from before the run.
+            # Hide these ops: a checkpoint or recorder must take the tensor for one that the run
+            # did not make.
             with no_function_modes(), without_dispatch_modes(), outside_transforms():
                 with torch.inference_mode(whole.is_inference()), torch.no_grad():
                     tensor = arrived(whole.to_local()).detach().requires_grad_(whole.requires_grad)
@@ -114,7 +117,7 @@ class Locals:
         return not self.replica_ids.isdisjoint(map(id, written))
 
     def count_writes(self) -> None:
-        """A DTensor has a version of its own, by which autograd notices writes."""
+        """Bump the version of each DTensor whose local tensor was written, so autograd notices."""
         for met in self.met.values():
             if met.writes.written() and not met.whole.is_inference():
                 torch.autograd.graph.increment_version(met.whole)
@@ -132,9 +135,10 @@ class Locals:
         return value
 
     def refuse_bypass(self, results: Sequence[Tensor], first_node: int) -> None:
-        """Gradients may reach a DTensor only through its local tensor.
+        """Raise if the graph of `results` reaches a DTensor other than through its local tensor.
 
-        In a loop no mode sees `Function.apply`, and a rank's part would pass for the whole.
+        In a loop no mode sees `Function.apply`, so a Function can get the DTensor itself. This
+        rank's part of the gradient would then be taken for the whole.
         """
         with no_function_modes():
             theirs = {met.whole.grad_fn for met in self.met.values()} - {None}
@@ -146,7 +150,7 @@ class Locals:
                     raise _not_local(action, _AS_ARGUMENT)
 
     def within(self, tree: Any, among: Iterable[Tensor]) -> Any:
-        """`tree` with local tensors for the DTensors `among` these. Modules stay as they are."""
+        """Swap the DTensors in `tree` that are also in `among` for local tensors. Skip modules."""
         ids = {id(tensor) for tensor in among if type(tensor) is DTensor}
         if not ids:
             return tree
@@ -170,7 +174,7 @@ def describe(tensor: DTensor) -> str:
 
 
 class _Localizer(Caller):
-    """Reaches the DTensors that the function captures, and the parameters of modules."""
+    """Swaps in local tensors at each torch call, for captured DTensors and module parameters."""
 
     def __init__(self, local: Locals) -> None:
         super().__init__()
@@ -188,7 +192,7 @@ class _Localizer(Caller):
 
 
 def _refusal_behind(error: Exception) -> Refused | None:
-    """The cause of an error from a use of DTensors that `_Localizer` does not get to see."""
+    """Our own error for `error`, if a use of DTensors that `_Localizer` cannot see caused it."""
     conversions = (DTensor.from_local, DTensor.to_local, DTensor.redistribute)
     running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
     is_ours = Locals.of.__code__ in running
@@ -210,7 +214,7 @@ class LocalArguments(Arguments):
         self.local = local
 
     def call(self, leaves: Sequence[object], has_stream: bool = False) -> object:
-        if has_stream:  # the second of two nested calls
+        if has_stream:  # re-entered through `Keys.call`, so `local` is already in effect
             return super().call(leaves, has_stream)
         first_node = next_node_number()
         try:

@@ -1,4 +1,4 @@
-"""Makes the ranks of a call draw random numbers alike, or apart."""
+"""Makes the ranks of a call draw the same random numbers, or independent ones."""
 
 import contextlib
 import hashlib
@@ -22,7 +22,11 @@ def states_to_share(ranks: Ranks, randomness: str) -> list[Tensor]:
 
 @contextlib.contextmanager
 def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterator[list[bytes]]:
-    """Make the ranks draw alike or apart. Yields what must be equal on all ranks afterwards."""
+    """Make the ranks draw the same numbers or different ones, as `randomness` says.
+
+    Yields a list for `check_generators`. With "same", it gets a digest of each of the function's
+    own generators on exit.
+    """
     digests: list[bytes] = []
     if randomness == "error":
         yield digests
@@ -45,7 +49,7 @@ def seeded(ranks: Ranks, randomness: str, first_states: list[Tensor]) -> Iterato
             return
         if generator.device.type == "cpu" or len(first_states) > 1:
             generator.set_state(first_states[generator.device.type != "cpu"])
-        else:  # the function is starting the accelerator
+        else:  # the function is only now starting the accelerator, so rank 0 sent no state for it
             generator.manual_seed(_seed_from(first_states[0]))
 
     draws = RngSnapshot(set_apart if randomness == "different" else set_alike)

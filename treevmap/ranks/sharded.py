@@ -1,4 +1,4 @@
-"""Chooses how to run a call that may have DTensors. Importing this does not import them."""
+"""Chooses how to run a call that may have DTensors, without importing DTensor's module early."""
 
 import sys
 from collections.abc import Sequence

@@ -59,7 +59,7 @@ def obstacle_to_shards(program: Program) -> str | None:
 
 
 class ShardedBatch(BatchPlacement):
-    """For a `program` without an obstacle. Results are DTensors, and backward works."""
+    """A batch that passes `obstacle_to_shards`. Results are DTensors, and backward works."""
 
     gathers_rows = False
     size_remedy = "For uneven shards, pass shape and stride to DTensor.from_local."
@@ -79,7 +79,11 @@ class ShardedBatch(BatchPlacement):
         self.used: list[Local] = []  # the DTensors that they depend on
 
     def _with_local_arguments(self, program: Program) -> Program:
-        """Transforms such as torch.func.grad take their arguments unseen by any torch mode."""
+        """Bind again, with local tensors for shared DTensors and without misplaced gradients.
+
+        `_Localizer` is not enough: no torch mode sees the arguments of `torch.func.grad` and other
+        transforms.
+        """
         local, shared = self.local, program.function.shared_tensors()
         owners = _misplaced_gradients(program).values()
         hidden = [tensor for owner in owners for tensor in program.sources[owner].tensors()]
@@ -168,7 +172,7 @@ class ShardedBatch(BatchPlacement):
             elif isinstance(leaf, Reduction):
                 parts[index] = flatten(results[index])[0]
 
-        # A result requires grad on all ranks if it does on any, and leads to the same DTensors.
+        # If a result requires grad on any rank, make it do so on all, and reach the same DTensors.
         live = [leaf.position for leaf in leaves if leaf.requires_grad and leaf.position in parts]
         inputs = [*map(self.local.of, used_anywhere(reports, self.trainable))]
         inputs += [met.tensor for met in self.used]
@@ -189,8 +193,8 @@ class ShardedBatch(BatchPlacement):
 def call_within_shard(
     local: Locals, runner: Runner, args: Sequence[object], kwargs: dict[str, object]
 ) -> object:
-    """A map within a shard. It cannot call on the other ranks, which may never get here."""
-    with frame_with(local=None):  # binding reads `.grad`, which the function may not
+    """Run a map nested in a sharded one. It uses no collectives: other ranks may never get here."""
+    with frame_with(local=None):  # lift the ban on reading `.grad`, which `bind` does
         program = bind(runner.func, args, kwargs, runner.options.binding)
         if shared := [t for t in program.function.shared_tensors() if type(t) is DTensor]:
             args, kwargs = local.within((args, kwargs), shared)
@@ -202,7 +206,7 @@ def call_within_shard(
 
 
 def tell_other_ranks(error: Exception, arguments: object) -> None:
-    """The arguments may be wrong on this rank only. The others then wait in their first round."""
+    """Raise an error from `bind` on all ranks, or those without one would wait in a collective."""
     if current_level() is None:
         for tensor in tensors_in(arguments):
             if type(tensor) is DTensor and _is_sharded(tensor, None):
@@ -214,7 +218,7 @@ def _is_sharded(tensor: DTensor, dim: int | None) -> bool:
     mesh, placement = tensor.device_mesh, tensor.placements[0]
     if mesh.ndim != 1 or type(placement) is not Shard or dim not in (None, placement.dim):
         return False
-    # Shards follow the order of the mesh, and collectives that of its group.
+    # Shards follow the mesh's order of ranks and collectives the group's, so the two must agree.
     is_member = mesh.get_coordinate() is not None
     return is_member and mesh.mesh.tolist() == dist.get_process_group_ranks(mesh.get_group())
 
@@ -224,9 +228,9 @@ def _ranks_of(tensor: DTensor) -> Ranks:
 
 
 def _misplaced_gradients(program: Program) -> dict[int, int]:
-    """The sources that are a `.grad` and are placed unlike its owner, as a partial sum is.
+    """Find the `.grad` sources whose placements differ from their tensor's, as a partial sum's do.
 
-    Gives the owner's index by that of the gradient.
+    Maps the index of each such gradient to the index of its tensor.
     """
     gradients = cast(BoundFunction, program.function).gradients
     if gradients is None:
@@ -245,7 +249,7 @@ def _without_gradients(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _mapped_dtensors(program: Program) -> dict[int, DTensor]:
-    """By the index of their source. The function never gets misplaced gradients."""
+    """The mapped DTensors by source index, except misplaced gradients: the function gets none."""
     misplaced = _misplaced_gradients(program)
     return {
         index: tensor
@@ -265,14 +269,14 @@ def _shards_of(program: Program) -> dict[int, DTensor]:
 
 
 def _filled(ranks: Ranks, out: object, result: object) -> object:
-    """`out` with `result` in it. The usual way copies into slices, which DTensor would gather."""
+    """Copy `result` into `out` whole. `Target` copies into slices, which DTensor would gather."""
     with ranks.round():  # out= may be wrong on one rank only
         buffers = Buffers(out)
         pairs = buffers.paired(buffers.spec, result, "out")
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(result)):
             text = "out= would lose gradients. Call under torch.no_grad(), or leave it out."
             raise Problem(text, RuntimeError)
-    # Cloned first, as a result may view an input that another is about to overwrite.
+    # Clone first: a result may be a view of an input that writing another result would overwrite.
     pairs = [(t, value.clone() if isinstance(value, Tensor) else value) for t, value in pairs]
     for target, value in pairs:
         is_gathered = type(value) is DTensor and type(target) is not DTensor

@@ -22,7 +22,8 @@ class OnRanks:
     """Makes the calls of a function that was mapped with `group=`."""
 
     def __init__(self, group: object) -> None:
-        # A group that outlives destroy_process_group keeps its threads, which can abort at exit.
+        # Hold it weakly: a group that outlives destroy_process_group keeps its threads, which can
+        # abort the process at exit.
         self.group = weakref.ref(process_group(group))
 
     def __call__(self, runner: Runner, args: Sequence[object], kwargs: dict[str, object]) -> object:

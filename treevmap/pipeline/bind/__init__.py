@@ -1,1 +1,1 @@
-"""The two edges of a call: arguments to a Program, and return values to a ChunkOutput."""
+"""Converts a call's arguments to a `Program`, and the function's results to a `ChunkOutput`."""

@@ -44,7 +44,8 @@ class ByName:
                 f"in_dims names {listing(unknown)}, but the parameters are: "
                 f"{listing([p.name for p in parameters], 40)}."
             )
-        # A default other than None could be data, which would go unmapped.
+        # A call must pass each mapped parameter, unless its default is None. Any other default
+        # could be data, which would silently go unmapped.
         optional = {p.name for p in parameters if p.default is None} | {self.rest, self.more, ...}
         self.required = [name for name in dims if dims[name] is not None and name not in optional]
 
@@ -76,7 +77,7 @@ class Arguments:
     shared: Final[list[object]]  # the values whose dim is None
     batched: Final[list[tuple[int, int, object]]]  # (size, mapped dim, container)
     stacks: Final[list[Stack]]
-    slots: Final[Sequence[Slot]]  # that build the examples of the stacks
+    slots: Final[Sequence[Slot]]  # each builds one part of a stack's example
     known_ids: Final[set[int]]
     keys: Keys | None = None  # the keys of the examples' random streams
 
@@ -98,7 +99,7 @@ class Arguments:
         return tensors_in([self.shared, keywords])
 
     def shared_ids(self) -> set[int]:
-        if not self.known_ids:  # a search for each leaf of each chunk would be quadratic
+        if not self.known_ids:  # cached, as searching for each leaf of each chunk is quadratic
             self.known_ids.update([0, *map(id, self.shared_tensors())])
         return self.known_ids
 
@@ -168,7 +169,7 @@ _MOST_SIZES, _MOST_PATHS = 3, 3  # how many an error lists
 
 
 def measure(reader: InputReader, arguments: Arguments, batch_size: int | None) -> int:
-    """The size that the reader's leaves have in common. Its negative dims become positive."""
+    """Return the batch size that all leaves agree on, and make `reader.dims` non-negative."""
     leaves, dims = reader.leaves, reader.dims
     try:
         sizes = [leaf.shape[dim] for leaf, dim in zip(leaves, dims)]  # noqa: B905 - strict is slow

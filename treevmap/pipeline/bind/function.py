@@ -1,4 +1,4 @@
-"""Binds the arguments of a call to the user's function, which leaves a flat `Program`."""
+"""Binds the arguments of a call to the user's function, to make a flat `Program`."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,14 +39,14 @@ from treevmap.seeds.binding import Seed, keys_for
 
 @dataclass(slots=True, eq=False)
 class Binding:
-    """How a function's trees map to rows."""
+    """The options that decide how a function's arguments and results are batched."""
 
     in_dims: Final[InDims]
-    out_dims: Final[Dims]  # with the reductions
+    out_dims: Final[Dims]  # `out_dims` and `reduce`, merged into one tree
     batch_size: Final[int | None]
     randomness: Final[str]
     mode: Final[str]
-    keeps_rows: Final[bool]  # whether the result may hold examples one by one
+    keeps_rows: Final[bool]  # whether the result may hold one object per example
     name: Final[str] = "vmap"  # in messages
     reader: Final[type[OutputReader] | None] = None  # replaces the usual reader of outputs
     seed: Final[Seed] = None
@@ -61,11 +61,13 @@ def bind(
     keeps_common: bool = True,
     numbers: Sequence[int] | None = None,
 ) -> Program:
-    """Without `keeps_common`, even what all members of a stack hold is stacked.
+    """Flatten the arguments into a `Program`.
 
-    `numbers` are those of the examples, if they are part of a larger batch.
+    With `keeps_common`, a tensor that all members of a stack hold stays unbatched. `numbers` are
+    the positions of the examples in a larger batch, if they are part of one.
     """
-    portable = is_traced  # a trace would miss a write to a tensor that members share
+    # A trace would miss a write to a tensor that members share, so it never keeps one unbatched.
+    portable = is_traced
     reader = InputReader(portable, binding.mode != "loop", keeps_common and not portable)
     if binding.name != "vmap":
         reader.remedy = ""  # its usual remedy names in_dims, which this call lacks
@@ -137,7 +139,8 @@ class BoundFunction:
     arguments: Final[Arguments]
     binding: Final[Binding]
     portable: Final[bool]
-    is_irregular: Final[bool]  # whether a looped input is sparse or nested, as outputs then may be
+    # Whether the call loops over a sparse or nested input. Its outputs may then be such too.
+    is_irregular: Final[bool]
     gradients: Final[InputGradients | None]
     numbers: Final[Sequence[int] | None]
 
@@ -183,7 +186,7 @@ class BoundFunction:
         return self.arguments.keys is not None
 
     def _gradients_at(self, level: Level) -> InputGradients | None:
-        """Where Dynamo cannot trace `.grad`, a function that uses it runs eagerly anyway."""
+        """None in a trace that cannot read `.grad`. A function that reads it then runs eagerly."""
         return self.gradients if DYNAMO_READS_GRAD or not level.is_traced else None
 
     def _output(
@@ -222,7 +225,7 @@ class BoundFunction:
         return ChunkOutput(rows, spec, self._numbered(found, rows), assignments)
 
     def _numbered(self, leaves: Sequence[OutputLeaf], rows: Rows) -> Sequence[OutputLeaf]:
-        """A reduction such as argmax gets the numbers of its examples in place of their rows."""
+        """Make reductions such as argmax index into the whole batch, and not into this chunk."""
         if type(leaves) is AllStacked or not any(isinstance(leaf, Reduced) for leaf in leaves):
             return leaves
         if self.numbers is not None:
@@ -278,7 +281,8 @@ class BoundFunction:
     ) -> ChunkOutput:
         arguments, dims = self.arguments, self.binding.out_dims
         collector = Collector(rows, frees_chunks=False)
-        alike: list[Tensor] = []  # lone tensors of one kind, which are cheaper to join directly
+        # Bare tensor results of one shape and dtype. Stacking them is faster than the collector.
+        alike: list[Tensor] = []
         assignments: list[Assignment] = []
         if (gradients := self.gradients) is not None:
             specs = [
@@ -353,7 +357,7 @@ class BoundFunction:
 
 
 class _OnLeaves:
-    """Adapts `func` to take a flat list of leaves. `nearby` finds `func` and `shared` in it."""
+    """Adapts `func` to take flat leaves. It holds `func` and `shared` for `nearby` to find."""
 
     def __init__(self, arguments: Arguments) -> None:
         self.call, self.func, self.shared = arguments.call, arguments.func, arguments.shared

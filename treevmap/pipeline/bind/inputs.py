@@ -21,9 +21,10 @@ from treevmap.pipeline.bind.reader import Reader
 
 
 class InputReader(Reader):
-    """`merges` is False for a loop, which takes the members of a stack as they are.
+    """Flattens the arguments of a call into the spec of one example and the mapped leaves.
 
-    With `keeps_common`, what all members hold is not stacked.
+    With `merges`, the members of a stack are merged into one batched example. A loop takes them as
+    they are. With `keeps_common`, a tensor that all members hold stays unbatched.
     """
 
     option, size_option = "in_dims", "batch_size"
@@ -32,7 +33,7 @@ class InputReader(Reader):
     def __init__(self, portable: bool, merges: bool, keeps_common: bool = False) -> None:
         self.leaves, self.dims, self.ancestors, self.portable = [], [], [], portable
         self.merges, self.keeps_common, self.is_lazy = merges, keeps_common, False
-        self.passed: list[object] = []  # the values that had a dim, but no tensor to apply it to
+        self.passed: list[object] = []  # non-tensor values that got a dim, and stay unmapped
         self.merger: Merger | None = None
         self.stacks: list[Stack] = []
         self.shared: list[object] = []
@@ -41,7 +42,7 @@ class InputReader(Reader):
     def argument(
         self, func: Callable[..., object], key: int | str, value: object, dim: Dims, is_named: bool
     ) -> TreeSpec:
-        """The argument of `func` at `key`. `is_named`: in_dims singled it out."""
+        """Read one argument. `key` is its position or name. `is_named`: it has its own in_dims."""
         if type(value) is Tensor and type(dim) is int:
             return self.leaf(value, dim)
         if type(value) is Tensor and dim is None:

@@ -1,4 +1,4 @@
-"""Arguments that hold examples one by one. They are for `map_over`, and `vmap` says so."""
+"""Points the user to `map_over` when `vmap` gets a dataset, a loader or a list of examples."""
 
 from collections.abc import Iterator, Sequence
 
@@ -27,9 +27,9 @@ def advise(problem: Problem, arguments: Sequence[object]) -> None:
 
 
 def refuse_dataset(value: object, dim: Dims) -> None:
-    """Mapped like any other object, `dataset[i]` would silently index within one example.
+    """Refuse a Dataset or DataLoader: once mapped, `dataset[i]` would index within one example.
 
-    A Dataset whose fields `dim` names one by one is meant to be mapped that way.
+    A Dataset is allowed if `dim` names its fields one by one, since that is deliberate.
     """
     if isinstance(value, DataLoader) or (isinstance(value, Dataset) and type(dim) is int):
         raise Problem(f"is a {type(value).__name__}, which is no batch. {advice_for(value)}")

@@ -40,9 +40,9 @@ from treevmap.pipeline.collect.reductions import reduced
 
 
 class OutputReader(Reader):
-    """Reads the output of a vectorized run at `level`, or with None that of one example.
+    """Reads the output of a vectorized run at `level`, or of one example if `level` is None.
 
-    `keeps_rows`: whether the result may hold examples one by one, as a lazy stack does.
+    `keeps_rows`: whether the result may hold one object per example, as a lazy stack does.
     """
 
     option, root = "out_dims", "output"
@@ -71,7 +71,8 @@ class OutputReader(Reader):
         spec = self.tree(value, dims, self.root)
         if self.level is not None and None not in self.dims:
             tensors, places = self.level.unwrap_all(self.leaves)
-            if [*places] == self.dims and {*map(type, tensors)} == {Tensor}:  # all is in place
+            # Fast path: every leaf is a plain tensor whose batch dim is already where it belongs.
+            if [*places] == self.dims and {*map(type, tensors)} == {Tensor}:
                 return spec, AllStacked(tensors, self.dims)
         found: list[OutputLeaf] = []
         try:
@@ -82,7 +83,7 @@ class OutputReader(Reader):
         return spec, found
 
     def tensor(self, tensor: Tensor, dim: int | str | TopK) -> OutputLeaf:
-        """Put the rows on `dim`, or reduce them."""
+        """Unwrap `tensor` and move its batch dim to `dim`, or reduce it if `dim` is a reduction."""
         level, found = self.level, None
         if level is not None:
             tensor, found = level.unwrap(tensor)
@@ -134,14 +135,17 @@ class OutputReader(Reader):
         return self.leaf(reduced_number(dim, value, count), None)
 
     def _mark_settings(self, node: Node) -> None:
-        """A number that an argument of the same class holds in the same field is a setting."""
+        """Mark numbers that are settings, which pass through and are not reduced.
+
+        A number is a setting if an argument of the same class holds it in the same field.
+        """
         for key, child in node.children():
             if type(child) is Leaf and type(number := self.leaves[child.index]) is ReducedNumber:
                 is_setting = self.arguments and self.arguments.holds(node.cls, key, number.constant)
                 number.is_setting = bool(is_setting)
 
     def _is_in_batch(self) -> bool:
-        """Whether we are in a container with a batch shape, whose numbers are its own."""
+        """Whether we are inside a container with a batch shape, whose non-tensors stay as is."""
         containers = map(container_for, map(type, self.ancestors))
         return any(c is not None and c.batch_shape is not None for c in containers)
 
@@ -211,7 +215,7 @@ class OutputReader(Reader):
     def _per_row(
         self, value: object, container: Container, dim: int, stack: Container | None
     ) -> TreeSpec:
-        """Keep `value` as one object for each row. Without `stack`, equal rows may share one."""
+        """Keep `value` as one object per row. Without `stack`, equal rows collapse into one."""
         meta = container.flatten(value)[1]
         ndim = 1 if container.batch_shape is None else len(container.batch_shape(meta)) + 1
         join = _Join((stack or container).stack, self.wrap_dim(dim, ndim, value))
@@ -222,7 +226,7 @@ class OutputReader(Reader):
         return self.leaf(Repeated(join, Reader.node(self, value, container, dim)), None)
 
     def _as_it_is(self, value: object) -> object:
-        """Copy an output, which the next example may overwrite. A member is not copied."""
+        """Copy an output, which the next example may overwrite, unless it is a stateful member."""
         if is_stateful(value):
             return value
         tensors, spec = flatten(value)
@@ -254,7 +258,7 @@ def _is_private(key: object) -> bool:
 
 
 def _without_unbatched_class(tensor: Tensor) -> Tensor:
-    """A result that has rows must not keep a class which says that it has none."""
+    """Make a batched result a plain tensor if its class marks it as unbatched."""
     if type(tensor) is Tensor or container_for(type(tensor)) is None:
         return tensor
     return as_plain_tensor(tensor)
@@ -312,7 +316,7 @@ class _Returned(Listed):
 
 
 class CollatingReader(OutputReader):
-    """For batches that hold lists of strings: a string comes back as such a list too."""
+    """For batches with lists of strings: a returned string becomes a list, one per example."""
 
     def constant(self, value: object, dim: Dims) -> TreeSpec:
         if not isinstance(value, (str, bytes)) or type(dim) is not int or self._is_in_batch():

@@ -1,4 +1,4 @@
-"""What reading inputs and reading outputs have in common: no data may slip past the map."""
+"""The base of the input and output readers. It refuses data that would silently go unmapped."""
 
 from torch import nn
 
@@ -12,8 +12,8 @@ from treevmap.core.spec import TreeSpec
 
 
 class Reader(Flattener):
-    adds_dim = False  # whether the dims count a dim that the values lack
-    remedy = ""  # for a value that cannot be mapped
+    adds_dim = False  # True for outputs, whose dims count the batch dim that is yet to be added
+    remedy = ""  # ends the error for a value that cannot be mapped
 
     def constant(self, value: object, dim: Dims) -> TreeSpec:
         return Passed(value)
@@ -67,7 +67,7 @@ class Reader(Flattener):
         used = [d for d, child in zip(dims, in_order(children), strict=True) if child is not None]
         if used and all(type(d) is int and d == used[0] for d in used):
             return meta, dims, used[0]
-        # The entries disagree, so they share only the batch dims before the first mapped one.
+        # The entries have different dims, so keep only the batch dims before the first mapped one.
         assert container.batch_shape is not None and container.remove_dim is not None
         count = len(container.batch_shape(meta))
         kept = [d if type(d) is int else count if type(d) in LEAF_DIMS else 0 for d in used]

@@ -20,7 +20,7 @@ def warn_of_inputs(
 ) -> None:
     """Warn of lists and shapes that describe the whole batch, but reach each example unchanged.
 
-    `passed` holds the arguments' non-tensor values, which rule most calls out without a search.
+    `passed` holds the arguments' non-tensor values. A look at them spares most calls the search.
     """
     if len(passed) < size and not any(map(_may_hold_shape, passed)):
         return
@@ -59,7 +59,7 @@ def _is_column(spec: TreeSpec, size: int) -> bool:
 
 
 def _leaves_of_object(spec: TreeSpec) -> list[int]:
-    """The indices of the leaves in `spec` if nobody registered its class, and else none."""
+    """The leaf indices in `spec` if it is an object of an unregistered class, or else `[]`."""
     if not isinstance(spec, Node) or not spec.container.inferred:
         return []
     return [part.index for _, part in spec.walk() if type(part) is Leaf]

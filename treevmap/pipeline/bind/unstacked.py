@@ -14,7 +14,11 @@ from treevmap.pipeline.bind.inputs import InputReader
 
 
 class Unstacked:
-    """`name` is a function that returns its argument. Errors call the batch by its parameter."""
+    """A batch, flattened so that its examples can be built one by one.
+
+    `name` is an identity function, such as `lambda tree: tree`. Errors call the batch by the name
+    of its parameter.
+    """
 
     def __init__(
         self, name: Callable[[Any], Any], batch: object, dim: int, size: int | None
@@ -44,7 +48,7 @@ class Unstacked:
         return all(slot.is_stacked for slot in self.arguments.slots)
 
     def example(self, leaves: Sequence[Tensor]) -> Any:
-        """For a batch that has only tensors, the example around `leaves`."""
+        """Build one example from `leaves`. It requires `has_only_tensors()`."""
         if self.arguments.slots:
             return self.arguments.call(MemberExamples(self.arguments, leaves, 0).leaves)
         return self.arguments.positional[0].unflatten([*leaves])

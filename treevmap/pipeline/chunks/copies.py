@@ -18,7 +18,7 @@ from treevmap.watch.writes import WriteTracker, count_write, countable, were_wri
 
 
 class RowCopy:
-    """A copy of `rows` of `source`. That is source `index` of a program, or a chunk of it."""
+    """A copy of `rows` of `source`, which is the program's source `index` or a chunk of it."""
 
     __slots__ = ("history", "index", "rows", "source", "tensor", "tracker", "version")
 
@@ -34,7 +34,7 @@ class RowCopy:
             return physical(self.tensor).grad_fn
 
     def write_back(self) -> None:
-        """Write the copy back. Autograd sees this write only if it saw the function's."""
+        """Write the copy back. Autograd sees this only if it saw the function's write to it."""
         is_unrecorded = layers(self.tensor)[-1].requires_grad and self._history() is self.history
         value, targets = self.tensor, self.source.tensors()
         is_uncounted = self.version is not None and version(value) == self.version
@@ -104,17 +104,17 @@ def write_back(
 def _aliased(
     program: Program, written: Sequence[Source], unread: Collection[int | None]
 ) -> set[int]:
-    """The ids of the arguments that share memory with another, if any of `written` may."""
+    """The ids of the arguments that overlap another. Empty if nothing in `written` has an alias."""
     sources, shared = program.sources, program.function.shared_tensors()
     shared = (
         [tensor for tensor in shared if storage_key(tensor) not in unread] if unread else shared
     )
-    # Two sources of members may hold one tensor, in different rows.
+    # Members' tensors keep their duplicates: one tensor in two rows counts as an overlap.
     listed = [t for source in sources if source.gathers for t in source.tensors()]
     whole = [t for source in sources if not source.gathers for t in source.tensors()]
     arguments = [*listed, *{id(t): t for t in (*whole, *shared)}.values()]
     if len({*map(id, arguments)}) == len(arguments) and not torch.compiler.is_compiling():
-        with contextlib.suppress(NotImplementedError):  # one has no plain storage
+        with contextlib.suppress(NotImplementedError):  # a tensor has no plain storage
             if all(has_no_views(t) for source in written for t in source.tensors()):
                 return set()
     return {id(arguments[position]) for pair in overlapping(arguments) for position in pair}

@@ -36,7 +36,10 @@ class Job:
         count: int | None = None,
         wants_copy: Callable[[Source], bool] | None = None,
     ) -> None:
-        """Run the next `count` rows, or all, `size` at a time. `wants_copy` forces a copy."""
+        """Run the next `count` rows, by default all that are left, in chunks of `size`.
+
+        Sources for which `wants_copy` is true are copied even where a view would do.
+        """
         program, deliver, sources = self.program, self.deliver, self.sources
         start = self.rows.start + self.rows.count - self.left
         span = Rows(start, self.left if count is None else count)

@@ -21,7 +21,7 @@ from treevmap.watch.storages import StorageWatcher
 
 
 class Cost(NamedTuple):
-    """Bytes alive at the fullest moments of a run, each as (fixed, per example)."""
+    """The cost of a run. `moments` has its memory peaks, each as (fixed bytes, per example)."""
 
     moments: tuple[tuple[float, float], ...]
     shared_reads: int  # bytes of tensors, such as weights, that every chunk reads again
@@ -37,7 +37,7 @@ class Cost(NamedTuple):
 
 
 class Meter(StorageWatcher):
-    """Memory that derives from the mapped inputs grows with the chunk. The rest is fixed."""
+    """Measures a run. Memory derived from mapped inputs grows with the chunk. The rest is fixed."""
 
     def __init__(self, mapped: Sequence[Tensor]) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Meter(StorageWatcher):
         self.ops = 0
         self.alive = [0, 0, 0]  # bytes that seem fixed, that grow, and that are known to be fixed
         self.most_seemingly_fixed = 0
-        self.most_growing = {0: 0}  # the peak of growing bytes, by the fixed bytes then alive
+        self.most_growing = {0: 0}  # fixed bytes alive -> the most growing bytes beside them
         self.reads: dict[Any, int] = {}
         self.writes = False
         self.finalizers: list[Any] = []
@@ -98,8 +98,13 @@ class Meter(StorageWatcher):
         super().__exit__(*exception)
 
     def cost(self, size: int, copied_each: float, earlier: "tuple[Meter, int] | None") -> Cost:
-        """The cost seen for `size` examples. `copied_each`: bytes stacked for each beforehand."""
-        # Memory can grow without deriving from the inputs, as random draws do.
+        """The cost of the measured chunk, which had `size` examples.
+
+        `copied_each` is the bytes per example that were stacked from members before the run.
+        `earlier` is the meter and the size of an earlier chunk, to compare with.
+        """
+        # Some memory grows with the chunk but does not derive from the inputs, such as random
+        # draws. Estimate it from how much the seemingly fixed bytes grew since `earlier`.
         unexplained = 0.0
         if earlier is not None and size > earlier[1]:
             growth = self.most_seemingly_fixed - earlier[0].most_seemingly_fixed

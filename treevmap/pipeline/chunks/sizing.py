@@ -25,7 +25,7 @@ _MIB = 1 << 20
 _CACHE_BYTES = 18 * _MIB  # a working set that stays in a CPU's last-level cache
 _AMORTIZED = 6
 _BYTES_PER_OP = 96 << 10
-_ALWAYS_FREE = 64 * _MIB  # below this, asking the system costs more than it is worth
+_ALWAYS_FREE = 64 * _MIB  # assume that this much is free: asking the system is slow
 _SMALL = _MIB
 _SECOND_PROBE = 4
 
@@ -72,9 +72,9 @@ class Sizer:
 
     def __init__(self, budget: Budget, scale: int = 1) -> None:
         self.budget = budget.limit
-        self.scale = scale  # allows for later work, as in backward, that cannot be measured now
+        self.scale = scale  # multiplies measured costs, to leave room for later work like backward
         self.costs: dict[Signature, Cost] = {}
-        self.ceilings = Backoff(shortest=1)  # the sizes that were left after running out of memory
+        self.ceilings = Backoff(shortest=1)  # caps on the chunk size, set on running out of memory
         self.small: dict[Signature, int] = {}
         self.warned = False
 
@@ -101,7 +101,7 @@ class Sizer:
             remember(self.small, signature, small)
 
     def _learn(self, job: Job, eager: Executor, signature: Signature) -> Cost:
-        """Measure the first two chunks, which are small and whose results count."""
+        """Measure the cost on two small chunks. They are real work, and their results are kept."""
         meters: list[tuple[Meter, int]] = []
         gathered = [source.tensors()[0] for source in job.program.sources if source.gathers]
         copied_each = sum(tensor.numel() * tensor.element_size() for tensor in gathered)
@@ -141,7 +141,7 @@ class Sizer:
         device, size = cost.device, program.size
         if device.type == "cpu":
             # Each chunk pays again for fixed work, for reading weights and for calling each op.
-            # That must stay a small part, even if the chunk then outgrows the cache.
+            # Keep that overhead a small share of the work, even if the chunk outgrows the cache.
             fixed = cost.of(0)
             repeated = _AMORTIZED * (fixed + cost.shared_reads) + _BYTES_PER_OP * cost.ops
             size = min(size, cost.largest_size(fixed + max(_CACHE_BYTES, repeated)))
@@ -156,7 +156,7 @@ class Sizer:
         """Run `count` more rows. On running out of memory, stop and return half the size."""
         shared = job.program.function.shared_tensors()
         stop = job.left - count
-        spoiled: int | None = None  # the value of job.left at which a chunk cannot be run again
+        spoiled: int | None = None  # `job.left` when the last chunk that is unsafe to retry began
 
         def guarded(program: Program, chunk: Chunk) -> ChunkOutput:
             nonlocal spoiled

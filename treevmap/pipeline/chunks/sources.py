@@ -1,4 +1,4 @@
-"""The kinds of mapped leaf."""
+"""The kinds of `Source`: how each kind of mapped tensor is cut into chunks and examples."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
@@ -52,7 +52,7 @@ class Dense(Source):
         return rows.count <= size and rows.count == self.tensor.size(self.dim)
 
     def must_copy(self, rows: Rows, size: int) -> bool:
-        """Autograd forbids writes to the views of `split`, so what may be written is copied."""
+        """Copy chunks that need grad and may be written: autograd forbids writes to split views."""
         if self._is_whole(rows, size) or not is_differentiated(self.tensor):
             return False
         return not autograd_forbids_writes(self.tensor)
@@ -101,7 +101,7 @@ class Dense(Source):
                 view.squeeze(self.dim)
                 for view in Dense(chunk, self.dim).views(Rows(0, rows.count), 1)
             )
-        if not torch.is_grad_enabled():  # else a write to one of its views might be refused
+        if not torch.is_grad_enabled():  # with grad, autograd may refuse writes to unbind's views
             return chunk.unbind(self.dim)
         return map(chunk.select, repeat(self.dim), range(rows.count))
 
@@ -155,7 +155,8 @@ class Irregular(Dense):
     def views(self, rows: Rows, size: int) -> Iterator[Tensor]:
         tensor, stop = self.tensor, rows.start + rows.count
         if self._is_whole(rows, size) or (self.needs_loop and not self.is_strict):
-            return repeat(tensor)  # a loop takes its examples from the whole
+            # Pass the tensor uncut. In a loop, `examples` picks the chunk's rows from it.
+            return repeat(tensor)
         if self.needs_loop:
             kind = "jagged (nested)" if tensor.is_nested else "compressed sparse"
             raise Problem(
@@ -178,7 +179,7 @@ class Irregular(Dense):
 
 
 def _with_gaps(view: Tensor) -> Tensor:
-    """A copy that is as contiguous as `view`, so that `reshape` copies in the same cases."""
+    """Copy `view` with gaps where its strides have them, so `reshape` copies in the same cases."""
     strides, reach, their_reach = [1] * view.dim(), 1, 1
     for stride, size, dim in sorted(zip(view.stride(), view.shape, range(view.dim()), strict=True)):
         if size > 1:

@@ -14,10 +14,10 @@ from treevmap.pipeline.collect.sinks import Sink, sink_for
 
 
 class Collector:
-    """Takes chunks in the order of their rows.
+    """Joins the outputs of chunks, which must arrive in the order of their rows.
 
-    With `frees_chunks`, each is copied into the result at once. `sinks` replace the usual ones of
-    some leaves. `root` starts the paths in errors.
+    With `frees_chunks`, each chunk is copied into the result at once, so that it can be freed.
+    `sinks` overrides the default sink of some leaves, by index. `root` starts the paths in errors.
     """
 
     __slots__ = ("frees_chunks", "given", "only", "root", "rows", "sinks", "spec")
@@ -70,7 +70,7 @@ class Collector:
 
 
 def join_groups(outputs: Sequence[ChunkOutput], rows: Rows) -> ChunkOutput:
-    """The output of `rows`, from those of groups that each picked some of them."""
+    """Join the outputs of groups, each a subset of `rows`, and put the rows back in order."""
     if len(outputs) == 1:
         return outputs[0]
     collector = Collector(rows, frees_chunks=False)
@@ -89,7 +89,7 @@ def join_groups(outputs: Sequence[ChunkOutput], rows: Rows) -> ChunkOutput:
 
 
 def in_order(leaves: Sequence[OutputLeaf], numbers: torch.Tensor) -> list[OutputLeaf]:
-    """Sort leaves whose rows have these `numbers`."""
+    """Put the rows of each leaf in order. `numbers[i]` is the position where row `i` belongs."""
     with raw_access():
         order = torch.empty_like(numbers)
         order[numbers] = torch.arange(len(numbers), device="cpu")

@@ -1,4 +1,4 @@
-"""Reduces Python numbers. They are folded as float64 tensors, unless Python can do it itself."""
+"""Reduces Python numbers: in Python if `_IN_PYTHON` has the reduction, else as float64 tensors."""
 
 import enum
 import math
@@ -17,10 +17,10 @@ from treevmap.pipeline.collect.reductions import reduced
 
 
 class _InPython(NamedTuple):
-    """A reduction that keeps the type of its numbers, and all digits of a large int."""
+    """A reduction done in Python, which keeps the numbers' type and all digits of a large int."""
 
     merge: Callable[[Any, Any], Any]
-    repeat: Callable[[Any, int], Any] = lambda value, count: value  # for rows that are all equal
+    repeat: Callable[[Any, int], Any] = lambda value, count: value  # reduces `count` equal rows
     of_no_rows: float | None = None
 
 
@@ -51,7 +51,7 @@ class ReducedNumber(Reduced):
     how: Final[str | TopK]
     state: Final[Any]  # a number if `how` is in `_IN_PYTHON`, and else a `Reduction`
     constant: Final[Any]  # what every row returned, or None if they differ
-    is_setting: bool  # every row returned what an argument holds in the same field
+    is_setting: bool  # all rows returned an argument's own field, so it is passed on unreduced
 
     def merged(self, other: "ReducedNumber") -> "ReducedNumber":
         is_constant = self.constant is not None and _are_equal(self.constant, other.constant)
@@ -86,7 +86,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 def reduced_number(how: str | TopK, value: Any, count: int) -> ReducedNumber:
-    """For `count` rows that all returned `value`."""
+    """The state of reduction `how` for `count` rows that all returned `value`."""
     if (rule := _IN_PYTHON.get(how)) is None:
         rows = torch.tensor(value + 0.0, dtype=torch.float64, device="cpu").expand(count)
         state: Any = reduced(how, rows)

@@ -17,7 +17,7 @@ def counting_rows(
 
 @contextlib.contextmanager
 def progress_bar(label: bool | str, total: int | None) -> Iterator[Callable[[int], object]]:
-    """A bar that counts examples. Gives the function to call with each number of finished ones."""
+    """Show a bar that counts examples. Yields a function that advances it by a count."""
     if label is False:
         yield lambda count: None
         return

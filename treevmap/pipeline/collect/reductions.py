@@ -20,7 +20,9 @@ from treevmap.factored.tensor import Factored, add_into, as_dense, lazy_sum
 
 State = tuple[Tensor, ...]
 _DENSE_AT_ONCE = 1 << 19  # entries
-_LEAST_SPREAD = 1e-2  # of a sum of squares. Below that, cancellation has lost too many digits
+# The one-pass variance is trusted only if the squared deviations are at least this share of the
+# sum of squares. Below that, cancellation has lost too many digits.
+_LEAST_SPREAD = 1e-2
 _SHRINK = 2.0**-20  # scales values so that a sum of 2**40 squares overflows only if its mean does
 
 
@@ -41,7 +43,7 @@ def _finite(shift: Tensor) -> Tensor:
 class Reduction(Reduced):
     """The `state` of one reduction over some rows of a tensor. Each subclass is a reduction.
 
-    The first tensor of a state has the shape of one row. For no rows, it is the result.
+    The first tensor of a state has the shape of one row. For an empty batch, it is the result.
     """
 
     state: Final[State]
@@ -181,7 +183,7 @@ class Min(Max):
 
 
 class LogSumExp(Reduction):
-    """A sum of exponentials and its shift. Unlike logaddexp, this survives a chunk of -inf."""
+    """The state is sum(exp(x - shift)) and the shift. Unlike logaddexp, it survives -inf chunks."""
 
     name = "logsumexp"
     by_torch = staticmethod(lambda rows: rows.logsumexp(0))
@@ -203,17 +205,17 @@ class LogSumExp(Reduction):
 
 
 class Variance(Reduction):
-    """The sum of squared deviations, the mean and the count. Chan's formula merges them.
+    """The state is the sum of squared deviations, the mean and the count, merged by Chan's formula.
 
-    That sum overflows long before the variance does. It then moves to float64. Rows that are
-    float64 already are multiplied by `_SHRINK` instead.
+    That sum overflows long before the variance does, and is then recomputed in float64. Rows that
+    are float64 already are multiplied by `_SHRINK` instead.
     """
 
     name = "var"
 
     @staticmethod
     def by_torch(rows: Tensor) -> Tensor:
-        """NaN, for too few rows. torch's own `var` would warn about them."""
+        """Return NaN, the variance of too few rows, without the warning of torch's `var`."""
         return rows.new_zeros(2, *rows.shape[1:]).var(0) * math.nan
 
     @classmethod
@@ -235,7 +237,7 @@ class Variance(Reduction):
 
     @classmethod
     def _of_dense(cls, rows: Tensor) -> State:
-        """As in torch, only a CPU retries in float64. On a GPU, the check would force a sync."""
+        """Retry an overflow in float64, but as in torch only on a CPU. A GPU would have to sync."""
         if _is_double(rows.dtype) or not rows.is_cpu:
             return cls._by_two_passes(rows)
         if not is_compiling():
@@ -288,7 +290,7 @@ def _refusal(name: str, error: Exception) -> Problem:
 #
 # A state holds values and the numbers of their examples.
 
-_NOBODY = -1  # the position of a place that no example has taken yet
+_NOBODY = -1  # the position in a top-k entry that no example has filled yet
 
 
 class _Ranking(Reduction):

@@ -59,7 +59,8 @@ class Gather(Sink):
 
     def __init__(self, whole: Tensor, dim: int, rows: Rows) -> None:
         self.whole, self.dim, self.start = whole, dim, rows.start
-        self.views: list[Tensor] = []  # for the next chunks, last first; cut in bulk for speed
+        # Views of `whole` for the next chunks, in reverse order. Cutting many at once is faster.
+        self.views: list[Tensor] = []
         self.rest: Concatenate | None = None
 
     def add(self, rows: Rows, leaf: OutputLeaf) -> None:
@@ -114,7 +115,7 @@ class Fold(Sink):
 
 
 class RowList(Sink):
-    """Lists the objects of the rows, but only once they differ."""
+    """Collects one object per row. While all rows are equal, it only counts them."""
 
     __slots__ = ("first", "repeats", "values")
 
@@ -155,8 +156,9 @@ def sink_for(leaf: OutputLeaf, rows: Rows, frees_chunks: bool) -> Sink:
         return Fold()
     tensor, dim = leaf.tensor, leaf.dim
     is_plain = has_values(tensor) and tensor.layout is torch.strided and not requires_grad(tensor)
-    # On a batch of another size, a trace of copies into one buffer would leave memory unset.
+    # torch.jit.trace needs `cat`: on another batch size, traced copies would leave memory unset.
     if not (frees_chunks and is_plain) or is_jit_tracing():
         return Concatenate(leaf)
     shape = (*tensor.shape[:dim], rows.count, *tensor.shape[dim + 1 :])
-    return Gather(tensor.new_empty(shape), dim, rows)  # unlike torch.empty, it joins an outer vmap
+    # Unlike torch.empty, `new_empty` is batched under an outer vmap if `tensor` is.
+    return Gather(tensor.new_empty(shape), dim, rows)

@@ -29,15 +29,16 @@ from treevmap.pipeline.execute.vectorized import Factoring, advice_on, vectorize
 from treevmap.watch.effects import GiveUp, refusing_side_effects
 from treevmap.watch.journal import Journal, undone
 
-# After an `AcceleratorError`, the device runs nothing more.
+# Errors for which no example is sought. After an `AcceleratorError`, the device runs nothing more.
 _OF_NO_EXAMPLE = (Problem, OutputMismatchError, PerExampleValueError, torch.AcceleratorError)
 _REMEDY = (
     "To find which of them, treevmap would have to run the function again, which may repeat side "
     'effects or take long. Run it with mode="loop" to get the number.'
 )
-# Watching makes a small op several times slower, so all runs of a search share this many.
+# The most ops that all reruns of a search may run together. Watched ops are several times slower.
 _MOST_OPS = 3_000
-_OP_LIBRARIES = ("aten", "higher_order", "prim", "prims", "treevmap")  # their effects are writes
+# The ops of these libraries have no side effects but writes to tensors, which can be undone.
+_OP_LIBRARIES = ("aten", "higher_order", "prim", "prims", "treevmap")
 
 
 def blaming(execute: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
@@ -49,12 +50,17 @@ def blaming(execute: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
 
 
 def blame(error: Exception, program: Program, chunk: Chunk) -> None:
-    """Note on `error` which example raises it. Raises the loop's error if `error` hides that."""
+    """Add a note to `error` that names the failing example.
+
+    If `error` hides the error that a loop would raise, raise that one instead.
+    """
     frame, numbers = current_frame(), program.numbers_of(chunk.rows)[0]
     if isinstance(error, _OF_NO_EXAMPLE) or is_final(error) or frame.auto_runs or frame.recorder:
         return
     check = failed_check(error)
-    if check is not None and isinstance(error, RuntimeError):  # torch cannot print a mapped scalar
+    # A distribution's check failed, and torch then failed to print the batched value. Raise the
+    # ValueError that it meant to raise.
+    if check is not None and isinstance(error, RuntimeError):
         invalid = ValueError(_text_of(check)).with_traceback(error.__traceback__)
         blame(invalid, program, chunk)
         raise invalid from None
@@ -105,7 +111,7 @@ class _Failure:
     start: int
     count: int
     kind: tuple[type, str] | None = None  # the error's type and line
-    ops: int = 0  # that ran before it
+    ops: int = 0  # how many ops ran before the error
     inner_notes: tuple[str, ...] = ()
 
 
@@ -151,7 +157,8 @@ class _Search:
                 known, count = found, half
             else:
                 start, count = start + half, count - half
-        # Only rows that were seen to fail are named. With one row, inner maps name theirs too.
+        # Confirm the last row, or else fall back to the smallest range that was seen to fail.
+        # Running a single row also lets inner maps name their failing example.
         return self._failing_like(whole, start, 1, math.inf) or known
 
     def _failing_like(
@@ -180,5 +187,6 @@ class _Search:
             finally:
                 self.ops_left -= ops.count
             if self.forbids_effects and had_effects():
-                raise GiveUp  # the failed run has changed what this one started from
+                # The original run had these effects too, so this rerun began from another state.
+                raise GiveUp
         return found

@@ -38,7 +38,7 @@ _RAN_DIFFERENTLY = (
 
 
 class _Recorder(Journal):
-    """Also notes the tensors that a run reads, which must not change before it is repeated."""
+    """A `Journal` that also notes what a run reads, since that must not change before the rerun."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ def _tensors_of(output: ChunkOutput) -> list[Tensor]:
 
 
 def _norms(output: ChunkOutput) -> list[Tensor]:
-    """Enough of a chunk's result to tell whether a second run gave the same."""
+    """The norms of a chunk's results: a cheap way to tell whether a rerun gave the same."""
     tensors = [tensor for tensor in _tensors_of(output) if tensor.is_floating_point()]
     return [
         torch.linalg.vector_norm(tensor.detach())
@@ -124,7 +124,8 @@ class _Replay:
         self.inputs = [*(inputs | recorder.trainable).values()]
         self.owner.written |= (written := self.journal.log.writes.storages())
         tensors = _tensors_of(output)
-        # A write may have changed an input's history, and then only the graph has the earlier one.
+        # Keep the graph if an input was written to. The write may have changed the input's
+        # `grad_fn`, and then only the graph still leads to the earlier one.
         is_rewritten = any(storage_key(tensor) in written for tensor in self.inputs)
         if is_rewritten or forward_ad_is_on() or not any(t.requires_grad for t in tensors):
             return output
@@ -143,7 +144,7 @@ class _Replay:
 
     def _run(self, chunk: Chunk, journal: _Recorder) -> ChunkOutput:
         self.owner.release(self.journal.bytes)
-        torch.clear_autocast_cache()  # a cast from an earlier run would hide the weight behind it
+        torch.clear_autocast_cache()  # a cached cast would hide the read of its weight
         with self.draws, journal:
             output = self.owner.execute(self.program, chunk)
         self.owner.allocated += journal.bytes if journal is self.journal else 0
@@ -185,7 +186,8 @@ class _Replay:
         if self.journal.was_swapped(journal) or kinds != self.kinds:
             raise RuntimeError(_RAN_DIFFERENTLY)
         self.owner.comparisons.add(self.norms, _norms(output))
-        if self.is_first:  # backward reaches the first chunk last, before touching a shared `.grad`
+        # Backward reaches the first chunk last. Check now, before a shared `.grad` is updated.
+        if self.is_first:
             self.owner.comparisons.check()
         return tensors
 
@@ -204,9 +206,10 @@ class _Replay:
 
 @contextlib.contextmanager
 def _stopping_at(inputs: Sequence[Tensor]) -> Iterator[bool]:
-    """The outer backward pass takes over at `inputs`: it runs their hooks, and what lies behind.
+    """Stop gradients at `inputs`. The outer backward pass runs their hooks and earlier nodes.
 
-    Gives whether one may lie behind another, whose graph must then be kept.
+    Yields whether an input has a `grad_fn`. Autograd may then pass through that input's graph on
+    the way to another input, so the graph must be retained.
     """
     with contextlib.ExitStack() as stack:
         nodes = {tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None}

@@ -1,4 +1,4 @@
-"""Runs a batch of no rows, which many of torch's kernels refuse, or give a wrong shape."""
+"""Runs an empty batch on a made-up example, as many torch kernels fail or give a wrong shape."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ def _shares(position: int, shape: torch.Size) -> Tensor:
     return torch.tensor(1 / max(1, shape[-1] if shape else 1), device="cpu")
 
 
-# The floats and the integers of each made-up example that is tried.
+# The made-up examples to try, in order. Each is (what fills floats, the value of integers).
 _FILLS = ((_fractions, 0), (_identities, 1), (_identities, 0), (_shares, 0))
 
 
@@ -68,7 +68,7 @@ def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
         except Exception as error:
             failures.append(error)
             continue
-        # Zero times the derivative at a made-up point could be NaN.
+        # Force the gradients to zero: the derivative at a made-up point times zero could be NaN.
         tensors = [layer for leaf in output.leaves for t in leaf.tensors() for layer in layers(t)]
         for node in nodes_behind(tensors, ends=earlier.nodes):
             if not hasattr(node, "variable"):  # a leaf's node serves other graphs too, so no hook
@@ -81,7 +81,7 @@ def _run(on_one_row: Executor, program: Program, chunk: Chunk) -> ChunkOutput:
 
 
 class _Earlier(Caller):
-    """Finds where the graph of a run ends: at the `nodes` of the tensors that it did not make."""
+    """Collects in `nodes` the `grad_fn`s of tensors from before the run, where its graph ends."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -102,7 +102,7 @@ class _Earlier(Caller):
 
 
 class _TriedOnHost(DispatchMode):
-    """Tries ops on the CPU first, where a bad made-up index raises. A GPU ends the process."""
+    """Tries ops on the CPU first, where a bad made-up index raises. On a GPU it would be fatal."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.name()
@@ -150,4 +150,5 @@ def _made_up(
         is_inexact = empty.is_floating_point() or empty.is_complex()
         values = floats(shape) if is_inexact else torch.tensor(integers, device="cpu")
     row = values.to(empty.device, empty.dtype).expand(shape).unsqueeze(dim)
-    return torch.cat([empty, row], dim)  # gradients and outer maps reach it as they do `empty`
+    # Join the row to `empty`, so that it has the same autograd history and outer batch dims.
+    return torch.cat([empty, row], dim)

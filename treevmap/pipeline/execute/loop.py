@@ -29,11 +29,11 @@ def loop(
     keys: tuple[Tensor, Tensor] | None = None,
     cause: Cause | None = None,
 ) -> ChunkOutput:
-    """With `in_groups`, examples that agree in their shapes still run as one batch.
+    """Run each example on its own. With `in_groups`, those of equal shapes run as one batch.
 
-    `keys` are those of `implicit_keys`.
+    `keys` is a result of `implicit_keys`: each example's random key, and torch's RNG state.
     """
-    if not listeners or in_groups is not None:  # groups tell of their own runs
+    if not listeners or in_groups is not None:  # groups emit their own events
         return _loop(program, chunk, in_groups, keys)
     with timed("loop", cause or _ASKED, program.numbers_of(chunk.rows)[0]):
         return _loop(program, chunk, in_groups, keys)

@@ -1,4 +1,4 @@
-"""Runs a chunk as one call under a vmap level, if asked with gradients kept as factors."""
+"""Runs a chunk as one call under a vmap level. `Factoring` also keeps its gradients factored."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,7 +50,7 @@ _SHARED_STATE = (
     'training. mode="auto" with treevmap.grad gives the statistics of a loop, at its speed. To '
     "stay vectorized, call eval() on the layer, or use GroupNorm or track_running_stats=False."
 )
-# The first test that torch's error passes picks the note.
+# (test, note) pairs. An error from torch gets the note of the first test that it matches.
 _NOTES = (
     (wording.has_escaped_tensor, _ESCAPED),
     (wording.forbids_draws, _RANDOM),
@@ -97,7 +97,7 @@ def vectorized(
 
 
 def advice_on(error: Exception, inputs: Sequence[Tensor]) -> str | None:
-    """What to do, if vectorizing has caused `error`."""
+    """The advice for the user if vectorizing caused `error`, or else None."""
     if is_raised_by_user(error):
         return None
     note = next((note for applies, note in _NOTES if applies(error)), None)
