@@ -17,7 +17,7 @@ LEAF_DIMS = REDUCING | {int, type(None)}
 
 
 class OutDims:
-    """`out_dims` and `reduce` side by side, until both have come down to a leaf."""
+    """A pair of `out_dims` and `reduce` trees, matched together until both reach a leaf."""
 
     def __init__(self, dims: Any, reduce: Any) -> None:
         self.dims, self.reduce = dims, reduce
@@ -32,7 +32,7 @@ def with_reduce(dims: Any, reduce: Any) -> Any:
 
 
 def without_lone_tuple(dims: Dims, value: object) -> Dims:
-    """torch lets `(0,)` stand for `0` when there is one output."""
+    """Turn `(0,)` into `0` if there is only one output, since torch.vmap allows that spelling."""
     if type(dims) is OutDims:
         inner = without_lone_tuple(dims.dims, value)
         return dims if inner is dims.dims else with_reduce(inner, dims.reduce)

@@ -63,12 +63,13 @@ def _flatten(distribution: Distribution) -> tuple[Children, Any]:
     cls, fields = type(distribution), attributes_of(distribution)
     batch_shape = fields.pop(BATCH_SHAPE_FIELD)
     fields.pop(WISHART_BATCH_DIMS_FIELD, None)
-    # Of probs and logits, one was given. The other is a cache, which only some examples may fill.
+    # Keep whichever of probs and logits was given. The other is a cache, which only some examples
+    # may have filled.
     alias = fields.get(PARAMETER_ALIAS_FIELD)
     given = next((name for name in _TWINS if name in fields and fields[name] is alias), None)
     if given is not None:
         fields = {k: v for k, v in fields.items() if k == given or k not in _DERIVED}
-    # This class's methods work with only one temperature for the whole batch.
+    # Do not map this class's temperature: its methods need a single one for the whole batch.
     fixed = {"temperature": fields.pop("temperature")} if cls is ExpRelaxedCategorical else {}
     for name, value in fields.items():
         event_dims = _declared_event_dims(cls, name)

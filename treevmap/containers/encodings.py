@@ -8,8 +8,8 @@ from treevmap.containers.protocol import as_is, register
 
 
 def _flatten(encoding: Any) -> tuple[dict[str, Any], Any]:
-    # The tokenizer's own records are left behind: in an example, word_ids() and its kin would
-    # answer for row 0.
+    # Drop the tokenizer's own encodings. With them, `word_ids()` and similar methods would answer
+    # for row 0 in every example.
     return dict(encoding.data), (type(encoding), encoding.n_sequences)
 
 

@@ -49,7 +49,7 @@ class Ensemble(ModuleView):
 
 
 def common_parts(ensemble: Ensemble, container_of: Any) -> list[object]:
-    """What is now at the common paths."""
+    """The objects that are currently at the ensemble's common paths, which all members share."""
     found = []
     for path in ensemble._common_paths:
         part: object = ensemble.viewed

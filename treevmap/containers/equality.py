@@ -67,7 +67,7 @@ def _parts_of(value: Any) -> Any:
         return value.__func__, value.__self__
     if cls is functools.partial:
         return value.func, value.args, value.keywords
-    if cls in _SEQUENCE_ITERATORS:  # a module may keep one from its construction
+    if cls in _SEQUENCE_ITERATORS:  # a module may keep an iterator from its `__init__`
         return value.__reduce__()
     container = container_for(cls)
     if container is None:
@@ -78,10 +78,10 @@ def _parts_of(value: Any) -> Any:
 
 
 def same(a: Any, b: Any, interchangeable: bool = False, depth: int = 0) -> bool:
-    """Deep equality, by key.
+    """Deep equality, which matches dicts by key.
 
-    Outputs are the same if they look alike: each chunk may make its own tensors and local
-    classes. With `interchangeable`, one must be able to run in place of the other.
+    By default, tensors are compared by value and classes by `repr`, since each chunk may make its
+    own for its outputs. With `interchangeable`, one value must be usable in place of the other.
     """
     if a is b:
         return True
@@ -104,7 +104,8 @@ def same(a: Any, b: Any, interchangeable: bool = False, depth: int = 0) -> bool:
         return a.keys() == b.keys() and all(same(a[k], b[k], interchangeable, depth) for k in a)
     if is_array(a):
         return same(a.tolist(), b.tolist())
-    if cls is weakref.ref:  # a dead reference pointed to an object that its run made
+    # A dead reference pointed to an object that its own run made, so it matches any other.
+    if cls is weakref.ref:
         return a() is b() or a() is None or b() is None
     if cls is object:
         return False

@@ -19,7 +19,8 @@ from treevmap.containers.standins import StandIn
 from treevmap.core.errors import Problem
 from treevmap.core.spec import FIRST_LEAF, Leaf, TreeSpec
 
-DEPTH_LIMIT = 200  # a few Python frames a level must fit the default recursion limit
+# At a few Python frames for each level, this depth fits the default recursion limit.
+DEPTH_LIMIT = 200
 _MAX_DEPTH = DEPTH_LIMIT + 4  # leaves room for the tuple or dict that a function wraps it in
 _SHALLOW = 4
 _NESTABLE = frozenset({tuple, list, dict})
@@ -33,10 +34,10 @@ def flatten(
     is_leaf: Callable[[object], bool] | None = None,
     opens_records: bool = False,
 ) -> tuple[list[Any], TreeSpec]:
-    """`spec.unflatten(leaves)` gives a copy of `tree` around the same leaves.
+    """Split `tree` into leaves and a spec. `spec.unflatten(leaves)` gives a copy with those leaves.
 
-    These are the tensors, and whatever else `is_leaf` accepts, though not the settings of a module
-    or a tensordict. With `opens_records`, a dataclass is opened even if it holds no tensor.
+    The leaves are the tensors, and whatever else `is_leaf` accepts outside a module or a
+    tensordict. With `opens_records`, a dataclass is opened even if it holds no tensor.
     """
     flattener = Flattener(is_compiling())
     flattener.is_leaf, flattener.opens_records = is_leaf, opens_records
@@ -46,11 +47,12 @@ def flatten(
 class Flattener:
     """Opens every container that holds data, and notes a dim for each leaf.
 
-    Subclasses say what dims mean. With `portable`, the spec can cross the edge of a compiled graph,
-    which one of optree's cannot.
+    Subclasses say what dims mean. With `portable`, the spec holds no optree spec, since those
+    cannot be passed into or out of a compiled graph.
     """
 
-    blanks: dict[int, Blank] | None = None  # by depth, of the ancestors that are referred to weakly
+    # A `Blank` for each ancestor that a descendant refers to weakly, by the ancestor's depth.
+    blanks: dict[int, Blank] | None = None
     option = "dims"  # what errors call the dims
     is_leaf: Callable[[object], bool] | None = None
     opens_records = False
@@ -183,7 +185,8 @@ class Flattener:
         if id(value) in self.holders or (self.opens_records and is_record(value)):
             return True
         if holds_data(value):
-            # A search from each level of a deep tree would take quadratic time.
+            # In a deep tree, remember the path to the data. Searching again from each level would
+            # take quadratic time.
             self.holders = way_to_data(value) if len(self.ancestors) > _SHALLOW else ()
             return True
         is_held_weakly = not self.portable and any(map(weakref.getweakrefcount, self.ancestors))
@@ -192,7 +195,7 @@ class Flattener:
     def plan(
         self, value: object, container: Container, children: Children, meta: object, dim: Dims
     ) -> TreeSpec | Plan:
-        """How to go on with a container, or its finished spec."""
+        """The `Plan` for flattening a container's children, or a finished spec to use instead."""
         is_uniform = type(dim) in LEAF_DIMS
         return meta, dim if is_uniform else match(dim, value, children, self.option), None
 

@@ -13,7 +13,7 @@ from treevmap.containers.protocol import Children, Container, as_is, register
 
 
 class _ParametrizedClass:
-    """torch makes a class for each parametrized module. Those of one base class are alike."""
+    """Makes parametrized classes equal if their base is, since torch makes one for each module."""
 
     def __init__(self, cls: type) -> None:
         self.cls = cls
@@ -80,7 +80,7 @@ def _unflatten_list(members: list[nn.Module], meta: Any) -> nn.Module:
 
 
 def _same_meta(meta: Any, *_: int) -> Any:
-    """The one batch dim of a ModuleList is its members, which the core handles."""
+    """Leave `meta` as it is. A ModuleList's only batch dim is its members, handled as a stack."""
     return meta
 
 

@@ -1,4 +1,4 @@
-"""Weak references to a container from within it, which must follow it when it is rebuilt."""
+"""Weak references from inside a container to itself, which must point to its rebuilt copy."""
 
 import weakref
 from collections.abc import Sequence

@@ -23,7 +23,7 @@ from treevmap.compat.tracing import DYNAMO_LISTS_ATTRIBUTES, constant_while_trac
 from treevmap.containers.protocol import Children, Container
 
 # ---------------------------------------------------------------- attributes
-# Reading and setting an object's attributes, past its own methods.
+# Reading and setting an object's attributes, bypassing its own methods.
 
 _SLOT_NAMES: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
@@ -55,11 +55,11 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     cls = type(obj)
     if is_dynamo_compiling() and not DYNAMO_LISTS_ATTRIBUTES and _field_names(cls):
         return {name: getattr(obj, name) for name in _field_names(cls)}
-    # A cached property describes the whole batch, or one example: never both.
+    # Drop cached properties: a value for the whole batch is wrong for an example, and vice versa.
     found = {k: v for k, v in getattr(obj, "__dict__", {}).items() if not _is_cache(cls, k)}
     for name in _slot_names(cls):
         try:
-            # Only the first form skips a __getattr__, but Dynamo cannot trace it.
+            # Only `object.__getattribute__` skips a `__getattr__`, but Dynamo cannot trace it.
             found[name] = (
                 getattr(obj, name) if is_compiling() else object.__getattribute__(obj, name)
             )

@@ -26,9 +26,10 @@ class Container:
     update: Callable[[Any, dict[Any, Any]], Any] | None = None
     # Nobody registered the class: it is opened only if it is mapped and holds data.
     inferred: bool = False
-    # It is an uninitialized parameter, which the function materializes for all examples at once.
+    # An uninitialized parameter, which the function materializes for all examples at once.
     is_lazy: bool = False
-    # A loop gets a copy of such a member, so `update` is used only if it is nested in a member.
+    # As a member of a stack, it reaches a loop as a copy, so assignments to it are not written
+    # back. `update` is then used only where it is nested inside a member.
     is_copied: bool = False
 
 

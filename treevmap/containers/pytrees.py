@@ -9,7 +9,7 @@ from treevmap.containers.protocol import Children, Container, in_order
 
 
 def _by_name(names: list[Any], values: list[Any]) -> Children:
-    """Names let dims match by key."""
+    """Key `values` by their names if each has its own, so that dims can be given by key."""
     if all(type(name) is str for name in names) and len(set(names)) == len(values) > 0:
         return dict(zip(names, values, strict=True))
     return values

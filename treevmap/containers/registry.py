@@ -22,7 +22,7 @@ ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
 )
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
-# Passed on whole, whatever they refer to.
+# Instances of these are never opened, whatever they refer to.
 OPAQUE = (
     type,
     enum.Enum,
@@ -50,7 +50,7 @@ def _load_plugins() -> None:
 
 
 class _Traceable:
-    """Dynamo can follow an attribute to a container, but not the result of a lookup."""
+    """Holds containers as attributes. Dynamo can trace reading one, but not a registry lookup."""
 
 
 @constant_while_tracing
@@ -61,7 +61,7 @@ def _attribute_for(cls: type) -> str:
 
 
 def container_for(cls: type) -> Container | None:
-    """None means that instances are leaves."""
+    """The container that handles `cls`, or None if its instances are leaves."""
     if is_dynamo_compiling():
         return getattr(_Traceable, _attribute_for(cls))  # type: ignore[no-any-return]
     if (container := protocol.BY_CLASS.get(cls)) is not None:

@@ -44,7 +44,7 @@ def captured_by(value: Any) -> list[Any]:
 
 
 def globals_of(function: types.FunctionType) -> list[Any]:
-    """The globals that it names. Those of Python, torch and treevmap are none of the user's."""
+    """The globals that `function` names. Empty if it belongs to Python, torch or treevmap."""
     code, scope = function.__code__, function.__globals__
     return [scope[name] for name in _names_in(code, code.co_filename) if name in scope]
 
@@ -85,7 +85,7 @@ def held_by(value: Any, names: Iterable[str] | None = None) -> Iterable[Any]:
 
 
 def reachable(value: Any, parents: dict[int, int] | None = None) -> Iterator[Any]:
-    """`value` and all that it holds, each once. `parents` gets the id of what holds each, by id."""
+    """Yield `value` and all that it holds, each once. `parents` maps each id to its holder's id."""
     seen, pending = set(), [value]
     while pending:
         value = pending.pop()

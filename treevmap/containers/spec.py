@@ -20,7 +20,8 @@ def unflatten_all(parts: Parts, leaves: Sequence[object], size: int | None) -> S
     if isinstance(parts, range):
         return leaves[parts.start : parts.stop]
     built = []
-    for part in parts:  # a comprehension would cost a frame at each level
+    # A comprehension would add a Python frame for each level of nesting.
+    for part in parts:
         built.append(part.unflatten(leaves, size))
     return built
 
@@ -57,7 +58,7 @@ class Constant(TreeSpec):
 
 
 class Passed(Constant):
-    """A value that had a dim, but no tensor to apply it to."""
+    """A value that was given a dim, but holds no tensor to map, and so passes through."""
 
     __slots__ = ()
 

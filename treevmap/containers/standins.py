@@ -31,14 +31,14 @@ class StandIn:
         return self._origin.value_among(self._rows)
 
     def __getattr__(self, name: str) -> Any:
-        # Libraries probe for attributes, so only those that the real values have are refused.
+        # Libraries probe for attributes, so only one that a real value has counts as a use.
         if not name.startswith("_") and any(hasattr(value, name) for value in self._rows):
             return getattr(self._value(), name)
         raise AttributeError(name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """isinstance asks this, so that it answers as for the real values."""
+        """Makes `isinstance` answer as it would for the real values."""
         return class_of(self._rows) or type(self)
 
     def __deepcopy__(self, memo: Any) -> "StandIn":
@@ -49,7 +49,10 @@ class StandIn:
 
 
 def class_of(values: Sequence[object]) -> type | None:
-    """The one class of these strings or numbers, if any. Nobody compares those with `is`."""
+    """The class of all `values`, if they are all `str`, all `int` or all `float`. Otherwise None.
+
+    A stand-in can pose as these classes, since nobody compares their instances with `is`.
+    """
     classes = {value.__class__ for value in values}  # they may be an outer map's stand-ins
     return classes.pop() if len(classes) == 1 and classes <= {str, int, float} else None
 

@@ -1,6 +1,6 @@
 """Tensor subclasses that override `__torch_function__`, which vmap's wrapper would hide.
 
-Each is a container of one plain tensor, and is put around the wrapper again.
+Each is treated as a container of one plain tensor, so the subclass is rebuilt around the wrapper.
 """
 
 from typing import Any

@@ -82,7 +82,7 @@ def _with_lock(meta: _Meta, locked: bool) -> _Meta:
 
 
 def _dense(entries: dict[str, Any], meta: _Meta, cls: Any) -> Any:
-    """As `_new_unsafe` builds it, without checks, and also in a trace."""
+    """Build a tensordict without checks, as `_new_unsafe` does. This also works in a trace."""
     td, shape, names = object.__new__(cls), meta[0], meta[1]
     td._tensordict, td._device = entries, meta[3]
     td._batch_size = torch.Size(shape) if shape else _NO_DIMS
@@ -118,7 +118,8 @@ def _wrap(td: Any, wrapper: Any, non_tensors: dict[str, Any]) -> Any:
 
 
 def _flatten(value: Any) -> tuple[Children, _Meta]:
-    if type(value) is TensorDict:  # its properties take longer than all the rest
+    # Read the private fields, since the properties take longer than the rest of flattening.
+    if type(value) is TensorDict:
         names = value._td_dim_names and _names_of(value)
         shape, locked = tuple(value._batch_size), value._is_locked
         return value._tensordict, (
@@ -184,10 +185,10 @@ def _unflatten(children: Any, meta: _Meta) -> Any:
 
 
 def _lock(td: Any) -> None:
-    """`lock_()` would lock each nested tensordict again, though that was rebuilt locked."""
+    """Lock `td`. Unlike `lock_()`, skip nested tensordicts, which were rebuilt locked already."""
     entries: Any = td._tensordict.values() if type(td) is TensorDict else [None]
     for entry in entries:
-        # It must refuse to be unlocked on its own.
+        # Record `td` as a locked parent, so that the nested one refuses to be unlocked alone.
         if type(entry) is TensorDict and entry._is_locked:
             entry._lock_parents_weakrefs.append(weakref.ref(td))
         elif type(entry) is not torch.Tensor:
@@ -206,7 +207,7 @@ def _stack(members: list[Any], dim: int) -> Any:
 
 
 class _AnyTensorclass(abc.ABC):  # noqa: B024 - membership is by the hook
-    """The @tensorclass decorator gives its classes no common base."""
+    """Matches every tensorclass, since the @tensorclass decorator gives them no common base."""
 
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
@@ -262,7 +263,8 @@ def _from_child(child: Any) -> Any:
 
 
 def _flatten_non_tensor(value: Any) -> tuple[Children, _Meta]:
-    meta = _with_lock(_meta_of(value._tensordict, type(value)), False)  # its parent's lock
+    # Drop the lock flag, which comes from the parent tensordict.
+    meta = _with_lock(_meta_of(value._tensordict, type(value)), False)
     return {"": _as_child(value.data)}, meta
 
 
@@ -327,7 +329,7 @@ def tables_within(params: TensorDictParams) -> list[dict[str, Any]]:
 
 
 def forget_cached_entries(params: TensorDictParams) -> None:
-    """A locked tensordict remembers the results of its methods."""
+    """Clear the cached method results, which a locked tensordict keeps."""
     root = _unwrap(params)[0]
     for td in (params, root, *root.values(True)):
         if isinstance(td, TensorDictBase):

@@ -28,7 +28,10 @@ def is_factoring() -> bool:
 
 
 def can_factor() -> bool:
-    """In a batching rule: whether only our maps are running, whose results leave through us."""
+    """Whether a batching rule may return a `Factored`.
+
+    Every running transform must be one of our maps, so that all results leave through our code.
+    """
     frame, numbers = current_frame(), range(1, (current_level() or 0) + 1)
     return frame.is_factoring and frame.recorder is None and all(map(level_numbered, numbers))
 
@@ -69,7 +72,9 @@ class _Catch(DispatchMode):
         size, like = math.prod(self.shape), args[0]
         form = Form((Part(self.block_of(*args), (((size, 1),),)),))
         product = Product(form, size, like.dtype)
-        product.is_shared = like.dtype is torch.float16  # the next line normalizes it
+        # For float16, `may_overflow` normalizes the terms in place. Marking the product as shared
+        # keeps `dense` from returning a term's tensor without its scale.
+        product.is_shared = like.dtype is torch.float16
         if may_overflow(form, like.dtype):
             return product.dense().view(self.shape)
         return view_of(product, self.shape, strides_for(self.shape), like.device)
@@ -78,7 +83,7 @@ class _Catch(DispatchMode):
 def caught(
     op: Any, args: Sequence[Any], shape: Sequence[int], block_of: Callable[..., MatrixSum]
 ) -> Tensor:
-    """`op(*args)`, which has `shape`, held as `block_of(*args)`."""
+    """Run `op(*args)`, but return a `Factored` of `shape` that holds `block_of(*args)`."""
 
     def run() -> Any:
         with no_autocast(), _Catch(op, shape, block_of):  # autocast has cast `args` already
@@ -89,7 +94,7 @@ def caught(
 
 @RULES.part
 def _hide_from_users() -> None:
-    """The vmap rule of a Function or a custom op gets what lies under vmap's wrapper."""
+    """Give dense tensors to the vmap rule of a Function or custom op, which sees unwrapped ones."""
 
     def densifying(unwrap: Callable[..., Any]) -> Callable[..., Any]:
         def unwrapped(*args: Any) -> Any:

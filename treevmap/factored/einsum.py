@@ -1,4 +1,4 @@
-"""Multiplies labelled tensors in the cheapest order. One such order builds the dense gradient."""
+"""Multiplies labelled tensors in the cheapest order, which may be to build the dense gradient."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ class Operand(NamedTuple):
     labels: tuple[Label, ...]  # one for each dim
 
     def along(self, labels: Sequence[Label]) -> Tensor:
-        """With a dim for each of `labels`, which has size 1 where this one lacks it."""
+        """A view with a dim for each of `labels`. A label that this operand lacks gets size 1."""
         if labels == self.labels:
             return self.tensor
         order = [self.labels.index(label) for label in labels if label in self.labels]
@@ -26,7 +26,7 @@ class Operand(NamedTuple):
 
 
 def operand(tensor: Tensor, labels: Sequence[Label]) -> Operand:
-    """`tensor` may have several labels in one dim."""
+    """Reshape `tensor` to one dim for each label, dropping the labels of size 1."""
     labels = tuple(label for label in labels if label[2] > 1)
     shape = tuple(label[2] for label in labels)
     return Operand(tensor if tensor.shape == shape else tensor.reshape(shape), labels)
@@ -49,7 +49,10 @@ def einsum(operands: Sequence[Operand], kept: Sequence[Label]) -> Tensor:
 
 @functools.lru_cache(1024)
 def _plan(operands: tuple[tuple[Label, ...], ...], kept: tuple[Label, ...]) -> Any:
-    """A step is an operand's index, or two pairs of a step and the labels of its result."""
+    """The cheapest order of products, as a tree of steps.
+
+    A step is either an operand's index, or two (step, labels of its result) pairs to multiply.
+    """
     everyone = frozenset(range(len(operands)))
     rank = {x: i for i, x in enumerate(dict.fromkeys(itertools.chain(kept, *operands)))}
 
@@ -65,7 +68,8 @@ def _plan(operands: tuple[tuple[Label, ...], ...], kept: tuple[Label, ...]) -> A
         for size in range(1, len(group)):
             for part in map(frozenset, itertools.combinations(others, size)):
                 sides = [(cheapest(side), labels_of(side)) for side in (group - part, part)]
-                # torch puts the labels of its first operand first, which then spares a transpose.
+                # torch's result has the first operand's labels first, so this order avoids a
+                # transpose.
                 shared = {*sides[0][1]} & {*sides[1][1]}
                 sides.sort(key=lambda side: [rank[x] for x in side[1] if x not in shared])
                 cost = size_of({*sides[0][1], *sides[1][1]}) + _WRITE * size_of(labels_of(group))

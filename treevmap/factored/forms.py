@@ -1,7 +1,7 @@
 """The algebra of factored gradients.
 
-A form is an entrywise product of one or two blocks, of scales and of weights. All operations on
-forms are made of three: `times`, `plus` and `contracted`.
+A form is an entrywise product of one or two blocks (each a `MatrixSum`), of scales, and of weights
+(dense tensors). All operations on forms are built from `times`, `plus` and `contracted`.
 """
 
 import functools
@@ -39,9 +39,10 @@ from treevmap.factored.terms import (
 )
 
 Labels = tuple[Label, ...]
-_MOST_WEIGHTS = 3  # the search for the cheapest order grows fast
-_HUGE = 2.0**32  # a product with this scale loses the entries below 5e-29 in float32
-_MOST_EXPONENT = 480  # of 2. The square of such a number, summed, still fits float64
+_MOST_WEIGHTS = 3  # with more, the search for the cheapest einsum order gets slow
+# At this scale, entries below 5e-29 underflow in a float32 product of normalized operands.
+_HUGE = 2.0**32
+_MOST_EXPONENT = 480  # squares of numbers up to 2**480 can be summed in float64
 
 
 class Part(NamedTuple):
@@ -112,7 +113,7 @@ class Network:
         return tuple(itertools.chain(*self.labels))
 
     def linear(self, index: int = 0) -> tuple[Placed, Tensor | None] | None:
-        """The block and its scale for each example, if the form is nothing more."""
+        """Form `index` as a block and a scale for each example, or None if it has other parts."""
         (placed, *others), scales, weights = self.forms[index]
         if others or weights or sum(map(len, placed[1:])) < len(self.all_labels()):
             return None
@@ -149,17 +150,19 @@ def _product(operands: Sequence[Operand]) -> Operand:
 
 
 def times(form: Form, factor: Tensor, dtype: torch.dtype, divides: bool = False) -> Form:
-    """Multiply by a dense tensor of the same shape. That is copied, as the user may write to it."""
+    """Multiply by a dense `factor` of the same shape. It is copied, as the user may write to it."""
     net = Network(form, Form(weights=(part_of(factor),)))
     values, labels = net.forms[1][2][0]
     is_scale = not any(placed.entries().intersection(labels) for placed in net.blocks)
     if any(placed.examples and {*sum(placed[1:], ())} <= {*labels} for placed in net.blocks):
-        raise NoFactors  # it is as large as the dense value
-    values = values if values.is_floating_point() else values.to(dtype)  # that of the product
+        raise NoFactors  # `factor` is as large as the dense value, so factors save nothing
+    # Cast an int or bool factor to the dtype of the product.
+    values = values if values.is_floating_point() else values.to(dtype)
     values = widest(values) if is_scale else widened(values)
     values = (values.reciprocal() if divides else values).contiguous()
     bounds = values if is_scale else torch.stack(values.aminmax())
-    # Factors would misplace the NaNs of an infinite scale. On a GPU, checking would force a sync.
+    # With an infinite scale, factors would give NaNs in other places than the dense value does.
+    # Only the CPU checks this, since on a GPU it would force a sync.
     if values.is_cpu and not math.isfinite(bounds.sum()):
         raise NoFactors
     dims = dims_for(net.labels, labels)
@@ -192,14 +195,15 @@ def plus(a: Form, b: Form) -> Form:
 def _transposed(term: Term) -> Term:
     if type(term) is SparseRows:
         raise NoFactors
-    scale = term.normalized()  # now, as both terms will share the tensors
+    # Normalizing works in place, so do it before the two terms share their tensors.
+    scale = term.normalized()
     return (
         Outer(term.right, term.left, scale) if type(term) is Outer else full(term.right.mT, scale)
     )
 
 
 def picked(form: Form, dim: int, rows: Tensor) -> Form:
-    """Some of the examples, if those are all that runs along `dim`."""
+    """Select `rows` along `dim`. Raises `NoFactors` unless `dim` runs over the examples alone."""
 
     def pick(part: Part) -> Part:
         value, digits = part.value, part.dims[dim] or ((1, 0),)
@@ -291,7 +295,7 @@ def _add_sum(linear: Any, total: Operand, is_first: bool) -> bool:
 
 
 def _einsum(operands: list[Operand], net: Network, kept: Labels) -> Tensor:
-    """Also for labels along which the tensor was expanded, so that no operand has them."""
+    """`einsum`, with an operand of ones for the labels that only come from an `expand`."""
     known = {x for each in operands for x in each.labels}.union(*map(Placed.entries, net.blocks))
     if missing := tuple(label for label in net.all_labels() if label not in known):
         ones = operands[-1].tensor.new_ones([label[2] for label in missing])
@@ -302,7 +306,7 @@ def _einsum(operands: list[Operand], net: Network, kept: Labels) -> Tensor:
 def _operands(
     net: Network, terms: Sequence[Term], kept: Labels, dtype: torch.dtype
 ) -> list[Operand]:
-    """The einsum of one term from each block."""
+    """The operands of the einsum that multiplies `terms`, which has one term from each block."""
     operands, scales = [*net.weights], [*net.scales]
     lookups: dict[Label, list[Operand]] = {}
     for index, (placed, term) in enumerate(zip(net.blocks, terms, strict=True)):
@@ -336,7 +340,10 @@ def _looked_up(table: Operand, row: Label, ids: Operand) -> Operand:
 
 
 def _with_weight_in_factor(net: Network, dims: Collection[int]) -> Form | None:
-    """A weight that touches one side of a block goes into that side's factor."""
+    """Multiply a weight into the left or right factor, if it varies along only that side.
+
+    The result is summed over `dims`. None if the form does not allow this.
+    """
     if len(net.blocks) != 1 or len(net.weights) != 1:
         return None
     (placed,), (weight,) = net.blocks, net.weights

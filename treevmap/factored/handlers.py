@@ -54,7 +54,7 @@ def _strided(x: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
 
 
 def _broadcast(*tensors: Tensor) -> list[Tensor]:
-    """Views of one shape. Those that are dense by now become plain."""
+    """Broadcast to one shape. A `Factored` whose dense value is built becomes a plain tensor."""
     ndim = max(x.dim() for x in tensors)
     shapes = [(1,) * (ndim - x.dim()) + x.shape for x in tensors]
     shape = [*map(max, zip(*shapes, strict=True))]
@@ -88,7 +88,8 @@ def _view(op: Any, x: Factored, *args: Any, implicit: bool = False) -> Any:
     _require(shape.numel() >= x.numel())
     if x.is_inference() == torch.is_inference_mode_enabled():
         return view_of(*layout)
-    with torch.inference_mode(x.is_inference()):  # a view is of the same kind as its base
+    # A view must be an inference tensor exactly if its base is one.
+    with torch.inference_mode(x.is_inference()):
         return view_of(*layout)
 
 
@@ -123,7 +124,10 @@ def _examples(op: Any, x: Any, dim: int, rows: Tensor) -> Any:
 
 @_handles(aten.clone.default, aten._to_copy.default)
 def _copy(op: Any, x: Factored, memory_format: Any = None, dtype: Any = None, **rest: Any) -> Any:
-    """A cast that rounds needs the dense value, or `g - g.half()` would be zero."""
+    """Copy or widen the factors. A narrowing cast must round the dense value.
+
+    Otherwise `g - g.half()` would be zero.
+    """
     dtype, keeps_order = dtype or x.dtype, memory_format in (None, torch.preserve_format)
     _require(dtype.is_floating_point and torch.promote_types(x.dtype, dtype) == dtype)
     _require((rest.get("device") or x.device) == x.device and not rest.get("pin_memory"))
@@ -153,7 +157,7 @@ def _cat(op: Any, parts: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 def _cut_of(tensors: Sequence[Tensor]) -> tuple[int, list[int]] | None:
-    """The dim along which one of the tensors consists of pieces, and their widths."""
+    """The dim and the widths of the pieces of the first tensor that came from `cat`, if any did."""
     for x in tensors:
         if type(x) is Factored and isinstance(content := x.content(), Joined):
             widths = [piece.shape[1] for piece in content.pieces]
@@ -187,7 +191,7 @@ def _by_pieces(
 
 def _operands(a: Any, b: Any) -> tuple[list[Tensor], torch.dtype]:
     """Both as tensors of one shape, and the dtype of their product."""
-    with no_dispatch_modes():  # it needs no values
+    with no_dispatch_modes():  # `result_type` needs no values
         dtype, device = torch.result_type(a, b), (a if type(a) is Factored else b).device
     _require(dtype.is_floating_point)
     pair = [

@@ -1,7 +1,7 @@
-"""How the dims of a tensor run through the memory of its operands. It works on sizes alone.
+"""Maps the dims of a factored tensor onto the memory of its operands, from sizes alone.
 
 A reshape can merge dims that lie apart in an operand. So an index along a dim is written as
-digits, and each digit has a size and a stride in the operand. The fastest digit comes first.
+mixed-radix digits, each with a size and a stride in the operand. The fastest digit comes first.
 """
 
 import functools
@@ -41,7 +41,7 @@ def of_strides(shape: Sequence[int], strides: Sequence[int]) -> Dims:
 
 @_cached
 def strides_for(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Without gaps. `order` lists the dims from the slowest to the fastest."""
+    """Strides without gaps for `shape`. `order` lists the dims from the slowest to the fastest."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
         strides[dim], step = step, step * shape[dim]
@@ -70,7 +70,7 @@ def viewed(digits: tuple[Digit, ...], shape: Sequence[int], strides: Sequence[in
 
 
 def _span(digits: Sequence[Digit], step: int, count: int) -> tuple[Digit, ...]:
-    """The digits that count `count` times in steps of `step`."""
+    """The part of `digits` that runs through `count` positions, each `step` after the last."""
     found, start = [], 1
     for size, stride in digits:
         low, high = max(start, step), min(start * size, step * count)
@@ -118,6 +118,6 @@ def _cuts(digits: Sequence[Digit], axes: Sequence[int]) -> list[int]:
 
 
 def dims_for(labels: Sequence[Sequence[Label]], axes: Sequence[Label]) -> Dims:
-    """For a contiguous operand with these `axes`, in a tensor whose dims have these `labels`."""
+    """The `Dims` of a contiguous operand with `axes`, within a tensor whose dims have `labels`."""
     strides = dict(zip(axes, strides_for(tuple(axis[2] for axis in axes)), strict=True))
     return tuple(merged((x[2], strides.get(x, 0)) for x in reversed(dim)) for dim in labels)

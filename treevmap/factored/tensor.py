@@ -1,7 +1,7 @@
 """A tensor that is held as factors, under vmap's wrapper, where the user never sees it.
 
-It answers the ops in `HANDLERS` from the factors. Any other op builds the dense value, once, and
-from then on it and all its views stand for that.
+The ops in `HANDLERS` are computed from the factors. Any other op builds the dense value, once. From
+then on, the tensor and all its views use that dense value.
 """
 
 import math
@@ -35,14 +35,15 @@ class Joined(NamedTuple):
 
 
 class Product:
-    """The memory that a `Factored` and its views share. A `Form` here has one dim: the position."""
+    """The storage that a `Factored` and its views share. Its `Form` is flat, in memory order."""
 
     def __init__(self, content: Form | Joined | None, size: int, dtype: torch.dtype) -> None:
         self.content = content
         self.size, self.dtype = size, dtype
         self.is_shared = True  # whether other products may hold its blocks too
         self.values: Tensor | None = None
-        self.taken: tuple[int, Tensor] | None = None  # one example's values, which may be written
+        # The index and values of an example that was built alone. The user may write to them.
+        self.taken: tuple[int, Tensor] | None = None
 
     def dense(self) -> Tensor:
         if self.values is None:
@@ -79,7 +80,10 @@ class Product:
 
 
 def _memory(values: Tensor) -> Tensor:
-    """Flat, and never an inference tensor: autograd refuses those as views of a normal one."""
+    """Flatten `values` into a normal tensor, even if it is an inference tensor.
+
+    Autograd refuses an inference tensor as a view of a normal one.
+    """
     values = values.contiguous().view(-1)
     if not values.is_inference():
         return values
@@ -89,7 +93,7 @@ def _memory(values: Tensor) -> Tensor:
 
 
 def seen(form: Form, shape: Sequence[int], strides: Sequence[int]) -> Form:
-    """The form of a view, from that of its memory."""
+    """The form of the view with `shape` and `strides`, given the flat `form` of its storage."""
     return form.mapped(lambda part: Part(part.value, viewed(part.dims[0], shape, strides)))
 
 
@@ -129,7 +133,8 @@ class Factored(WrapperTensor):
             try:
                 with no_autocast():
                     result = handler(op, *args, **kwargs)
-                # Outside of all maps, as in a later backward pass, it could become a user's .grad.
+                # Outside all maps, as in a later backward pass, a new `Factored` could become a
+                # user's `.grad`. So return its dense value there.
                 is_exposed = type(result) is Factored and current_frame().level is None
                 if not is_exposed or op.is_view or result is args[0]:
                     return result
@@ -137,7 +142,7 @@ class Factored(WrapperTensor):
             except NoFactors:
                 pass
         if handler is None and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-            return result  # below autograd, torch no longer takes a composite op apart
+            return result  # below autograd, torch does not decompose composite ops for us
         result = op(*_densified(args), **{name: _densified(v) for name, v in kwargs.items()})
         written = [tensor for tensor in written_by(op, args, kwargs) if isinstance(tensor, Tensor)]
         if torch.Tag.inplace_view in op.tags and isinstance(args[0], Factored):
@@ -171,12 +176,12 @@ def factored(
         raise NoFactors
     product = Product(form := stored(form, order), math.prod(shape), dtype)
     if is_product or len(form.blocks[0].dims[0]) > 1:
-        Network(form)  # it raises now if the dense value could not be built later
+        Network(form)  # raise `NoFactors` now if the dense value could not be built later
     return view_of(product, shape, strides_for(tuple(shape), order), device)
 
 
 def may_overflow(form: Form, dtype: torch.dtype) -> bool:
-    """Whether float16 could overflow. Loss scaling needs that to happen as in a loop."""
+    """Whether a float16 value could overflow. Loss scaling needs the same overflows as a loop."""
     if dtype is not torch.float16 or form.blocks[0].value.device.type == "meta":
         return False
     return not form.peak() < torch.finfo(dtype).max
@@ -217,7 +222,7 @@ def lazy_sum(rows: Tensor, dtype: torch.dtype | None) -> Tensor:
     """`rows.sum(0)`. If they are factored, it is computed only once it is used."""
     if type(rows) is Factored and not rows.requires_grad and isinstance(rows.content(), Form):
         try:
-            Network(rows.form())  # it raises now if the sum could not be built later
+            Network(rows.form())  # raise `NoFactors` now if the sum could not be built later
             total = _Sum(rows, dtype or rows.dtype)
             return view_of(total, rows.shape[1:], strides_for(rows.shape[1:]), rows.device)
         except NoFactors:
@@ -226,7 +231,7 @@ def lazy_sum(rows: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def add_into(total: Tensor, addend: Tensor) -> Tensor:
-    """`total.add_(addend)`, where that may come from `lazy_sum`."""
+    """`total.add_(addend)`. An `addend` from `lazy_sum` is added straight from its factors."""
     product = addend.product if type(addend) is Factored else None
     with no_autocast():
         is_done = type(product) is _Sum and product.rows and add_sum(product.rows, total)

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from treevmap.compat.devices import multiplies_in_full_precision, widest_float
 
-SMALLEST = 1024  # entries. For less, the bookkeeping costs more than the matrices.
-# Below this share of its parts' sizes, a norm from Gram matrices has lost too many digits.
+# Matrices with fewer entries stay dense, since the bookkeeping would cost more than they do.
+SMALLEST = 1024
+# A squared norm from Gram matrices has lost too many digits to cancellation if it is below this
+# fraction of the sum of its summands' squared norms.
 _LEAST_SHARE = 2e-3
 _EXPONENT_BITS = {4: (torch.int32, 0xFF << 23), 8: (torch.int64, 0x7FF << 52)}
 
@@ -81,7 +83,7 @@ class Term:
         return self.right.shape[1] * self.right.shape[2]
 
     def add_to(self, matrices: Tensor, is_first: bool) -> None:
-        """With `is_first`, the target holds nothing yet."""
+        """Add each example's matrix to `matrices`. With `is_first`, overwrite them instead."""
         raise NotImplementedError
 
     def add_sum_to(self, total: Tensor, is_first: bool) -> None:
@@ -123,9 +125,9 @@ class Outer(Term):
 
 
 class SparseRows(Term):
-    """Zeros, with each row of `right` added to the row that `left` names.
+    """Zeros, with each row of `right` added to the row whose index is in `left`.
 
-    Once normalized, a row that is named several times gets all of it from the first.
+    Normalizing sums the rows that have the same index into the first of them, and zeroes the rest.
     """
 
     def _normalize(self) -> Tensor:
@@ -169,12 +171,15 @@ def full(matrices: Tensor, scale: Tensor | None = None) -> Full:
 
 
 def are_cheaper(entries: int, shape: Sequence[int]) -> bool:
-    """Whether factors cost less than their matrix. A norm and a sum each multiply them once."""
+    """Whether factors with this many `entries` cost less than their matrix of `shape`.
+
+    They count twice, since a norm and a sum each multiply them once.
+    """
     return 2 * entries <= shape[0] * shape[1]
 
 
 class MatrixSum:
-    """A matrix of `shape` for each example: the sum of `terms`.
+    """A block: a matrix of `shape` for each example, held as the sum of `terms`.
 
     Many tensors may share a block. Its terms can be replaced, but its value never changes.
     """
@@ -235,9 +240,9 @@ class MatrixSum:
         return bool(others) or (type(term) is Outer and term.left.shape[1] > 1)
 
     def avoid_cancelling(self) -> None:
-        """A product of two blocks would lose twice the digits that each loses by cancelling."""
+        """Rewrite terms that cancel. A product of two blocks would double the digits they lose."""
         if self.can_cancel():
-            self.norms()  # it rewrites the examples whose terms cancel
+            self.norms()  # as a side effect, this rewrites the examples whose terms cancel
 
     def squared(self, dtype: torch.dtype) -> "MatrixSum":
         """The entrywise square, without products of different terms, which could cancel."""
@@ -251,7 +256,10 @@ class MatrixSum:
         return torch.stack([_peak(term) for term in self.merged_terms()]).sum()
 
     def norms(self) -> Tensor:
-        """The norms of exactly the values that a sum will add, as private clipping needs."""
+        """Each example's norm, of exactly the values that a sum will add.
+
+        Clipping for differential privacy relies on that.
+        """
         if self.known_norms is None:
             if self.can_cancel():
                 self.known_norms = self._norms_by_grams()
@@ -289,7 +297,7 @@ def _shares(terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
 
 
 def _rebuilt(terms: Sequence[Term], build: Callable[[Sequence[Term]], Term]) -> Term:
-    """`build(terms)`. It works on values near 1 if any of the terms has a scale."""
+    """`build(terms)`. If any term has a scale, factor out the largest, to keep values near 1."""
     if all(term.scale is None for term in terms):
         return build(terms)
     largest, shares = _shares(terms)

@@ -37,7 +37,7 @@ class WithStacks(Protocol):
 
 
 class Refusals:
-    """Decides what a use of a stand-in does: raise, or in auto mode call `keep_first_only`."""
+    """Handles a use of a stand-in: raises, or in auto mode calls `keep_first_only`."""
 
     def __init__(self, arguments: WithStacks) -> None:
         self.arguments = arguments
@@ -56,9 +56,9 @@ class Refusals:
 
 
 class MemberExamples:
-    """Builds the example of each stack: for all rows, or with `row` for one row of a loop.
+    """Builds the example of each stack: batched over all rows, or for one `row` of a loop.
 
-    `leaves` are those given, followed by the values of the slots.
+    `self.leaves` holds the given leaves, followed by the values of the slots.
     """
 
     def __init__(self, arguments: WithStacks, leaves: Sequence[object], row: int | None) -> None:
@@ -93,7 +93,10 @@ class MemberExamples:
         return example
 
     def _guarded(self, slot: Common) -> object:
-        """A common tensor, cloned if small, since a write is noticed only after the run."""
+        """Track writes to a common tensor.
+
+        A write is noticed only after the run, so a small tensor is cloned to protect the original.
+        """
         tensor = cast(Tensor, slot.members[0])
         if is_compiling():
             return tensor
@@ -131,7 +134,8 @@ class MemberExamples:
                     'mode="auto".'
                 )
             changed = {k: v for k, v in after.items() if k not in before or before[k] is not v}
-            if container is SCRIPT:  # it may hand out another Python object for the same tensor
+            # TorchScript may return a new Python object for the same tensor.
+            if container is SCRIPT:
                 changed = {k: v for k, v in changed.items() if not same(before.get(k), v, True)}
             if not changed and not removed:
                 continue

@@ -1,4 +1,4 @@
-"""Gives each example its rows of an input's `.grad`, and takes back what is assigned to that."""
+"""Gives each example its rows of an input's `.grad`, and writes back assignments to `.grad`."""
 
 import contextlib
 import functools
@@ -22,13 +22,14 @@ from treevmap.core.output import Assignment
 from treevmap.core.rows import Rows
 from treevmap.members.slots import Members
 
-_GIVEN = "_has_given_gradient"  # marks a view with a `.grad`, for an inner map to find
+# Marks a view whose `.grad` we set, so that an inner map finds that gradient too.
+_GIVEN = "_has_given_gradient"
 
 
 class InputGradients:
-    """`watched` are the indices of the inputs that have a gradient, or may get one.
+    """The `.grad` of a call's inputs. `watched` indexes those that have one, or may get one.
 
-    A gradient becomes one more input, so a write to it goes back like any other.
+    Each gradient becomes one more input, so a write to it is copied back like any other.
     """
 
     def __init__(self, leaves: list[Any], dims: list[int], watched: list[int], size: int) -> None:
@@ -54,7 +55,10 @@ class InputGradients:
     def given_in_loop(
         self, of_members: Collection[int], leaves: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        """Like `give`. The weights at `of_members` also follow a backward pass."""
+        """Like `give`, for one example of a loop.
+
+        `of_members` indexes an ensemble's weights, whose `.grad` a backward pass also updates.
+        """
         leaves = [*leaves]
         for index in self.index_of:
             if is_view_from_no_grad(view := leaves[index]):  # it may refuse to be given a `.grad`
@@ -64,9 +68,8 @@ class InputGradients:
         for index in self.index_of:
             vars(leaves[index])[_GIVEN] = True
         with no_function_modes():
-            has_graph = (
-                torch.is_grad_enabled() and current_level() is None
-            )  # transforms refuse hooks
+            # torch's transforms refuse hooks, so add them only outside any transform.
+            has_graph = torch.is_grad_enabled() and current_level() is None
             for index in self.watched if has_graph else ():
                 view = leaves[index]
                 if not view.requires_grad or view.is_leaf or type(self.leaves[index]) is Members:
@@ -96,7 +99,8 @@ class InputGradients:
             for index in self.watched:
                 given = leaves[self.index_of[index]] if index in self.index_of else None
                 if level is None and leaves[index].retains_grad and index not in of_members:
-                    continue  # autograd has filled it, and adds to the input's gradient by itself
+                    # Autograd filled this `.grad`, and adds to the input's gradient by itself.
+                    continue
                 if (new := _read_gradient(leaves[index])) is not given:
                     value = None if new is None else _rows_of(new, level)
                     found.append(functools.partial(self._assign, index, rows, value))
@@ -118,7 +122,10 @@ class InputGradients:
 
 
 def _only_in_backward(ref: "weakref.ref[Tensor]", weight: Tensor, _: Tensor) -> None:
-    """`retain_grad` also acts in `autograd.grad`. Undo that, unless `weight.grad` changed."""
+    """Restore the view's `.grad` after a backward pass that left `weight.grad` unchanged.
+
+    That is a call of `autograd.grad`, in which `retain_grad` also acts, but should not.
+    """
 
     def state() -> object:
         return weight.grad is None or (id(weight.grad), version(weight.grad))
@@ -129,7 +136,7 @@ def _only_in_backward(ref: "weakref.ref[Tensor]", weight: Tensor, _: Tensor) -> 
 
 
 def _retain_afresh(ref: "weakref.ref[Tensor]", given: Tensor, _: Tensor) -> None:
-    """A function that calls `retain_grad` on its example gets only the new gradient."""
+    """If the function called `retain_grad`, drop `given`, so it sees only the new gradient."""
     if (view := ref()) is not None and view.retains_grad and view.grad is given:
         view.grad = None
 
@@ -171,14 +178,15 @@ def _read_gradient(tensor: Tensor) -> Tensor | None:
     if _has_gradient_field(tensor):
         return tensor.grad
     with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-        return tensor.grad  # a loop's example, which may have been given one
+        return tensor.grad  # a loop's example is no leaf, but we may have set its `.grad`
     return None
 
 
 def _gradient_of(leaf: Any) -> Tensor | Members | None:
-    """A member without a gradient counts as having zeros, if another has one."""
+    """The gradient of an input. A member without one counts as zeros, if another member has one."""
     tensors = leaf.members if type(leaf) is Members else [leaf]
-    # Auto mode loops if it sees `.grad` being read. It needs to only while it defers gradients.
+    # Auto mode falls back to a loop when it sees `.grad` being read. That is needed only while it
+    # has deferred gradients, so hide this read from it otherwise.
     runs = () if is_compiling() else current_frame().auto_runs
     if not runs and type(leaf) is not Members and _read_gradient(leaf) is None:
         return None
@@ -194,7 +202,7 @@ def _gradient_of(leaf: Any) -> Tensor | Members | None:
 
 
 def _densified(gradient: Tensor) -> Tensor:
-    """`to_dense` has no batching rule, so it would loop even for a dense tensor."""
+    """Skip `to_dense` for a dense tensor. It has no batching rule, so it would loop even then."""
     return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
 

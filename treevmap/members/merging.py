@@ -40,7 +40,7 @@ from treevmap.members.slots import (
 )
 
 S = TypeVar("S", bound=Slot)
-OR_AUTO = ', or use mode="auto"'  # the remedy that only a map has
+OR_AUTO = ', or use mode="auto"'  # `stack` has no mode, so it cuts this from errors
 _kind_of = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -244,10 +244,11 @@ def _show(value: object) -> str:
 
 
 def stack_behind(members: MemberExamples, value: object, container: Container) -> Stack | None:
-    """The input stack that `value` is to be stacked like: lazy in gives lazy out.
+    """The input stack that the output `value` should be stacked like, so a lazy stack stays lazy.
 
     That is the stack whose example is `value` itself. Failing that, it is a stack of the same class
-    that has a key, or the whole set of keys, in common with `value` and with no dense input.
+    that shares a key, or its whole set of keys, with `value`. What a dense input shares too is
+    ignored.
     """
     stacks = [
         s for s in members.arguments.stacks if s.container and type(s.members[0]) is type(value)

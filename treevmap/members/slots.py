@@ -1,7 +1,7 @@
 """A slot is one place in all the members of a stack, such as the first layer of each.
 
-A run builds the slots' values before the rest of the example. They follow the run's leaves in
-reverse, so that slot k is at index -1 - k whatever the number of leaves.
+A run builds the slots' values before the rest of the example. The values are appended to the run's
+leaves in reverse order, so that slot k is at index -1 - k whatever the number of leaves.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,8 +26,8 @@ NOTHING = Constant(None)
 class Slot(TreeSpec):
     """Stands for the same place in all `members`. `example` is the spec that they merged into.
 
-    An ensemble that was stacked ahead has one member, whose tensors hold the rows. Its slots have
-    `is_stacked`, and a loop builds them too.
+    An `Ensemble` is stacked already, so it counts as one member whose tensors hold all rows. Its
+    slots have `is_stacked` set, and are built from `example` even in a loop.
     """
 
     __slots__ = ("example", "index", "is_stacked", "members")
@@ -72,7 +72,8 @@ class Stateful(Slot):
     def __init__(self, members: Sequence[object], example: Node, is_common: bool) -> None:
         super().__init__(members, example)
         self.is_common = is_common
-        self.assigned: dict[object, dict[int, object]] = {}  # if stacked: by key, then by row
+        # If `is_stacked`: the values that the function assigned, by key and then by row.
+        self.assigned: dict[object, dict[int, object]] = {}
 
     def in_row(self, row: int) -> object:
         return self.members[0] if self.is_common else None
@@ -109,7 +110,10 @@ class Stack(Slot):
         self.container, self.problem = container, problem
 
     def in_row(self, row: int) -> object:
-        """The member itself if stateful or listed. Else a copy, so that new keys stay off it."""
+        """The member itself, if assignments should reach it or the caller listed the examples.
+
+        Otherwise a copy, so that keys the function adds do not end up in the member.
+        """
         member = self.members[row]
         if self.container is None or is_stateful(member):
             return member

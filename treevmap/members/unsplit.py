@@ -23,7 +23,7 @@ from treevmap.members.slots import Stateful
 
 
 class UnsplitReader(Flattener):
-    """Its leaves are tensors, with dim 0, and the stand-ins of `members`, with None."""
+    """Flattens a batched value. Tensors get dim 0, and the stand-ins of `members` get dim None."""
 
     def __init__(
         self, members: MemberExamples | None, has_rows: Callable[[Tensor], bool], portable: bool

@@ -49,7 +49,7 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
-    """Fold the examples in before torch picks a kernel, so it picks as for an ordinary batch."""
+    """Fold the examples into the batch dim first, so torch picks its kernel as for any batch."""
     tensors, ndim = (query, key, value), query.dim()
     are_alike = all(t.dim() == ndim and t.shape[:-3] == query.shape[:-3] for t in tensors)
     if dropout or not are_alike or ndim != 4 or (mask is not None and mask.dim() > ndim):
@@ -69,9 +69,10 @@ def _attention(
 def _unfused(
     op: Op, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, *args: Any, **options: Any
 ) -> Any:
-    """The fused kernels have no forward mode and no second derivative.
+    """Run attention in plain ops where a fused kernel would fail or loop.
 
-    `grad` picks one before vmap sees the op, and on an accelerator its backward has no rule.
+    The fused kernels have no forward mode and no second derivative. Also, `grad` picks one before
+    vmap sees the op, and on an accelerator that kernel's backward has no batching rule.
     """
     tensors = [query, key, value, mask]
     would_loop = not query.is_cpu and innermost_vmap() is None and is_any_batched(tensors)
@@ -83,12 +84,13 @@ def _unfused(
         return NotImplemented
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
-    with no_autocast():  # it would narrow the scores, which the op keeps in float32
+    # Autocast would downcast the scores, which the op keeps in float32.
+    with no_autocast():
         return decomposed(_IN_PLAIN_OPS, query, key, value, mask, *args, **options)[0]
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Any:
-    """As autocast does, which leaves float64 alone."""
+    """Cast to `dtype` as autocast does, which leaves float64 alone."""
     if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64:
         return tensor
     return tensor.to(dtype)
@@ -128,11 +130,13 @@ def _multi_head(
     q, k, v = (
         functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts
     )
-    loop_is_fast = not (torch.is_grad_enabled() and requires_grad(q))  # a loop would be fused too
+    # Whether a loop would take the fast path too. If so, treat masks as that path does.
+    loop_is_fast = not (torch.is_grad_enabled() and requires_grad(q))
     if mask is not None:
         is_additive = mask.is_floating_point() and not loop_is_fast
         mask = mask if is_additive else torch.where(mask.bool(), -math.inf, 0.0).to(q.dtype)
-        mask = mask[:, None, None] if mask_type == 1 and mask.dim() == 2 else mask  # padding
+        # `mask_type` 1 is a key padding mask.
+        mask = mask[:, None, None] if mask_type == 1 and mask.dim() == 2 else mask
     weights = None
     if needs_weights:
         scores = q @ k.mT / math.sqrt(width // heads)

@@ -1,7 +1,7 @@
 """Ops whose derivatives in torch are wrong, or raise, when they are differentiated again.
 
-Most of their formulas take a saved mean or factorization for a constant. Only where that matters,
-they run as plain ops, which are right to any order.
+Most of torch's formulas for them treat a saved mean or factorization as a constant. Only where that
+matters, the ops are computed from plain ops, whose derivatives are right to any order.
 """
 
 import math
@@ -27,7 +27,8 @@ def modes_around(args: Iterable[object]) -> str:
     modes, outermost = derivative_modes(), current_frame().derivative
     while outermost is not None and outermost.level:
         outermost = outermost.outer
-    # A backward() may follow. After reverse mode alone, that gives what plain autograd gives.
+    # A later backward() adds an outer "r". Count it only over forward mode: over reverse mode
+    # alone, it gives the same result as in plain autograd.
     may_train = "f" in modes and torch.is_grad_enabled()
     may_train = may_train and any(physical(t).requires_grad for t in tensors_among(args))
     return "r" + modes if outermost is not None or may_train else modes
@@ -50,11 +51,11 @@ def _over_forward(modes: str) -> bool:
 
 
 def _in_plain_ops(names: str, when: Callable[[str], bool], parts_of: str = "") -> Callable[[F], F]:
-    """Registers `function(*args)`, which gives the first results of the ops of these names.
+    """Registers `function(*args)` to compute the leading results of the ops in `names`.
 
     The op itself still runs, unseen by autograd. It checks the arguments, updates any running
-    statistics, and gives the dtypes and the other results. `parts_of` names the ops that call it,
-    which would pass this rule by if torch took them apart.
+    statistics, and gives the dtypes and the other results. `parts_of` names composite ops that call
+    it. We decompose those ourselves, since torch's decomposition would bypass this rule.
     """
 
     @before_transforms(*parts_of.split())
@@ -228,7 +229,10 @@ def _triangular_solve(
 def _scatter_product(
     x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, **options: bool
 ) -> Any:
-    """torch's tangent of a product is always zero. Here each slice of `source` gets a layer."""
+    """`scatter_reduce` with "prod", whose tangent in torch is always zero.
+
+    Each slice of `source` is scattered into its own tensor of ones, and those are multiplied.
+    """
     if how != "prod" or not x.dim():
         return NotImplemented
     dim, source = dim % x.dim(), source[tuple(map(slice, index.shape))]
@@ -255,7 +259,7 @@ def _norm_backward(level: Level, op: Op, grad: Tensor, x: Tensor, *args: Any) ->
 
 @rule("native_batch_norm", replaces=True, when=_mixes_precisions)
 def _mixed_batch_norm(level: Level, op: Op, x: Tensor, *args: Any) -> Any:
-    """torch's rule refuses the same mix in the forward pass."""
+    """Widen a half input, since torch's rule refuses it together with float32 weights."""
     if x.element_size() != 2:
         return NotImplemented
     y, *statistics = op(_wide(x), *args)
@@ -272,7 +276,7 @@ def _masked_select_backward(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
 def _weight_norm_backward(
     grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
-    """Backward picks this kernel only if it is not recorded. torch has no rule for it."""
+    """Autograd calls this op, which has no rule in torch, only if backward is not recorded."""
     unit = v / norms
     along = (grad * unit).movedim(dim, 0).reshape(v.shape[dim], -1).sum(1).reshape(g.shape)
     return (g / norms * (grad - unit * along)).to(v.dtype), along.to(g.dtype)

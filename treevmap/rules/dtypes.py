@@ -1,7 +1,7 @@
-"""A tensor without dims does not decide an op's dtype, but with the mapped dim it would.
+"""Keeps type promotion as in a loop: a 0-dim tensor has low priority, but loses that if batched.
 
 These rules sit on very common ops, so they are under a dispatch key that `watch.traits` can leave
-off. A trace cannot switch that key, and gets them as ordinary kernels.
+off. A trace cannot switch that key on, so it gets those that it can use as ordinary kernels.
 """
 
 import functools
@@ -69,20 +69,21 @@ def _as_floats(op: Op, *operands: Any, **kwargs: Any) -> Any:
 
 
 def _in_own_dtype(op: Op, tensor: Tensor, bits: Any) -> Any:
-    """vmap would widen a mapped scalar, and then write to that copy."""
+    """Cast `bits` to `tensor`'s dtype. vmap would widen a 0-dim `tensor` and write to that copy."""
     if not isinstance(bits, Tensor) or tensor.dtype is torch.bool or bits.is_floating_point():
         return NotImplemented
     return op(tensor, bits.to(tensor.dtype))
 
 
 def _scaled(op: Op, tensor: Any, scale: Any, **kwargs: Any) -> Any:
-    """torch scales half precision in float32. vmap would round the scalar to half first."""
+    """Scale half precision in float32, as torch does. vmap would round the scalar to half first."""
     name, dtype = op.overloadpacket.__name__, torch.result_type(tensor, scale)
     if name == "div" and kwargs.get("rounding_mode") is None and dtype not in _HALVES:
         return _as_floats(op, tensor, scale, **kwargs)
     if dtype not in _HALVES or getattr(tensor, "dtype", None) != dtype or not _is_scalar(scale):
         return NotImplemented
-    if name.endswith("_"):  # vmap casts nothing here, so only an int would be rounded
+    # For an in-place op vmap casts nothing, so only an int scale would be rounded.
+    if name.endswith("_"):
         is_int = isinstance(scale, Tensor) and not scale.is_floating_point()
         return op(tensor, scale.float()) if is_int else NotImplemented
     wide = scale.float() if isinstance(scale, Tensor) else scale
@@ -113,7 +114,8 @@ def _rules() -> Iterator[tuple[Op, Callable[..., Any]]]:
 def _apply(rule: Callable[..., Any], op: Op, args: Any, kwargs: Any) -> Any:
     if _is_usual(args) or not any(map(_is_mapped_scalar, args)):
         return NotImplemented
-    for tracer in current_frame().tracers:  # the cast may be torch's own, which no scan shows
+    # Note the cast: it may be in torch's own code, where the bytecode scan does not look.
+    for tracer in current_frame().tracers:
         tracer.traits.found |= Trait.CASTS
     return rule(op, *args, **kwargs)
 
@@ -133,6 +135,6 @@ def _add_kernels() -> None:
 
 @TRACED_RULES.part
 def _add_kernels_for_traces() -> None:
-    """Add the rules that a trace can use. The others could not pass on a Python number."""
+    """Add only the promotion rules. The others may get a Python number and could not pass it on."""
     for op in filter(None, map(aten_op, _PROMOTING.split())):
         override(TRACED_RULES, op, BATCHED, functools.partial(_apply, _with_promoted_scalars))

@@ -44,7 +44,8 @@ def _embedding(
         flat = indices.reshape(-1).long()
         counts = torch.zeros(len(table), dtype=torch.long, device=flat.device)
         counts = counts.scatter_add(0, flat, torch.ones_like(flat))
-        zero = torch.where(rows.isfinite(), rows - rows.detach(), 0)  # it carries the gradient
+        # The value is zero, but the gradient of `rows` flows through it.
+        zero = torch.where(rows.isfinite(), rows - rows.detach(), 0)
         rows = rows.detach() + zero / counts[flat].view(*indices.shape, 1)
     if padding >= 0:
         rows = torch.where((indices == padding)[..., None], rows.detach(), rows)
@@ -86,7 +87,8 @@ def _embedding_bag(
     )  # `gather` checks that the offsets are in range
     bags = torch.searchsorted(offsets.contiguous(), places, right=True) - 1
     if padding is not None:
-        bags = torch.where(indices == padding % len(table), count, bags)  # a spare bag
+        # Padding goes to an extra bag, which is dropped at the end.
+        bags = torch.where(indices == padding % len(table), count, bags)
     rows = torch.embedding(table, indices, -1, False, sparse)
     rows = rows if weights is None else rows * weights[:, None]
     zeros = torch.zeros(count + 1, table.shape[1], dtype=table.dtype, device=table.device)
@@ -106,5 +108,5 @@ def _embedding_bag(
     else:
         result = zeros.scatter_add(0, spread, rows)
         result = result / sizes.clamp(min=1)[:, None] if mode == _MEAN else result
-    # The last three serve only the fused op's own backward.
+    # Only the fused op's own backward reads the last three results.
     return result[:count], bags, sizes[:count], sizes[:count]

@@ -1,4 +1,4 @@
-"""Ops that treat the entries of their first dim alike, so that the examples can join it."""
+"""Ops that treat their first dim as a batch, so the examples can be folded into that dim."""
 
 import math
 from collections.abc import Sequence
@@ -72,12 +72,15 @@ def _renorm(level: Level, op: Op, x: Tensor, p: Any, dim: int, largest: Any) -> 
 
 @rule("native_batch_norm", replaces=True)
 def _batch_norm(level: Level, op: Op, x: Tensor, *args: Any) -> Any:
-    """In an ensemble, each member's channels join the others'. torch scales in two more passes."""
+    """Fold an ensemble's members into the channel dim.
+
+    torch's rule applies the weight and the bias separately, which takes two more passes.
+    """
     vectors = [vector for vector in args[:4] if vector is not None]
     if x.dim() < 2 or args[0] is None or not all(map(level.maps, vectors)):
         return NotImplemented
     if not all(v.shape == x.shape[1:2] and level.rows(v).is_contiguous() for v in vectors):
-        return NotImplemented  # the running statistics must stay views
+        return NotImplemented  # folding would copy the running statistics, losing updates
     folded = [vector if vector is None else level.rows(vector).view(-1) for vector in args[:4]]
     y, mean, scale = op(level.fold(x, 1), *folded, *args[4:])
     return level.unfold(y, 1), level.unfold(mean), level.unfold(scale)
@@ -85,9 +88,9 @@ def _batch_norm(level: Level, op: Op, x: Tensor, *args: Any) -> Any:
 
 @rule("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", replaces=True)
 def _count_update(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
-    """Counts the write to the running statistics, which torch does not.
+    """Count the write to the running statistics, which torch's version counter misses.
 
-    It is registered last, so it runs before `_batch_norm`.
+    This rule is registered last, so it runs before `_batch_norm`.
     """
     for tensor in written_by(op, args, kwargs):
         if tensor is not None:

@@ -11,7 +11,7 @@ from treevmap.core.kernels import override
 from treevmap.rules.registry import is_any_batched
 
 _PREFIX = "aten::_foreach_"
-_PLAIN_NAMES = {  # where an op on lists is not named as its twin on tensors is
+_PLAIN_NAMES = {  # `_foreach` ops whose single-tensor op has another name
     "norm": "linalg_vector_norm",
     "maximum": "clamp_min",
     "minimum": "clamp_max",
@@ -31,9 +31,8 @@ def _each(op: Op, args: Any, kwargs: Any) -> Any:
     results = []
     for index in range(len(lists[0])):
         values, keywords = [arg[index] if isinstance(arg, list) else arg for arg in args], kwargs
-        if (
-            name.startswith("addc") and len(values) > 3
-        ):  # a tensor there holds a factor for each entry
+        # The fourth argument is the factor. If it is a tensor, it has one for each list entry.
+        if name.startswith("addc") and len(values) > 3:
             factor = values.pop()
             keywords = {"value": factor[index].item() if isinstance(args[3], Tensor) else factor}
         elif name == "norm" and len(values) > 2:

@@ -17,7 +17,8 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-# No kernel sees the first two, and the others are too common to slow down.
+# These are handled as functions, by `in_format`. No kernel sees `is_contiguous` or `contiguous`,
+# and the others are too common to slow down with a kernel.
 FORMATTING = [
     *(Tensor.is_contiguous, Tensor.contiguous, Tensor.clone, torch.clone),
     *(torch.empty_like, torch.zeros_like, torch.ones_like),
@@ -36,7 +37,10 @@ def in_format(func: Any, tensor: Tensor, *args: Any, **options: Any) -> Any:
 
 
 def from_scalars(maps: Maps, func: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """`torch.tensor([c, -s])`. As outside vmap, the result is detached."""
+    """Build a tensor from mapped scalars, as in `torch.tensor([c, -s])`.
+
+    As outside vmap, the result is detached.
+    """
     if func is torch.tensor and maps(data) and set(kwargs) <= {"dtype", "device"}:
         return data.detach().to(**kwargs, copy=True)
     if not isinstance(data, (list, tuple)) or not any(map(maps, tensors_among(data))):

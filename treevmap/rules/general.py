@@ -33,8 +33,8 @@ from treevmap.rules.dtypes import promoted
 from treevmap.rules.registry import add_rule, rule
 from treevmap.watch.storages import tensors_among
 
-# torch can write these in simpler ops, but does not do so under vmap. Its decompositions of other
-# ops would be wrong here: that of `max_unpool2d` checks no index, and that of `isin` trips on NaN.
+# torch has decompositions of these ops, but does not use them under vmap. Others are left out as
+# they would be wrong here: `max_unpool2d`'s checks no index, and `isin`'s mishandles NaN.
 _DECOMPOSED = """
     _chunk_cat _native_batch_norm_legit_no_training _weight_norm _weight_norm_interface
     _upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec
@@ -46,7 +46,7 @@ _DECOMPOSED = """
     stft stft.center subtract.Scalar trace_backward triplet_margin_loss vander
     ctc_loss.IntList ctc_loss.Tensor _fused_rms_norm_backward
 """
-# Decomposed though torch has a rule, which mixes up the examples of nested maps, as in `jacrev`.
+# torch has a rule for this op, but it mixes up the examples of nested maps, as in `jacrev`.
 _DECOMPOSED_INSTEAD = "_prelu_kernel_backward"
 # Pointwise, though not tagged so.
 _POINTWISE = (
@@ -59,7 +59,7 @@ def _decomposed(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _pointwise(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
-    """The op itself, on all rows at once. It may be in place."""
+    """Run a pointwise op, which may be in place, on the rows of all examples at once."""
     is_in_place = _twin_of(op) is not None
     if is_in_place and not level.maps(args[0]):
         return NotImplemented
@@ -85,7 +85,8 @@ def _through_twin(level: Level, op: Op, target: Tensor, *args: Any, **kwargs: An
         return NotImplemented
     tensors = tensors_among((target, *args, *kwargs.values()))
     is_recorded = torch.is_grad_enabled() and any(map(requires_grad, tensors))
-    result = twin(target.clone() if is_recorded else target, *args, **kwargs)  # autograd saves it
+    # Autograd may save the input, and the copy below overwrites `target`, so pass a clone.
+    result = twin(target.clone() if is_recorded else target, *args, **kwargs)
     if result.shape != target.shape:
         raise Refused(
             f"vmap: {op.name()} cannot write a result of shape {list(result.shape)} into a tensor "

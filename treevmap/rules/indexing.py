@@ -18,7 +18,7 @@ from treevmap.rules.registry import (
 
 
 def _spread(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
-    """`index` with an entry for each element of `source`. None if the shapes do not fit."""
+    """Expand `index` to the shape of `source`, for a scatter. None if the shapes do not fit."""
     if (
         index.dim() > 1
         or index.dtype not in (torch.int, torch.long)
@@ -78,7 +78,8 @@ def _index_fill(level: Level, op: Op, target: Tensor, dim: int, index: Tensor, v
 def _masked_fill_without_overflow(target: Tensor, mask: Tensor, value: Tensor) -> Any:
     def fill_with_extremes(values: Tensor) -> None:
         one = torch.zeros((), dtype=target.dtype, device="cpu")
-        is_whole = not one.is_floating_point()  # then it cannot hold NaN or inf either
+        # An integer target cannot hold NaN or inf either, so those are checked too.
+        is_whole = not one.is_floating_point()
         for end in (values if is_whole else values.nan_to_num(0, 0, 0)).aminmax():
             one.masked_fill(one == 0, end.item())
 
@@ -108,7 +109,7 @@ def _fill_with_number(target: Tensor, value: Any) -> Tensor:
 def _put_under_mask(
     level: Level, op: Op, target: Tensor, indices: Sequence[Any], value: Tensor, *flags: bool
 ) -> Any:
-    """`y[y < 0] = 0` has no dynamic shape, as all the places get the same value."""
+    """Run `y[y < 0] = 0` as a `where`. With one value for all places, no shape is dynamic."""
     *skipped, mask = indices
     if not level.maps(mask) or mask.dtype is not torch.bool or any(i is not None for i in skipped):
         return NotImplemented
@@ -127,7 +128,7 @@ def _put_under_mask(
 
 @rule("constant_pad_nd", replaces=True)
 def _pad(level: Level, op: Op, x: Tensor, widths: Sequence[int], *value: Any) -> Any:
-    """torch's rule would pad the mapped dim."""
+    """Raise if `widths` covers more dims than `x` has. torch's rule would pad the batch dim."""
     return raise_as_one_example(op, x, widths) if len(widths) > 2 * x.dim() else NotImplemented
 
 
@@ -158,7 +159,8 @@ def _masked_scatter(target: Tensor, mask: Tensor, source: Tensor) -> Any:
 @rewrite("masked_scatter_backward")
 def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
     count, mask = torch.Size(shape).numel(), mask.expand(grad.shape).reshape(-1)
-    places = torch.where(mask, mask.cumsum(0) - 1, count)  # the rest goes to a spare place
+    # Entries outside the mask go to an extra slot, which is dropped.
+    places = torch.where(mask, mask.cumsum(0) - 1, count)
     spare = torch.zeros(count + 1, dtype=grad.dtype, device=grad.device)
     return spare.scatter(0, places, grad.reshape(-1))[:count].reshape(shape)
 

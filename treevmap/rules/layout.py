@@ -1,6 +1,6 @@
 """Ops that change a tensor's shape in place, or address its memory.
 
-On the tensor of all rows, they would change the caller's own tensor or reach other examples.
+Run on the unwrapped tensor, they would change the caller's own tensor or reach other examples.
 """
 
 import math
@@ -65,7 +65,10 @@ def _become(op: Op, tensor: Tensor, view: Tensor) -> Tensor:
 @before_transforms(*_IN_PLACE_VIEWS.split(), "as_strided_")
 @before_transforms("squeeze_.dim", install=FACTORS)
 def _change_of_view(op: Op, tensor: Tensor, *args: Any) -> Any:
-    """It also serves a `Factored`: autograd replays its views, and would miss one made in place."""
+    """Run an in-place view op, such as `t_`, out of place, and make `tensor` stand for the result.
+
+    A `Factored` needs this too: autograd replays its views, and would miss one made in place.
+    """
     is_factored = type(physical(tensor)) is Factored
     if not (is_batched(tensor) or is_factored) or not is_held_only_by_caller(tensor):
         return NotImplemented
@@ -91,7 +94,8 @@ def _see_squeeze() -> None:
 
 @before_transforms("resize_", "resize_as_")
 def _resize(op: Op, tensor: Tensor, shape: Sequence[int] | Tensor, **options: Any) -> Any:
-    # torch's own code resizes only what it is about to fill, and holds a reference to that.
+    # Leave torch's internal resizes alone, since it resizes only tensors that it is about to fill.
+    # They are told apart by the extra reference that torch holds.
     if not is_batched(tensor) or not is_held_only_by_caller(tensor):
         return NotImplemented
     size = tuple(shape.shape if isinstance(shape, Tensor) else shape)
@@ -115,7 +119,10 @@ def _set(op: Op, *args: Any) -> Any:
 
 @before_transforms("as_strided")
 def _as_strided(op: Op, tensor: Tensor, size: Any, stride: Any, offset: int | None = None) -> Any:
-    """In a loop, an input's examples lie in one storage, and an offset counts from its start."""
+    """Refuse an explicit offset into a mapped input, unless the code reads `storage_offset`.
+
+    In a loop, an input's examples share one storage, and an offset counts from its start.
+    """
     if offset is None or not is_batched(tensor) or is_in_backward() or forward_ad_is_on():
         return NotImplemented
     if storage_key(tensor) in map(storage_key, _inputs()) and not _reads_own_offset():

@@ -1,4 +1,4 @@
-"""Matrix ops. A shared matrix is not copied: the examples become more columns of the other side."""
+"""Matrix ops. To avoid copying a shared matrix, the examples become columns of the other side."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from treevmap.rules.registry import (
 
 
 def _is_thin(left: Tensor, right: Tensor) -> bool:
-    """Folding moves the examples and the result once, which pays if they are the smaller part."""
+    """Whether folding pays: it copies `right` and the result, so `left` must be the larger part."""
     rows, inner, columns = *left.shape[-2:], right.shape[-1]
     return columns * (rows + inner) <= rows * inner or columns == 1
 
@@ -86,7 +86,8 @@ def _solve_factored(
     level: Level, op: Op, factors: Tensor, pivots: Tensor, sides: Tensor, **options: Any
 ) -> Any:
     def solve(factors: Tensor, pivots: Tensor, sides: Tensor) -> Any:
-        if factors.shape[-3:-2] == (1,):  # the kernel steps by this dim's stride, whatever its size
+        # The kernel uses the stride of this dim even if its size is 1, so reset the strides.
+        if factors.shape[-3:-2] == (1,):
             factors = factors.mT.clone(memory_format=torch.contiguous_format).mT
         return op(factors, pivots.contiguous(), sides, **options)
 
@@ -100,7 +101,8 @@ def _solve(level: Level, op: Op, matrix: Tensor, sides: Tensor, **options: Any) 
     if level.maps(matrix) or matrix.dim() < 2 or not sides.dim() or (is_vector and not left):
         return NotImplemented
     sides = sides[..., None] if is_vector else sides
-    sides = sides[(None,) * (matrix.dim() - sides.dim())]  # else torch may read it as vectors
+    # With fewer dims than `matrix`, torch may read `sides` as a batch of vectors.
+    sides = sides[(None,) * (matrix.dim() - sides.dim())]
     dim = -1 if left else -2
     result, *factors = op(matrix, level.fold(sides, dim), **options)
     result = level.unfold(result, dim)
@@ -117,13 +119,13 @@ def _over_leading_dims(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
 
 @rule("triu", "tril", replaces=True)
 def _needs_a_matrix(level: Level, op: Op, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """torch's rule would take the mapped dim for one of the matrix's."""
+    """Raise for fewer than 2 dims. torch's rule would treat the batch dim as a matrix dim."""
     return raise_as_one_example(op, matrix) if matrix.dim() < 2 else NotImplemented
 
 
 @rewrite("linalg_pinv.atol_rtol_tensor", replaces=True)
 def _pinv(matrix: Tensor, **tolerances: Any) -> Any:
-    """For no elements and a mapped tolerance, torch's rule drops the dim of the examples."""
+    """Handle an empty matrix. With a mapped tolerance, torch's rule would drop the batch dim."""
     return NotImplemented if matrix.numel() else matrix.mT.clone()
 
 

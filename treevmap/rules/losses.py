@@ -27,7 +27,7 @@ def _broadcast_first(level: Level, op: Op, x: Tensor, target: Tensor, *settings:
 
 @rule_on_demand("squeeze.dim", when=lambda args, _: not args[0].dim())
 def _squeeze_of_scalar(level: Level, op: Op, x: Tensor, dim: int) -> Any:
-    """torch's rule refuses dim -1, with which TorchRL squeezes its reduced losses."""
+    """Allow `squeeze(-1)` of a 0-dim tensor, as TorchRL does to its losses. torch's rule raises."""
     return x.view(()) if dim == -1 else NotImplemented
 
 
@@ -87,7 +87,7 @@ def _lengths(level: Level, lengths: Tensor | Sequence[int]) -> Any:
 
 @rewrite(*[f"_use_{x}_ctc_loss{end}" for x in ("cudnn", "miopen") for end in ("", ".Tensor")])
 def _uses_vendor_ctc(*args: Any) -> bool:
-    """On a GPU, `ctc_loss` asks this first. Only torch's own kernel has a rule."""
+    """Keep `ctc_loss` from picking cuDNN or MIOpen on a GPU. Only torch's own kernel has a rule."""
     return False
 
 

@@ -1,4 +1,4 @@
-"""Mapped indices. A loop takes a scalar for an int, where vmap takes it for an array."""
+"""Indexing by mapped tensors. A loop treats a 0-dim index as an int, but vmap as an array."""
 
 import itertools
 from collections.abc import Sequence
@@ -40,14 +40,16 @@ def _with_dims(indices: Indices) -> list[tuple[Tensor | None, range]]:
 
 
 def _gathered(ndim: int, indices: Indices) -> tuple[list[int], list[Any]] | None:
-    """An order of dims that puts the scalars just before the first array, and the indices for it.
+    """The dim order and indices that put the scalar indices just before the first array index.
 
-    There they do not affect where the arrays' dims go. None if there are too many indices.
+    In that position, the scalars do not affect where the arrays' dims go in the result. Returns
+    None if there are too many indices.
     """
     entries, end = _with_dims(indices), sum(map(_width, indices))
     if end > ndim:
         return None
-    # Copies, since the function may change a scalar while autograd or a lookup still needs it.
+    # `stack` copies each scalar, since the function may change it while autograd or a lookup still
+    # needs it.
     scalars = [(torch.stack([i]), dims) for i, dims in entries if i is not None and _is_scalar(i)]
     others = [entry for entry in entries if not _is_scalar(entry[0])]
     first = next((place for place, (index, _) in enumerate(others) if index is not None), 0)
@@ -88,9 +90,11 @@ def look_up(x: Tensor, indices: Indices) -> Tensor:
 def _assign(op: Op, x: Tensor, indices: Indices, value: Tensor, *accumulate: bool) -> Any:
     target = x
     if _has_mapped_scalar(indices) and (found := _gathered(x.dim(), indices)) is not None:
-        is_copy = _are_all_scalars(indices)  # in a loop: `copy_`, which casts
+        is_copy = _are_all_scalars(indices)  # a loop would call `copy_`, which casts
         target, indices = _permuted(x, found[0]), found[1]
-        if is_copy:  # `x[i] = x[0]` is fine there too, as the two are the same or apart
+        # A loop also allows `x[i] = x[0]`, as the two slices are the same or disjoint. Copy such a
+        # value, so that it does not overlap the target.
+        if is_copy:
             is_parallel = value.stride() == target.stride()[len(indices) :]
             value = value.to(x.dtype, copy=is_parallel and storage_key(value) == storage_key(x))
     elif not _is_misplaced(x, indices, value):
@@ -102,7 +106,7 @@ def _assign(op: Op, x: Tensor, indices: Indices, value: Tensor, *accumulate: boo
 
 
 def _is_misplaced(x: Tensor, indices: Indices, value: Tensor) -> bool:
-    """torch's rule transposes `value` for some indices that skip dims, such as `x[:, array]`."""
+    """Whether torch's rule may transpose `value`, as for some indices like `x[:, array]`."""
     arrays = [index for index in indices if index is not None]
     if not arrays or len(arrays) == len(indices) or not is_batched(x):
         return False
@@ -115,7 +119,8 @@ def _with_arrays_first(
 ) -> tuple[Tensor, Indices, Tensor]:
     arrays = [index for index in indices if index is not None]
     taken = [dim for index, dims in _with_dims(indices) if index is not None for dim in dims]
-    if taken[-1] - taken[0] < len(taken):  # else torch puts the arrays' dims first already
+    # If the arrays are not adjacent, torch puts their dims first already.
+    if taken[-1] - taken[0] < len(taken):
         made = max(1 if index.dtype in _MASKS else index.dim() for index in arrays)
         value = value[(None,) * (x.dim() - len(taken) + made - value.dim())]
         value = value.movedim([*range(taken[0], taken[0] + made)], [*range(made)])

@@ -1,4 +1,7 @@
-"""torch skips a module's backward hooks when vmap hides its graph. Backward then raises."""
+"""Makes backward raise for a module's backward hooks, which torch would skip under vmap.
+
+torch skips them because vmap's wrapper hides the graph.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,7 +35,7 @@ def _refuse(module: str, _: Tensor) -> None:
 def _guarded(module: nn.Module, value: Any) -> Any:
     if not (isinstance(value, Tensor) and is_batchedtensor(value) and requires_grad_here(value)):
         return value
-    view = value.view_as(value)  # the hook must not stay on a tensor of the caller's
+    view = value.view_as(value)  # hook a view, so that no hook stays on the caller's tensor
     unwrapped = next(layer for layer in layers(view) if not is_batchedtensor(layer))
     unwrapped.register_hook(partial(_refuse, type(module).__name__))
     return view

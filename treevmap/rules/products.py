@@ -26,11 +26,15 @@ from treevmap.factored.terms import (
 from treevmap.rules.registry import before_transforms, factoring_rule
 
 aten = torch.ops.aten
-_LEAST_SAVED = 1 << 19  # entries of all examples. Computing fewer is quicker than keeping factors
+# Below this many entries over all examples, dense gradients are quicker than factors.
+_LEAST_SAVED = 1 << 19
 
 
 def _examples() -> int:
-    """The examples of a full chunk. Small chunks that measure memory must keep the same factors."""
+    """The number of examples in a full chunk, even if the current chunk is smaller.
+
+    The small chunks that measure memory must keep the same gradients factored as a full one.
+    """
     return max(current_frame().chunk_size, math.prod(size for _, size, _ in running_maps()))
 
 
@@ -83,7 +87,10 @@ def _outer(level: Level, op: Op, a: Tensor, b: Tensor) -> Any:
 
 @before_transforms("outer", "ger", install=FACTORS)
 def _outer_as_product(op: Op, a: Tensor, b: Tensor) -> Any:
-    """The backward of `w @ x` calls this, and autograd would take it apart before vmap sees it."""
+    """Run a large `outer` as `mm`, so that its result can stay factored.
+
+    The backward of `w @ x` calls `outer`, and autograd would decompose it before vmap sees it.
+    """
     is_plain = a.dim() == b.dim() == 1 and a.dtype == b.dtype and a.is_floating_point()
     is_large = (
         is_plain
@@ -117,7 +124,7 @@ def _table_gradient(
 
 
 def _patches(x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """From (examples, images, channels, *size): (examples, entries of a filter, places)."""
+    """Unfold (examples, images, channels, *size) into (examples, filter entries, positions)."""
     dims = len(kernel)
     x = torch.constant_pad_nd(x, [amount for amount in padding[::-1] for _ in range(2)])
     for dim, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True), 3):
@@ -147,7 +154,8 @@ def _filter_gradient(
     right = _patches(examples.rows(x), kernel, *steps).mT
     if groups == 1:
         rows = _product(left, right)
-    else:  # each group has its own product, and they are small
+    else:
+        # Each group has its own product. Those are small, so they are computed in full.
         left, right = (t.unflatten(1, (groups, -1)).flatten(0, 1) for t in (left, right.mT))
         shape = (len(left), left.shape[1], right.shape[1])
 

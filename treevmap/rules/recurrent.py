@@ -114,7 +114,7 @@ def _layers(
 
 
 def _before_transforms(step: Step, op: Op, x: Tensor, state: Any, weights: Any, *rest: Any) -> Any:
-    """Under `grad` the fused op would come apart into ops that vmap refuses."""
+    """Run step by step under `grad`, which would split the fused op into ops that vmap refuses."""
     has_dropout = rest[1] > 1 and rest[2] > 0 and rest[3]
     if has_dropout or (innermost_vmap() is None and is_any_batched([x, state, weights])):
         return _layers(step, x, state, weights, *rest)
@@ -136,7 +136,10 @@ def _fused(
 
 
 def _with_dropout_apart(op: Op, x: Tensor, *args: Any) -> Any:
-    """cuDNN keeps the state of its dropout outside the generator, where nothing can rewind it."""
+    """Run one layer at a time, with plain dropout between the layers.
+
+    cuDNN keeps the state of its own dropout outside the generator, where nothing can rewind it.
+    """
     sizes = args[:1] if op.name().endswith(".data") else ()
     state, weights, has_bias, depth, rate, is_training, *rest = args[len(sizes) :]
     if x.is_cpu or not (depth > 1 and rate > 0 and is_training):
@@ -172,7 +175,7 @@ for _name, _step in _STEPS.items():
 
 
 # ---------------------------------------------------------------- cached weights
-# An RNN caches its weights, and hands their addresses to cuDNN. Mapped weights have none.
+# An RNN caches its weights, and hands their addresses to cuDNN. Mapped weights have no address.
 
 
 @RULES.part
@@ -193,7 +196,10 @@ def _guard_flattening() -> None:
 
 @contextlib.contextmanager
 def refreshing_rnn_caches() -> Iterator[None]:
-    """`functional_call` puts an RNN's weights back, but leaves the mapped ones in its cache."""
+    """On exit, refresh the weight cache of each RNN that ran with mapped weights.
+
+    `functional_call` puts an RNN's weights back, but leaves the mapped ones in its cache.
+    """
     mapped: list[nn.RNNBase] = []
     try:
         with frame_with(mapped_rnns=mapped):

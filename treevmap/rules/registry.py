@@ -47,7 +47,8 @@ from treevmap.watch.storages import tensors_among
 from treevmap.watch.traits import Trait
 
 F = TypeVar("F", bound=Callable[..., Any])
-RULES.part(load_decompositions)  # torch adds rules of its own here, so it comes first
+# This step adds more of torch's own rules, so it must come before ours.
+RULES.part(load_decompositions)
 
 
 def is_any_batched(values: Iterable[object]) -> bool:
@@ -55,13 +56,19 @@ def is_any_batched(values: Iterable[object]) -> bool:
 
 
 def raise_as_one_example(op: Op, *args: Any) -> Any:
-    """Let `op` refuse shapes that its batching rule would take. NotImplemented if it accepts."""
+    """Run `op` on zeros of one example's shapes, to raise where its batching rule would not.
+
+    Returns NotImplemented if `op` accepts the shapes.
+    """
     op(*[_zeros_like(arg) if isinstance(arg, Tensor) else arg for arg in args])
     return NotImplemented
 
 
 def raise_for_any_example(check: Callable[[Tensor], object], values: Tensor) -> None:
-    """`check` gets the values of all examples, to raise as the op would. A trace has none."""
+    """Call `check` on the values of all examples, so that it can raise as the op would.
+
+    Does nothing in a trace, which has no values.
+    """
     if type(rows := physical(values)) is Tensor and has_values(rows) and rows.numel():
         with raw_access(), no_dispatch_modes():
             check(rows.detach())
@@ -78,7 +85,7 @@ def _for_each(names: Iterable[str], add: Callable[[Op], None], install: Install 
 def add_rule(
     op: Op, function: Callable[..., Any], replaces: bool = False, when: Test | None = None
 ) -> None:
-    """What `rule` does when the rules are installed."""
+    """Register `function` as the batching rule of `op` now. `rule` calls this at install time."""
     if not has_batching_rule(op.name()):
         override(RULES, op, BATCHED, functools.partial(_or_hidden_loop, function))
     elif replaces:
@@ -88,8 +95,8 @@ def add_rule(
 def rule(*names: str, replaces: bool = False, when: Test | None = None) -> Callable[[F], F]:
     """Registers `function(level, op, *args)` for each vmap level that maps an argument.
 
-    It steps aside where torch has a rule of its own, unless it `replaces` that. `when` is a quick
-    test that spares a common op the rest.
+    It is skipped if torch has a rule for the op, unless `replaces` is set. `when(args, kwargs)` is
+    a quick test that runs first, to keep a common op cheap when the rule does not apply.
     """
 
     def register(function: F) -> F:
@@ -100,9 +107,9 @@ def rule(*names: str, replaces: bool = False, when: Test | None = None) -> Calla
 
 
 def rule_on_demand(*names: str, when: Test) -> Callable[[F], F]:
-    """A `rule` on an op so common that its kernel is off for a function that has not needed it.
+    """A `rule` for a very common op. Its kernel stays off for functions that have not needed it.
 
-    Without it, the result must be the same or an error.
+    So torch's own rule must either give the same result or raise.
     """
 
     def register(function: F) -> F:
@@ -138,7 +145,7 @@ def factoring_rule(*names: str, when: Test = lambda *_: True) -> Callable[[F], F
 
 
 def early_rule(name: str) -> Callable[[F], F]:
-    """A `rule` for an op that torch takes apart before any batching rule is reached."""
+    """A `rule` for an op that torch decomposes before any batching rule is reached."""
 
     def register(function: F) -> F:
         handler = functools.partial(_apply, function, is_early=True)
@@ -177,7 +184,8 @@ def decomposition(*names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         @before_transforms(*names)
         def if_batched(op: Op, *args: Any, **kwargs: Any) -> Any:
-            is_needed = is_any_batched(args) or forward_ad_is_on()  # most have no forward mode
+            # Most of these ops have no forward-mode derivative, so jvp needs the decomposition too.
+            is_needed = is_any_batched(args) or forward_ad_is_on()
             return function(*args, **kwargs) if is_needed else NotImplemented
 
         return function
@@ -198,14 +206,18 @@ def _apply(
     else:
         if not any(map(level.maps, tensors_among((*args, *kwargs.values())))):
             return NotImplemented if is_early else past_this_level(op, args, kwargs)
-    if autocast_is_on() and not is_composite(op):  # it would cast the ops that the rule calls
+    # Autocast would cast the ops that the rule calls.
+    if autocast_is_on() and not is_composite(op):
         with no_autocast():
             return function(level, op, *args, **kwargs)
     return function(level, op, *args, **kwargs)
 
 
 def _or_hidden_loop(function: Callable[..., Any], op: Op, args: Any, kwargs: Any) -> Any:
-    """Where a rule fails, torch's loop gives the answer, or the error that one example gets."""
+    """Apply a rule. If it fails, leave the op to torch's fallback loop over the examples.
+
+    That loop gives the result, or the error that one example would get.
+    """
     try:
         return _apply(function, op, args, kwargs)
     except (RuntimeError, IndexError, ValueError, AssertionError) as error:

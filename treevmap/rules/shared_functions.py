@@ -35,7 +35,7 @@ _PRODUCTS = {"mul", "mul_", "mm", "mv", "bmm", "dot"}
 
 
 class _OnlyLinear(StorageWatcher):
-    """Raises before an op that is not linear in the marked tensors, or would leave a trace."""
+    """Raises before an op that is not linear in the marked tensors, or that has a side effect."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,20 +72,25 @@ class _OnlyLinear(StorageWatcher):
             raise ArithmeticError(name)
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if count and name == "_to_copy" and not (result.is_floating_point() or result.is_complex()):
-            raise ArithmeticError(name)  # it rounds
+            raise ArithmeticError(name)  # a cast to int or bool rounds, which is not linear
         return result
 
 
 def has_linear_backward(outputs: list[Tensor], first_node: int) -> bool:
-    """Whether each Function behind `outputs`, from node `first_node` on, is seen to have one."""
+    """Whether every Function behind `outputs` has a backward that a trial shows to be linear.
+
+    Only the nodes made since node number `first_node` are tried.
+    """
     with only_function_modes([]), not_recording():
         for node in functions_behind([t for y in outputs for t in layers(y)], first_node):
             try:
                 with _OnlyLinear() as watcher:
                     slopes = tensors_among([trial_backward(node, watcher.zeros)])
-            except Exception:  # a fault of the backward's own will show when it really runs
+            except Exception:
+                # If the backward itself is broken, it raises again when it really runs.
                 return False
-            if watcher.count_marked(slopes) < len(slopes):  # as from a foreign kernel
+            # A result was not seen to derive from the gradients, as with a kernel outside torch.
+            if watcher.count_marked(slopes) < len(slopes):
                 return False
     return True
 
@@ -116,7 +121,8 @@ def _mend_rule() -> None:
                     f"vmap: {function.__name__} writes to a tensor that all examples share, but "
                     "each example needs a backward of its own. Return a new tensor instead."
                 )
-            # The user's code may read the value of a constant, so those stay shared.
+            # Batch the arguments, so that each example gets its own backward. For a user's
+            # Function, tensors without grad stay shared, since its code may read their values.
             args = map_tensors(
                 lambda t: t if is_users and not requires_grad(t) else _with_rows(t), args
             )

@@ -9,12 +9,13 @@ from treevmap.compat.operators import Op, decomposed
 from treevmap.core.level import Level
 from treevmap.rules.registry import raise_for_any_example, rewrite, rule
 
-_MOST_COMPARISONS = 32  # for each element. Beyond that, sorting is cheaper.
+# `isin` compares each element with at most this many values. For more, sorting is cheaper.
+_MOST_COMPARISONS = 32
 
 
 @rule("max", "min", replaces=True)
 def _extreme(level: Level, op: Op, x: Tensor) -> Any:
-    """Ties share the gradient. torch's rule gives it to one of them."""
+    """Split the gradient among ties, as a loop does. torch's rule gives it all to one of them."""
     if not x.numel() or not x.dim():
         return NotImplemented
     return x.amax() if op is torch.ops.aten.max.default else x.amin()
@@ -28,7 +29,7 @@ def _median(level: Level, op: Op, x: Tensor) -> Any:
     found = (flat.median(0) if op is torch.ops.aten.median.default else flat.nanmedian(0)).values
     if not x.is_floating_point():
         return found
-    # Ties share the gradient. The last term is zero, and only carries it.
+    # Ties share the gradient. The term added to `found` is zero, and only passes on the gradient.
     ties = (flat == found.detach()) & found.isfinite()
     return torch.where(
         ties.any(),
@@ -70,7 +71,8 @@ def _histc(x: Tensor, bins: int = 100, least: Any = 0, most: Any = 0) -> Any:
         return torch.zeros(bins, dtype=x.dtype, device=x.device)
     flat = x.detach().reshape(-1)
     if least == most:
-        raise_for_any_example(lambda rows: torch.stack(rows.aminmax()).histc(1), flat)  # NaN, inf
+        # Raise as `histc` does if any example has NaN or inf.
+        raise_for_any_example(lambda rows: torch.stack(rows.aminmax()).histc(1), flat)
         least, most = flat.amin(), flat.amax()
         margin = (least == most) * (least.abs() * torch.finfo(x.dtype).eps).clamp(min=1)
         least, most = least - margin, most + margin
@@ -130,5 +132,5 @@ def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: A
 
 @rule("any.dims", "all.dims", replaces=True)
 def _over_no_dims(level: Level, op: Op, x: Tensor, dim: Any = None, *_: Any, **__: Any) -> Any:
-    """torch's rule takes an empty list for all dims, as `sum` does, but these two do not."""
+    """Reduce nothing for `dim=[]`. torch's rule would reduce all dims, as `sum` does."""
     return NotImplemented if dim is None or len(dim) else op(x[None], [0])

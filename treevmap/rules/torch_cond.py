@@ -1,4 +1,4 @@
-"""torch's rule for `torch.cond` takes a tensor of any outer map for one of the innermost."""
+"""Fixes the rule for `torch.cond`, which treats an outer map's tensors as the innermost map's."""
 
 from typing import Any
 
