@@ -63,7 +63,7 @@ def test_generated_programs(program, seed, chunk):
 
 def test_generated_programs_with_gradients_and_python_state():
     """`make programs` runs 20,000."""
-    found = {seed: verdict(seed) for seed in (*range(400), 3873, 4735)}
+    found = {seed: verdict(seed) for seed in (*range(400), 3873, 4735, 7508)}
     assert {s: text for s, text in found.items() if text.startswith(("differs", "raises"))} == {}
     assert list(found.values()).count("same") > 280
 

@@ -202,7 +202,7 @@ class Attempt(Watcher):
                 result = func(*args) if is_plain else self._vectorized(func, kind, args, kwargs)
         except Exception as error:
             if is_final(error):
-                context.refusal = error if isinstance(error, Refused) else None
+                context.refusal = error if isinstance(error, Refused) else context.refusal
                 raise
             if stream is not None:  # the call will be retried, and must draw the same numbers
                 stream.offset = offset

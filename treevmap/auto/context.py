@@ -230,6 +230,7 @@ class Context:
         parts = {storage_key(alias) for alias in aliases if alias.numel() < target.numel()}
         for operand in operands:
             if storage_key(operand) in parts:  # it is `target[i]`
+                self.findings.differs_from_loop = True  # it holds a copy, where a loop has a view
                 self.cannot("it writes to a tensor while it reads a part of it")
             is_view = operand is not target and storage_key(operand) == storage_key(target)
             if is_view and self.level.maps(operand) and overlaps_in_part(target, operand):

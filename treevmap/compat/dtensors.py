@@ -4,9 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch._C._autograd import _get_sequence_nr as next_node_number
-
-__all__ = ["next_node_number"]
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -16,8 +16,8 @@ from treevmap.compat.dtensors import (
     edges_since,
     is_to_local,
     mixes_dtensors,
-    next_node_number,
 )
+from treevmap.compat.graph import next_node_number
 from treevmap.compat.transforms import current_level, outside_transforms
 from treevmap.containers.flatten import flatten
 from treevmap.containers.search import tensors_in

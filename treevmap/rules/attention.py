@@ -54,7 +54,7 @@ def _attention(
     are_alike = all(t.dim() == ndim and t.shape[:-3] == query.shape[:-3] for t in tensors)
     if dropout or not are_alike or ndim != 4 or (mask is not None and mask.dim() > ndim):
         return NotImplemented
-    if not (level.maps(key) or level.maps(value) or level.maps(mask) or is_causal) and mask is None:
+    if not (level.maps(key) or level.maps(value) or is_causal) and mask is None:
         # Shared keys are not copied: the examples become more queries.
         return level.unfold(op(level.fold(query, -2), key, value, **options), -2).contiguous()
     folded = *map(level.fold, tensors), _folded_mask(level, mask, query)

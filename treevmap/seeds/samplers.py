@@ -403,8 +403,8 @@ def sample(stream: Words, op: Op, given: Given) -> Any:
         elif (name := _FACTORIES.get(name, name)) in _FILLS:
             values = _filled(stream, name, given)
         else:
-            text = f"with seed=, {full_name} cannot draw from the example's stream. Leave one out."
-            raise Problem(text, RuntimeError)
+            text = f"with seed=, {full_name} cannot draw from the example's stream."
+            raise Problem(f"{text} Draw before the map, or leave out seed=.", RuntimeError)
     if (target := given["self"] if full_name.endswith("_") else given.get("out")) is None:
         if full_name.endswith("_like"):
             return _laid_out_like(given["self"], values, given.get("memory_format"))

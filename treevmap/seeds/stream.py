@@ -31,7 +31,7 @@ from treevmap.core.frame import (
     in_new_frame,
     refuse_recording,
 )
-from treevmap.core.installs import GENERATORS, HIDDEN_CALLS, STREAMS
+from treevmap.core.installs import GENERATORS, STREAMS
 from treevmap.core.level import level_numbered
 from treevmap.seeds.samplers import sample
 from treevmap.seeds.splitmix import GAMMA, TILE, mixed, stride_from, wrapped
@@ -255,12 +255,8 @@ def drawing_from(
     STREAMS.install()
     GENERATORS.install()
     stream = Stream(key, offset, torchs_state)
-    try:
-        HIDDEN_CALLS.hold(id(stream), current_frame())  # for torch's checkpoints
-        with frame_with(stream=stream), observing_draws(_ignore):
-            yield stream
-    finally:
-        HIDDEN_CALLS.release(id(stream))
+    with frame_with(stream=stream), observing_draws(_ignore):
+        yield stream
 
 
 def draw_in_backward_from(bookmark: Bookmark, until: bytes) -> None:

@@ -20,7 +20,7 @@ from treevmap.compile.native.support import LARGEST
 from treevmap.compile.replay import Unexpected
 
 # A launch passes one int64 table: these four slots, then each tensor's address and row stride.
-_NEXT_GROUP, _STOP, _COUNT, _STEPS, _TENSORS = range(5)
+_NEXT_ROW, _STOP, _COUNT, _STEPS, _TENSORS = range(5)
 _FAILED, _INTERRUPTED = 1, 2
 _MOST_THREADS = 1024  # they start as they are needed
 _LEAST_WORK = 2_000_000  # lines of IR times groups of lanes. Less is not worth a thread
@@ -170,7 +170,7 @@ def _write_function(code: Code, block: Block, are_batched: Sequence[bool], has_l
     starts = range(_TENSORS, _TENSORS + 2 * (size + len(block.results)), 2)
     places = [(read(start, "ptr"), read(start + 1)) for start in starts]
     with code.forever():
-        first = code.value(f"atomicrmw add ptr {slot(_NEXT_GROUP)}, i64 {code.lanes} monotonic")
+        first = code.value(f"atomicrmw add ptr {slot(_NEXT_ROW)}, i64 {code.lanes} monotonic")
         code.go_on_if(code.value(f"icmp sle i64 {first}, {last}"), "exit")
         # Spare lanes of the last group repeat the last example.
         code.declarations.add("declare i64 @llvm.smin.i64(i64, i64)")
