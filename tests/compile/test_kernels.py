@@ -169,6 +169,62 @@ def test_a_finished_example_cannot_fail():
     assert compiled(f)(torch.ones(3, 4), torch.tensor([0, 1, 9])).tolist() == [0, 1, 9]
 
 
+def swaps_its_carries(flow, row, count):
+    return flow.scan(lambda s, x: ((s[1], s[0], s[2].T), x), (row, -row, row.view(5, 5)), row[:3])
+
+
+def looks_up_in_an_inner_branch(flow, row, count):
+    def inner():
+        return flow.cond(count >= 0, lambda: row[count * 6], lambda: row[0])
+
+    return flow.cond(count < 5, inner, lambda: row[1])
+
+
+def loops_in_a_branch(flow, row, count):
+    def step(s):
+        return s[0] + 1, s[1] + row[s[0] * 6]
+
+    def total():
+        return flow.while_loop(lambda s: s[0] < count, step, (count * 0, row[0]))[1]
+
+    return flow.cond(count < 5, total, lambda: row[1])
+
+
+def writes_to_a_copy_of_a_capture(flow, row, count):
+    table = row * 2
+
+    def step(place, _):
+        (copy := table.clone())[place] = 0
+        return place + 1, copy.sum()
+
+    return flow.scan(step, count, row[:3])[1]
+
+
+def writes_to_its_carry(flow, row, count):
+    def step(s):
+        (copy := s[1].clone())[s[0]] = 0
+        return s[0] + 1, copy
+
+    return flow.while_loop(lambda s: s[0] < count, step, (count * 0, row))[1]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        swaps_its_carries,
+        looks_up_in_an_inner_branch,
+        loops_in_a_branch,
+        writes_to_a_copy_of_a_capture,
+        writes_to_its_carry,
+    ],
+)
+def test_lanes_and_steps_do_not_disturb_each_other(program, counts):
+    """25 entries live in memory, and not in registers. A count from 5 on would be out of range."""
+    batch = torch.randn(8, 25), torch.arange(8)
+    assert_close(compiled(partial(program, OURS))(*batch), loop(partial(program, PYTHON), *batch))
+    assert counts()[1] >= 1
+
+
 def test_inputs_of_any_layout():
     x = torch.randn(6, 10, 8)
     for batch in (
