@@ -58,5 +58,5 @@ PYTHON_OLDEST ?= 3.11
 PYTHON_NEWEST ?= 3.13
 test-matrix: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
-	$(call test_on,oldest,$(PYTHON_OLDEST),torch==2.11.0 tensordict==0.15.2 optree==0.17.0)
-	$(call test_on,newest,$(PYTHON_NEWEST),--upgrade torch tensordict optree)
+	$(call test_on,oldest,$(PYTHON_OLDEST),torch==2.11.0 tensordict==0.15.2 optree==0.17.0 llvmlite==0.45.0)
+	$(call test_on,newest,$(PYTHON_NEWEST),--upgrade torch tensordict optree llvmlite)
