@@ -252,7 +252,9 @@ def test_threads_share_the_examples_and_change_no_bit(threads, monkeypatch):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it sends a signal")
-def test_ctrl_c_ends_an_endless_loop(monkeypatch):
+def test_ctrl_c_ends_an_endless_loop(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
     mapped = compiled(lambda x: while_loop(lambda s: s > 0, lambda s: s.sqrt(), x))
     original, ended = kernels.Kernel.run, threading.Event()
 
