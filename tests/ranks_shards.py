@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import loop
-from support import DEVICE, counted, identity, stepwise
+from support import DEVICE, IS_OLD_TORCH, counted, identity, stepwise
 from tensordict import NonTensorStack, TensorDict
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -508,6 +508,7 @@ def shards_of_a_wrapper_subclass():
 def writes_to_any_sharded_dim_arrive_or_are_refused():
     x = torch.randn(2, 2, 3, 2)
     layouts = [lambda: placed(x, 2).view(2, 6, 2), lambda: placed(x.view(2, 6, 2), 1)]
+    layouts = layouts[1:] if IS_OLD_TORCH else layouts  # it refuses that view
     for make, options in itertools.product(layouts, OPTIONS):
         for dim in (0, 1):
             vmap(lambda r: r.add_(1), dim, **options)(batch := make())
@@ -541,7 +542,11 @@ def check_training(call, model, plain, x):
 def fsdp_runs_on_plain_batches():
     x, (model, plain) = torch.randn(6, 3), fsdp_and_plain_model()
     for options in (*OPTIONS, {"mode": "auto", "compile": stepwise}):
-        check_training(vmap(model, **options), model, plain, x)
+        if IS_OLD_TORCH and "mode" not in options:
+            with pytest.raises(RuntimeError, match="cannot run its backward pass"):
+                vmap(model, **options)(x)
+        else:
+            check_training(vmap(model, **options), model, plain, x)
     with torch.no_grad():  # auto mode would undo a run, and with it the gathering of parameters
         got = vmap(lambda r: y if (y := model(r))[0] > r[0] else -y, mode="auto")(x)
         assert_close(got, loop(lambda r: y if (y := plain(r))[0] > r[0] else -y, x))

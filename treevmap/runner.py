@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from treevmap.auto.executor import Auto, AutoHistory, Strict
+from treevmap.compat.tracing import is_jit_tracing
 from treevmap.compat.wording import is_refusal_of_vmap
 from treevmap.compile.executor import Compiled, CompileHistory, can_compile
 from treevmap.core.errors import title_of
@@ -177,8 +178,9 @@ class Runner:
         size = self.options.chunk_size
         runs = -(-program.size // size) if type(size) is int else 1
         is_default = has_default_dtypes(traits, program.function.roots(program.whole), runs)
-        frame = current_frame()
-        frame.has_default_dtypes, frame.is_undemanding = is_default, traits.is_undemanding
+        if not is_jit_tracing():  # it traces twice, and both runs must meet the same kernels
+            frame = current_frame()
+            frame.has_default_dtypes, frame.is_undemanding = is_default, traits.is_undemanding
         if traits.is_plain and not (program.is_uneven or program.has_uneven_gradients):
             return vectorized
         return Strict(vectorized, self._auto(), traits)

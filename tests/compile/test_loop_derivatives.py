@@ -6,7 +6,7 @@ import pytest
 import torch
 from flow_programs import OURS, PYTHON, by_autograd
 from oracle import loop
-from support import host_only, stepwise
+from support import IS_OLD_TORCH, host_only, stepwise
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -158,7 +158,7 @@ def test_torchs_checkpoint_recomputes_in_a_strict_map():
         torch.ones(4, 50)
     )
     assert_close(torch.autograd.grad(y.sum(), w)[0], y.sum() / 2)
-    assert runs == [(50,)] * 2
+    assert runs == [(50,)] * (1 if IS_OLD_TORCH else 2)
 
 
 @pytest.mark.parametrize("has_grad", [False, True])

@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
+
+# Before, FSDP does not hook a batched output, and so never reduces the gradients.
+FSDP_TRAINS_UNDER_VMAP = torch.__version__ >= "2.13"
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -10,7 +10,11 @@ from torch.compiler import is_compiling
 from torch.utils import checkpoint
 
 from treevmap.compat.dispatch import function_modes, only_function_modes
-from treevmap.compat.replaceable import OTHER_CHECKPOINT, REENTRANT_CHECKPOINT
+from treevmap.compat.replaceable import (
+    CHECKPOINTS_UNDER_TRANSFORMS,
+    OTHER_CHECKPOINT,
+    REENTRANT_CHECKPOINT,
+)
 from treevmap.compat.tensors import requires_grad
 from treevmap.compat.transforms import current_level, outside_transforms, running_maps
 from treevmap.core.frame import current_frame, in_new_frame, is_in_call
@@ -33,7 +37,8 @@ def _is_recording() -> bool:
 
 def _is_in_plain_maps() -> bool:
     """Whether backward could reopen the running maps. It cannot for branches and auto mode."""
-    return len(running_maps()) == current_level() and not function_modes()
+    is_plain = len(running_maps()) == current_level() and not function_modes()
+    return is_plain and CHECKPOINTS_UNDER_TRANSFORMS
 
 
 def _in_these_maps(function: Callable[..., Any]) -> Callable[..., Any]:

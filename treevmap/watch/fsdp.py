@@ -12,7 +12,13 @@ import torch
 from torch import nn
 
 from treevmap.compat.dispatch import dispatch_modes, function_modes, no_function_modes
-from treevmap.compat.dtensors import cancel_fsdp_forward, is_dtensor, is_fsdp_root, start_of_fsdp
+from treevmap.compat.dtensors import (
+    FSDP_TRAINS_UNDER_VMAP,
+    cancel_fsdp_forward,
+    is_dtensor,
+    is_fsdp_root,
+    start_of_fsdp,
+)
 from treevmap.compat.transforms import current_level, physical
 from treevmap.containers.search import tensors_in
 from treevmap.core.errors import Refused
@@ -29,8 +35,8 @@ _OTHER_PARAMETERS = (
     "plain or replicated parameters, or call backward() on the loss"
 )
 _WATCHED = (
-    "cannot run with checkpoint=True, in a branch of control flow, or on an empty batch. Use a "
-    "model with plain or replicated parameters there"
+    "cannot run with checkpoint=True, in a branch of control flow, on an empty batch, or "
+    "vectorized in auto mode. Use a model with plain or replicated parameters there"
 )
 _BACKWARD = 'cannot run its backward pass inside a vectorized map. Use mode="loop"'
 
@@ -56,7 +62,8 @@ def _fault(state: Any, module: nn.Module, arguments: object) -> str | None:
     is_watched = any(isinstance(mode, Listener) for mode in (*dispatch_modes(), *function_modes()))
     if is_watched or frame.recorder is not None:
         return _WATCHED
-    return _BACKWARD if frame.derivative and current_level() is not None else None
+    cannot_train = torch.is_grad_enabled() and not FSDP_TRAINS_UNDER_VMAP
+    return _BACKWARD if (frame.derivative or cannot_train) and current_level() is not None else None
 
 
 def _checking(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -204,7 +204,7 @@ class OutputReader(Reader):
                 pairs = by_key(children).items()
                 return meta, [0 if _is_private(k) and is_number(v) else dim for k, v in pairs], None
             return Reader.plan(self, value, container, children, meta, dim)
-        if TopK in map(type, leaves_of(dim.reduce if type(dim) is OutDims else dim)):
+        if TopK in [*map(type, leaves_of(dim.reduce if type(dim) is OutDims else dim))]:
             raise Problem(
                 f"is a {type(value).__name__}, which cannot hold the pairs of values and indices "
                 "that topk gives. Return its tensors in a dict."
