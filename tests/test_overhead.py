@@ -6,13 +6,16 @@ import sys
 
 import pytest
 import torch
-from support import IS_OLD_TORCH, host_only
+from support import host_only
 from tensordict import TensorDict
 
 import treevmap
 from treevmap import vmap
 
-pytestmark = [host_only, pytest.mark.skipif(IS_OLD_TORCH, reason="it needs more Python helpers")]
+pytestmark = [
+    host_only,
+    pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="the counts are for 2.13"),
+]
 PACKAGE = os.path.dirname(treevmap.__file__)
 
 

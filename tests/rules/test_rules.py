@@ -174,7 +174,11 @@ SOLVERS = {
 
 
 @pytest.mark.parametrize("name", SOLVERS)
-def test_a_shared_matrix_is_not_expanded(name):
+@pytest.mark.parametrize("follows_autocast", [False, True])
+def test_a_shared_matrix_is_not_expanded(name, follows_autocast):
+    with torch.autocast("cpu", enabled=follows_autocast):
+        vmap(torch.sin)(torch.ones(2))
+
     class Largest(sweep.Launches):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             self.count = max(

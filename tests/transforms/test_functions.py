@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 from oracle import loop, take
-from support import host_only, may_loop
+from support import host_only, may_loop, needs_torchscript
 from torch import nn
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import once_differentiable
@@ -244,6 +244,7 @@ def test_the_adjoint_method_of_torchdiffeq(method):
 @host_only
 @may_loop
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@needs_torchscript
 @pytest.mark.parametrize("name", ["RBFKernel", "MaternKernel"])
 def test_a_gaussian_process_of_gpytorch(name):
     gpytorch = pytest.importorskip("gpytorch")

@@ -132,7 +132,7 @@ class Snapshot:
             return gc.get_referents(value)
         elif not _is_own(cls):
             return [vars(value).get("function")] if cls.__dictoffset__ else ()
-        if cls.__dictoffset__ and cls is not types.FunctionType:
+        if cls.__dictoffset__ and hasattr(value, "__dict__"):
             # A distribution caches lazy properties, so a new attribute on it is not a change.
             caches = cls.__module__.startswith("torch.distributions")
             self.tables.append((vars(value), dict(vars(value)), caches))

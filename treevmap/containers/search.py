@@ -4,6 +4,7 @@ import array
 import functools
 import gc
 import itertools
+import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -24,9 +25,11 @@ _WITH_ITEMS = (tuple, list, dict, set, frozenset, functools.partial)
 
 
 def is_array(value: Any) -> bool:
-    """An array of another library, such as NumPy or JAX."""
+    """An array of another library, such as NumPy or JAX, but not one of NumPy's scalars."""
     cls = type(value)
-    return cls is array.array or (hasattr(cls, "__dlpack__") and not issubclass(cls, Tensor))
+    if not hasattr(cls, "__dlpack__") or issubclass(cls, Tensor):
+        return cls is array.array
+    return not issubclass(cls, getattr(sys.modules.get("numpy"), "generic", ()))
 
 
 def captured_by(value: Any) -> list[Any]:
@@ -70,7 +73,8 @@ def held_by(value: Any, names: Iterable[str] | None = None) -> Iterable[Any]:
         return [*captured_by(value), *globals_of(value)]
     if cls is types.MethodType:
         return value.__func__, value.__self__
-    attributes = vars(value) if cls.__dictoffset__ else {}
+    # A TypeVar of Python 3.13 has room for attributes, but no `__dict__`.
+    attributes = getattr(value, "__dict__", {}) if cls.__dictoffset__ else {}
     held = (
         attributes.values() if names is None else [attributes[n] for n in names if n in attributes]
     )

@@ -30,9 +30,20 @@ from treevmap.compat.tracing import (
 )
 from treevmap.compat.transforms import is_wrapped, physical, watch_top_level
 from treevmap.core.frame import current_frame
-from treevmap.core.installs import DYNAMO, FACTORS, RULES, TRACED_RULES, Handler, Install, Test
+from treevmap.core.installs import (
+    AUTOCAST,
+    DYNAMO,
+    FACTORS,
+    RULES,
+    TRACED_RULES,
+    Handler,
+    Install,
+    Test,
+)
 
 _TRACE = "treevmap.trace"
+
+_SHARING_OPS = (TRACED_RULES, FACTORS, AUTOCAST)  # these can have handlers for the same op and key
 
 
 def override(
@@ -43,9 +54,7 @@ def override(
     If it returns NotImplemented, the earlier kernel runs. `when(args, kwargs)` is a quick test that
     lets a common op skip the handler.
     """
-    for other in (
-        (install, TRACED_RULES, FACTORS) if install in (TRACED_RULES, FACTORS) else (install,)
-    ):
+    for other in _SHARING_OPS if install in _SHARING_OPS else (install,):
         # Share the existing kernel: under a dispatch mode, a second one would call itself.
         if (op, key) in other.handlers:
             other.handlers[op, key].insert(0, (handler, when))

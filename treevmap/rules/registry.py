@@ -39,7 +39,7 @@ from treevmap.compat.transforms import (
 from treevmap.compat.wording import forbids_draws, is_out_of_memory
 from treevmap.core.errors import Refused
 from treevmap.core.frame import current_frame
-from treevmap.core.installs import FACTORS, RULES, TRACED_RULES, Install, Test
+from treevmap.core.installs import AUTOCAST, FACTORS, RULES, TRACED_RULES, Install, Test
 from treevmap.core.kernels import override
 from treevmap.core.level import Level
 from treevmap.core.switches import ON_DEMAND
@@ -120,11 +120,13 @@ def rule_on_demand(*names: str, when: Test) -> Callable[[F], F]:
                 tracer.traits.found |= Trait.ON_DEMAND
             return _apply(function, op, args, kwargs, is_early=True)
 
-        in_traces = functools.partial(_apply, function)
+        def always_on(install: Install, op: Op) -> None:
+            override(install, op, BATCHED, functools.partial(_apply, function), when)
+
         _for_each(names, lambda op: override(RULES, op, ON_DEMAND, handler, when))
-        _for_each(
-            names, lambda op: override(TRACED_RULES, op, BATCHED, in_traces, when), TRACED_RULES
-        )
+        # A trace cannot switch that key on, and autocast's kernels replace others under it.
+        for install in (TRACED_RULES, AUTOCAST):
+            _for_each(names, functools.partial(always_on, install), install)
         return function
 
     return register
