@@ -64,6 +64,8 @@ def test_installing_and_removing_can_be_repeated(row):
         return [*map(torch._C._dispatch_dump, ops)], [getattr_static(*place) for place in places]
 
     vmap(torch.sin)(ONES)  # torch's own decompositions stay
+    for other in (installs.TRACED_RULES, installs.FACTORS, installs.AUTOCAST):
+        other.remove()  # these share kernels, so none can go alone
     row.install()
     places = [*row.originals]
     row.remove()
