@@ -79,3 +79,17 @@ def test_common_ops_meet_no_python_kernel(count):
 def test_a_compiled_step():
     mapped = vmap(lambda x: treevmap.cond(x[0] > 0, lambda: x * 2, lambda: x), compile=True)
     assert calls_in(mapped, torch.ones(4, 2)) <= 360
+
+
+def test_an_import_in_the_first_run_does_not_keep_later_ones_traced(tmp_path, monkeypatch):
+    (tmp_path / "careful.py").write_text("try:\n    int('x')\nexcept Exception:\n    pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def function(x):
+        __import__("careful")
+        tracers.append(sys.gettrace())
+        return x
+
+    tracers, mapped = [], vmap(function)
+    mapped(torch.ones(2)), mapped(torch.ones(2))
+    assert [tracer is sys.gettrace() for tracer in tracers] == [False, True]

@@ -20,6 +20,7 @@ from treevmap.core.lines import is_framework_file, is_library_file, is_user_file
 from treevmap.watch.traits import GRAPH_NAMES, Trait, Traits, traits_in, traits_near
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
+_IMPORTER = "<frozen importlib._bootstrap>"
 
 
 class Difference(NamedTuple):
@@ -42,7 +43,7 @@ class Tracer:
         self.differences: list[Difference] = []
         # Hold the bound method, or Python would free the trace function when it replaces itself.
         self.on_call = self._on_call
-        self.promotions = 0
+        self.promotions, self.is_importing = 0, False
         self.catching: dict[int, bool] = {}  # by the id of a code object: whether it may catch
         self.seen: list[CodeType] = []  # keeps those ids from being reused
 
@@ -77,7 +78,12 @@ class Tracer:
         if self.outer is not None:
             others = self.outer(frame, event, value)
             sys.settrace(self.on_call)  # coverage.py's tracer reinstalls itself when called
-        code = frame.f_code
+        if self.is_importing:
+            return others
+        if (code := frame.f_code).co_filename == _IMPORTER:
+            # torch imports much on first use. That code tells nothing about the function.
+            self.is_importing = True
+            return partial(self._on_import_event, others)
         if (catches := self.catching.get(id(code))) is None:
             catches = self.catching[id(code)] = self._first_sight(frame)
         if not catches:
@@ -86,6 +92,13 @@ class Tracer:
             self._note(frame.f_back or frame, error, error.__traceback__)
         frame.f_trace_lines = others is not None
         return partial(self._on_event, others)
+
+    @never_compiled
+    def _on_import_event(
+        self, others: TraceFunction | None, frame: FrameType, event: str, value: Any
+    ) -> Any:
+        self.is_importing = event != "return"
+        return partial(self._on_import_event, others and others(frame, event, value))
 
     def _first_sight(self, frame: FrameType) -> bool:
         self.seen.append(code := frame.f_code)
