@@ -93,3 +93,11 @@ def test_an_import_in_the_first_run_does_not_keep_later_ones_traced(tmp_path, mo
     tracers, mapped = [], vmap(function)
     mapped(torch.ones(2)), mapped(torch.ones(2))
     assert [tracer is sys.gettrace() for tracer in tracers] == [False, True]
+
+
+def test_a_mapped_linear_layer_does_not_scale_its_bias():
+    weights, biases, x = torch.randn(4, 3, 2), torch.randn(4, 3), torch.randn(5, 2)
+    with torch.profiler.profile() as profile:
+        got = vmap(lambda w, b: torch.nn.functional.linear(x, w, b))(weights, biases)
+    assert "aten::mul" not in {event.name for event in profile.events()}
+    torch.testing.assert_close(got, x @ weights.mT + biases[:, None])

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treevmap.compat.devices import autocast_is_on
 from treevmap.compat.operators import BATCHED, Op, aten_op
-from treevmap.compat.transforms import is_batched
+from treevmap.compat.transforms import innermost_vmap, is_batched, level_of
 from treevmap.core.frame import current_frame
 from treevmap.core.installs import RULES, TRACED_RULES
 from treevmap.core.kernels import override
 from treevmap.core.switches import DTYPES, add_switched_kernel
 from treevmap.watch.traits import Trait
 
+_FULL_FLOATS = (torch.float32, torch.float64)
 _HALVES = (torch.float16, torch.bfloat16)
 _PROMOTING = """
     eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor where.self clamp.Tensor
@@ -127,8 +129,23 @@ def _kernel(rule: Callable[..., Any], op: Op, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs) if result is NotImplemented else result
 
 
+def _is_plain_addmm(args: Any, kwargs: Any) -> bool:
+    bias, left, right = args
+    if kwargs or bias.dtype != left.dtype or bias.dtype not in _FULL_FLOATS or autocast_is_on():
+        return False
+    level = innermost_vmap()
+    return level is not None and level[0] in (level_of(left), level_of(right))
+
+
+def _addmm(op: Op, args: Any, kwargs: Any) -> Any:
+    """torch's rule, without its product of the bias and 1, which would meet our kernel on `mul`."""
+    bias, left, right = args
+    return torch.add(bias, torch.mm(left, right))
+
+
 @RULES.part
 def _add_kernels() -> None:
+    override(RULES, torch.ops.aten.addmm.default, DTYPES, _addmm, _is_plain_addmm)
     for op, rule in _rules():
         add_switched_kernel(RULES, op, DTYPES, functools.partial(_kernel, rule))
 
