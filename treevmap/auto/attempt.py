@@ -42,6 +42,7 @@ from treevmap.watch.journal import TensorJournal
 from treevmap.watch.random_ops import observing_draws
 from treevmap.watch.reseeding import Reseeding
 from treevmap.watch.storages import map_tensors, storages_among, tensors_among
+from treevmap.watch.traits import default_dtypes
 from treevmap.watch.watcher import KINDS, Kind, Supervisor, Watcher, kind_of, targets_of
 
 # ---------------------------------------------------------------- flow
@@ -91,7 +92,7 @@ class Attempt(Watcher):
         super().__init__(context.escapes)
         self.context = context
         self.hooks = saved_tensor_hooks(True)
-        self.usual = {torch.get_default_dtype(), torch.int64, torch.bool}
+        self.usual = default_dtypes()
 
     @contextlib.contextmanager
     def watch(

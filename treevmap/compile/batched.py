@@ -17,13 +17,13 @@ from treevmap.compile.ir import Block, Instruction, can_fail, filled_in
 from treevmap.compile.replay import NotRecordable, replay
 from treevmap.core.errors import LoopFallbackWarning, first_sentence
 from treevmap.core.frame import frame_with
+from treevmap.core.installs import RULES
 from treevmap.core.kernels import mark_trace
 from treevmap.core.level import Level, TracedLevel
 from treevmap.core.lines import warn_user
-from treevmap.core.switches import switched_off
+from treevmap.core.switches import ON_DEMAND, switched_off
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-_ON_DEMAND = {torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.squeeze.dim}
 _numbers = itertools.count()
 _failed: set[tuple[Compiler, Block]] = set()  # not retried, as each failed compilation is slow
 
@@ -86,7 +86,8 @@ def _has_default_dtypes(block: Block) -> bool:
 
 @functools.lru_cache(256)
 def _is_undemanding(block: Block) -> bool:
-    return _ON_DEMAND.isdisjoint(step.op for step in block.instructions if type(step.op) is Op)
+    ops = (step.op for step in block.instructions if type(step.op) is Op)
+    return not any((op, ON_DEMAND) in RULES.handlers for op in ops)
 
 
 def is_for_compiler(instruction: Instruction, block: Block) -> bool:

@@ -1,5 +1,6 @@
 """What to write in place of a line that needs a Python value from a mapped tensor."""
 
+import functools
 import linecache
 import re
 
@@ -18,6 +19,7 @@ _TENSOR_FORMS = {
 }
 
 
+@functools.lru_cache(256)  # auto mode asks at each split, though few are ever reported
 def remedy_for_read(place: str) -> str:
     """Advice for the line at `place`, which is "file:line".
 

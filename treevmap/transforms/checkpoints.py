@@ -22,12 +22,8 @@ from treevmap.core.installs import RULES
 from treevmap.core.level import Level
 from treevmap.core.switches import with_dtype_rules
 from treevmap.seeds.stream import with_the_same_draws
-from treevmap.watch.interception import applying_in_calls
+from treevmap.watch.interception import applying_in_calls, current_derivative
 from treevmap.watch.storages import tensors_among
-
-
-def _derivative() -> Any:
-    return None if is_compiling() else current_frame().derivative
 
 
 def _is_recording() -> bool:
@@ -61,7 +57,7 @@ def _reentrant(original: Any) -> Any:
     """Replace a reentrant checkpoint, whose `backward()` transforms forbid, with the other kind."""
 
     def apply(function: Callable[..., Any], keeps_draws: bool, *args: Any) -> Any:
-        if _derivative() is None and current_level() is None and not _is_recording():
+        if current_derivative() is None and current_level() is None and not _is_recording():
             return original.apply(with_the_same_draws(function, skips=1), keeps_draws, *args)
         if any(map(requires_grad, tensors_among(args))):
             return checkpoint.checkpoint(
@@ -78,7 +74,7 @@ def _where_it_can_recompute(original: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap torch's checkpoint generator. The function runs between its one `yield` and its end."""
 
     def around_function(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not ((derivative := _derivative()) or is_in_call()):
+        if is_compiling() or not ((derivative := current_derivative()) or is_in_call()):
             return original(function, *args, **kwargs)
         if derivative is None and current_level() is None and not _is_recording():
             return original(with_the_same_draws(function), *args, **kwargs)

@@ -112,19 +112,19 @@ def _has_setup_context(original: Callable[..., Any]) -> Callable[..., Any]:
     return lambda method: original(method) or (_is_watched() and _NoThenYes())
 
 
-def _derivative() -> Any:
+def current_derivative() -> Any:
     return None if torch.compiler.is_compiling() else current_frame().derivative
 
 
 def _is_watched() -> bool:
-    return _caller() is not None or _derivative() is not None
+    return _caller() is not None or current_derivative() is not None
 
 
 def _function_call(original: Callable[..., Any]) -> Callable[..., Any]:
     """A `Caller` sees the call first, and then one of treevmap's derivatives may adapt it."""
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        derivative = None if kwargs else _derivative()
+        derivative = None if kwargs else current_derivative()
         result = NotImplemented if derivative is None else derivative.adapt(function, args)
         return original(function, *args, **kwargs) if result is NotImplemented else result
 

@@ -213,12 +213,17 @@ _RUNS_PER_OP = 4
 _OBJECTS_PER_OP, _FEWEST_OPS = 4, 8
 
 
+def default_dtypes() -> set[torch.dtype]:
+    """The dtypes among which no op needs a rule for dtypes."""
+    return {torch.get_default_dtype(), torch.int64, torch.bool}
+
+
 def has_default_dtypes(traits: Traits, roots: Iterable[object], runs: int = 1) -> bool:
     """Whether all tensors and casts reachable from `roots` have default dtypes. False if unsure."""
     saved = traits.promotions * runs + runs // _RUNS_PER_OP if traits.is_complete else 0
     if saved < _FEWEST_OPS or Trait.CASTS in traits.found:
         return False
-    usual = (torch.get_default_dtype(), torch.int64, torch.bool)
+    usual = default_dtypes()
     pending, seen = [*roots], set()
     for _ in range(len(pending) + saved * _OBJECTS_PER_OP):
         if not pending:
